@@ -1,0 +1,275 @@
+"""Settings as one typed dataclass: defaults < YAML file < flags, all checked alike."""
+
+import argparse
+import dataclasses
+import difflib
+import math
+import os
+import re
+import types
+from collections.abc import Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin, get_type_hints
+
+import yaml
+
+from .errors import UsageError
+from .files import read_text
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_NOTHING = ("", "~", "null", "none")
+# These describe one launch rather than the run, so config.yaml leaves them out.
+_PER_LAUNCH = ("stop_at", "time_limit", "eval_only", "predict")
+
+
+def setting(
+    default: Any,
+    help: str,
+    *,
+    low: float | None = None,
+    high: float | None = None,
+    harmless: bool = False,
+    path: bool = False,
+) -> Any:
+    """Declare a field. `low` and `high` are inclusive; a `harmless` one may change on resume.
+
+    A `path` that exists is made absolute, so that the run's config.yaml works from any folder.
+    """
+    metadata = {"help": help, "low": low, "high": high, "harmless": harmless, "path": path}
+    return dataclasses.field(default_factory=lambda: copy(default), metadata=metadata)
+
+
+@dataclass
+class RunConfig:
+    """The flags of every script. A script's own dataclass adds to these and may redeclare them."""
+
+    # Sources count as harmless because their content is compared instead: data may move between machines.
+    data: str | None = setting(
+        None, "Folder, manifest, Parquet, tars or Hub id. Without it: the demo", harmless=True, path=True
+    )
+    val_data: str | None = setting(None, "Validation source, if --data has none", harmless=True, path=True)
+    val_share: float = setting(0.1, "Share held out when there is no validation split", low=0.001, high=0.5)
+    file_column: str | None = setting(None, "Column with the files, if it has an unusual name", harmless=True)
+    label_column: str | None = setting(None, "Column with the labels, if it has an unusual name", harmless=True)
+    max_skipped: float = setting(0.1, "Stop past this share of unreadable files", low=0, high=1, harmless=True)
+    output_dir: str = setting("runs/run", "The run's folder. The same command again resumes it", harmless=True)
+    epochs: int = setting(100, "Passes over the training data", low=1, harmless=True)
+    max_steps: int | None = setting(None, "Length of the run in updates; wins over --epochs", low=1, harmless=True)
+    batch_size: int = setting(64, "Samples per update, over all processes", low=1)
+    grad_accum: int = setting(1, "Split each process's share of the batch into this many parts", low=1, harmless=True)
+    lr: float = setting(1e-3, "Peak learning rate", low=0)
+    seed: int = setting(0, "Decides initial weights, sample order, augmentation and dropout", low=0)
+    workers: int | None = setting(None, "Loader processes per rank (default: from the cores)", low=0, harmless=True)
+    compile: bool = setting(False, "Train through torch.compile", harmless=True)
+    deterministic: bool = setting(False, "On GPUs, use only kernels that repeat bit for bit", harmless=True)
+    log_every: int = setting(20, "Updates between rows of metrics.jsonl", low=1, harmless=True)
+    eval_every: int = setting(500, "Updates between evaluations; 0: only first and last", low=0, harmless=True)
+    save_every: int = setting(500, "Updates between checkpoints; 0: only on stopping", low=0, harmless=True)
+    keep: int = setting(2, "Keep the latest checkpoint and this many best others", low=1, harmless=True)
+    stop_at: int | None = setting(None, "Save and exit on reaching this step", low=1, harmless=True)
+    time_limit: str | None = setting(None, "Save and exit after this long: 45s, 90m, 1h30m, 2:00:00", harmless=True)
+    init_from: str | None = setting(None, "Warm start from an export or a run; not a resume", harmless=True, path=True)
+    freeze: list[str] = setting([], "Whole dotted prefixes of parameters that stay fixed")
+    log_with: list[str] = setting([], "Accelerate trackers, such as tensorboard or wandb", harmless=True)
+    eval_only: bool = setting(False, "Score the run's export and print the metrics", harmless=True)
+    predict: str | None = setting(None, "Apply the run's export to this source", harmless=True)
+
+    def check(self) -> None:
+        """Reject combinations of values. A script extends this with its own."""
+        if self.time_limit is not None:
+            seconds(self.time_limit)
+        if self.eval_only and self.predict:
+            raise UsageError("--eval_only and --predict cannot be combined. Run them one after the other.")
+        if self.grad_accum > self.batch_size:
+            raise UsageError(f"--grad_accum {self.grad_accum} exceeds --batch_size {self.batch_size}. Lower it.")
+
+
+_Config = TypeVar("_Config", bound=RunConfig)
+
+
+def parse(
+    cls: type[_Config],
+    argv: Sequence[str] | None = None,
+    *,
+    demo: Mapping[str, Any] | None = None,
+    description: str | None = None,
+) -> _Config:
+    """Build `cls` from the command line. `demo` replaces the defaults when there is no --data."""
+    flags, unknown = _parser(cls, description).parse_known_args(argv)
+    if unknown:
+        _reject_name(cls, unknown[0].split("=")[0], "unknown argument")
+    given = vars(flags)
+    file = given.pop("config", None)
+    values = (_read_yaml(cls, Path(file).expanduser()) if file else {}) | _typed(cls, given, "--")
+    fallback = dict(demo or {}) if values.get("data") is None else {}
+    if values.get("eval_only") or values.get("predict"):
+        folder = values.get("output_dir") or fallback.get("output_dir") or cls().output_dir
+        saved = Path(folder).expanduser() / "config.yaml"
+        if not saved.is_file():
+            raise UsageError(f"{folder} holds no run. Point --output_dir at the folder of a finished one.")
+        fallback = _read_yaml(cls, saved) | {"output_dir": folder}
+    cfg = cls(**(fallback | values))
+    cfg.check()
+    return cfg
+
+
+def to_dict(cfg: RunConfig) -> dict[str, Any]:
+    """The settings that describe the run, as stored in config.yaml and in checkpoints."""
+    return {name: value for name, value in dataclasses.asdict(cfg).items() if name not in _PER_LAUNCH}
+
+
+def differences(cfg: RunConfig, saved: Mapping[str, Any]) -> list[str]:
+    """The changes since `saved` that would make a resumed run a different run."""
+    found = []
+    for field in dataclasses.fields(cfg):
+        # A setting newer than the checkpoint counts as having had its default.
+        before, now = saved.get(field.name, _default(field)), getattr(cfg, field.name)
+        if before != now and not field.metadata.get("harmless"):
+            found.append(f"--{field.name} was {before}, now {now}")
+    return found
+
+
+def seconds(duration: str) -> float:
+    """Read "45s", "90m", "1h30m", "2d" or "H:MM:SS". A bare number could mean anything, so it is refused."""
+    text = duration.lower().replace(",", ".").replace(" ", "")
+    if clock := re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", text):
+        text = "{}h{}m{}s".format(*clock.groups())
+    part = r"(\d+(?:\.\d+)?)(d|h|min|m|s)"
+    if not re.fullmatch(f"(?:{part})+", text):
+        raise UsageError(f"--time_limit {duration!r} is not a duration. Write it like 45s, 90m, 1h30m or 2:00:00.")
+    unit = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+    return sum(float(number) * unit[name[0]] for number, name in re.findall(part, text))
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See --help.")
+
+
+def _default(field: dataclasses.Field[Any]) -> Any:
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
+def _parser(cls: type[RunConfig], description: str | None) -> _Parser:
+    parser = _Parser(
+        description=description,
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--config", metavar="FILE", help="YAML file of settings; flags override it")
+    hints = get_type_hints(cls)
+    for field in dataclasses.fields(cls):
+        kind, default = hints[field.name], _default(field)
+        options: dict[str, Any] = {"dest": field.name, "metavar": "X"}
+        if kind is bool:
+            options |= {"nargs": "?", "const": "true", "metavar": "true|false"}
+        elif get_origin(kind) is list:
+            options["nargs"] = "*"
+        elif get_origin(kind) is Literal:
+            options["metavar"] = "|".join(get_args(kind))
+        shown = " ".join(map(str, default)) if isinstance(default, list) else default
+        text = field.metadata.get("help", "") + ("" if shown in (None, "") else f" (default: {shown})")
+        parser.add_argument(f"--{field.name}", help=text.replace("%", "%%"), **options)
+        if "_" in field.name:
+            parser.add_argument(f"--{field.name.replace('_', '-')}", help=argparse.SUPPRESS, **options)
+    return parser
+
+
+def _reject_name(cls: type[RunConfig], name: str, problem: str) -> NoReturn:
+    close = difflib.get_close_matches(name.lstrip("-"), [field.name for field in dataclasses.fields(cls)], n=1)
+    raise UsageError(f"{problem} {name}. " + (f"Did you mean --{close[0]}?" if close else "See --help."))
+
+
+def _key(text: str) -> str:
+    return re.sub(r"[\s-]+", "_", text.strip().lstrip("-").lower())
+
+
+def _read_yaml(cls: type[RunConfig], path: Path) -> dict[str, Any]:
+    names = {field.name for field in dataclasses.fields(cls)}
+    text = re.sub(r"(?m)^([\w-]+) *= *", r"\1: ", read_text(path).expandtabs(2).replace("\xa0", " "))
+    title = re.match(r"\s*(\w[^\s:]*)[^:\n]*\n", text)
+    if title and _key(title[1]) not in names and ":" in text:
+        text = "\n" * title[0].count("\n") + text[title.end() :]
+    try:
+        # Composing stops short of building objects: every value stays text until its field's type reads it.
+        root = yaml.compose(text, yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f" near line {mark.line + 1}" if mark else ""
+        raise UsageError(f"{path} is not valid YAML{where}. Write one `name: value` a line.") from None
+    if root is None:
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise UsageError(f"{path} holds no settings. Write one `name: value` a line.")
+    raw: dict[str, Any] = {}
+    for key, node in root.value:
+        name = _key(str(key.value))
+        if name not in names:
+            _reject_name(cls, name, f"{path}: unknown setting")
+        if name in raw:
+            raise UsageError(f"{path} sets {name} twice. Remove one.")
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        if not all(isinstance(item, yaml.ScalarNode) for item in items):
+            raise UsageError(f"{path}: {name} must be a value or a flat list, not a nested block.")
+        raw[name] = node.value if isinstance(node, yaml.ScalarNode) else [item.value for item in items]
+    return _typed(cls, raw, f"{path}: ")
+
+
+def _typed(cls: type[RunConfig], raw: Mapping[str, Any], where: str) -> dict[str, Any]:
+    hints, fields = get_type_hints(cls), {field.name: field for field in dataclasses.fields(cls)}
+    values = {}
+    for name, text in raw.items():
+        try:
+            values[name] = _convert(text, hints[name], fields[name].metadata)
+        except ValueError as error:
+            raise UsageError(f"{where}{name} is {text!r}, but it must be {error}.") from None
+    return values
+
+
+def _convert(raw: str | list[str], kind: Any, rules: Mapping[str, Any]) -> Any:
+    empty = isinstance(raw, str) and raw.strip().lower() in _NOTHING
+    if get_origin(kind) in (Union, types.UnionType):
+        return None if empty else _convert(raw, get_args(kind)[0], rules)
+    if get_origin(kind) is list:
+        if isinstance(raw, str):
+            raw = [] if empty else [raw] if os.path.exists(raw) else re.findall(r"[^\s,;]+", raw)
+        return [_convert(item, get_args(kind)[0], rules) for item in raw]
+    if isinstance(raw, list):
+        raise ValueError("a single value")
+    word = raw.strip().lower()
+    if get_origin(kind) is Literal:
+        for choice in get_args(kind):
+            if re.sub("[-_]", "", choice) == re.sub("[-_]", "", word):
+                return choice
+        raise ValueError("one of " + ", ".join(get_args(kind)))
+    if kind is bool:
+        if word not in _BOOLEANS:
+            raise ValueError("true or false")
+        return _BOOLEANS[word]
+    if kind in (int, float):
+        return _number(word, kind, rules.get("low"), rules.get("high"))
+    if not word:
+        raise ValueError("a name or a path")
+    local = os.path.expanduser(raw)
+    return os.path.abspath(local) if rules.get("path") and os.path.exists(local) else local
+
+
+def _number(text: str, kind: type, low: float | None, high: float | None) -> float:
+    if re.fullmatch(r"[1-9]\d{0,2},\d{3}" if kind is float else r"[1-9]\d{0,2}[.,]\d{3}", text):
+        raise ValueError("written without a thousands separator, and with a point for decimals")
+    try:
+        value = float(text.replace(",", "."))
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value) or (kind is int and not value.is_integer()):
+        raise ValueError("a whole number" if kind is int else "a number")
+    if low is not None and value < low:
+        raise ValueError(f"at least {low}")
+    if high is not None and value > high:
+        raise ValueError(f"at most {high}")
+    if kind is int:
+        return int(text) if text.isdecimal() else int(value)
+    return value

@@ -1,0 +1,1 @@
+"""Sources of samples, and decoding them."""

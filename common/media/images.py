@@ -1,0 +1,120 @@
+"""Decoding pictures into what a viewer shows: upright, 8-bit RGB, on white."""
+
+import io
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any, BinaryIO
+
+import numpy as np
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+
+from ..errors import Unreadable, first_line
+from .samples import Sample, _Memory
+
+IMAGE_EXTENSIONS = (
+    *(".jpg", ".png", ".webp", ".tif", ".jpeg", ".jpe", ".jfif", ".mpo", ".apng", ".gif", ".bmp", ".tiff"),
+    *(".avif", ".heic", ".heif", ".jp2", ".j2k", ".jpx", ".ppm", ".pgm", ".pbm", ".pnm", ".tga"),
+)
+MAX_PIXELS = 150_000_000
+MAX_ASPECT = 200  # resizing the short side of a thinner strip would make it enormous
+_TOO_LARGE = f"more than the limit of {MAX_PIXELS:,} pixels"
+
+
+class ImageSet:
+    """A data set for `Run`: `transform(picture)`, plus `label`, the position in `classes` or -1.
+
+    `min_side` promises that the transform needs no more than this many pixels on the short side.
+    """
+
+    def __init__(
+        self,
+        samples: Sequence[Sample],
+        transform: Callable[[Image.Image], dict[str, Any]],
+        classes: Sequence[str] = (),
+        min_side: int | None = None,
+    ) -> None:
+        self.samples, self._transform, self._min_side = samples, transform, min_side
+        self._numbers: dict[str | None, int] = {name: number for number, name in enumerate(classes)}
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        sample = self.samples[index]
+        try:
+            with sample.open() as file:
+                image = decode_image(file, self._min_side)
+        except UnidentifiedImageError:
+            raise Unreadable(sample.file, "not a picture in a known format" if sample.size else "empty file") from None
+        except Exception as error:  # decoders fail on damaged files in every way imaginable
+            raise Unreadable(sample.file, getattr(error, "strerror", None) or first_line(error)) from None
+        return self._transform(image) | {"label": self._numbers.get(sample.label, -1)}
+
+
+def decode_image(file: BinaryIO, min_side: int | None = None) -> Image.Image:
+    """The first frame. With `min_side`, a large JPEG is decoded at a reduced size, which is much faster."""
+    _register_heif()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about sizes checked here, and odd metadata
+        try:
+            image: Image.Image = Image.open(file)
+        except Image.DecompressionBombError:
+            raise ValueError(_TOO_LARGE) from None
+        if image.width * image.height > MAX_PIXELS:
+            raise ValueError(_TOO_LARGE)
+        if max(image.size) > MAX_ASPECT * min(image.size):
+            raise ValueError(f"thinner than the limit of 1:{MAX_ASPECT}")
+        if min_side:
+            image.draft(None, (min_side, min_side))
+        image.load()
+        with suppress(Exception):  # a viewer shows a picture whose EXIF block is broken, too
+            ImageOps.exif_transpose(image, in_place=True)
+        return _to_rgb(image)
+
+
+def digits() -> list[Sample]:
+    """scikit-learn's 1,797 handwritten digits (E. Alpaydin and C. Kaynak, UCI), for demos."""
+    from sklearn.datasets import load_digits
+
+    data, contents = load_digits(), []
+    for pixels in data.images:
+        buffer = io.BytesIO()
+        Image.fromarray((255 - pixels * 255 / 16).astype(np.uint8)).save(buffer, "BMP")
+        contents.append(buffer.getvalue())
+    store = _Memory("digits", contents)
+    return [Sample(f"{i}.bmp", store, str(label), None, len(contents[i]), i) for i, label in enumerate(data.target)]
+
+
+@cache
+def _register_heif() -> None:
+    with suppress(ImportError):  # without it, HEIC files are listed as unreadable
+        import pi_heif
+
+        pi_heif.register_heif_opener()
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        image = _to_8_bit(image)
+    elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        with suppress(ImageCms.PyCMSError):  # inks have no fixed colour; the profile says what they look like
+            srgb = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _to_8_bit(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips at 255, which turns a 16-bit picture white."""
+    raw = np.asarray(image)
+    values = np.nan_to_num(raw.astype(np.float32), posinf=0, neginf=0)
+    black, white = 0.0, 1.0 if image.mode == "F" else 65535.0
+    if values.min() < black or values.max() > white:  # measurements without a nominal range: stretch them
+        black, white = float(values.min()), float(values.max())
+    grey = np.rint((values - black) * (255 / ((white - black) or 1))).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[raw == image.info["transparency"]] = 255
+    return Image.fromarray(grey)

@@ -1,0 +1,155 @@
+"""Sources that pack many samples into a file: WebDataset tars, Parquet and `datasets` data sets."""
+
+import io
+import json
+import os
+import posixpath
+import re
+import tarfile
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from ..errors import UsageError, first_line
+from .manifests import _Columns, _first
+from .samples import _SPLITS, Sample, _Files, _label
+
+
+@dataclass(frozen=True)
+class _Tar:
+    root: str
+    path: str
+
+    def open(self, sample: Sample) -> BinaryIO:
+        with open(self.path, "rb") as file:
+            file.seek(sample._key)
+            return io.BytesIO(file.read(sample.size))
+
+
+@dataclass(frozen=True)
+class _Table:
+    root: str
+    rows: Any  # a memory-mapped datasets.Dataset with one column
+
+    def open(self, sample: Sample) -> BinaryIO:
+        cell = self.rows[sample._key].column(0)[0].as_py()
+        return io.BytesIO((cell["bytes"] if isinstance(cell, dict) else cell) or b"")
+
+
+def _split_of(name: str) -> str | None:
+    """From a shard's name or folder: "train-00001.parquet", "data/test/0.parquet", "in1k-val-3.tar"."""
+    return next((_SPLITS[word] for word in reversed(re.findall("[a-z]+", name.lower())) if word in _SPLITS), None)
+
+
+def _read_tar(root: str, name: str, extensions: Collection[str], columns: _Columns) -> list[Sample]:
+    """Index the members once; a sample is then read by offset, in any order, without unpacking."""
+    store, split = _Tar(root, os.path.join(root, name)), _split_of(name)
+    found: list[tuple[str, Sample]] = []
+    labels: dict[str, str | None] = {}
+    try:
+        with tarfile.open(store.path, "r:") as tar:
+            for member in tar:
+                folder, base = posixpath.split(member.name)
+                if not member.isfile() or base.startswith("."):
+                    continue
+                # WebDataset's rule: members that agree up to the first dot are parts of one sample.
+                key, suffix = posixpath.join(folder, base.split(".")[0]), posixpath.splitext(base)[1].lower()
+                if suffix in extensions:
+                    sample = Sample(f"{name}/{member.name}", store, None, split, member.size, member.offset_data)
+                    found.append((key, sample))
+                elif suffix in (".cls", ".json") and (part := tar.extractfile(member)):
+                    labels[key] = labels.get(key) or _label_in(part.read(), suffix, columns)
+    except (tarfile.TarError, OSError, ValueError) as error:
+        raise UsageError(
+            f"cannot read {store.path}: {first_line(error)}. Shards must be whole and uncompressed; gunzip a .tar.gz."
+        ) from None
+    for key, sample in found:
+        sample.label = labels.get(key)
+    return [sample for _, sample in found]
+
+
+def _label_in(data: bytes, suffix: str, columns: _Columns) -> str | None:
+    if suffix == ".cls":
+        return None if columns.label not in (None, "cls") else _label(data.decode())
+    fields = json.loads(data)
+    column = columns.find_label(list(fields), "a .json member") if isinstance(fields, dict) else None
+    return _label(fields[column]) if column else None
+
+
+def _read_parquet(root: str, name: str, columns: _Columns) -> list[Sample]:
+    datasets, path = _datasets(), os.path.join(root, name)
+    try:
+        # Converted once into the library's cache: a Parquet file cannot be read one row at a time.
+        table = datasets.Dataset.from_parquet(path)
+    except Exception as error:
+        raise UsageError(f"cannot read {path} as Parquet: {first_line(error)}. Copy or write it again.") from None
+    return _table_samples(table, root, name, _split_of(name), columns)
+
+
+def _is_saved_dataset(path: Path) -> bool:
+    return (path / "dataset_dict.json").is_file() or ((path / "state.json").is_file() and any(path.glob("*.arrow")))
+
+
+def _read_dataset(name: str, columns: _Columns) -> list[Sample]:
+    """A folder written by `save_to_disk`, or a Hub id."""
+    datasets, local = _datasets(), os.path.isdir(name)
+    try:
+        loaded = datasets.load_from_disk(name) if local else datasets.load_dataset(name)
+    except Exception as error:
+        what = "cannot be read as a saved data set" if local else "is not a file or folder, nor a data set on the Hub"
+        raise UsageError(f"{name} {what} ({first_line(error)}). Check the name.") from None
+    splits = loaded if isinstance(loaded, dict) else {"rows": loaded}
+    return [s for key, table in splits.items() for s in _table_samples(table, name, key, _split_of(key), columns)]
+
+
+def _datasets() -> Any:
+    import datasets
+
+    datasets.disable_progress_bars()
+    return datasets
+
+
+def _table_samples(table: Any, root: str, name: str, split: str | None, columns: _Columns) -> list[Sample]:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    def holds_bytes(kind: Any) -> bool:
+        if pa.types.is_struct(kind):
+            return kind.get_field_index("bytes") >= 0
+        return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+
+    where, header = os.path.join(root, name), table.column_names
+    packed = [field.name for field in table.data.schema if holds_bytes(field.type)]
+    if packed and not columns.file:
+        column = _first(columns.file_names, packed) or packed[0]
+    else:
+        column = columns.find_file(header, where)
+    label_column = columns.find_label(header, where)
+    labels = _table_labels(table, label_column) if label_column else [None] * len(table)
+
+    rows = table.select_columns([column]).with_format("arrow")
+    cells = rows[:].column(0)  # still memory-mapped; only lengths and paths are read below
+    sizes, paths = [None] * len(table), [None] * len(table)
+    if column not in packed:
+        paths = cells.to_pylist()
+    elif pa.types.is_struct(cells.type):
+        sizes = pc.binary_length(pc.struct_field(cells, "bytes")).to_pylist()
+        paths = pc.struct_field(cells, "path").to_pylist() if cells.type.get_field_index("path") >= 0 else paths
+    else:
+        sizes = pc.binary_length(cells).to_pylist()
+
+    store, files, samples = _Table(root, rows), _Files(root), []
+    for row, (size, path, label) in enumerate(zip(sizes, paths, labels, strict=True)):
+        if path and size is None:  # the table only points at its files
+            samples.append(files.sample(os.path.join(os.path.dirname(name), str(path)), label, split))
+        else:
+            samples.append(Sample(f"{name}#{row}" + (f":{path}" if path else ""), store, label, split, size or 0, row))
+    return samples
+
+
+def _table_labels(table: Any, column: str) -> list[str | None]:
+    values = table.select_columns([column]).with_format("arrow")[:].column(0).to_pylist()
+    if names := getattr(table.features[column], "names", None):  # a ClassLabel; -1 means unlabelled
+        return [_label(names[value]) if value is not None and value >= 0 else None for value in values]
+    return [_label(value) for value in values]

@@ -1,0 +1,33 @@
+"""Deciding which parameters train."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from .errors import UsageError
+
+
+def freeze(model: nn.Module, prefixes: Sequence[str], within: str = "") -> None:
+    """Freeze by whole dotted prefix: "blocks.1" is not "blocks.10". The start `within` may be left off."""
+    named = dict(model.named_parameters(remove_duplicate=False))
+    for prefix in (part.strip(".") for entry in prefixes for part in entry.split(",") if part):
+        matched = [p for name, p in named.items() if f"{name}.".startswith((f"{prefix}.", f"{within}.{prefix}."))]
+        if not matched:
+            examples = list(dict.fromkeys(".".join(name.split(".")[:2]) for name in named))
+            raise UsageError(f"--freeze {prefix} matches no parameter. Names start with {', '.join(examples[:16])}.")
+        for parameter in matched:
+            parameter.requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in named.values()):
+        raise UsageError("--freeze leaves nothing to train. Freeze less.")
+
+
+def freeze_unreached(model: nn.Module, output: Tensor) -> None:
+    """Freeze what the scalar `output` does not depend on. DDP would wait for those gradients forever."""
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    for parameter, gradient in zip(parameters, torch.autograd.grad(output, parameters, allow_unused=True), strict=True):
+        parameter.requires_grad_(gradient is not None)
+
+
+def millions(model: nn.Module) -> str:
+    return f"{sum(parameter.numel() for parameter in model.parameters()) / 1e6:.2f}M"

@@ -1,0 +1,84 @@
+"""Agreement between processes. Every rank must make the same calls in the same order."""
+
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from .errors import RunError, UsageError
+
+_T = TypeVar("_T")
+
+
+def _several() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+@cache
+def _host_group() -> Any:
+    """Bookkeeping travels between CPUs, so that it never waits for a GPU's queue."""
+    return dist.new_group(backend="gloo", timeout=timedelta(hours=1))
+
+
+def on_main(action: Callable[[], _T]) -> _T:
+    """Run `action` on rank 0 alone. All ranks wait for it, then return its result or raise its error."""
+    if not _several():
+        return action()
+    outcome: list[Any] = [None, None]
+    if dist.get_rank() == 0:
+        try:
+            outcome[0] = action()
+        except (UsageError, RunError, OSError) as error:
+            outcome[1] = error
+    dist.broadcast_object_list(outcome, src=0, group=_host_group())
+    if outcome[1] is not None:
+        raise outcome[1]
+    return outcome[0]
+
+
+def gather_objects(value: _T) -> list[_T]:
+    if not _several():
+        return [value]
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value, group=_host_group())
+    return values
+
+
+def largest(*values: int) -> list[int]:
+    """The maximum of each value over all ranks."""
+    if not _several():
+        return list(values)
+    tensor = torch.tensor(values, dtype=torch.int64)
+    dist.all_reduce(tensor, dist.ReduceOp.MAX, group=_host_group())
+    return tensor.tolist()
+
+
+def sum_over_ranks(tensor: Tensor) -> Tensor:
+    """The sum over all ranks, without gradient."""
+    tensor = tensor.detach().clone()
+    if _several():
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def sync_buffers(module: nn.Module) -> None:
+    """Give every rank the buffers of rank 0, which are the ones that get saved."""
+    if _several():
+        for buffer in module.buffers():
+            dist.broadcast(buffer, src=0)
+
+
+def gather_rows(batches: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    """Join all ranks' results from `Run.batches`: one row per readable sample, in the data set's order.
+
+    Each batch holds CPU tensors with one row per sample, the loader's `index` among them.
+    """
+    local = {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
+    parts = gather_objects(local)
+    index = torch.cat([part["index"] for part in parts])
+    order = index.argsort()[int((index < 0).sum()) :]  # stand-ins have index -1
+    return {name: torch.cat([part[name] for part in parts])[order] for name in local}

@@ -1,0 +1,351 @@
+"""`Run` keeps the books of a training loop: where it is, what to save and log, and when to stop.
+
+    with Run(cfg, accelerator) as run:
+        run.plan(train_set, metric="top1")
+        run.restore(model=model, optimizer=optimizer)
+        if run.needs_evaluation:
+            run.report(evaluate())
+        for micro_batches in run.steps():
+            ...forward and backward...
+            if run.should_update(loss, grad_norm):
+                optimizer.step()
+            run.advance(loss=loss, lr=lr)
+            if run.needs_evaluation:
+                run.report(evaluate())
+            run.checkpoint()
+        run.finish(evaluate())
+
+An early stop saves, then leaves the `with` block from inside `steps` or `batches`.
+"""
+
+import math
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+import yaml
+from accelerate import Accelerator
+from accelerate.utils import send_to_device
+from torch import Tensor
+
+from . import checkpoint, config, state
+from .batches import Batch, Samples, _load, _seed_host, _single_pass_jobs, _training_jobs, derive_seed, steps_per_epoch
+from .errors import RunError, UsageError
+from .files import write_text
+from .folder import _changed_facts, _Folder
+from .hardware import default_workers, describe
+from .logs import _finite_or_null, _Metrics, _Progress, _Skipped, _Window, format_table, say
+from .ranks import gather_objects, largest, on_main
+from .stopping import _REASONS, _StopRequests
+
+_NON_FINITE_LIMIT = 10
+
+
+class _Stopped(Exception):
+    pass
+
+
+class Run:
+    """One launch on one output folder. Every rank makes the same calls; only rank 0 writes."""
+
+    def __init__(self, cfg: config.RunConfig, accelerator: Accelerator) -> None:
+        self.cfg, self.accelerator, self.dir = cfg, accelerator, Path(cfg.output_dir)
+        self.step = 0  # updates done so far
+        self.total_steps = self.steps_per_epoch = 0
+        self.resumed = False
+        self.finished = False
+        self._training = not (cfg.eval_only or cfg.predict)
+        self._folder = _Folder(self.dir)
+        self._metrics = _Metrics(self.dir / "metrics.jsonl")
+        self._skipped = _Skipped(self.dir / "skipped.csv", 1.0 if cfg.predict else cfg.max_skipped)
+        self._stop = _StopRequests(cfg.time_limit)
+        self._window = _Window()
+        self._workers = default_workers(accelerator) if cfg.workers is None else cfg.workers
+        self._resume: tuple[Path, dict[str, Any]] | None = None
+        self._facts: dict[str, Mapping[str, Any]] = {}
+        self._state: dict[str, Any] = {}
+        self._scores: dict[str, Any] = {"initial": {}, "baselines": {}}
+        self._saved_step: int | None = None
+        self._non_finite = 0  # updates skipped in a row
+        self._training_steps: Generator[list[Batch], None, None] | None = None
+
+    def __enter__(self) -> Self:
+        on_main(self._folder.claim)
+        try:
+            if not all(gather_objects(self.dir.is_dir())):
+                raise UsageError(f"not every machine sees {self.dir}. Put --output_dir on a shared file system.")
+            self._resume = on_main(self._folder.resume_point) if self._training else None
+            if self._resume:
+                self.resumed = True
+                self._refuse(config.differences(self.cfg, self._resume[1]["settings"]))
+            if not self._training and not (self.dir / "model" / "model.safetensors").is_file():
+                raise UsageError(f"{self.dir} has no export yet. Run the training command again to finish the run.")
+        except BaseException:
+            self._folder.release()
+            raise
+        self.reseed()
+        say(describe(self.accelerator))
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> bool:
+        if self._training_steps:
+            self._training_steps.close()
+        for tracker in self.accelerator.trackers:
+            tracker.finish()
+        self._folder.release()
+        self._stop.close()
+        if kind in (None, _Stopped) and dist.is_available() and dist.is_initialized():
+            largest(0)  # no rank may leave while another still talks to it
+            dist.destroy_process_group()
+        return kind is _Stopped
+
+    # Setting up
+
+    def reseed(self, *purpose: int | str) -> None:
+        """Seed the global generators from --seed and `purpose`. `steps` does so for each step and rank."""
+        seed = derive_seed(self.cfg.seed, *purpose)
+        torch.manual_seed(seed)
+        _seed_host(seed)
+
+    def expect(self, subject: str, facts: Mapping[str, Any]) -> None:
+        """Describe an input, such as the data, and refuse to resume if it was different before."""
+        self._facts[subject] = facts
+        if self._resume:
+            self._refuse(_changed_facts(subject, self._resume[1]["facts"].get(subject), facts))
+
+    def plan(self, train_set: Samples, *, metric: str, higher_is_better: bool = True, files: int = 0) -> None:
+        """Fix the run's length, and the metric that ranks checkpoints. `files` counts all splits."""
+        self._train_set, self._metric, self._sign = train_set, metric, 1 if higher_is_better else -1
+        self._skipped.files = max(files, len(train_set))
+        self.steps_per_epoch = steps_per_epoch(len(train_set), self.cfg.batch_size)
+        self.total_steps = self.cfg.max_steps or self.cfg.epochs * self.steps_per_epoch
+        if self._resume and self.total_steps < (before := self._resume[1]["total_steps"]):
+            self._refuse([f"--epochs and --max_steps gave {before} steps, now only {self.total_steps}"])
+        if len(train_set) < self.cfg.batch_size:
+            say(f"note: only {len(train_set)} training samples, so each batch of {self.cfg.batch_size} repeats some")
+
+    def restore(self, **objects: Any) -> None:
+        """Name what checkpoints hold, and load the latest one into it. Call after `accelerator.prepare`.
+
+        An object is a module, an optimizer, or has a flat `state_dict` of tensors and JSON values.
+        """
+        self._state = objects | ({"scaler": self.accelerator.scaler} if self.accelerator.scaler else {})
+        if self._resume:
+            path, manifest = self._resume
+            if gone := manifest["facts"].keys() - self._facts.keys():
+                self._refuse([f"{subject} is missing" for subject in sorted(gone)])
+            for name in self._state:
+                if name != "scaler" or name in manifest["entries"]:  # precision may change between launches
+                    state._apply(self._state, name, checkpoint._read(path, manifest, name))
+            self.step = self._saved_step = manifest["step"]
+            self._scores, self._window.sums = manifest["scores"], manifest["window"]
+            self._skipped.known = set(manifest["skipped"])
+            results = on_main(self._folder.results)
+            exported = on_main((self.dir / "model" / "model.safetensors").exists)
+            if results.get("finished") and exported and results["step"] == self.step == self.total_steps:
+                self.finished = True
+                say(f"{self.dir} has finished. To train longer, raise --epochs or --max_steps.")
+                self._show(results["final"])
+                return
+            say(f"resuming from step {self.step} of {self.total_steps}")
+        self._metrics.rows = on_main(self._open_files)
+        if self.cfg.log_with:
+            settings = {name: str(value) for name, value in config.to_dict(self.cfg).items()}
+            purge = {"tensorboard": {"purge_step": self.step + 1 if self.resumed else 0}}
+            self.accelerator.init_trackers("plainloop", settings, init_kwargs=purge)
+        self._stop.listen()
+
+    def _open_files(self) -> dict[int, dict[str, Any]]:
+        self._write_results()  # first, because it marks the folder as ours
+        write_text(self.dir / "config.yaml", yaml.safe_dump(config.to_dict(self.cfg), sort_keys=False))
+        checkpoint._tidy(self.dir / "checkpoints", self.step)
+        self._skipped.write({}, fresh=not self.resumed)
+        return self._metrics.load(self.step if self.resumed else -1)
+
+    def _refuse(self, changes: list[str]) -> None:
+        if changes:
+            raise UsageError(
+                f"{self.dir} holds a different run: {'; '.join(changes)}. "
+                f"Undo that, or use a new --output_dir (--init_from {self.dir} keeps the weights)."
+            )
+
+    # Data
+
+    def steps(self) -> Iterator[list[Batch]]:
+        """For each remaining update, this rank's micro-batches, on its device."""
+        self._training_steps = self._steps()
+        return self._training_steps
+
+    def _steps(self) -> Generator[list[Batch], None, None]:
+        cfg, rank, ranks = self.cfg, self.accelerator.process_index, self.accelerator.num_processes
+        steps = range(self.step, self.total_steps)
+        jobs = _training_jobs(len(self._train_set), cfg.batch_size, cfg.seed, steps, rank, ranks, cfg.grad_accum)
+        self._progress = _Progress(self.step, self.total_steps)
+        with closing(self._progress), closing(self._loader(self._train_set, jobs, training=True)) as loader:
+            for step in steps:
+                if step == cfg.stop_at and step > steps.start:  # so the same command again goes on
+                    self._leave("--stop_at")
+                self._window.start_step()
+                micro_batches = self._receive([next(loader) for _ in range(cfg.grad_accum)])
+                self._window.data_arrived()
+                self.reseed("step", step, rank)
+                yield micro_batches
+                if self.step != step + 1:
+                    raise RuntimeError("call run.advance() exactly once in each pass of run.steps()")
+
+    def batches(self, samples: Samples) -> Iterator[Batch]:
+        """One pass over `samples`, shared between the ranks, leaving out what cannot be read.
+
+        A rank with nothing to do gets a stand-in whose `index` is -1. `gather_rows` drops those.
+        """
+        rank, ranks = self.accelerator.process_index, self.accelerator.num_processes
+        size = math.ceil(self.cfg.batch_size / (ranks * self.cfg.grad_accum))
+        if not self._training:
+            self._skipped.files += len(samples)
+        jobs = _single_pass_jobs(len(samples), size, self.cfg.seed, rank, ranks)
+        with closing(self._loader(samples, jobs, training=False)) as loader:
+            for loaded in loader:
+                yield self._receive([loaded])[0]
+
+    def _loader(self, samples: Samples, jobs: Iterator[Any], training: bool) -> Generator[Any, None, None]:
+        return _load(samples, jobs, training, self._workers, pin=self.accelerator.device.type == "cuda")
+
+    def _receive(self, loaded: list[tuple[Batch | None, dict[str, str]]]) -> list[Batch]:
+        """The one place where ranks compare notes, so that all of them stop, or fail, together."""
+        new = {file: why for _, failed in loaded for file, why in failed.items() if file not in self._skipped.known}
+        empty = any(batch is None for batch, _ in loaded)
+        reason, any_new, any_empty = largest(self._stop.reason(), bool(new), empty)
+        if any_new:
+            self._skipped.add({file: why for part in gather_objects(new) for file, why in part.items()})
+        if any_empty:
+            raise RunError(f"found no readable file to fill a batch. The reasons are in {self.dir / 'skipped.csv'}.")
+        if reason:
+            self._leave(str(_REASONS[reason]))
+        return [send_to_device(batch, self.accelerator.device, non_blocking=True) for batch, _ in loaded]
+
+    # After each update
+
+    def should_update(self, loss: Tensor, grad_norm: Tensor) -> bool:
+        """False if this update would poison the weights. Ends the run when that keeps happening."""
+        if hasattr(grad_norm, "full_tensor"):
+            grad_norm = grad_norm.full_tensor()
+        # Under fp16, overflowing gradients are routine: the scaler must see them, and skips the step itself.
+        scaled = self.accelerator.scaler is not None
+        (bad,) = largest(not bool((loss if scaled else loss + grad_norm).isfinite()))
+        self._non_finite = self._non_finite + 1 if bad else 0
+        if bad:
+            say(f"warning: the loss or its gradient is not finite at step {self.step + 1}; skipping this update")
+        last = self.step + 1 == self.total_steps
+        if self._non_finite >= (min(2, self.total_steps) if last else _NON_FINITE_LIMIT):
+            raise self._diverged(f"the loss has been non-finite for {self._non_finite} updates in a row")
+        return scaled or not bad
+
+    def _diverged(self, what: str) -> RunError:
+        kept = (
+            "Nothing was saved" if self._saved_step is None else f"The checkpoint of step {self._saved_step} is intact"
+        )
+        return RunError(f"{what}. {kept}. Lower --lr, or prefer bf16 to fp16, and start in a new --output_dir.")
+
+    def advance(self, *, lr: float, **values: Tensor | float) -> None:
+        """Count the update as done. A logged row holds the mean of each of `values` since the last row."""
+        self.step += 1
+        self._window.end_step(self.cfg.batch_size, {} if self._non_finite else values)
+        note = None
+        if self.due(self.cfg.log_every) or self.due(self.cfg.eval_every):
+            row = dict.fromkeys(values, math.nan) | self._window.take() | {"lr": lr}
+            self._record(row)
+            note = f"loss {row.get('loss', math.nan):.4f}, {row['samples_per_s']:.0f} samples/s"
+        self._progress.update(self.step, note)
+
+    def due(self, every: int) -> bool:
+        """True every `every` updates, and after the last."""
+        return self.step == self.total_steps or (every > 0 and self.step % every == 0)
+
+    @property
+    def needs_evaluation(self) -> bool:
+        """True at step 0 and every --eval_every, until reported. The last step is left to `finish`."""
+        if self.step == 0:
+            return not self._scores["initial"]
+        reported = self._metric in self._metrics.rows.get(self.step, {})
+        return self.step < self.total_steps and self.due(self.cfg.eval_every) and not reported
+
+    def report(self, metrics: Mapping[str, float], baselines: Mapping[str, Mapping[str, float]] | None = None) -> None:
+        """Record an evaluation. `baselines` are other models' scores, shown beside it from now on."""
+        self._scores["baselines"] |= {name: _finite_or_null(scores) for name, scores in (baselines or {}).items()}
+        self._record(metrics)
+        if self.step == 0:
+            self._scores["initial"] = _finite_or_null(metrics)
+            on_main(self._write_results)
+        self._show(metrics)
+
+    def _record(self, values: Mapping[str, float]) -> None:
+        self._metrics.add(self.step, values)
+        self.accelerator.log(dict(values), step=self.step)
+
+    def _show(self, metrics: Mapping[str, float]) -> None:
+        columns = {"step 0": self._scores["initial"], f"step {self.step}": metrics}
+        say(f"\n{format_table(columns | self._scores['baselines'])}\n")
+
+    # Saving and ending
+
+    def checkpoint(self) -> None:
+        """Save if it is time to."""
+        if self.due(self.cfg.save_every):
+            self._save()
+
+    def _save(self) -> None:
+        # While updates are being skipped, a new checkpoint could only push out a better one.
+        if self._saved_step == self.step or (self._non_finite and self.step < self.total_steps):
+            return
+        entries = state._capture(self._state)
+        on_main(lambda: self._write_checkpoint(entries))
+        self._saved_step = self.step
+
+    def _write_checkpoint(self, entries: Mapping[str, state._Entry]) -> None:
+        for key, (tensors, _) in entries.items():
+            for name, tensor in tensors.items():
+                if tensor.isnan().any():
+                    raise self._diverged(f"{key}.{name} is non-finite at step {self.step}")
+        records = {
+            "total_steps": self.total_steps,
+            "processes": self.accelerator.num_processes,
+            "settings": config.to_dict(self.cfg),
+            "facts": self._facts,
+            "scores": self._scores,
+            "window": self._window.sums,
+            "skipped": sorted(self._skipped.known),
+        }
+        self._metrics.sync()
+        checkpoint._save(self.dir / "checkpoints", self.step, entries, records)
+        self._write_results()
+        rows = self._metrics.rows.items()
+        scores = {step: self._sign * row[self._metric] for step, row in rows if row.get(self._metric) is not None}
+        checkpoint._prune(self.dir / "checkpoints", self.cfg.keep, scores)
+
+    def _leave(self, reason: str) -> None:
+        if not self._training:
+            raise RunError(f"stopped by {reason} before the end. Run the same command again.")
+        if self.step > 0 or self._scores["initial"]:  # earlier, the script may still be setting its state up
+            self._save()
+        saved = "nothing to save yet" if self._saved_step is None else f"step {self._saved_step} is saved"
+        say(f"stopped by {reason}; {saved}. Run the same command again to continue.")
+        raise _Stopped
+
+    def finish(self, metrics: Mapping[str, float]) -> None:
+        """Mark the run as finished, with the scores of its export."""
+        self._record(metrics)
+        self.finished = True
+        on_main(lambda: self._write_results(_finite_or_null(metrics)))
+        self._show(metrics)
+        if self._skipped.known:
+            say(f"{len(self._skipped.known)} unreadable files are listed in {self.dir / 'skipped.csv'}")
+        say(f"finished: the model is in {self.dir / 'model'}")
+
+    def _write_results(self, final: Mapping[str, float | None] | None = None) -> None:
+        position = {"finished": self.finished, "step": self.step, "total_steps": self.total_steps}
+        processes = self.accelerator.num_processes
+        self._folder.write_results({**position, "processes": processes, **self._scores, "final": final or {}})

@@ -1,0 +1,118 @@
+"""Live objects to named CPU tensors and back.
+
+A name never depends on the process count, on wrappers or on torch.compile, and a sharded tensor is
+stored whole. So any layout can load what any other saved.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from .errors import UsageError
+
+# An entry's tensors, and its other values as JSON.
+_Entry = tuple[dict[str, Tensor], dict[str, Any]]
+
+
+def weights(module: nn.Module) -> dict[str, Tensor]:
+    """A CPU copy of the state dict under plain names. Call it on all ranks: it gathers shards."""
+    return {_plain(name): _whole(tensor) for name, tensor in _unwrap(module).state_dict().items()}
+
+
+def load_weights(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """The reverse of `weights`. Every name and shape must match."""
+    module = _unwrap(module)
+    live = module.state_dict()
+    shapes = {_plain(name): tensor.shape for name, tensor in live.items()}
+    for name in sorted(shapes.keys() | tensors.keys()):
+        here, stored = shapes.get(name), tensors[name].shape if name in tensors else None
+        if here != stored:
+            was, now = ("absent" if shape is None else list(shape) for shape in (stored, here))
+            raise UsageError(
+                f"the stored weights do not fit this model: {name} is {was} there and {now} here. "
+                "Use the model settings that they were trained with."
+            )
+    module.load_state_dict({name: _like(tensor, tensors[_plain(name)]) for name, tensor in live.items()})
+
+
+def _capture(objects: Mapping[str, Any]) -> dict[str, _Entry]:
+    names = _parameter_names(objects)
+    entries: dict[str, _Entry] = {}
+    for key, thing in objects.items():
+        if isinstance(thing, nn.Module):
+            entries[key] = (weights(thing), {})
+            continue
+        if isinstance(thing, Optimizer):
+            # Parameter groups are left out: the settings and the step decide them.
+            known = [p for group in thing.param_groups for p in group["params"] if p in thing.state]
+            state = {f"{names[p]}/{slot}": value for p in known for slot, value in thing.state[p].items()}
+        else:
+            state = thing.state_dict()
+        entries[key] = (
+            {name: _whole(value) for name, value in state.items() if isinstance(value, Tensor)},
+            {name: value for name, value in state.items() if not isinstance(value, Tensor)},
+        )
+    return entries
+
+
+def _apply(objects: Mapping[str, Any], key: str, entry: _Entry) -> None:
+    thing, (tensors, values) = objects[key], entry
+    if isinstance(thing, nn.Module):
+        load_weights(thing, tensors)
+    elif isinstance(thing, Optimizer):
+        _load_optimizer(thing, tensors | values, _parameter_names(objects))
+    else:
+        thing.load_state_dict(tensors | values)
+
+
+def _load_optimizer(optimizer: Optimizer, stored: Mapping[str, Any], names: Mapping[Tensor, str]) -> None:
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    position = {names[p]: i for i, p in enumerate(parameters)}
+    state: dict[int, dict[str, Any]] = {}
+    for key, value in stored.items():
+        name, slot = key.rsplit("/", 1)
+        parameter = parameters[position[name]]
+        if isinstance(value, Tensor):
+            per_element = slot != "step" and value.shape == parameter.shape
+            value = _like(parameter, value) if per_element else value.clone()
+        state.setdefault(position[name], {})[slot] = value
+    optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
+
+
+def _parameter_names(objects: Mapping[str, Any]) -> dict[Tensor, str]:
+    modules = {key: _unwrap(thing) for key, thing in objects.items() if isinstance(thing, nn.Module)}
+    return {p: f"{key}.{_plain(name)}" for key, module in modules.items() for name, p in module.named_parameters()}
+
+
+def _unwrap(module: nn.Module) -> nn.Module:
+    module = getattr(module, "_orig_mod", module)
+    if isinstance(module, DistributedDataParallel):
+        module = _unwrap(module.module)
+    # After a forward pass without a backward pass, FSDP's root still holds its gathered parameters.
+    for part in module.modules():
+        if callable(reshard := getattr(part, "reshard", None)):
+            reshard()
+    return module
+
+
+def _plain(name: str) -> str:
+    return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    if hasattr(tensor, "full_tensor"):
+        tensor = tensor.full_tensor()
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def _like(live: Any, stored: Tensor) -> Tensor:
+    """`stored` with the device, shards and strides of `live`. Fused optimizers rely on equal strides."""
+    if hasattr(live, "device_mesh"):
+        from torch.distributed.tensor import distribute_tensor
+
+        return distribute_tensor(stored.to(live.device), live.device_mesh, live.placements, src_data_rank=None)
+    return torch.empty_like(live).copy_(stored)

@@ -1,0 +1,47 @@
+"""Requests to stop early: signals, the time limit, and a launcher that has died."""
+
+import os
+import signal
+import threading
+import time
+from typing import Any
+
+import psutil
+
+from .batches import _STOP_SIGNALS
+from .config import seconds
+from .hardware import under_launcher
+
+# Ranks agree on a reason by taking the largest position in this list.
+_REASONS = (None, "the time limit", "the launcher's exit", "a signal")
+_PARENT_AT_START = os.getppid()
+
+
+class _StopRequests:
+    """Only takes note. The run asks between steps, where all ranks can save together."""
+
+    def __init__(self, time_limit: str | None) -> None:
+        self._deadline = psutil.Process().create_time() + seconds(time_limit) if time_limit else None
+        self._signalled = False
+        self._handlers: dict[signal.Signals, Any] = {}
+
+    def listen(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._handlers = {number: signal.signal(number, self._note) for number in _STOP_SIGNALS}
+
+    def close(self) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+
+    def reason(self) -> int:
+        """A position in `_REASONS`; 0 to carry on."""
+        if self._signalled:
+            return 3
+        # Ranks outlive a killed launcher. Left alone, they would hold the folder against the next launch.
+        if under_launcher() and os.getppid() != _PARENT_AT_START:
+            return 2
+        return int(self._deadline is not None and time.time() >= self._deadline)
+
+    def _note(self, _number: int, _frame: object) -> None:
+        # A repeat does not force an exit: one Ctrl-C arrives twice, from the terminal and from the launcher.
+        self._signalled = True

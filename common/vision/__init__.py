@@ -1,0 +1,1 @@
+"""Image models from timm and transformers, behind one shape of features."""

@@ -1,0 +1,109 @@
+"""A trainable timm model: building it, and reading the output of each of its blocks."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import yaml
+from torch import Tensor
+
+from ..errors import UsageError
+from .features import IMAGENET_MEAN, IMAGENET_STD, Features, Normalize, _square, _timm_grid
+from .hub import _explained, _is_timm, _model_config, _timm_name
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What it takes to build the same network again, without this project."""
+
+    architecture: str
+    model_args: Mapping[str, Any]
+    image_size: int
+
+
+def create_backbone(
+    name: str, image_size: int, *, pretrained: bool = False, drop_path: float = 0.0, args: Sequence[str] = ()
+) -> tuple[Any, Normalize, Blueprint]:
+    """A headless timm model, by timm name, Hub id or folder. `args` are `key=value` constructor arguments."""
+    import timm
+
+    config = _model_config(name)
+    if not _is_timm(config):
+        raise UsageError(f"{name} is a transformers model, and the trained model must be timm's. Use its timm twin.")
+    model_args = {**(config.get("model_args") or {}), **dict(map(_argument, args))}
+    for set_here in ("num_classes", "drop_path_rate", "img_size"):
+        model_args.pop(set_here, None)
+
+    def create(**extra: Any) -> Any:
+        options = model_args | extra | ({"drop_path_rate": drop_path} if drop_path else {})
+        return timm.create_model(_timm_name(name), pretrained=pretrained, num_classes=0, **options)
+
+    with _explained(f"cannot build {name} for {image_size} px", "Check the size, drop path and model arguments."):
+        try:
+            model = create(img_size=image_size)
+            model_args["img_size"] = image_size
+        except TypeError:  # a CNN takes any size, and no argument for it
+            model = create()
+        with torch.no_grad():
+            model.eval()(torch.zeros(2, 3, image_size, image_size))
+    embed = getattr(model, "patch_embed", None)
+    if embed is not None and hasattr(embed, "feat_ratio") and image_size % (patch := embed.feat_ratio()):
+        raise UsageError(f"{name} has {patch} px patches and would ignore part of {image_size} px. Use a multiple.")
+    pixels = model.pretrained_cfg if pretrained else {"mean": IMAGENET_MEAN, "std": IMAGENET_STD}
+    blueprint = Blueprint(config["architecture"], model_args, image_size)
+    return model.train(), Normalize(pixels["mean"], pixels["std"]), blueprint
+
+
+def _argument(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    try:
+        if equals and key.isidentifier():
+            parsed = yaml.safe_load(value)
+            # YAML reads 1e-5 as text, because it has no decimal point.
+            return key, float(value) if isinstance(parsed, str) and value[0].isdigit() else parsed
+    except (yaml.YAMLError, ValueError):
+        pass
+    raise UsageError(f"cannot read the model argument {text!r}. Write key=value, such as patch_size=8.")
+
+
+class BlockReader:
+    """Runs a timm model and returns its embedding and each block's (for a CNN, each stage's) output.
+
+    The embedding is what `model(x)` returns. For a ViT with a class token, the blocks' outputs are
+    raw. For any other model the last level's class vector is the embedding itself, so that whatever
+    pools and projects it gets trained too.
+    """
+
+    def __init__(self, model: Any, image_size: int) -> None:
+        reader = getattr(model, "forward_intermediates", None)
+        self._tokens = reader is not None and "return_prefix_tokens" in inspect.signature(reader).parameters
+        self._tokens &= getattr(model, "cls_token", None) is not None and getattr(model, "num_prefix_tokens", 0) > 0
+        self.raw_class_token = self._tokens and getattr(model, "global_pool", None) == "token"
+        self._all_levels = True
+        x, training = torch.linspace(-2, 2, 6 * image_size**2).reshape(2, 3, image_size, image_size), model.training
+        with torch.no_grad(), _explained(f"cannot read features from {type(model).__name__}", "Choose another model."):
+            expected = model.eval()(x)
+            try:
+                self._all_levels = torch.allclose(self(model, x)[0], expected, atol=1e-4, rtol=1e-3)
+            except (AttributeError, AssertionError, RuntimeError, TypeError, ValueError):
+                self._all_levels = False  # a few families only hand out their last feature map
+            levels = self(model, x)[1]
+        model.train(training)
+        self.widths = [(level.cls.shape[-1], level.patch.shape[-1]) for level in levels]
+        self.grid = levels[-1].patch.shape[1]
+
+    def __call__(self, model: Any, x: Tensor) -> tuple[Tensor, list[Features]]:
+        if not self._all_levels:
+            output, levels = model.forward_features(x), []
+        elif self._tokens:
+            output, blocks = model.forward_intermediates(x, return_prefix_tokens=True, output_fmt="NLC")
+            levels = [Features(prefix[:, 0], _square(patches)) for patches, prefix in blocks]  # no registers
+        else:
+            output, maps = model.forward_intermediates(x)
+            levels = [Features(stage.mean(dim=(2, 3)), stage.permute(0, 2, 3, 1)) for stage in maps]
+        embedding = model.forward_head(output)
+        if self.raw_class_token and levels:
+            return embedding, levels
+        return embedding, [*levels[:-1], Features(embedding, _timm_grid(model, output))]

@@ -1,0 +1,74 @@
+"""An image encoder as a folder that both timm and transformers load, without this project."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from ..checkpoint import write_tensors
+from ..files import replacing, write_json
+from .backbone import Blueprint
+from .features import Normalize
+from .hub import _explained, _model_config
+
+LOADING_SNIPPET = """\
+from PIL import Image
+from transformers import AutoImageProcessor, AutoModel
+
+model = AutoModel.from_pretrained(folder).eval()
+processor = AutoImageProcessor.from_pretrained(folder)
+embedding = model(**processor(Image.open(photo).convert("RGB"))).pooler_output
+"""
+
+
+def centre_crop(image: Image.Image, size: int) -> Tensor:
+    """The evaluation view, as uint8. It is exactly what the export's processor does."""
+    from torchvision.transforms import functional as TF
+
+    return TF.pil_to_tensor(TF.center_crop(TF.resize(image, size, TF.InterpolationMode.BICUBIC), size))
+
+
+def save_encoder(folder: Path, blueprint: Blueprint, weights: Mapping[str, Tensor], normalize: Normalize) -> None:
+    """Each file is replaced whole. Other files in the folder are left alone."""
+    size = blueprint.image_size
+    config = {
+        "architecture": blueprint.architecture,
+        "num_classes": 0,  # here and not in model_args, where transformers would pass it twice
+        "model_args": dict(blueprint.model_args),
+        "pretrained_cfg": {
+            "input_size": [3, size, size],
+            "fixed_input_size": "img_size" in blueprint.model_args,
+            "interpolation": "bicubic",
+            "crop_pct": 1.0,
+            "crop_mode": "center",
+            "mean": [round(value, 8) for value in normalize.mean.tolist()],
+            "std": [round(value, 8) for value in normalize.std.tolist()],
+            "num_classes": 0,
+        },
+    }
+    folder.mkdir(exist_ok=True)
+    write_json(folder / "config.json", config)
+    with replacing(folder / "model.safetensors") as temporary:
+        write_tensors(temporary, weights)
+
+
+def read_encoder(folder: Path) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The weights of an exported encoder, and the state of its `Normalize`."""
+    with _explained(f"cannot read the export in {folder}", "Give the model folder of a finished run."):
+        pixels = json.loads((folder / "config.json").read_bytes())["pretrained_cfg"]
+        return load_file(folder / "model.safetensors"), {name: torch.tensor(pixels[name]) for name in ("mean", "std")}
+
+
+def load_encoder(folder: Path) -> tuple[nn.Module, int]:
+    """An export as a module from uint8 pictures to embeddings, and the size that it expects."""
+    import timm
+
+    with _explained(f"cannot load the export in {folder}", "Delete it and run the training command again."):
+        model: Any = timm.create_model(f"local-dir:{folder}", pretrained=True)
+        pixels = _model_config(str(folder))["pretrained_cfg"]
+    return nn.Sequential(Normalize(pixels["mean"], pixels["std"]), model).eval(), pixels["input_size"][-1]

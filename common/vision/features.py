@@ -1,0 +1,48 @@
+"""The shape in which every image model, ViT or CNN, hands over its features."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+class Features(NamedTuple):
+    cls: Tensor  # [images, channels]
+    patch: Tensor  # [images, rows, columns, channels]
+
+
+class Normalize(nn.Module):
+    """uint8 [images, 3, height, width] to a model's input. Pictures travel as bytes up to this point."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32))
+        self.register_buffer("std", torch.tensor(std, dtype=torch.float32))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        pixels = pixels.contiguous(memory_format=torch.channels_last)  # convolutions follow their input's layout
+        return (pixels / 255 - self.mean[:, None, None]) / self.std[:, None, None]
+
+
+def _square(tokens: Tensor) -> Tensor:
+    """[images, patches, channels] as a grid."""
+    side = math.isqrt(tokens.shape[1])
+    if side * side != tokens.shape[1]:
+        raise ValueError(f"its {tokens.shape[1]} tokens do not form a square grid")
+    return tokens.unflatten(1, (side, side))
+
+
+def _timm_grid(model: Any, output: Tensor) -> Tensor:
+    """The result of timm's `forward_features`, whichever of its three layouts the model uses."""
+    if output.ndim == 3:
+        count = output.shape[1]
+        return _square(output[:, getattr(model, "num_prefix_tokens", count - math.isqrt(count) ** 2) :])
+    channels_last = getattr(model, "output_fmt", "") == "NHWC" or output.shape[2] != output.shape[3]
+    return output if channels_last else output.permute(0, 2, 3, 1)

@@ -1,0 +1,149 @@
+"""Frozen pretrained models that turn uint8 pictures into a class vector and a patch grid."""
+
+import inspect
+import math
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from ..errors import UsageError
+from .features import Features, Normalize, _square, _timm_grid
+from .hub import _explained, _is_timm, _model_config, _timm_name
+
+_MAX_PREFIX_TOKENS = 16  # class, distillation and register tokens
+
+
+class Teacher(nn.Module):
+    """Takes pictures of `size` pixels square, and applies its own pixel statistics."""
+
+    size: int
+    normalize: nn.Module
+    widths: tuple[int, int]  # of the class vector and of a patch
+    grid: int
+    response: list[float]  # to a fixed pattern: tells one set of weights from another, on any hardware
+
+    def _features(self, x: Tensor) -> Features:
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def forward(self, pixels: Tensor) -> Features:
+        cls, patch = self._features(self.normalize(pixels))
+        return Features(cls.float(), patch.float())
+
+    def _measure(self, size: int) -> None:
+        pattern = (torch.arange(3 * size * size) * 7 % 251).to(torch.uint8).reshape(1, 3, size, size)
+        self.size = size
+        cls, patch = self.eval().requires_grad_(False)(pattern)
+        self.widths, self.grid = (cls.shape[-1], patch.shape[-1]), patch.shape[1]
+        self.response = (cls / cls.square().mean().sqrt().clamp_min(1e-12))[0, :32].tolist()
+
+
+def load_teacher(name: str, size: int, exact: bool = False) -> Teacher:
+    """Load a transformers or timm model, by Hub id, timm name or folder, for pictures of about `size`.
+
+    Unless `exact`, the size moves to the nearest whole number of patches, or to the model's own
+    size if it takes no other.
+    """
+    is_timm = _is_timm(_model_config(name))
+    with _explained(f"cannot load the teacher {name}", "It must be a pretrained transformers or timm vision model."):
+        teacher = _TimmTeacher(name) if is_timm else _TransformersTeacher(name)
+    fitted = max(1, math.floor(size / teacher.patch_size + 0.5)) * teacher.patch_size
+    if exact and fitted != size:
+        raise UsageError(
+            f"{name} has {teacher.patch_size} px patches and would ignore part of {size} px. Use {fitted}."
+        )
+    with _explained(f"the teacher {name} does not run at {fitted} px", f"Its own size is {teacher.native_size} px."):
+        try:
+            teacher._measure(fitted)
+        except Exception:
+            if exact:
+                raise
+            teacher._measure(teacher.native_size)
+    return teacher
+
+
+class _TimmTeacher(Teacher):
+    def __init__(self, name: str) -> None:
+        import timm
+
+        super().__init__()
+        model: Any = timm.create_model(_timm_name(name), pretrained=True, num_classes=0)
+        if hasattr(model, "dynamic_img_size") and not model.dynamic_img_size:  # lets it resample its positions
+            model = timm.create_model(_timm_name(name), pretrained=True, num_classes=0, dynamic_img_size=True)
+        self.model = model
+        pixels = timm.data.resolve_model_data_config(model)
+        self.normalize, self.native_size = Normalize(pixels["mean"], pixels["std"]), pixels["input_size"][-1]
+        embed = getattr(model, "patch_embed", None)
+        self.patch_size = _one(embed.feat_ratio() if embed and hasattr(embed, "feat_ratio") else 1)
+
+    def _features(self, x: Tensor) -> Features:
+        output = self.model.forward_features(x)
+        patch = _timm_grid(self.model, output)
+        if output.ndim == 4:
+            return Features(patch.mean(dim=(1, 2)), patch)
+        # The class token, or what the model was trained to use instead: a normalised mean, an attention pool.
+        return Features(self.model.forward_head(output, pre_logits=True), patch)
+
+
+class _TransformersTeacher(Teacher):
+    def __init__(self, name: str) -> None:
+        import transformers
+
+        super().__init__()
+        transformers.logging.set_verbosity_error()  # what matters in its load report is checked below
+        transformers.logging.disable_progress_bar()
+        model, report = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
+        self.model: Any = getattr(model, "vision_model", model)  # the picture half of CLIP and its kin
+        config, arguments = self.model.config, inspect.signature(self.model.forward).parameters
+        if "pixel_values" not in arguments or getattr(config, "is_encoder_decoder", False):
+            raise ValueError(f"{type(model).__name__} is not an image encoder")
+        if missing := [key for key in report["missing_keys"] if "pooler" not in key and "mask_token" not in key]:
+            raise ValueError(f"its checkpoint lacks {len(missing)} weights, such as {missing[0]}")
+        self.patch_size = _one(getattr(config, "patch_size", None) or 1)
+        self._options = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in arguments else {}
+        self._masks = "noise" in arguments  # MAE hides and shuffles patches, even in evaluation mode
+        if self._masks:
+            config.mask_ratio = 0.0
+        # A pooler is used only where it is known to be trained: ViT's is random after AutoModel loads it.
+        self._pooled = getattr(config, "use_mean_pooling", False) and not any(
+            "pooler" in k for k in report["missing_keys"]
+        )
+        self._pooled |= config.model_type.startswith("siglip") and getattr(self.model, "use_head", False)
+        self.normalize, self.native_size = _measure_processor(transformers.AutoImageProcessor.from_pretrained(name))
+
+    def _features(self, x: Tensor) -> Features:
+        patches = (x.shape[-1] // self.patch_size) ** 2
+        keep_order = {"noise": torch.arange(patches, device=x.device).expand(len(x), -1).float()} if self._masks else {}
+        output = self.model(pixel_values=x, **self._options, **keep_order)
+        tokens = output.last_hidden_state
+        if tokens.ndim == 4:
+            return Features(tokens.mean(dim=(2, 3)), tokens.permute(0, 2, 3, 1))
+        if "clip" in self.model.config.model_type:  # CLIP applies its final norm to the pooled token only
+            tokens = self.model.post_layernorm(tokens)
+        prefix = tokens.shape[1] - patches
+        if not 0 <= prefix <= _MAX_PREFIX_TOKENS:  # a hierarchy, such as Swin, has merged its patches
+            prefix = 0
+        cls = output.pooler_output if self._pooled else tokens[:, 0] if prefix else tokens.mean(dim=1)
+        return Features(cls, _square(tokens[:, prefix:]))
+
+
+class _ToBGR(nn.Module):
+    def forward(self, pixels: Tensor) -> Tensor:
+        return pixels.flip(1)
+
+
+def _measure_processor(processor: Any) -> tuple[nn.Module, int]:
+    """Its pixel statistics and size, found by showing it plain colours. Their settings are not uniform."""
+    cards = [Image.new("RGB", (64, 64), colour) for colour in ("black", "white", "red")]
+    outputs = processor(images=cards, return_tensors="pt")["pixel_values"]
+    size = outputs.shape[-1]
+    black, white, red = outputs[:, :, size // 2, size // 2].double()
+    std = 1 / (white - black)
+    normalize = Normalize((-black * std).tolist(), std.tolist())
+    return (nn.Sequential(_ToBGR(), normalize) if (red - black).abs().argmax() == 2 else normalize), size
+
+
+def _one(size: int | tuple[int, ...] | list[int]) -> int:
+    return size if isinstance(size, int) else size[0]

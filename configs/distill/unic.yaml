@@ -1,0 +1,33 @@
+# UNIC's ViT-B/16 on ImageNet-1K, as published: four GPUs with 128 pictures each, under
+#   accelerate launch --mixed_precision fp16 train_distill.py --config configs/distill/unic.yaml --data imagenet
+# The paper has two more teachers, iBOT and fine-tuned dBOT. Their authors publish plain checkpoints:
+# convert each to a timm folder and add it here (see docs/distill.md).
+teachers:
+  - timm/vit_base_patch16_224.dino
+  - timm/deit3_base_patch16_224.fb_in1k
+student: vit_base_patch16_224
+image_size: 224
+drop_path: 0.1
+
+projector: ladder
+ladder_width: 768
+standardize: running
+stats_momentum: 1.0
+teacher_drop: 0.5
+
+min_crop: 0.08
+flip: true
+color_augment: 1.0
+
+epochs: 200
+batch_size: 512
+lr: 3.0e-4
+lr_batch_size: 256
+min_lr: 1.0e-6
+warmup: 0.05  # 10 epochs
+weight_decay: 0.03
+clip_grad: 0
+
+log_every: 100
+eval_every: 12500
+save_every: 2500

@@ -1,0 +1,613 @@
+"""Distil several frozen teachers into one student.
+
+UNIC (Sariyildiz et al., ECCV 2024), with DUNE's transformer projector and RADIO's PHI-S as options.
+
+    accelerate launch train_distill.py                      # a two-minute demo on digits
+    accelerate launch train_distill.py --config configs/distill/cpu.yaml --data photos --output_dir runs/photos
+
+The same command again resumes the run. See docs/distill.md and docs/runs.md.
+"""
+
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from common.batches import Batch
+from common.checkpoint import read_weights, write_tensors
+from common.config import RunConfig, parse, setting
+from common.errors import UsageError, exit_on_error
+from common.files import replacing
+from common.hardware import make_accelerator
+from common.logs import say
+from common.media.images import IMAGE_EXTENSIONS, ImageSet, digits
+from common.media.sources import read_source
+from common.media.splits import Splits, fingerprint, load_splits, spread
+from common.outputs import write_model_card, write_predictions
+from common.parameters import freeze, freeze_unreached, millions
+from common.probes import knn_top1, linear_top1
+from common.ranks import gather_rows, on_main, sum_over_ranks, sync_buffers
+from common.run import Run
+from common.schedules import cosine, set_lr, warmup_cosine
+from common.state import load_weights, weights
+from common.vision.backbone import BlockReader, create_backbone
+from common.vision.export import LOADING_SNIPPET, centre_crop, load_encoder, read_encoder, save_encoder
+from common.vision.features import Features
+from common.vision.teachers import Teacher, load_teacher
+
+# Settings
+
+
+@dataclass
+class Config(RunConfig):
+    output_dir: str = setting("runs/distill", "The run's folder. The same command again resumes it", harmless=True)
+    lr: float = setting(5e-4, "Peak learning rate", low=0)
+    # Harmless, because teachers are compared by what they output: their folders may move.
+    teachers: list[str] = setting(
+        ["facebook/dinov2-small", "timm/resnet18.a1_in1k"], "Hub ids, timm names or folders", harmless=True, path=True
+    )
+    teacher_sizes: list[int] = setting([], "Picture size for each teacher (default: near --image_size)", low=8)
+    student: str = setting("resnet18", "A timm ViT or CNN: name, Hub id or folder", path=True)
+    student_args: list[str] = setting([], "Arguments for the timm model, such as patch_size=8 depth=6")
+    pretrained: bool = setting(False, "Start from the student's pretrained weights")
+    image_size: int = setting(224, "The student's picture size", low=8)
+    drop_path: float = setting(0.0, "Stochastic depth of the student's last block", low=0, high=0.9)
+    projector: Literal["ladder", "transformer", "linear"] = setting("ladder", "From student to teacher features")
+    ladder_width: int | None = setting(None, "Hidden width of a rung (default: the student's, at most 768)", low=1)
+    standardize: Literal["running", "batch", "phi_s"] = setting("running", "Targets as in UNIC, DUNE or RADIO")
+    stats_momentum: float = setting(0.05, "Weight of a new batch in the statistics at step 0", low=0.001, high=1)
+    calibration_samples: int = setting(1024, "Pictures that set the statistics before step 0", low=0)
+    teacher_drop: float = setting(0.5, "Chance of dropping each teacher but an image's hardest", low=0, high=1)
+    min_crop: float = setting(0.08, "Smallest share of a picture's area in a training crop", low=0.01, high=1)
+    flip: bool = setting(True, "Mirror half of the training crops")
+    color_augment: float = setting(1.0, "Scales the chances of jitter, grey, blur and solarising", low=0, high=1)
+    lr_batch_size: int | None = setting(None, "If set, --lr is meant for this batch size and is scaled", low=1)
+    min_lr: float = setting(1e-6, "Learning rate at the end", low=0)
+    warmup: float = setting(0.05, "Share of the run spent warming up", low=0, high=1)
+    weight_decay: float = setting(0.03, "AdamW's decay; none on biases and 1-D tensors", low=0)
+    clip_grad: float = setting(0.0, "Largest gradient norm of each tensor; 0: no clipping", low=0)
+    probe_samples: int = setting(50_000, "At most this many training pictures serve the kNN and linear probes", low=1)
+
+    def check(self) -> None:
+        super().check()
+        if not self.teachers:
+            raise UsageError("--teachers is empty. Name at least one model.")
+        if self.teacher_sizes and len(self.teacher_sizes) != len(self.teachers):
+            raise UsageError(f"--teacher_sizes needs one size for each of the {len(self.teachers)} teachers, or none.")
+        if self.standardize == "phi_s" and self.calibration_samples < 2:
+            raise UsageError("--standardize phi_s is fitted before training. Raise --calibration_samples.")
+
+
+DEMO = {
+    "output_dir": "runs/distill-demo",
+    "student": "vit_tiny_patch16_224",
+    "student_args": ["patch_size=8", "embed_dim=96", "depth=4"],
+    "image_size": 32,
+    "min_crop": 0.8,
+    "flip": False,
+    "color_augment": 0.0,
+    "calibration_samples": 256,
+    "batch_size": 32,
+    "epochs": 6,
+    "lr": 2e-3,
+    "eval_every": 150,
+    "save_every": 150,
+}
+
+# Data
+
+
+class TrainingView:
+    """One augmented view of a picture, at each size that a model wants."""
+
+    def __init__(self, cfg: Config, sizes: Sequence[int]) -> None:
+        from torchvision.transforms import v2
+
+        self.sizes, self.teachers, p = sorted(set(sizes)), len(cfg.teachers), cfg.color_augment
+        self.min_side = math.ceil(max(sizes) / math.sqrt(cfg.min_crop * 3 / 4))  # no crop is then enlarged
+        self.to_tensor = v2.PILToTensor()
+        self.augment = v2.Compose(
+            [
+                v2.RandomResizedCrop(max(sizes), (cfg.min_crop, 1.0), interpolation=v2.InterpolationMode.BICUBIC),
+                v2.RandomHorizontalFlip(0.5 * cfg.flip),
+                v2.RandomApply([v2.ColorJitter(0.4, 0.4, 0.2, 0.1)], 0.8 * p),
+                v2.RandomGrayscale(0.2 * p),
+                v2.RandomApply([v2.GaussianBlur(9, (0.1, 5.0))], 0.2 * p),
+                v2.RandomSolarize(128, 0.2 * p),
+            ]
+        )
+
+    def __call__(self, image: Image.Image) -> dict[str, Any]:
+        view = self.augment(image)
+        pixels = {size: self.to_tensor(view.resize((size, size), Image.Resampling.BICUBIC)) for size in self.sizes}
+        # Teacher dropping draws here, with the sample, so that it does not depend on the process count.
+        return {"pixels": pixels, "draws": torch.rand(self.teachers)}
+
+
+@dataclass
+class EvaluationView:
+    sizes: Sequence[int]
+
+    def __call__(self, image: Image.Image) -> dict[str, Any]:
+        return {"pixels": {size: centre_crop(image, size) for size in set(self.sizes)}}
+
+
+# Targets
+
+
+def hadamard(width: int) -> Tensor:
+    """An orthonormal matrix with entries of equal size, where Sylvester or Paley give one; else a random one."""
+    q = width - 1
+    if width == 1:
+        return torch.ones(1, 1, dtype=torch.float64)
+    if width & q and q % 4 == 3 and all(q % divisor for divisor in range(3, math.isqrt(q) + 1)):
+        is_square = torch.zeros(q, dtype=torch.bool).index_fill_(0, torch.arange(q) ** 2 % q, True)
+        paley = torch.ones(width, width, dtype=torch.float64)
+        paley[1:, 0] = -1
+        paley[1:, 1:] = torch.where(is_square[(torch.arange(q)[:, None] - torch.arange(q)) % q], 1.0, -1.0)
+        return paley / math.sqrt(width)
+    if width % 2 == 0:
+        pair = torch.tensor([[1, 1], [1, -1]], dtype=torch.float64) / math.sqrt(2)
+        return torch.kron(pair, hadamard(width // 2).contiguous())
+    return torch.linalg.qr(torch.randn(width, width, dtype=torch.float64, generator=torch.Generator().manual_seed(0))).Q
+
+
+class Standardizer(nn.Module):
+    """Brings one kind of token of one teacher to zero mean and unit variance, so that no teacher dominates."""
+
+    EPS = 1e-6
+    mean: Tensor
+    std: Tensor
+    rotation: Tensor | None
+
+    def __init__(self, width: int, method: str) -> None:
+        super().__init__()
+        self.method = method
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("std", torch.ones(width))
+        self.register_buffer("rotation", torch.eye(width) if method == "phi_s" else None)
+        self._seen: Tensor | None = None
+
+    def forward(self, x: Tensor, training: bool = False) -> Tensor:
+        if self.rotation is not None:  # PHI-S is fitted once: a refit would turn the targets under the student
+            return (x - self.mean) @ self.rotation.T / self.std
+        if training:
+            self.observe(x)
+        if self.method == "batch":
+            mean, std = self._mean_and_std(sum_over_ranks(self._sums(x))) if training else (self.mean, self.std)
+            return (x - mean) / std.clamp_min(1e-3)
+        # Without a floor, a channel that was silent (ReLU makes many) would come back a million times too large.
+        return (x - self.mean) / (self.std + self.EPS).clamp_min((0.05 * self.std.mean()).clamp_min(1e-3))
+
+    def observe(self, x: Tensor) -> None:
+        self._seen = self._sums(x) if self._seen is None else self._seen + self._sums(x)
+
+    def update(self, momentum: float) -> None:
+        """Move towards what all ranks have observed since the last update. `momentum` weights the new."""
+        if self._seen is None:
+            return
+        sums, self._seen = sum_over_ranks(self._seen), None
+        mean, std = self._mean_and_std(sums)
+        if self.rotation is not None and sums[0, 0] > 1:
+            # Eigenvector signs are arbitrary, so one rank decides them for all.
+            self.rotation.copy_(on_main(lambda: self._phi_s_rotation(sums.cpu().double())))
+            std = std.square().mean().sqrt().clamp_min(1e-3).expand_as(std)  # phi: one scale for all channels
+        elif self.method == "running":
+            std = std + self.EPS
+        self.mean.lerp_(mean, momentum)
+        self.std.lerp_(std, momentum)
+
+    def _sums(self, x: Tensor) -> Tensor:
+        """Rows of count, sum and sum of squares; then, for PHI-S, of products. Ranks add these, not features."""
+        x = x.flatten(0, -2).to(torch.float32 if x.is_mps else torch.float64)
+        sums = torch.stack([x.new_full(x.shape[1:], len(x)), x.sum(dim=0), x.square().sum(dim=0)])
+        return sums if self.rotation is None else torch.cat([sums, x.T @ x])
+
+    def _mean_and_std(self, sums: Tensor) -> tuple[Tensor, Tensor]:
+        count, mean = sums[0], sums[1] / sums[0]
+        std = ((sums[2] - count * mean**2).clamp_min(0) / (count - 1)).sqrt()
+        sound = std.isfinite().all()  # not so for a single image, or after an overflow: keep the old state
+        return torch.where(sound, mean.float(), self.mean), torch.where(sound, std.float(), self.std)
+
+    @staticmethod
+    def _phi_s_rotation(sums: Tensor) -> Tensor:
+        count, total, products = sums[0, 0], sums[1], sums[3:]
+        covariance = (products - torch.outer(total, total) / count) / (count - 1)
+        return hadamard(len(total)) @ torch.linalg.eigh(covariance).eigenvectors.T
+
+
+class Targets(nn.Module):
+    """The teachers' standardised features. Its state is the statistics alone: teachers are never saved."""
+
+    def __init__(self, teachers: Mapping[str, Teacher], method: str, run: Run) -> None:
+        super().__init__()
+        self.teachers, self.autocast = dict(teachers), run.accelerator.autocast
+        self.cls = nn.ModuleDict({name: Standardizer(t.widths[0], method) for name, t in teachers.items()})
+        self.patch = nn.ModuleDict({name: Standardizer(t.widths[1], method) for name, t in teachers.items()})
+
+    def raw(self, batch: Batch) -> dict[str, Features]:
+        with self.autocast():
+            return {name: teacher(batch["pixels"][teacher.size]) for name, teacher in self.teachers.items()}
+
+    def forward(self, raw: Mapping[str, Features], training: bool = False) -> list[Features]:
+        return [Features(self.cls[k](x.cls, training), self.patch[k](x.patch, training)) for k, x in raw.items()]
+
+    def update(self, momentum: float) -> None:
+        for standardizer in self._standardizers():
+            standardizer.update(momentum)
+
+    def calibrate(self, run: Run, pictures: ImageSet) -> None:
+        """UNIC starts from mean 0 and deviation 1. Measuring first spares the student a moving target."""
+        for batch in run.batches(pictures):
+            tokens = [getattr(x, kind) for x in self.raw(batch).values() for kind in Features._fields]
+            for standardizer, x in zip(self._standardizers(), tokens, strict=True):
+                standardizer.observe(x[batch["index"] >= 0])
+        self.update(momentum=1.0)
+
+    def _standardizers(self) -> list[Any]:
+        return [kind[name] for name in self.teachers for kind in (self.cls, self.patch)]
+
+
+def load_teachers(cfg: Config, run: Run) -> dict[str, Teacher]:
+    """By short name, in name order, which also settles ties in teacher dropping."""
+    teachers = {}
+    for source, size in zip(cfg.teachers, cfg.teacher_sizes or [0] * len(cfg.teachers), strict=True):
+        name = re.sub(r"[^\w-]", "_", Path(source).name)
+        while name in teachers or hasattr(nn.ModuleDict(), name):
+            name += "_"
+        teacher = teachers[name] = load_teacher(source, size or cfg.image_size, exact=bool(size))
+        run.expect(f"the teacher {name}", {"px": teacher.size, "weights": teacher.response})
+        grid = f"{teacher.grid}x{teacher.grid}x{teacher.widths[1]}"
+        say(f"teacher {name}: {millions(teacher)} parameters, {teacher.size} px to {grid}")
+        teacher.to(run.accelerator.device)
+    return dict(sorted(teachers.items()))
+
+
+# Model
+
+
+def resize_grid(patch: Tensor, grid: int) -> Tensor:
+    if patch.shape[1] == grid:
+        return patch
+    return F.interpolate(patch.permute(0, 3, 1, 2), size=(grid, grid), mode="bilinear").permute(0, 2, 3, 1)
+
+
+class Ladder(nn.Module):
+    """UNIC's projector: an MLP on every block's output, all summed into one prediction."""
+
+    def __init__(self, widths: Sequence[tuple[int, int]], out: tuple[int, int], hidden: int, grid: int) -> None:
+        super().__init__()
+        self.grid, hiddens = grid, [hidden] * (len(widths) - 1) + [4 * hidden]
+        self.cls = nn.ModuleList(self.rung(w, h, out[0]) for (w, _), h in zip(widths, hiddens, strict=True))
+        self.patch = nn.ModuleList(self.rung(w, h, out[1]) for (_, w), h in zip(widths, hiddens, strict=True))
+
+    @staticmethod
+    def rung(width: int, hidden: int, out: int) -> nn.Module:
+        up, down = nn.Linear(width, hidden), nn.Linear(hidden, out)
+        for layer in (up, down):
+            nn.init.trunc_normal_(layer.weight, std=0.02)
+            nn.init.zeros_(layer.bias)
+        return nn.Sequential(up, nn.GELU(), down)
+
+    def forward(self, levels: Sequence[Features]) -> Features:
+        cls = torch.stack([rung(level.cls) for rung, level in zip(self.cls, levels, strict=True)]).sum(dim=0)
+        by_grid: dict[int, Tensor] = {}  # summed before resizing, which is linear
+        for rung, (_, patch) in zip(self.patch, levels, strict=True):
+            # A CNN's early maps are far finer than any target, and would cost more than the student itself.
+            if (factor := patch.shape[1] // max(self.grid, levels[-1].patch.shape[1])) > 1:
+                patch = F.avg_pool2d(patch.permute(0, 3, 1, 2), factor, ceil_mode=True).permute(0, 2, 3, 1)
+            by_grid[patch.shape[1]] = by_grid.get(patch.shape[1], 0) + rung(patch).float()
+        return Features(cls, torch.stack([resize_grid(x, self.grid) for x in by_grid.values()]).sum(dim=0))
+
+
+class TransformerProjector(nn.Module):
+    """DUNE's projector: the last block's class and patch tokens share one transformer block."""
+
+    def __init__(self, widths: tuple[int, int], out: tuple[int, int], heads: int, grid: int) -> None:
+        from timm.models.vision_transformer import Block
+
+        super().__init__()
+        self.grid, width = grid, widths[1]
+        self.join = nn.Identity() if widths[0] == width else nn.Linear(widths[0], width)  # for CNNs with a wide head
+        self.block = Block(width, heads, qkv_bias=True, init_values=1e-4, norm_layer=self.norm)
+        self.out = nn.Linear(width, out[1])
+        self.out_cls = None if out[0] == out[1] else nn.Linear(width, out[0])
+
+    @staticmethod
+    def norm(width: int, **options: Any) -> nn.Module:
+        return nn.LayerNorm(width, eps=1e-6, **options)
+
+    def forward(self, levels: Sequence[Features]) -> Features:
+        cls, patch = levels[-1]
+        tokens = self.block(torch.cat([self.join(cls)[:, None], patch.flatten(1, 2)], dim=1))
+        patch = self.out(tokens[:, 1:]).unflatten(1, patch.shape[1:3])
+        return Features((self.out_cls or self.out)(tokens[:, 0]), resize_grid(patch, self.grid))
+
+
+class LinearProjector(nn.Module):
+    def __init__(self, widths: tuple[int, int], out: tuple[int, int], grid: int) -> None:
+        super().__init__()
+        self.grid, self.cls, self.patch = grid, nn.Linear(widths[0], out[0]), nn.Linear(widths[1], out[1])
+
+    def forward(self, levels: Sequence[Features]) -> Features:
+        return Features(self.cls(levels[-1].cls), resize_grid(self.patch(levels[-1].patch), self.grid))
+
+
+class Distiller(nn.Module):
+    """The student and one projector for each teacher."""
+
+    def __init__(self, cfg: Config, teachers: Mapping[str, Teacher]) -> None:
+        super().__init__()
+        self.student, self.normalize, self.blueprint = create_backbone(
+            cfg.student, cfg.image_size, pretrained=cfg.pretrained, drop_path=cfg.drop_path, args=cfg.student_args
+        )
+        self.read = BlockReader(self.student, cfg.image_size)
+        self.projectors = nn.ModuleDict({name: self.projector(cfg, teacher) for name, teacher in teachers.items()})
+
+    def projector(self, cfg: Config, teacher: Teacher) -> nn.Module:
+        widths, width = self.read.widths, self.read.widths[-1][1]
+        if cfg.projector == "ladder":
+            return Ladder(widths, teacher.widths, cfg.ladder_width or min(width, 768), teacher.grid)
+        if cfg.projector == "transformer":
+            own = [m.num_heads for m in self.student.modules() if isinstance(getattr(m, "num_heads", None), int)]
+            heads = math.gcd(width, own[-1] if own else max(1, width // 64))
+            return TransformerProjector(widths[-1], teacher.widths, heads, teacher.grid)
+        return LinearProjector(widths[-1], teacher.widths, teacher.grid)
+
+    def forward(self, pixels: Tensor, project: bool = True) -> tuple[Tensor, list[Features]]:
+        embedding, levels = self.read(self.student, self.normalize(pixels))
+        return embedding.detach(), [projector(levels) for projector in self.projectors.values() if project]
+
+
+def build_model(cfg: Config, run: Run, teachers: Mapping[str, Teacher]) -> Distiller:
+    model = Distiller(cfg, teachers)
+    if cfg.init_from and not run.resumed:
+        warm_start(model, Path(cfg.init_from))
+    if model.read.raw_class_token:
+        # The final norm is applied to embeddings but gets no gradient, so pretrained values would go stale.
+        for norm in (model.student.norm, getattr(model.student, "fc_norm", None)):
+            getattr(norm, "reset_parameters", lambda: None)()
+    _, predictions = model.eval()(torch.zeros(2, 3, cfg.image_size, cfg.image_size, dtype=torch.uint8))
+    freeze_unreached(model, torch.stack([x.sum() for prediction in predictions for x in prediction]).sum())
+    freeze(model, cfg.freeze, within="student")
+    per_pass = cfg.batch_size // (run.accelerator.num_processes * cfg.grad_accum)
+    if per_pass < 2 and any(hasattr(module, "running_mean") for module in model.modules()):
+        raise UsageError(f"{cfg.student} uses batch norm, which needs 2 pictures in each pass. Raise --batch_size.")
+    say(f"student {cfg.student}: {millions(model.student)} parameters, and {millions(model.projectors)} in projectors")
+    return model.train()
+
+
+def warm_start(model: Distiller, path: Path) -> None:
+    """The student must fit. Each stored projector is taken if it fits too."""
+    stored = read_weights(path) or read_export(path / "model" if (path / "model").is_dir() else path)
+    for name, part in [("student", model.student), ("normalize", model.normalize)]:
+        load_weights(part, subset(stored, name))
+    for name, projector in model.projectors.items():
+        own = subset(stored, f"projectors.{name}")
+        if {k: v.shape for k, v in own.items()} == {k: v.shape for k, v in projector.state_dict().items()}:
+            load_weights(projector, own)
+        else:
+            say(f"note: {path} has no matching projector for {name}; it starts afresh")
+
+
+def subset(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {name.removeprefix(f"{prefix}."): x for name, x in tensors.items() if name.startswith(f"{prefix}.")}
+
+
+# Loss
+
+
+def token_loss(prediction: Tensor, target: Tensor) -> Tensor:
+    smooth_l1 = F.smooth_l1_loss(prediction, target, reduction="none").mean(dim=-1)
+    return 0.5 * (1 - F.cosine_similarity(prediction, target, dim=-1)) + 0.5 * smooth_l1
+
+
+def teacher_losses(predictions: Sequence[Features], targets: Sequence[Features]) -> Tensor:
+    """[teachers, images]: the mean of the class loss and the mean patch loss."""
+    pairs = zip(predictions, targets, strict=True)
+    return (
+        torch.stack([token_loss(p.cls, t.cls) + token_loss(p.patch, t.patch).flatten(1).mean(1) for p, t in pairs]) / 2
+    )
+
+
+def keep_teachers(losses: Tensor, draws: Tensor, drop: float) -> Tensor:
+    """Teacher dropping: each image keeps the teacher that it matches worst, and each other by chance."""
+    hardest = torch.arange(len(losses), device=losses.device)[:, None] == losses.argmax(dim=0)
+    return hardest | (draws >= drop)
+
+
+# Evaluation
+
+
+@torch.no_grad()
+def evaluate(
+    cfg: Config, run: Run, model: nn.Module, targets: Targets, splits: Splits, *, teachers: bool, linear: bool = False
+) -> tuple[dict[str, float], dict[str, dict[str, float]]]:
+    """The student's metrics and, if `teachers`, each teacher's own kNN score. No teacher is dropped."""
+    names, device = list(targets.teachers), run.accelerator.device
+    sizes = [cfg.image_size, *(teacher.size for teacher in targets.teachers.values())]
+
+    def describe(batch: Batch, compare: bool) -> dict[str, Tensor]:
+        embedding, predictions = model(batch["pixels"][cfg.image_size], project=compare)
+        rows = {"index": batch["index"], "label": batch["label"], "embedding": embedding}
+        raw = targets.raw(batch) if compare or teachers else {}
+        rows |= {f"embedding/{name}": x.cls for name, x in raw.items() if teachers}
+        if compare:
+            wanted = targets(raw)
+            rows["val_loss"] = teacher_losses(predictions, wanted).mean(dim=0)
+            for name, p, t in zip(names, predictions, wanted, strict=True):
+                rows[f"cls_similarity/{name}"] = F.cosine_similarity(p.cls, t.cls, dim=-1)
+                rows[f"patch_similarity/{name}"] = F.cosine_similarity(p.patch, t.patch, dim=-1).mean(dim=(1, 2))
+        return {name: x.to("cpu", copy=True) for name, x in rows.items()}
+
+    sync_buffers(model.eval())
+    held_out = ImageSet(splits.val, EvaluationView(sizes), splits.classes)
+    val = gather_rows([describe(batch, compare=True) for batch in run.batches(held_out)])
+    each = {name: x.double().mean().item() for name, x in val.items() if "similarity" in name}
+    metrics, baselines = {}, {}
+    if splits.labelled:
+        labelled = spread([sample for sample in splits.train if sample.label is not None], cfg.probe_samples)
+        known = ImageSet(labelled, EvaluationView(sizes if teachers else sizes[:1]), splits.classes)
+        bank = gather_rows([describe(batch, compare=False) for batch in run.batches(known)])
+
+        def probe(score: Any, column: str) -> float:
+            with torch.enable_grad():
+                return score(bank[column].to(device), bank["label"], val[column].to(device), val["label"])
+
+        metrics["knn_top1"] = probe(knn_top1, "embedding")
+        if linear:
+            metrics["linear_top1"] = probe(linear_top1, "embedding")
+        baselines = {name: {"knn_top1": probe(knn_top1, f"embedding/{name}")} for name in names if teachers}
+    model.train()
+    summary = {"val_loss": val["val_loss"].double().mean().item(), "similarity": sum(each.values()) / len(each)}
+    return metrics | summary | each, baselines
+
+
+# Export
+
+
+def write_export(folder: Path, model: Distiller, trained: Mapping[str, Tensor], targets: Targets) -> None:
+    """The student for anyone; beside it the projectors and statistics, which --eval_only needs."""
+    save_encoder(folder, model.blueprint, subset(trained, "student"), model.normalize)
+    extras = {name: x for name, x in trained.items() if name.startswith("projectors.")}
+    with replacing(folder / "projectors.safetensors") as temporary:
+        write_tensors(temporary, extras | {f"targets.{name}": x for name, x in weights(targets).items()})
+
+
+def read_export(folder: Path) -> dict[str, Tensor]:
+    student, normalize = read_encoder(folder)
+    extras = load_file(folder / "projectors.safetensors") if (folder / "projectors.safetensors").is_file() else {}
+    return (
+        extras | {f"student.{k}": x for k, x in student.items()} | {f"normalize.{k}": x for k, x in normalize.items()}
+    )
+
+
+def score_export(cfg: Config, run: Run, splits: Splits, targets: Targets) -> dict[str, float]:
+    """Read back from disk and run in float32, so that these are the scores that its users will get."""
+    stored = read_export(run.dir / "model")
+    model = Distiller(replace(cfg, student=str(run.dir / "model"), pretrained=False), targets.teachers)
+    load_weights(model, {name: x for name, x in stored.items() if not name.startswith("targets.")})
+    load_weights(targets, subset(stored, "targets"))
+    return evaluate(cfg, run, model.to(run.accelerator.device), targets, splits, teachers=False, linear=True)[0]
+
+
+@torch.no_grad()
+def predict(cfg: Config, run: Run, source: str) -> None:
+    samples = read_source(source, IMAGE_EXTENSIONS, file_column=cfg.file_column)
+    encoder, size = load_encoder(run.dir / "model")
+    encoder.to(run.accelerator.device)
+    batches = run.batches(ImageSet(samples, EvaluationView([size])))
+    rows = gather_rows(
+        [{"index": b["index"].cpu(), "embedding": encoder(b["pixels"][size]).cpu().clone()} for b in batches]
+    )
+    on_main(lambda: write_predictions(run.dir, [samples[i].file for i in rows["index"].tolist()], rows["embedding"]))
+
+
+# Training
+
+
+def make_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
+    trained = [(p, p.ndim > 1 and not name.endswith("bias")) for name, p in model.named_parameters() if p.requires_grad]
+    groups = [
+        {"params": [p for p, decays in trained if decays], "weight_decay": cfg.weight_decay},
+        {"params": [p for p, decays in trained if not decays], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=1e-8, fused=True)
+
+
+def learning_rate(cfg: Config, step: int, total: int) -> float:
+    peak = cfg.lr * cfg.batch_size / (cfg.lr_batch_size or cfg.batch_size)
+    return warmup_cosine(step, total, round(cfg.warmup * total), peak, min(cfg.min_lr, peak))
+
+
+def train(cfg: Config, run: Run, splits: Splits) -> None:
+    accelerator = run.accelerator
+    run.expect("the training data", fingerprint(splits.train))
+    run.expect("the validation data", fingerprint(splits.val))
+    teachers = load_teachers(cfg, run)
+    targets = Targets(teachers, cfg.standardize, run).to(accelerator.device)
+    view = TrainingView(cfg, [cfg.image_size, *(teacher.size for teacher in teachers.values())])
+    train_set = ImageSet(splits.train, view, min_side=view.min_side)
+    run.plan(train_set, metric="knn_top1" if splits.labelled else "similarity", files=len(train_set) + len(splits.val))
+
+    run.reseed()  # loading a teacher draws random numbers, and how many is up to its library
+    distiller = build_model(cfg, run, teachers)
+    model, optimizer = accelerator.prepare(distiller, make_optimizer(cfg, distiller))
+    forward = torch.compile(model) if cfg.compile else model  # evaluation's odd batch sizes stay uncompiled
+    parameters = [p for p in model.parameters() if p.requires_grad]
+    run.restore(model=model, optimizer=optimizer, targets=targets)
+    if run.finished:
+        return
+
+    if cfg.calibration_samples and not run.resumed:
+        say("measuring the teachers' statistics")
+        targets.calibrate(run, ImageSet(spread(splits.train, cfg.calibration_samples), view, min_side=view.min_side))
+    if run.needs_evaluation:
+        say(f"evaluating at step {run.step}")
+        run.report(*evaluate(cfg, run, model, targets, splits, teachers=run.step == 0))
+
+    for micro_batches in run.steps():
+        lr = learning_rate(cfg, run.step, run.total_steps)
+        set_lr(optimizer, lr)
+        sums = torch.zeros(2, device=accelerator.device)  # of the kept losses, and of their count
+        for batch in micro_batches:
+            wanted = targets(targets.raw(batch), training=True)
+            with nullcontext() if batch is micro_batches[-1] else accelerator.no_sync(model):
+                _, predictions = forward(batch["pixels"][cfg.image_size])
+                losses = teacher_losses(predictions, wanted)
+                keep = keep_teachers(losses.detach(), batch["draws"].T, cfg.teacher_drop)
+                kept_loss = (keep * losses).sum()
+                accelerator.backward(kept_loss * accelerator.num_processes / cfg.batch_size)  # ranks get averaged
+            sums += torch.stack([kept_loss.detach(), keep.sum()])
+        targets.update(momentum=cosine(run.step, run.total_steps, cfg.stats_momentum, 0.001))
+
+        # The loss is a mean over the kept pairs of the whole batch, whose number is known only now.
+        # (UNIC divides on each rank, which makes the result depend on how the batch is split.)
+        total, kept = sum_over_ranks(sums)
+        accelerator.unscale_gradients()
+        gradients = [p.grad for p in parameters if p.grad is not None]
+        torch._foreach_mul_(gradients, cfg.batch_size / kept.item())
+        if run.should_update(total, nn.utils.get_total_norm(gradients)):
+            for parameter in parameters if cfg.clip_grad else []:
+                nn.utils.clip_grad_norm_(parameter, cfg.clip_grad)
+            optimizer.step()
+        optimizer.zero_grad()
+
+        run.advance(loss=total / kept, lr=lr)
+        if run.needs_evaluation:
+            run.report(*evaluate(cfg, run, model, targets, splits, teachers=False))
+        run.checkpoint()
+
+    folder, trained = run.dir / "model", weights(model)
+    on_main(lambda: write_export(folder, distiller, trained, targets))
+    metrics = score_export(cfg, run, splits, targets)
+    summary = f"An image encoder for {cfg.image_size} px, distilled with plainloop from {', '.join(teachers)}."
+    on_main(lambda: write_model_card(folder, distiller.blueprint.architecture, summary, metrics, LOADING_SNIPPET))
+    run.finish(metrics)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    cfg = parse(Config, argv, demo=DEMO, description=__doc__)
+    with Run(cfg, make_accelerator(cfg)) as run:
+        if cfg.predict:
+            return predict(cfg, run, cfg.predict)
+        splits = load_splits(cfg, IMAGE_EXTENSIONS, demo=digits)
+        if cfg.eval_only:
+            targets = Targets(load_teachers(cfg, run), cfg.standardize, run).to(run.accelerator.device)
+            return say(json.dumps(score_export(cfg, run, splits, targets)))
+        train(cfg, run, splits)
+
+
+if __name__ == "__main__":
+    with exit_on_error():
+        main()
