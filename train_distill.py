@@ -197,13 +197,11 @@ class Standardizer(nn.Module):
         if self._seen is None:
             return
         sums, self._seen = sum_over_ranks(self._seen), None
-        mean, std = self._mean_and_std(sums)
+        mean, std = self._mean_and_std(sums, self.EPS if self.method == "running" else 0.0)
         if self.rotation is not None and sums[0, 0] > 1:
             # Eigenvector signs are arbitrary, so one rank decides them for all.
             self.rotation.copy_(on_main(lambda: self._phi_s_rotation(sums.cpu().double())))
             std = std.square().mean().sqrt().clamp_min(1e-3).expand_as(std)  # phi: one scale for all channels
-        elif self.method == "running":
-            std = std + self.EPS
         self.mean.lerp_(mean, momentum)
         self.std.lerp_(std, momentum)
 
@@ -213,9 +211,9 @@ class Standardizer(nn.Module):
         sums = torch.stack([x.new_full(x.shape[1:], len(x)), x.sum(dim=0), x.square().sum(dim=0)])
         return sums if self.rotation is None else torch.cat([sums, x.T @ x])
 
-    def _mean_and_std(self, sums: Tensor) -> tuple[Tensor, Tensor]:
+    def _mean_and_std(self, sums: Tensor, eps: float = 0.0) -> tuple[Tensor, Tensor]:
         count, mean = sums[0], sums[1] / sums[0]
-        std = ((sums[2] - count * mean**2).clamp_min(0) / (count - 1)).sqrt()
+        std = ((sums[2] - count * mean**2).clamp_min(0) / (count - 1)).sqrt() + eps
         sound = std.isfinite().all()  # not so for a single image, or after an overflow: keep the old state
         return torch.where(sound, mean.float(), self.mean), torch.where(sound, std.float(), self.std)
 
@@ -353,6 +351,9 @@ class Distiller(nn.Module):
         )
         self.read = BlockReader(self.student, cfg.image_size)
         self.projectors = nn.ModuleDict({name: self.projector(cfg, teacher) for name, teacher in teachers.items()})
+        # Under FSDP, Accelerate shards the classes named here one by one.
+        kinds = {type(module).__name__ for module in self.modules()}
+        self._no_split_modules = sorted(kind for kind in kinds if kind.endswith(("Block", "Ladder", "Projector")))
 
     def projector(self, cfg: Config, teacher: Teacher) -> nn.Module:
         widths, width = self.read.widths, self.read.widths[-1][1]

@@ -236,7 +236,8 @@ def _convert(raw: str | list[str], kind: Any, rules: Mapping[str, Any]) -> Any:
     if get_origin(kind) is list:
         if isinstance(raw, str):
             raw = [] if empty else [raw] if os.path.exists(raw) else re.findall(r"[^\s,;]+", raw)
-        return [_convert(item, get_args(kind)[0], rules) for item in raw]
+        items = [part.strip() for item in raw for part in ([item] if os.path.exists(item) else item.split(";"))]
+        return [_convert(item, get_args(kind)[0], rules) for item in items]
     if isinstance(raw, list):
         raise ValueError("a single value")
     word = raw.strip().lower()

@@ -1,0 +1,41 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import Recipe, make_photos, save_timm
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = os.environ.get("PLAINLOOP_TEST_DATA")
+    if not folder:
+        pytest.skip("set PLAINLOOP_TEST_DATA to the folder of real data sets")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def tiny_teachers(tmp_path_factory):
+    """A ViT and a CNN with random weights, and different widths, grids and pixel statistics."""
+    root = tmp_path_factory.mktemp("teachers")
+    torch.manual_seed(1)
+    vit = {"img_size": 32, "patch_size": 16, "embed_dim": 24, "depth": 1, "num_heads": 2}
+    return [save_timm(root / "vit", "test_vit", 32, **vit), save_timm(root / "cnn", "test_resnet", 64, std=0.3)]
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    root = tmp_path_factory.mktemp("photos")
+    make_photos(root / "train", 20)
+    make_photos(root / "val", 3, seed=1)
+    return root
+
+
+@pytest.fixture(scope="session")
+def recipe(photos, tiny_teachers):
+    return Recipe(photos, tiny_teachers)

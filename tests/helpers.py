@@ -1,0 +1,186 @@
+"""Tiny models and pictures, and ways to run the recipe on them: in this process or for real."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+from PIL import Image, ImageDraw
+from safetensors.torch import load_file, save_file
+
+ROOT = Path(__file__).parent.parent
+SCRIPT = ROOT / "train_distill.py"
+TINY_VIT = ["--student", "test_vit", "--student_args", "patch_size=8", "embed_dim=32", "depth=2", "qkv_bias=false"]
+TINY_CNN = ["--student", "test_resnet", "--student_args"]
+
+
+def picture(path, seed=0, size=(48, 40), colour=(200, 40, 40)):
+    rng = np.random.RandomState(seed)
+    image = Image.fromarray(rng.randint(0, 255, (5, 5, 3), dtype=np.uint8)).resize(size, Image.Resampling.BILINEAR)
+    x, y = rng.randint(0, 12, 2)
+    ImageDraw.Draw(image).ellipse([x, y, x + 30, y + 28], fill=colour)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path)
+    return path
+
+
+def make_photos(root, per_class, seed=0):
+    for k, (name, colour) in enumerate({"red": (220, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 220)}.items()):
+        for i in range(per_class):
+            picture(root / name / f"{i}.jpg", seed * 1000 + k * 100 + i, colour=colour)
+    return root
+
+
+def save_timm(folder, architecture, size, std=0.5, **model_args):
+    import timm
+
+    model = timm.create_model(architecture, num_classes=0, **model_args)
+    with torch.no_grad():  # fresh norms and zeroed residual branches would hide mistakes
+        for parameter in model.parameters():
+            parameter.add_(0.05 * torch.randn_like(parameter))
+    pixels = {"input_size": [3, size, size], "mean": [0.5, 0.4, 0.3], "std": [std] * 3, "crop_pct": 1.0}
+    config = {"architecture": architecture, "num_classes": 0, "model_args": model_args, "pretrained_cfg": pixels}
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(model.state_dict(), folder / "model.safetensors", metadata={"format": "pt"})
+    return str(folder)
+
+
+class Recipe:
+    """train_distill.py at toy size: 60 pictures, 5 steps an epoch. Later flags override earlier ones."""
+
+    def __init__(self, photos, teachers):
+        self.photos, self.teachers = photos, teachers
+
+    def flags(self, out, *extra):
+        flags = ["--data", self.photos, "--output_dir", out, "--teachers", *self.teachers, *TINY_VIT]
+        flags += ["--image_size", 32, "--batch_size", 12, "--max_steps", 6, "--lr", 1e-3, "--workers", 0]
+        flags += ["--calibration_samples", 30, "--log_every", 1, "--save_every", 2, "--eval_every", 0, *extra]
+        return [str(flag) for flag in flags]
+
+    def run(self, out, *extra):
+        call(*self.flags(out, *extra))
+        return out
+
+
+def call(*flags):
+    import train_distill
+
+    train_distill.main([str(flag) for flag in flags])
+
+
+class Launch:
+    """Real processes under `accelerate launch`; with `processes=None`, under plain `python`."""
+
+    def __init__(self, flags, processes=1, script=SCRIPT, launcher_flags=(), gpu=False, env=None, **popen):
+        command = [sys.executable]
+        if processes:
+            command += ["-m", "accelerate.commands.launch", "--num_processes", str(processes), *launcher_flags]
+            command += ["--main_process_port", str(_free_port()), *(["--multi_gpu"] if processes > 1 else [])]
+        cpu = {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
+        environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": _python_path()} | cpu | (env or {})
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self.process = psutil.Popen(
+            [*command, str(script), *map(str, flags)],
+            env={name: value for name, value in environment.items() if value is not None},
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            **popen,
+        )
+        self._family = {self.process}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.send(signal.SIGKILL)
+        self.process.wait()
+
+    @property
+    def output(self):
+        return Path(self._log.name).read_text(errors="replace")
+
+    def family(self):
+        """The launcher, its ranks and their loader workers."""
+        with suppress(psutil.NoSuchProcess):
+            self._family.update(self.process.children(recursive=True))
+        return [process for process in self._family if _alive(process)]
+
+    def send(self, number):
+        for process in self.family():
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    def until(self, condition, timeout=300):
+        deadline = time.monotonic() + timeout
+        while not condition():
+            assert self.process.poll() is None, f"ended too soon:\n{self.output}"
+            assert time.monotonic() < deadline, f"timed out:\n{self.output}"
+            time.sleep(0.001)
+
+    def wait(self, timeout=500):
+        """The exit status, once no process is left."""
+        self.family()
+        status, deadline = self.process.wait(timeout), time.monotonic() + 60
+        while self.family():
+            assert time.monotonic() < deadline, f"left processes behind:\n{self.output}"
+            time.sleep(0.05)
+        return status
+
+
+def launch(flags, processes=1, status=0, **options):
+    with Launch(flags, processes, **options) as job:
+        assert job.wait() == status, job.output
+        return job.output
+
+
+def _python_path():
+    return os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+
+
+def _alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def results(out):
+    return json.loads((out / "results.json").read_text())
+
+
+def rows(out):
+    """metrics.jsonl without the timings."""
+    parsed = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    return [{k: v for k, v in row.items() if k not in ("samples_per_s", "data_wait")} for row in parsed]
+
+
+def saved_steps(out):
+    return sorted(int(path.name[5:]) for path in out.glob("checkpoints/step-*") if path.name[5:].isdigit())
+
+
+def exported(out):
+    return load_file(out / "model/model.safetensors") | load_file(out / "model/projectors.safetensors")
+
+
+def assert_same_weights(a, b, atol=0.0):
+    torch.testing.assert_close(exported(a), exported(b), atol=atol, rtol=atol)
+
+
+def snapshot(folder):
+    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file() and p.name != ".lock"}

@@ -1,0 +1,70 @@
+from collections import Counter
+
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from common.batches import _Decoder, _single_pass_jobs, _training_jobs, steps_per_epoch
+from common.errors import Unreadable
+
+seeded = settings(derandomize=True, max_examples=60, deadline=None)
+
+
+def batches(samples, batch, steps, ranks=1, accum=1, seed=0):
+    """Each step's (index, seed) pairs, joined over ranks and micro-batches."""
+    per_rank = [list(_training_jobs(samples, batch, seed, steps, rank, ranks, accum)) for rank in range(ranks)]
+    assert all(len(jobs) == len(steps) * accum and all(jobs) for jobs in per_rank)
+    return [
+        [pair for jobs in per_rank for job in jobs[i * accum : (i + 1) * accum] for pair in job]
+        for i in range(len(steps))
+    ]
+
+
+@seeded
+@given(st.integers(1, 80), st.integers(12, 30), st.integers(1, 4), st.integers(1, 3), st.integers(0, 9))
+def test_a_batch_depends_on_the_step_alone(samples, batch, ranks, accum, start):
+    assert batches(samples, batch, range(start, 10), ranks, accum) == batches(samples, batch, range(10))[start:]
+
+
+@seeded
+@given(st.integers(1, 80), st.integers(1, 30))
+def test_an_epoch_is_fair_and_no_two_views_share_a_seed(samples, batch):
+    epoch = [pair for step in batches(samples, batch, range(steps_per_epoch(samples, batch))) for pair in step]
+    counts = Counter(index for index, _ in epoch)
+    assert len(epoch) == max(batch, samples - samples % batch)
+    assert len(counts) == min(samples, len(epoch)) and max(counts.values()) - min(counts.values()) <= 1
+    assert len({seed for _, seed in epoch}) == len(epoch)
+
+
+def test_order_and_augmentation_change_with_the_epoch_and_the_seed():
+    first, second = batches(20, 20, range(2))
+    for other in (second, batches(20, 20, range(1), seed=1)[0]):
+        assert [index for index, _ in other] != [index for index, _ in first]
+        assert not set(other) & set(first)
+
+
+@seeded
+@given(st.integers(1, 50), st.integers(1, 9), st.integers(1, 4))
+def test_a_single_pass_counts_each_sample_once_in_equally_many_batches(samples, batch, ranks):
+    per_rank = [list(_single_pass_jobs(samples, batch, 0, rank, ranks)) for rank in range(ranks)]
+    assert len({len(jobs) for jobs in per_rank}) == 1
+    assert sorted(i for jobs in per_rank for job in jobs for i, _ in job if i >= 0) == list(range(samples))
+
+
+class OddOnesBroken:
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        if index % 2:
+            raise Unreadable(f"{index}.jpg", "broken")
+        return {"noise": torch.rand(())}
+
+
+def test_training_substitutes_and_evaluation_leaves_out():
+    job = [(0, 10), (1, 11), (2, 12)]
+    batch, skipped = _Decoder(OddOnesBroken(), training=True)[job]
+    assert len(batch["index"]) == 3 and (batch["index"] % 2 == 0).all() and skipped["1.jpg"] == "broken"
+    assert torch.equal(_Decoder(OddOnesBroken(), training=True)[job][0]["noise"], batch["noise"])
+    assert _Decoder(OddOnesBroken(), training=False)[job][0]["index"].tolist() == [0, 2]
+    assert _Decoder(OddOnesBroken(), training=False)[[(1, 11)]][0]["index"].tolist() == [-1]

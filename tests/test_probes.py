@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+import torch
+from sklearn.datasets import load_digits
+from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
+from sklearn.neighbors import KNeighborsClassifier
+
+from common import probes
+
+
+@pytest.fixture(scope="module")
+def digits():
+    x, y = load_digits(return_X_y=True)
+    x, y = torch.tensor(x / 16, dtype=torch.float32), torch.tensor(y)
+    return x[:600], y[:600], x[1200:], y[1200:]
+
+
+def test_knn_in_chunks_agrees_with_scikit_learn(digits, monkeypatch):
+    monkeypatch.setattr(probes, "_CHUNK", 5000)
+    train, labels, val, _ = digits
+    knn = KNeighborsClassifier(20, metric="cosine", weights=lambda distance: np.exp((1 - distance) / 0.07))
+    assert probes.knn_predict(train, labels, val).tolist() == knn.fit(train, labels).predict(val).tolist()
+
+
+def test_the_logistic_fit_is_scikit_learns(digits):
+    train, labels, val, _ = digits
+    weights = probes._fit_logistic(train, labels, 0.5, torch.zeros(65, 10), iterations=2000)
+    expected = LogisticRegression(C=0.5, tol=1e-8, max_iter=2000).fit(train.double(), labels).predict_proba(val)
+    np.testing.assert_allclose(probes._logits(val, weights).softmax(dim=1), expected, atol=5e-3)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("scale", [0.01, 1, 100])
+def test_the_linear_probe_finds_its_penalty_at_any_scale(digits, scale):
+    train, labels, val, val_labels = digits
+    expected = (
+        LogisticRegressionCV(Cs=5, cv=3).fit(train.numpy(), labels.numpy()).score(val.numpy(), val_labels.numpy())
+    )
+    assert probes.linear_top1(train * scale, labels, val * scale, val_labels) == pytest.approx(expected, abs=0.03)
+
+
+@pytest.mark.parametrize("probe", [probes.knn_top1, probes.linear_top1])
+def test_unlabelled_rows_are_left_out_and_unseen_classes_are_errors(probe):
+    train, val = torch.eye(3), torch.eye(3)[[0, 1, 2, 2]]
+    assert probe(train, torch.tensor([0, 1, -1]), val, torch.tensor([0, 1, 2, -1])) == 2 / 3
