@@ -8,6 +8,7 @@ UNIC (Sariyildiz et al., ECCV 2024), with DUNE's transformer projector and RADIO
 The same command again resumes the run. See docs/distill.md and docs/runs.md.
 """
 
+import itertools
 import json
 import math
 import re
@@ -43,6 +44,7 @@ from common.state import load_weights, weights
 from common.vision.backbone import BlockReader, create_backbone
 from common.vision.export import LOADING_SNIPPET, centre_crop, load_encoder, read_encoder, save_encoder
 from common.vision.features import Features
+from common.vision.hub import check_model_names
 from common.vision.teachers import Teacher, load_teacher
 
 # Settings
@@ -56,7 +58,7 @@ class Config(RunConfig):
     teachers: list[str] = setting(
         ["facebook/dinov2-small", "timm/resnet18.a1_in1k"], "Hub ids, timm names or folders", harmless=True, path=True
     )
-    teacher_sizes: list[int] = setting([], "Picture size for each teacher (default: near --image_size)", low=8)
+    teacher_sizes: list[int] = setting([], "Picture size: one for all, or one each (default: --image_size)", low=8)
     student: str = setting("resnet18", "A timm ViT or CNN: name, Hub id or folder", path=True)
     student_args: list[str] = setting([], "Arguments for the timm model, such as patch_size=8 depth=6")
     pretrained: bool = setting(False, "Start from the student's pretrained weights")
@@ -82,8 +84,10 @@ class Config(RunConfig):
         super().check()
         if not self.teachers:
             raise UsageError("--teachers is empty. Name at least one model.")
-        if self.teacher_sizes and len(self.teacher_sizes) != len(self.teachers):
-            raise UsageError(f"--teacher_sizes needs one size for each of the {len(self.teachers)} teachers, or none.")
+        if len(self.teacher_sizes) not in (0, 1, len(self.teachers)):
+            raise UsageError(
+                f"--teacher_sizes needs one size for each of the {len(self.teachers)} teachers, or one for all."
+            )
         if self.standardize == "phi_s" and self.calibration_samples < 2:
             raise UsageError("--standardize phi_s is fitted before training. Raise --calibration_samples.")
 
@@ -259,11 +263,11 @@ class Targets(nn.Module):
 def load_teachers(cfg: Config, run: Run) -> dict[str, Teacher]:
     """By short name, in name order, which also settles ties in teacher dropping."""
     teachers = {}
-    for source, size in zip(cfg.teachers, cfg.teacher_sizes or [0] * len(cfg.teachers), strict=True):
+    for source, size in zip(cfg.teachers, itertools.cycle(cfg.teacher_sizes or [cfg.image_size])):
         name = re.sub(r"[^\w-]", "_", Path(source).name)
         while name in teachers or hasattr(nn.ModuleDict(), name):
             name += "_"
-        teacher = teachers[name] = load_teacher(source, size or cfg.image_size, exact=bool(size))
+        teacher = teachers[name] = load_teacher(source, size)
         run.expect(f"the teacher {name}", {"px": teacher.size, "weights": teacher.response})
         grid = f"{teacher.grid}x{teacher.grid}x{teacher.widths[1]}"
         say(f"teacher {name}: {millions(teacher)} parameters, {teacher.size} px to {grid}")
@@ -409,6 +413,7 @@ def subset(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
 
 
 def token_loss(prediction: Tensor, target: Tensor) -> Tensor:
+    prediction = prediction.float()
     smooth_l1 = F.smooth_l1_loss(prediction, target, reduction="none").mean(dim=-1)
     return 0.5 * (1 - F.cosine_similarity(prediction, target, dim=-1)) + 0.5 * smooth_l1
 
@@ -533,6 +538,7 @@ def learning_rate(cfg: Config, step: int, total: int) -> float:
 
 def train(cfg: Config, run: Run, splits: Splits) -> None:
     accelerator = run.accelerator
+    check_model_names(cfg.student, *cfg.teachers)
     run.expect("the training data", fingerprint(splits.train))
     run.expect("the validation data", fingerprint(splits.val))
     teachers = load_teachers(cfg, run)
@@ -564,7 +570,8 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
         for batch in micro_batches:
             wanted = targets(targets.raw(batch), training=True)
             with nullcontext() if batch is micro_batches[-1] else accelerator.no_sync(model):
-                _, predictions = forward(batch["pixels"][cfg.image_size])
+                with accelerator.autocast():
+                    _, predictions = forward(batch["pixels"][cfg.image_size])
                 losses = teacher_losses(predictions, wanted)
                 keep = keep_teachers(losses.detach(), batch["draws"].T, cfg.teacher_drop)
                 kept_loss = (keep * losses).sum()

@@ -44,7 +44,7 @@ class _Folder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lock = FileLock(path / ".lock", timeout=_LOCK_WAIT_S)
+        self._lock = FileLock(path / ".plainloop.lock", timeout=_LOCK_WAIT_S)
 
     def claim(self) -> None:
         taken = [name for name in _OUR_NAMES if (self.path / name).exists()]

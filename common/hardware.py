@@ -32,6 +32,11 @@ def make_accelerator(cfg: RunConfig) -> Accelerator:
     )
     accelerator.gradient_accumulation_steps = 1  # scripts weight their own micro-batches
     _check_layout(cfg, accelerator, launched)
+    if accelerator.is_fsdp2:
+        from torch.distributed.fsdp import MixedPrecisionPolicy
+
+        # Autocast sets the precision, as it does without FSDP. Casting whole parameters breaks batch norm.
+        accelerator.state.fsdp_plugin.mixed_precision_policy = MixedPrecisionPolicy()
     if accelerator.device.type == "cpu" and not _user_chose_threads():
         torch.set_num_threads(_cores_per_rank(physical=True))
     if cfg.deterministic:
@@ -66,6 +71,10 @@ def _check_layout(cfg: RunConfig, accelerator: Accelerator, launched: int) -> No
     if kind != DistributedType.NO and not kind.name.startswith("MULTI_") and not accelerator.is_fsdp2:
         name = "FSDP version 1" if kind == DistributedType.FSDP else kind.name
         raise UsageError(f"{name} is not supported. Choose DDP or FSDP version 2 in `accelerate config`.")
+    if accelerator.is_fsdp2 and os.environ.get("FSDP_AUTO_WRAP_POLICY") == "SIZE_BASED_WRAP":
+        raise UsageError(
+            "FSDP's SIZE_BASED_WRAP is not supported. Choose TRANSFORMER_BASED_WRAP in `accelerate config`."
+        )
     if os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true" and not accelerator.is_fsdp2:
         say("warning: Accelerate does not shard on this hardware, so this run does not use FSDP")
     if cfg.batch_size < launched * cfg.grad_accum and not (cfg.eval_only or cfg.predict):

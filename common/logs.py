@@ -35,8 +35,9 @@ def _screen() -> Iterator[None]:
 def say(message: str) -> None:
     """Print once, from rank 0, without breaking the progress bar."""
     if _is_main():
+        encoding = sys.stdout.encoding or "utf-8"
         with _screen():
-            tqdm.write(message.encode("utf-8", "backslashreplace").decode(), file=sys.stdout)
+            tqdm.write(message.encode(encoding, "backslashreplace").decode(encoding), file=sys.stdout)
 
 
 def format_table(columns: Mapping[str, Mapping[str, float | None]]) -> str:

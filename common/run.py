@@ -82,6 +82,8 @@ class Run:
             if self._resume:
                 self.resumed = True
                 self._refuse(config.differences(self.cfg, self._resume[1]["settings"]))
+            elif self._training and self.cfg.init_from and not Path(self.cfg.init_from).is_dir():
+                raise UsageError(f"--init_from {self.cfg.init_from} is not a folder. Give a run or its model folder.")
             if not self._training and not (self.dir / "model" / "model.safetensors").is_file():
                 raise UsageError(f"{self.dir} has no export yet. Run the training command again to finish the run.")
         except BaseException:
@@ -125,6 +127,8 @@ class Run:
         self.total_steps = self.cfg.max_steps or self.cfg.epochs * self.steps_per_epoch
         if self._resume and self.total_steps < (before := self._resume[1]["total_steps"]):
             self._refuse([f"--epochs and --max_steps gave {before} steps, now only {self.total_steps}"])
+        epochs = self.total_steps / self.steps_per_epoch
+        say(f"plan: {self.total_steps} updates of {self.cfg.batch_size} samples, {epochs:.3g} epochs")
         if len(train_set) < self.cfg.batch_size:
             say(f"note: only {len(train_set)} training samples, so each batch of {self.cfg.batch_size} repeats some")
 

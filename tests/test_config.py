@@ -71,7 +71,7 @@ def test_yaml_as_people_save_it(tmp_path, content):
         ("- lr", "holds no settings"),
         ("seed: !!python/object/apply:os.getpid []", "a single value"),
         ("time_limit: 90", "not a duration"),
-        ("teacher_sizes: [64]", "one size for each"),
+        ("teacher_sizes: [64, 64, 64]", "one size for each"),
     ],
 )
 def test_wrong_settings_are_named(tmp_path, content, message):

@@ -27,6 +27,7 @@ STUDENTS = {
     "resnet": [*TINY_CNN, "--image_size", 64],
     "resnet, linear": [*TINY_CNN, "--projector", "linear"],
     "cnn with a wide head": ["--student", "mobilenetv3_small_050", "--student_args", "--projector", "transformer"],
+    "strided 1x1 stem": ["--student", "repvgg_a0", "--student_args", "--projector", "linear", "--image_size", 64],
     "swin": [*SWIN, "--image_size", 64],
 }
 
@@ -148,4 +149,6 @@ def test_init_from_names_what_does_not_fit(recipe, trained, tmp_path):
     with pytest.raises(UsageError, match=r"blocks\.2\..* is absent there"):
         recipe.run(tmp_path, "--init_from", trained, *TINY_VIT, "depth=3")
     with pytest.raises(UsageError, match="cannot read the export"):
+        recipe.run(tmp_path, "--init_from", recipe.photos)
+    with pytest.raises(UsageError, match="is not a folder"):
         recipe.run(tmp_path, "--init_from", tmp_path / "nowhere")

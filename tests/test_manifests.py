@@ -46,9 +46,15 @@ def test_tables_as_people_save_them(tmp_path, content):
 
 
 def test_json_lines(tmp_path):
-    lines = ['{"File": "a.jpg"}', "", '{"file": "b.jpg", "Label": 0}', '{"file": "c.jpg", "label": "x"}']
+    lines = [
+        '{"File": "a.jpg"}',
+        '{"file": "n.jpg", "label": NaN}',
+        "",
+        '{"file": "b.jpg", "Label": 0}',
+        '{"file": "c.jpg", "label": "x"}',
+    ]
     samples = read(tmp_path, "\r\n".join(lines).encode("utf-8-sig"), "list.jsonl")
-    assert pairs(samples) == [("a.jpg", None), ("b.jpg", "0"), ("c.jpg", "x")]
+    assert pairs(samples) == [("a.jpg", None), ("n.jpg", None), ("b.jpg", "0"), ("c.jpg", "x")]
 
 
 def test_metadata_in_split_folders_and_a_split_column(tmp_path):

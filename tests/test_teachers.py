@@ -158,10 +158,6 @@ def test_sizes_follow_the_student_where_the_teacher_allows(tmp_path):
     fixed = save_timm(tmp_path / "mixer", "mixer_s32_224", 64, img_size=64)
     assert (load_teacher(flexible, 44).size, load_teacher(flexible, 44).grid) == (48, 3)
     assert load_teacher(fixed, 96).size == 64
-    with pytest.raises(UsageError, match="Its own size is 64"):
-        load_teacher(fixed, 96, exact=True)
-    with pytest.raises(UsageError, match="Use 48"):
-        load_teacher(flexible, 44, exact=True)
 
 
 def test_what_is_no_teacher_is_refused(tmp_path):

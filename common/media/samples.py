@@ -1,6 +1,7 @@
 """A sample: a name, perhaps a label, and a way to get its bytes."""
 
 import io
+import math
 import os
 import re
 import unicodedata
@@ -70,7 +71,7 @@ def _nfc(text: str) -> str:
 
 def _label(value: object) -> str | None:
     """Labels stay text, so "007" and "NA" survive. Only a spreadsheet's "3.0" or "3,0" becomes "3"."""
-    text = "" if value is None else _nfc(str(value)).strip()
+    text = "" if value is None or (isinstance(value, float) and math.isnan(value)) else _nfc(str(value)).strip()
     if number := re.fullmatch(r"(-?\d+)[.,](\d+)", text):
         return f"{number[1]}.{number[2]}".rstrip("0").rstrip(".")
     return text or None

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import yaml
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import UsageError
 from .features import IMAGENET_MEAN, IMAGENET_STD, Features, Normalize, _square, _timm_grid
@@ -53,7 +53,18 @@ def create_backbone(
         raise UsageError(f"{name} has {patch} px patches and would ignore part of {image_size} px. Use a multiple.")
     pixels = model.pretrained_cfg if pretrained else {"mean": IMAGENET_MEAN, "std": IMAGENET_STD}
     blueprint = Blueprint(config["architecture"], model_args, image_size)
-    return model.train(), Normalize(pixels["mean"], pixels["std"]), blueprint
+    channels_last = not any(map(_crashes_channels_last, model.modules()))
+    return model.train(), Normalize(pixels["mean"], pixels["std"], channels_last), blueprint
+
+
+def _crashes_channels_last(layer: nn.Module) -> bool:
+    """On a CPU, PyTorch 2.14 corrupts memory in this layer's backward pass. RepVGG and FastViT begin with one."""
+    return (
+        isinstance(layer, nn.Conv2d)
+        and layer.kernel_size == (1, 1)
+        and layer.stride != (1, 1)
+        and layer.in_channels < 8
+    )
 
 
 def _argument(text: str) -> tuple[str, Any]:

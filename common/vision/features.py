@@ -21,13 +21,14 @@ class Normalize(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+    def __init__(self, mean: Sequence[float], std: Sequence[float], channels_last: bool = True) -> None:
         super().__init__()
+        self._layout = torch.channels_last if channels_last else torch.contiguous_format
         self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32))
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32))
 
     def forward(self, pixels: Tensor) -> Tensor:
-        pixels = pixels.contiguous(memory_format=torch.channels_last)  # convolutions follow their input's layout
+        pixels = pixels.contiguous(memory_format=self._layout)  # convolutions follow their input's layout
         return (pixels / 255 - self.mean[:, None, None]) / self.std[:, None, None]
 
 
@@ -39,8 +40,10 @@ def _square(tokens: Tensor) -> Tensor:
     return tokens.unflatten(1, (side, side))
 
 
-def _timm_grid(model: Any, output: Tensor) -> Tensor:
-    """The result of timm's `forward_features`, whichever of its three layouts the model uses."""
+def _timm_grid(model: Any, output: Tensor | list[Tensor]) -> Tensor:
+    """The patches in the result of timm's `forward_features`, whichever layout the model uses."""
+    if not isinstance(output, Tensor):  # several branches, as in CrossViT
+        output = output[-1]
     if output.ndim == 3:
         count = output.shape[1]
         return _square(output[:, getattr(model, "num_prefix_tokens", count - math.isqrt(count) ** 2) :])

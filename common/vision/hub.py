@@ -11,6 +11,12 @@ from typing import Any
 from ..errors import UsageError, first_line
 
 
+def check_model_names(*names: str) -> None:
+    """Fail on a mistyped name now, rather than after the models before it have been downloaded."""
+    for name in names:
+        _model_config(name)
+
+
 def _model_config(name: str) -> dict[str, Any]:
     """The config.json of a folder or Hub id. For a name in timm's registry, just its architecture."""
     if os.path.isdir(name):

@@ -8,7 +8,6 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from ..errors import UsageError
 from .features import Features, Normalize, _square, _timm_grid
 from .hub import _explained, _is_timm, _model_config, _timm_name
 
@@ -40,26 +39,18 @@ class Teacher(nn.Module):
         self.response = (cls / cls.square().mean().sqrt().clamp_min(1e-12))[0, :32].tolist()
 
 
-def load_teacher(name: str, size: int, exact: bool = False) -> Teacher:
+def load_teacher(name: str, size: int) -> Teacher:
     """Load a transformers or timm model, by Hub id, timm name or folder, for pictures of about `size`.
 
-    Unless `exact`, the size moves to the nearest whole number of patches, or to the model's own
-    size if it takes no other.
+    The size moves to the nearest whole number of patches, since a ViT would silently ignore the
+    rest, or to the model's own size if it takes no other.
     """
     is_timm = _is_timm(_model_config(name))
     with _explained(f"cannot load the teacher {name}", "It must be a pretrained transformers or timm vision model."):
         teacher = _TimmTeacher(name) if is_timm else _TransformersTeacher(name)
-    fitted = max(1, math.floor(size / teacher.patch_size + 0.5)) * teacher.patch_size
-    if exact and fitted != size:
-        raise UsageError(
-            f"{name} has {teacher.patch_size} px patches and would ignore part of {size} px. Use {fitted}."
-        )
-    with _explained(f"the teacher {name} does not run at {fitted} px", f"Its own size is {teacher.native_size} px."):
         try:
-            teacher._measure(fitted)
+            teacher._measure(max(1, math.floor(size / teacher.patch_size + 0.5)) * teacher.patch_size)
         except Exception:
-            if exact:
-                raise
             teacher._measure(teacher.native_size)
     return teacher
 
@@ -81,7 +72,7 @@ class _TimmTeacher(Teacher):
     def _features(self, x: Tensor) -> Features:
         output = self.model.forward_features(x)
         patch = _timm_grid(self.model, output)
-        if output.ndim == 4:
+        if isinstance(output, Tensor) and output.ndim == 4:
             return Features(patch.mean(dim=(1, 2)), patch)
         # The class token, or what the model was trained to use instead: a normalised mean, an attention pool.
         return Features(self.model.forward_head(output, pre_logits=True), patch)
