@@ -117,4 +117,7 @@ class BlockReader:
         embedding = model.forward_head(output)
         if self.raw_class_token and levels:
             return embedding, levels
-        return embedding, [*levels[:-1], Features(embedding, _timm_grid(model, output))]
+        # A few families return several branches (CrossViT) or a class token alone (PiT) instead of a map.
+        no_map = not isinstance(output, Tensor) or (output.ndim == 3 and output.shape[1] <= 2)
+        patch = levels[-1].patch if no_map and levels else _timm_grid(model, output)
+        return embedding, [*levels[:-1], Features(embedding, patch)]

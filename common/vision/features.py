@@ -40,10 +40,12 @@ def _square(tokens: Tensor) -> Tensor:
     return tokens.unflatten(1, (side, side))
 
 
-def _timm_grid(model: Any, output: Tensor | list[Tensor]) -> Tensor:
+def _timm_grid(model: Any, output: Tensor) -> Tensor:
     """The patches in the result of timm's `forward_features`, whichever layout the model uses."""
-    if not isinstance(output, Tensor):  # several branches, as in CrossViT
-        output = output[-1]
+    if not isinstance(output, Tensor) or (
+        output.ndim == 3 and output.shape[1] <= getattr(model, "num_prefix_tokens", 0)
+    ):
+        raise ValueError("its output is not one grid of patches")
     if output.ndim == 3:
         count = output.shape[1]
         return _square(output[:, getattr(model, "num_prefix_tokens", count - math.isqrt(count) ** 2) :])

@@ -72,7 +72,7 @@ class _TimmTeacher(Teacher):
     def _features(self, x: Tensor) -> Features:
         output = self.model.forward_features(x)
         patch = _timm_grid(self.model, output)
-        if isinstance(output, Tensor) and output.ndim == 4:
+        if output.ndim == 4:
             return Features(patch.mean(dim=(1, 2)), patch)
         # The class token, or what the model was trained to use instead: a normalised mean, an attention pool.
         return Features(self.model.forward_head(output, pre_logits=True), patch)
