@@ -31,18 +31,20 @@ from common.errors import UsageError, exit_on_error
 from common.files import replacing
 from common.hardware import make_accelerator
 from common.logs import say
+from common.media.augment import Augment, Blur, Grey, Jitter, Solarize, resize
 from common.media.images import IMAGE_EXTENSIONS, ImageSet, digits
+from common.media.samples import Sample
 from common.media.sources import read_source
 from common.media.splits import Splits, fingerprint, load_splits, spread
 from common.outputs import write_model_card, write_predictions
-from common.parameters import freeze, freeze_unreached, millions
-from common.probes import knn_top1, linear_top1
+from common.parameters import block_names, freeze, freeze_unreached, millions
 from common.ranks import gather_rows, on_main, sum_over_ranks, sync_buffers
 from common.run import Run
 from common.schedules import cosine, set_lr, warmup_cosine
-from common.state import load_weights, weights
+from common.state import load_weights, subset, weights
 from common.vision.backbone import BlockReader, create_backbone
-from common.vision.export import LOADING_SNIPPET, centre_crop, load_encoder, read_encoder, save_encoder
+from common.vision.embed import CentreCrops, embed, probe
+from common.vision.export import LOADING_SNIPPET, load_encoder, read_encoder, save_encoder
 from common.vision.features import Features
 from common.vision.hub import check_model_names
 from common.vision.teachers import Teacher, load_teacher
@@ -115,35 +117,19 @@ class TrainingView:
     """One augmented view of a picture, at each size that a model wants."""
 
     def __init__(self, cfg: Config, sizes: Sequence[int]) -> None:
-        from torchvision.transforms import v2
-
-        self.sizes, self.teachers, p = sorted(set(sizes)), len(cfg.teachers), cfg.color_augment
-        self.min_side = math.ceil(max(sizes) / math.sqrt(cfg.min_crop * 3 / 4))  # no crop is then enlarged
-        self.to_tensor = v2.PILToTensor()
-        self.augment = v2.Compose(
-            [
-                v2.RandomResizedCrop(max(sizes), (cfg.min_crop, 1.0), interpolation=v2.InterpolationMode.BICUBIC),
-                v2.RandomHorizontalFlip(0.5 * cfg.flip),
-                v2.RandomApply([v2.ColorJitter(0.4, 0.4, 0.2, 0.1)], 0.8 * p),
-                v2.RandomGrayscale(0.2 * p),
-                v2.RandomApply([v2.GaussianBlur(9, (0.1, 5.0))], 0.2 * p),
-                v2.RandomSolarize(128, 0.2 * p),
-            ]
-        )
+        p = cfg.color_augment
+        colours = Jitter(0.4, 0.4, 0.2, 0.1, 0.8 * p), Grey(0.2 * p), Blur(0.2 * p, (0.1, 5), taps=9), Solarize(0.2 * p)
+        self.augment = Augment(cfg.min_crop, colours, cfg.flip, Image.Resampling.BICUBIC)
+        self.sizes, self.teachers, self.min_side = set(sizes), len(cfg.teachers), self.augment.min_side(max(sizes))
 
     def __call__(self, image: Image.Image) -> dict[str, Any]:
-        view = self.augment(image)
-        pixels = {size: self.to_tensor(view.resize((size, size), Image.Resampling.BICUBIC)) for size in self.sizes}
         # Teacher dropping draws here, with the sample, so that it does not depend on the process count.
-        return {"pixels": pixels, "draws": torch.rand(self.teachers)}
+        crop = self.augment.crop(image, max(self.sizes))
+        return {"crop": crop, "host": self.augment.draw(), "draws": torch.rand(self.teachers)}
 
-
-@dataclass
-class EvaluationView:
-    sizes: Sequence[int]
-
-    def __call__(self, image: Image.Image) -> dict[str, Any]:
-        return {"pixels": {size: centre_crop(image, size) for size in set(self.sizes)}}
+    def finish(self, batch: Batch) -> dict[int, Tensor]:
+        view = self.augment.colour(batch["crop"], batch["host"])
+        return {size: resize(view, size) for size in self.sizes}
 
 
 # Targets
@@ -237,9 +223,9 @@ class Targets(nn.Module):
         self.cls = nn.ModuleDict({name: Standardizer(t.widths[0], method) for name, t in teachers.items()})
         self.patch = nn.ModuleDict({name: Standardizer(t.widths[1], method) for name, t in teachers.items()})
 
-    def raw(self, batch: Batch) -> dict[str, Features]:
+    def raw(self, pixels: Mapping[int, Tensor]) -> dict[str, Features]:
         with self.autocast():
-            return {name: teacher(batch["pixels"][teacher.size]) for name, teacher in self.teachers.items()}
+            return {name: teacher(pixels[teacher.size]) for name, teacher in self.teachers.items()}
 
     def forward(self, raw: Mapping[str, Features], training: bool = False) -> list[Features]:
         return [Features(self.cls[k](x.cls, training), self.patch[k](x.patch, training)) for k, x in raw.items()]
@@ -248,10 +234,10 @@ class Targets(nn.Module):
         for standardizer in self._standardizers():
             standardizer.update(momentum)
 
-    def calibrate(self, run: Run, pictures: ImageSet) -> None:
+    def calibrate(self, run: Run, samples: Sequence[Sample], view: TrainingView) -> None:
         """UNIC starts from mean 0 and deviation 1. Measuring first spares the student a moving target."""
-        for batch in run.batches(pictures):
-            tokens = [getattr(x, kind) for x in self.raw(batch).values() for kind in Features._fields]
+        for batch in run.batches(ImageSet(samples, view, min_side=view.min_side)):
+            tokens = [getattr(x, kind) for x in self.raw(view.finish(batch)).values() for kind in Features._fields]
             for standardizer, x in zip(self._standardizers(), tokens, strict=True):
                 standardizer.observe(x[batch["index"] >= 0])
         self.update(momentum=1.0)
@@ -355,9 +341,7 @@ class Distiller(nn.Module):
         )
         self.read = BlockReader(self.student, cfg.image_size)
         self.projectors = nn.ModuleDict({name: self.projector(cfg, teacher) for name, teacher in teachers.items()})
-        # Under FSDP, Accelerate shards the classes named here one by one.
-        kinds = {type(module).__name__ for module in self.modules()}
-        self._no_split_modules = sorted(kind for kind in kinds if kind.endswith(("Block", "Ladder", "Projector")))
+        self._no_split_modules = block_names(self)
 
     def projector(self, cfg: Config, teacher: Teacher) -> nn.Module:
         widths, width = self.read.widths, self.read.widths[-1][1]
@@ -405,10 +389,6 @@ def warm_start(model: Distiller, path: Path) -> None:
             say(f"note: {path} has no matching projector for {name}; it starts afresh")
 
 
-def subset(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    return {name.removeprefix(f"{prefix}."): x for name, x in tensors.items() if name.startswith(f"{prefix}.")}
-
-
 # Loss
 
 
@@ -440,13 +420,13 @@ def evaluate(
     cfg: Config, run: Run, model: nn.Module, targets: Targets, splits: Splits, *, teachers: bool, linear: bool = False
 ) -> tuple[dict[str, float], dict[str, dict[str, float]]]:
     """The student's metrics and, if `teachers`, each teacher's own kNN score. No teacher is dropped."""
-    names, device = list(targets.teachers), run.accelerator.device
+    names = list(targets.teachers)
     sizes = [cfg.image_size, *(teacher.size for teacher in targets.teachers.values())]
 
     def describe(batch: Batch, compare: bool) -> dict[str, Tensor]:
         embedding, predictions = model(batch["pixels"][cfg.image_size], project=compare)
         rows = {"index": batch["index"], "label": batch["label"], "embedding": embedding}
-        raw = targets.raw(batch) if compare or teachers else {}
+        raw = targets.raw(batch["pixels"]) if compare or teachers else {}
         rows |= {f"embedding/{name}": x.cls for name, x in raw.items() if teachers}
         if compare:
             wanted = targets(raw)
@@ -457,23 +437,16 @@ def evaluate(
         return {name: x.to("cpu", copy=True) for name, x in rows.items()}
 
     sync_buffers(model.eval())
-    held_out = ImageSet(splits.val, EvaluationView(sizes), splits.classes)
+    held_out = ImageSet(splits.val, CentreCrops(sizes), splits.classes)
     val = gather_rows([describe(batch, compare=True) for batch in run.batches(held_out)])
     each = {name: x.double().mean().item() for name, x in val.items() if "similarity" in name}
     metrics, baselines = {}, {}
     if splits.labelled:
         labelled = spread([sample for sample in splits.train if sample.label is not None], cfg.probe_samples)
-        known = ImageSet(labelled, EvaluationView(sizes if teachers else sizes[:1]), splits.classes)
+        known = ImageSet(labelled, CentreCrops(sizes if teachers else sizes[:1]), splits.classes)
         bank = gather_rows([describe(batch, compare=False) for batch in run.batches(known)])
-
-        def probe(score: Any, column: str) -> float:
-            with torch.enable_grad():
-                return score(bank[column].to(device), bank["label"], val[column].to(device), val["label"])
-
-        metrics["knn_top1"] = probe(knn_top1, "embedding")
-        if linear:
-            metrics["linear_top1"] = probe(linear_top1, "embedding")
-        baselines = {name: {"knn_top1": probe(knn_top1, f"embedding/{name}")} for name in names if teachers}
+        metrics = probe(run, bank, val, linear=linear)
+        baselines = {name: probe(run, bank, val, f"embedding/{name}") for name in names if teachers}
     model.train()
     summary = {"val_loss": val["val_loss"].double().mean().item(), "similarity": sum(each.values()) / len(each)}
     return metrics | summary | each, baselines
@@ -507,15 +480,10 @@ def score_export(cfg: Config, run: Run, splits: Splits, targets: Targets) -> dic
     return evaluate(cfg, run, model.to(run.accelerator.device), targets, splits, teachers=False, linear=True)[0]
 
 
-@torch.no_grad()
 def predict(cfg: Config, run: Run, source: str) -> None:
     samples = read_source(source, IMAGE_EXTENSIONS, file_column=cfg.file_column)
-    encoder, size = load_encoder(run.dir / "model")
-    encoder.to(run.accelerator.device)
-    batches = run.batches(ImageSet(samples, EvaluationView([size])))
-    rows = gather_rows(
-        [{"index": b["index"].cpu(), "embedding": encoder(b["pixels"][size]).cpu().clone()} for b in batches]
-    )
+    encoder, blueprint = load_encoder(run.dir / "model")
+    rows = embed(run, encoder.to(run.accelerator.device), blueprint.image_size, samples)
     on_main(lambda: write_predictions(run.dir, [samples[i].file for i in rows["index"].tolist()], rows["embedding"]))
 
 
@@ -558,7 +526,7 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
 
     if cfg.calibration_samples and not run.resumed:
         say("measuring the teachers' statistics")
-        targets.calibrate(run, ImageSet(spread(splits.train, cfg.calibration_samples), view, min_side=view.min_side))
+        targets.calibrate(run, spread(splits.train, cfg.calibration_samples), view)
     if run.needs_evaluation:
         say(f"evaluating at step {run.step}")
         run.report(*evaluate(cfg, run, model, targets, splits, teachers=run.step == 0))
@@ -568,10 +536,11 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
         set_lr(optimizer, lr)
         sums = torch.zeros(2, device=accelerator.device)  # of the kept losses, and of their count
         for batch in micro_batches:
-            wanted = targets(targets.raw(batch), training=True)
+            pixels = view.finish(batch)
+            wanted = targets(targets.raw(pixels), training=True)
             with nullcontext() if batch is micro_batches[-1] else accelerator.no_sync(model):
                 with accelerator.autocast():
-                    _, predictions = forward(batch["pixels"][cfg.image_size])
+                    _, predictions = forward(pixels[cfg.image_size])
                 losses = teacher_losses(predictions, wanted)
                 keep = keep_teachers(losses.detach(), batch["draws"].T, cfg.teacher_drop)
                 kept_loss = (keep * losses).sum()

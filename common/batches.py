@@ -24,6 +24,7 @@ class Samples(Protocol):
     """A data set. Items are dicts of tensors and numbers; one that cannot be read raises `Unreadable`.
 
     The global generators of `random`, NumPy and PyTorch are seeded for each item, so use them freely.
+    What an item holds under "host" stays on the CPU when the rest of its batch goes to the device.
     """
 
     def __len__(self) -> int: ...

@@ -32,12 +32,14 @@ def setting(
     high: float | None = None,
     harmless: bool = False,
     path: bool = False,
+    export: bool = False,
 ) -> Any:
     """Declare a field. `low` and `high` are inclusive; a `harmless` one may change on resume.
 
     A `path` that exists is made absolute, so that the run's config.yaml works from any folder.
+    An `export` setting affects only what is written at the end: changing it exports a finished run again.
     """
-    metadata = {"help": help, "low": low, "high": high, "harmless": harmless, "path": path}
+    metadata = {"help": help, "low": low, "high": high, "harmless": harmless or export, "path": path, "export": export}
     return dataclasses.field(default_factory=lambda: copy(default), metadata=metadata)
 
 
@@ -131,6 +133,11 @@ def differences(cfg: RunConfig, saved: Mapping[str, Any]) -> list[str]:
     return found
 
 
+def _export_settings(cfg: RunConfig) -> dict[str, Any]:
+    names = [field.name for field in dataclasses.fields(cfg) if field.metadata.get("export")]
+    return {name: getattr(cfg, name) for name in names if getattr(cfg, name) is not None}
+
+
 def seconds(duration: str) -> float:
     """Read "45s", "90m", "1h30m", "2d" or "H:MM:SS". A bare number could mean anything, so it is refused."""
     text = duration.lower().replace(",", ".").replace(" ", "")
@@ -163,6 +170,8 @@ def _parser(cls: type[RunConfig], description: str | None) -> _Parser:
     hints = get_type_hints(cls)
     for field in dataclasses.fields(cls):
         kind, default = hints[field.name], _default(field)
+        if get_origin(kind) in (Union, types.UnionType):
+            kind = get_args(kind)[0]
         options: dict[str, Any] = {"dest": field.name, "metavar": "X"}
         if kind is bool:
             options |= {"nargs": "?", "const": "true", "metavar": "true|false"}

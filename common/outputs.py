@@ -18,10 +18,10 @@ def write_model_card(folder: Path, title: str, summary: str, scores: Mapping[str
     )
 
 
-def write_predictions(folder: Path, files: Sequence[str], embeddings: Tensor) -> None:
+def write_predictions(folder: Path, files: Sequence[str], embeddings: Tensor, **columns: Sequence[object]) -> None:
     """predictions.csv and embeddings.npy, row for row."""
     with replacing(folder / "embeddings.npy") as temporary:
         with temporary.open("wb") as file:
             np.save(file, embeddings.numpy())
-        write_csv(folder / "predictions.csv", ["file"], ([name] for name in files))
+        write_csv(folder / "predictions.csv", ["file", *columns], zip(files, *columns.values(), strict=True))
     say(f"wrote {len(files)} rows to {folder / 'predictions.csv'} and {folder / 'embeddings.npy'}")

@@ -1,4 +1,4 @@
-"""Deciding which parameters train."""
+"""Deciding which parameters train, and which are sharded together."""
 
 from collections.abc import Sequence
 
@@ -27,6 +27,12 @@ def freeze_unreached(model: nn.Module, output: Tensor) -> None:
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     for parameter, gradient in zip(parameters, torch.autograd.grad(output, parameters, allow_unused=True), strict=True):
         parameter.requires_grad_(gradient is not None)
+
+
+def block_names(model: nn.Module) -> list[str]:
+    """For a model's `_no_split_modules`: under FSDP, Accelerate shards these classes one by one."""
+    kinds = {type(module).__name__ for module in model.modules()}
+    return sorted(kind for kind in kinds if kind.endswith(("Block", "Bottleneck", "Ladder", "Projector")))
 
 
 def millions(model: nn.Module) -> str:

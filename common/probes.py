@@ -1,4 +1,4 @@
-"""How good frozen features are: a nearest-neighbour vote and a linear classifier."""
+"""How good frozen features are: a nearest-neighbour vote, a linear classifier, and signs of collapse."""
 
 import torch
 import torch.nn.functional as F
@@ -44,6 +44,20 @@ def linear_top1(train: Tensor, train_labels: Tensor, val: Tensor, val_labels: Te
             best_score, best_c, best_weights = score, c, weights
     weights = _fit_logistic(train, train_labels, best_c, best_weights, iterations=2000)
     return _accuracy(_logits(val, weights).argmax(dim=1), val_labels)
+
+
+def collapse_measures(features: Tensor) -> dict[str, float]:
+    """Two signs of life that need no labels.
+
+    `spread` is the root-mean-square distance of the unit-length features from their mean: 0 if all
+    are alike, near 1 if they cover the sphere. `effective_rank` counts the directions that they use.
+    """
+    if not features.isfinite().all():
+        return {"spread": float("nan"), "effective_rank": float("nan")}
+    x = F.normalize(features[:: max(1, len(features) // 5000)].double(), dim=1)
+    singular = torch.linalg.svdvals(x - x.mean(dim=0))
+    rank = torch.special.entr(singular / singular.sum()).sum().exp().item() if singular[0] > 1e-9 else 0.0
+    return {"spread": (singular.square().sum() / len(x)).sqrt().item(), "effective_rank": rank}
 
 
 def _fit_logistic(x: Tensor, y: Tensor, c: float, start: Tensor, iterations: int) -> Tensor:

@@ -59,10 +59,34 @@ def largest(*values: int) -> list[int]:
 
 def sum_over_ranks(tensor: Tensor) -> Tensor:
     """The sum over all ranks, without gradient."""
-    tensor = tensor.detach().clone()
+    tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
     if _several():
         dist.all_reduce(tensor)
     return tensor
+
+
+class _SumWithGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return sum_over_ranks(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return sum_over_ranks(gradient)
+
+
+def concatenate(tensor: Tensor, dim: int = 0) -> tuple[Tensor, slice]:
+    """All ranks' tensors joined along `dim`, where their lengths may differ, and this rank's place in that.
+
+    Unlike `accelerator.gather`, it lets each rank's loss send gradients back to every other rank.
+    """
+    if not _several():
+        return tensor, slice(0, tensor.shape[dim])
+    rank, ranks = dist.get_rank(), range(dist.get_world_size())
+    lengths = largest(*(tensor.shape[dim] * (other == rank) for other in ranks))
+    before, after = sum(lengths[:rank]), sum(lengths[rank + 1 :])
+    padded = nn.functional.pad(tensor, [0, 0] * (tensor.ndim - 1 - dim) + [before, after])
+    return _SumWithGradient.apply(padded), slice(before, before + lengths[rank])
 
 
 def sync_buffers(module: nn.Module) -> None:

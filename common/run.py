@@ -136,8 +136,10 @@ class Run:
         """Name what checkpoints hold, and load the latest one into it. Call after `accelerator.prepare`.
 
         An object is a module, an optimizer, or has a flat `state_dict` of tensors and JSON values.
+        None stands for a part that this run does not have.
         """
-        self._state = objects | ({"scaler": self.accelerator.scaler} if self.accelerator.scaler else {})
+        objects["scaler"] = self.accelerator.scaler
+        self._state = {name: thing for name, thing in objects.items() if thing is not None}
         if self._resume:
             path, manifest = self._resume
             if gone := manifest["facts"].keys() - self._facts.keys():
@@ -150,7 +152,8 @@ class Run:
             self._skipped.known = set(manifest["skipped"])
             results = on_main(self._folder.results)
             exported = on_main((self.dir / "model" / "model.safetensors").exists)
-            if results.get("finished") and exported and results["step"] == self.step == self.total_steps:
+            current = exported and results.get("export_settings", {}) == config._export_settings(self.cfg)
+            if results.get("finished") and current and results["step"] == self.step == self.total_steps:
                 self.finished = True
                 say(f"{self.dir} has finished. To train longer, raise --epochs or --max_steps.")
                 self._show(results["final"])
@@ -201,13 +204,14 @@ class Run:
                 if self.step != step + 1:
                     raise RuntimeError("call run.advance() exactly once in each pass of run.steps()")
 
-    def batches(self, samples: Samples) -> Iterator[Batch]:
+    def batches(self, samples: Samples, batch_size: int | None = None) -> Iterator[Batch]:
         """One pass over `samples`, shared between the ranks, leaving out what cannot be read.
 
         A rank with nothing to do gets a stand-in whose `index` is -1. `gather_rows` drops those.
+        `batch_size` is for each rank; the default is that of a training pass.
         """
         rank, ranks = self.accelerator.process_index, self.accelerator.num_processes
-        size = math.ceil(self.cfg.batch_size / (ranks * self.cfg.grad_accum))
+        size = batch_size or math.ceil(self.cfg.batch_size / (ranks * self.cfg.grad_accum))
         if not self._training:
             self._skipped.files += len(samples)
         jobs = _single_pass_jobs(len(samples), size, self.cfg.seed, rank, ranks)
@@ -229,14 +233,14 @@ class Run:
             raise RunError(f"found no readable file to fill a batch. The reasons are in {self.dir / 'skipped.csv'}.")
         if reason:
             self._leave(str(_REASONS[reason]))
-        return [send_to_device(batch, self.accelerator.device, non_blocking=True) for batch, _ in loaded]
+        device = self.accelerator.device
+        return [send_to_device(batch, device, non_blocking=True, skip_keys="host") for batch, _ in loaded]
 
     # After each update
 
     def should_update(self, loss: Tensor, grad_norm: Tensor) -> bool:
         """False if this update would poison the weights. Ends the run when that keeps happening."""
-        if hasattr(grad_norm, "full_tensor"):
-            grad_norm = grad_norm.full_tensor()
+        grad_norm = state.unsharded(grad_norm)
         # Under fp16, overflowing gradients are routine: the scaler must see them, and skips the step itself.
         scaled = self.accelerator.scaler is not None
         (bad,) = largest(not bool((loss if scaled else loss + grad_norm).isfinite()))
@@ -350,6 +354,8 @@ class Run:
         say(f"finished: the model is in {self.dir / 'model'}")
 
     def _write_results(self, final: Mapping[str, float | None] | None = None) -> None:
-        position = {"finished": self.finished, "step": self.step, "total_steps": self.total_steps}
+        position: dict[str, Any] = {"finished": self.finished, "step": self.step, "total_steps": self.total_steps}
         processes = self.accelerator.num_processes
+        if settings := config._export_settings(self.cfg):
+            position["export_settings"] = settings
         self._folder.write_results({**position, "processes": processes, **self._scores, "final": final or {}})

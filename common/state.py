@@ -39,6 +39,16 @@ def load_weights(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     module.load_state_dict({name: _like(tensor, tensors[_plain(name)]) for name, tensor in live.items()})
 
 
+def subset(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """The weights of the submodule `prefix`, under its own names."""
+    return {name.removeprefix(f"{prefix}."): x for name, x in tensors.items() if name.startswith(f"{prefix}.")}
+
+
+def unsharded(tensor: Tensor) -> Tensor:
+    """The whole of a tensor that FSDP may have spread over the ranks. Call it on all of them."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
 def _capture(objects: Mapping[str, Any]) -> dict[str, _Entry]:
     names = _parameter_names(objects)
     entries: dict[str, _Entry] = {}
@@ -104,9 +114,7 @@ def _plain(name: str) -> str:
 
 
 def _whole(tensor: Tensor) -> Tensor:
-    if hasattr(tensor, "full_tensor"):
-        tensor = tensor.full_tensor()
-    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return unsharded(tensor).detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
 def _like(live: Any, stored: Tensor) -> Tensor:

@@ -1,14 +1,16 @@
 import os
+import random
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import Recipe, make_photos, save_timm
+from helpers import ContrastRecipe, Recipe, make_photos, save_timm
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+    random.seed(0)
 
 
 @pytest.fixture(scope="session")
@@ -39,3 +41,8 @@ def photos(tmp_path_factory):
 @pytest.fixture(scope="session")
 def recipe(photos, tiny_teachers):
     return Recipe(photos, tiny_teachers)
+
+
+@pytest.fixture(scope="session")
+def contrast(photos):
+    return ContrastRecipe(photos, teachers=[])

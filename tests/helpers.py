@@ -1,5 +1,7 @@
-"""Tiny models and pictures, and ways to run the recipe on them: in this process or for real."""
+"""Tiny models and pictures, and ways to run the recipes on them: in this process or for real."""
 
+import csv
+import importlib
 import json
 import os
 import signal
@@ -58,6 +60,8 @@ def save_timm(folder, architecture, size, std=0.5, **model_args):
 class Recipe:
     """train_distill.py at toy size: 60 pictures, 5 steps an epoch. Later flags override earlier ones."""
 
+    script = SCRIPT
+
     def __init__(self, photos, teachers):
         self.photos, self.teachers = photos, teachers
 
@@ -68,14 +72,30 @@ class Recipe:
         return [str(flag) for flag in flags]
 
     def run(self, out, *extra):
-        call(*self.flags(out, *extra))
+        call(*self.flags(out, *extra), script=self.script)
         return out
 
 
-def call(*flags):
-    import train_distill
+class ContrastRecipe(Recipe):
+    """train_contrast.py at the same size."""
 
-    train_distill.main([str(flag) for flag in flags])
+    script = ROOT / "train_contrast.py"
+    VIT = ("--backbone", "test_vit", "--backbone_args", "patch_size=8", "embed_dim=32", "depth=1", "qkv_bias=false")
+
+    def flags(self, out, *extra):
+        flags = ["--data", self.photos, "--output_dir", out, "--backbone", "test_resnet", "--small_stem", "false"]
+        flags += ["--image_size", 32, "--batch_size", 12, "--max_steps", 6, "--negatives", 25, "--head_width", 48]
+        flags += ["--distortions", 2, "--workers", 0, "--log_every", 1, "--save_every", 2, "--eval_every", 0, *extra]
+        return [str(flag) for flag in flags]
+
+
+def call(*flags, script=SCRIPT):
+    importlib.import_module(script.stem).main([str(flag) for flag in flags])
+
+
+def table(path):
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
 
 
 class Launch:
@@ -175,7 +195,8 @@ def saved_steps(out):
 
 
 def exported(out):
-    return load_file(out / "model/model.safetensors") | load_file(out / "model/projectors.safetensors")
+    files = [out / "model/model.safetensors", *out.glob("model/projectors.safetensors")]
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
 
 
 def assert_same_weights(a, b, atol=0.0):

@@ -1,3 +1,5 @@
+import importlib
+
 import pytest
 import yaml
 from helpers import ROOT, launch
@@ -98,9 +100,10 @@ def test_durations():
     assert [seconds(text) for text in ("45s", "90m", "1h30m", "1,5h", "1:30:00", "1d")] == [45, *[5400] * 4, 86400]
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/distill/*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/[cd]*/*.yaml")), ids=lambda p: f"{p.parent.name}/{p.name}")
 def test_shipped_configs_parse(path):
-    assert parse(Config, ["--config", str(path)]).batch_size == yaml.safe_load(path.read_text())["batch_size"]
+    cls = importlib.import_module(f"train_{path.parent.name}").Config
+    assert parse(cls, ["--config", str(path)]).batch_size == yaml.safe_load(path.read_text())["batch_size"]
 
 
 def test_a_mistake_is_one_line_and_exit_2():

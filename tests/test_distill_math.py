@@ -225,9 +225,11 @@ def test_unic_yaml_gives_the_papers_schedule():
 
 def test_augmentation_rates_and_one_view_for_all_sizes():
     view = distill.TrainingView(distill.Config(), [32, 16])
-    views = [view(Image.new("RGB", (40, 40), (250, 200, 150)))["pixels"] for _ in range(600)]
-    assert all(torch.equal(v[32][:, 0, 0], v[16][:, 0, 0]) for v in views)
-    colours = torch.stack([v[32][:, 16, 16] for v in views])
+    views = view.finish(
+        torch.utils.data.default_collate([view(Image.new("RGB", (40, 40), (250, 200, 150))) for _ in range(600)])
+    )
+    colours = views[32][:, :, 16, 16]
+    assert torch.equal(colours, views[16][:, :, 8, 8])
     assert (colours[:, 0] == colours[:, 2]).float().mean().item() == pytest.approx(0.2, abs=0.05)  # grey
     assert (colours.amax(dim=1) < 128).float().mean().item() == pytest.approx(0.2, abs=0.05)  # solarised
     untouched = (colours == torch.tensor([250, 200, 150])).all(dim=1)

@@ -1,6 +1,5 @@
 """Students of each kind train, and their export gives other libraries the features that training saw."""
 
-import csv
 import json
 import re
 import shutil
@@ -9,7 +8,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import TINY_CNN, TINY_VIT, call, exported, picture, results, save_timm, snapshot
+from helpers import TINY_CNN, TINY_VIT, call, exported, picture, results, save_timm, snapshot, table
 from PIL import Image
 from sklearn.neighbors import KNeighborsClassifier
 
@@ -86,11 +85,6 @@ def trained(recipe, tmp_path_factory):
 @pytest.fixture
 def out(trained, tmp_path):
     return shutil.copytree(trained, tmp_path / "run")
-
-
-def table(path):
-    with path.open(encoding="utf-8", newline="") as file:
-        return list(csv.DictReader(file))
 
 
 def test_it_learns_from_each_teacher(trained):

@@ -96,3 +96,11 @@ def test_whatever_a_csv_writer_writes_is_read_back(tmp_path_factory, labels, del
 def test_what_cannot_be_read_is_named(tmp_path, content, options, message):
     with pytest.raises(UsageError, match=message):
         read(tmp_path, content, **options)
+
+
+def test_ratings(tmp_path):
+    samples = read(tmp_path, "File;MOS\na.jpg;0,25\nb.jpg;\nc.jpg;70\nd.jpg;1,5E-1\n", rating_column="mos")
+    assert [sample.rating for sample in samples] == [0.25, None, 70, 0.15]
+    with pytest.raises(UsageError, match="line 2: the rating 'good' is not a number"):
+        read(tmp_path, "file,mos\na.jpg,good\n", rating_column="mos")
+    assert read(tmp_path, "file,mos\na.jpg,good\n")[0].rating is None  # for a recipe that does not ask

@@ -43,3 +43,10 @@ def test_the_linear_probe_finds_its_penalty_at_any_scale(digits, scale):
 def test_unlabelled_rows_are_left_out_and_unseen_classes_are_errors(probe):
     train, val = torch.eye(3), torch.eye(3)[[0, 1, 2, 2]]
     assert probe(train, torch.tensor([0, 1, -1]), val, torch.tensor([0, 1, 2, -1])) == 2 / 3
+
+
+def test_collapse_measures():
+    assert probes.collapse_measures(torch.ones(20, 8)) == pytest.approx({"spread": 0, "effective_rank": 0}, abs=1e-6)
+    axes = torch.cat([torch.eye(8), -torch.eye(8)])
+    assert probes.collapse_measures(axes) == pytest.approx({"spread": 1, "effective_rank": 8})
+    assert probes.collapse_measures(axes[[0, 8] * 5]) == pytest.approx({"spread": 1, "effective_rank": 1})

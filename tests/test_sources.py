@@ -116,8 +116,11 @@ def test_parquet(tmp_path, packed):
 
 
 def test_parquet_that_points_at_files_under_unusual_names(tmp_path, packed):
-    datasets.Dataset.from_dict({"pic": ["loose/red/0.jpg"], "kind": [7]}).to_parquet(tmp_path / "x.parquet")
+    datasets.Dataset.from_dict({"pic": ["loose/red/0.jpg"], "kind": [7], "mos": [0.5]}).to_parquet(
+        tmp_path / "x.parquet"
+    )
     assert listing(tmp_path / "x.parquet", file_column="pic", label_column="kind") == {"loose/red/0.jpg": (None, "7")}
+    assert read_source(str(tmp_path / "x.parquet"), [], file_column="pic", rating_column="mos")[0].rating == 0.5
 
 
 def test_saved_and_hub_data_sets(tmp_path, packed, monkeypatch):

@@ -14,7 +14,7 @@ from typing import Any
 
 from ..errors import UsageError
 from ..files import read_text
-from .samples import _SPLITS, Sample, _Files, _label
+from .samples import _SPLITS, Sample, _Files, _label, _rating
 
 _SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json")
 _FILE_NAMES = ("file_name", "filename", "file", "path", "file_path", "filepath", "image_path", "image", "img", "source")
@@ -32,6 +32,7 @@ class _Columns:
 
     file: str | None = None
     label: str | None = None
+    rating: str | None = None  # read only if the recipe asks for it, and optional
 
     @property
     def file_names(self) -> Sequence[str]:
@@ -42,6 +43,9 @@ class _Columns:
             return found
         wanted = repr(self.file) if self.file else "of files (such as file_name)"
         raise UsageError(f"{where} has no column {wanted}; it has {list(header)[:12]}. Name one with --file_column.")
+
+    def find_rating(self, header: Sequence[str]) -> str | None:
+        return _first([self.rating], header) if self.rating else None
 
     def find_label(self, header: Sequence[str], where: object) -> str | None:
         found = _first([_column_key(self.label)] if self.label else _LABEL_NAMES, header)
@@ -68,7 +72,7 @@ def _read_manifest(path: Path, columns: _Columns, files: _Files, prefix: str = "
     is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
     header, rows = _json_rows(path, text) if is_json else _table_rows(path, text, columns)
     file, label, split = columns.find_file(header, path), columns.find_label(header, path), _first(["split"], header)
-    samples = []
+    rating, samples = columns.find_rating(header), []
     for number, row in rows:
         split_name = str(row.get(split or "") or "").strip().lower()
         if split_name and split_name not in _SPLIT_VALUES:
@@ -76,6 +80,7 @@ def _read_manifest(path: Path, columns: _Columns, files: _Files, prefix: str = "
         name = str(row.get(file) or "").strip() or f"{path.name} (line {number} names no file)"
         sample = _locate(files, prefix, name)
         sample.label = _label(row.get(label)) if label else None
+        sample.rating = _rating(row.get(rating), f"{path}, line {number}") if rating else None
         sample.split = _SPLIT_VALUES[split_name or "train"] if split else None
         samples.append(sample)
     return samples

@@ -6,8 +6,11 @@ import os
 import re
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import BinaryIO, Protocol
+
+from ..errors import UsageError
 
 _SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 
@@ -28,6 +31,7 @@ class Sample:
     split: str | None = None  # "train", "val" or "test"
     size: int = 0  # in bytes
     _key: int = 0  # a row or an offset, if the store needs one
+    rating: float | None = None  # a number to predict, such as a mean opinion score
 
     @property
     def file(self) -> str:
@@ -75,3 +79,14 @@ def _label(value: object) -> str | None:
     if number := re.fullmatch(r"(-?\d+)[.,](\d+)", text):
         return f"{number[1]}.{number[2]}".rstrip("0").rstrip(".")
     return text or None
+
+
+def _rating(value: object, where: str) -> float | None:
+    """A blank cell is no rating. A decimal comma is a decimal point."""
+    text = _label(value)
+    if text is None or text.lower() in ("na", "n/a", "nan", "null"):
+        return None
+    with suppress(ValueError):
+        if math.isfinite(number := float(text.replace(",", ".").replace("\u2212", "-"))):
+            return number
+    raise UsageError(f"{where}: the rating {text!r} is not a number. Correct it, or leave the cell empty.")

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 from ..errors import UsageError, first_line
 from .manifests import _Columns, _first
-from .samples import _SPLITS, Sample, _Files, _label
+from .samples import _SPLITS, Sample, _Files, _label, _rating
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def _read_tar(root: str, name: str, extensions: Collection[str], columns: _Colum
     """Index the members once; a sample is then read by offset, in any order, without unpacking."""
     store, split = _Tar(root, os.path.join(root, name)), _split_of(name)
     found: list[tuple[str, Sample]] = []
-    labels: dict[str, str | None] = {}
+    notes: dict[str, dict[str, Any]] = {}  # the fields of a sample's .json, and its .cls
     try:
         with tarfile.open(store.path, "r:") as tar:
             for member in tar:
@@ -59,22 +59,17 @@ def _read_tar(root: str, name: str, extensions: Collection[str], columns: _Colum
                     sample = Sample(f"{name}/{member.name}", store, None, split, member.size, member.offset_data)
                     found.append((key, sample))
                 elif suffix in (".cls", ".json") and (part := tar.extractfile(member)):
-                    labels[key] = labels.get(key) or _label_in(part.read(), suffix, columns)
+                    fields = {"cls": part.read().decode()} if suffix == ".cls" else json.load(part)
+                    notes.setdefault(key, {}).update(fields if isinstance(fields, dict) else {})
     except (tarfile.TarError, OSError, ValueError) as error:
         raise UsageError(
             f"cannot read {store.path}: {first_line(error)}. Shards must be whole and uncompressed; gunzip a .tar.gz."
         ) from None
     for key, sample in found:
-        sample.label = labels.get(key)
+        if fields := notes.get(key):
+            sample.label = _label(fields.get(columns.find_label(list(fields), sample.file) or ""))
+            sample.rating = _rating(fields.get(columns.find_rating(list(fields)) or ""), sample.file)
     return [sample for _, sample in found]
-
-
-def _label_in(data: bytes, suffix: str, columns: _Columns) -> str | None:
-    if suffix == ".cls":
-        return None if columns.label not in (None, "cls") else _label(data.decode())
-    fields = json.loads(data)
-    column = columns.find_label(list(fields), "a .json member") if isinstance(fields, dict) else None
-    return _label(fields[column]) if column else None
 
 
 def _read_parquet(root: str, name: str, columns: _Columns) -> list[Sample]:
@@ -145,11 +140,18 @@ def _table_samples(table: Any, root: str, name: str, split: str | None, columns:
             samples.append(files.sample(os.path.join(os.path.dirname(name), str(path)), label, split))
         else:
             samples.append(Sample(f"{name}#{row}" + (f":{path}" if path else ""), store, label, split, size or 0, row))
+    if rating_column := columns.find_rating(header):
+        for sample, value in zip(samples, _values(table, rating_column), strict=True):
+            sample.rating = _rating(value, sample.file)
     return samples
 
 
+def _values(table: Any, column: str) -> list[Any]:
+    return table.select_columns([column]).with_format("arrow")[:].column(0).to_pylist()
+
+
 def _table_labels(table: Any, column: str) -> list[str | None]:
-    values = table.select_columns([column]).with_format("arrow")[:].column(0).to_pylist()
+    values = _values(table, column)
     if names := getattr(table.features[column], "names", None):  # a ClassLabel; -1 means unlabelled
         return [_label(names[value]) if value is not None and value >= 0 else None for value in values]
     return [_label(value) for value in values]

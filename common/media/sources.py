@@ -19,10 +19,15 @@ _FEW_LOOSE_FILES = 10  # so few beside shards are previews; more, and the shards
 
 
 def read_source(
-    source: str, extensions: Collection[str], *, file_column: str | None = None, label_column: str | None = None
+    source: str,
+    extensions: Collection[str],
+    *,
+    file_column: str | None = None,
+    label_column: str | None = None,
+    rating_column: str | None = None,
 ) -> list[Sample]:
     """List a folder, manifest, shard, pattern, single file or Hub data set. No sample is decoded."""
-    columns, path = _Columns(file_column, label_column), Path(source)
+    columns, path = _Columns(file_column, label_column, rating_column), Path(source)
     if path.is_dir():
         saved = _is_saved_dataset(path)
         samples = _read_dataset(source, columns) if saved else _read_folder(source, extensions, columns)

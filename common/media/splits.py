@@ -25,12 +25,21 @@ class Splits:
         """Whether a classifier can be fitted on `train` and scored on `val`."""
         return len(_labels(self.train)) > 1 and bool(_labels(self.val))
 
+    @property
+    def rated(self) -> bool:
+        """Whether a regressor can be fitted on `train` and scored on `val`."""
+        return len(_ratings(self.train)) > 1 and bool(_ratings(self.val))
 
-def load_splits(cfg: RunConfig, extensions: Collection[str], demo: Callable[[], list[Sample]]) -> Splits:
+
+def load_splits(
+    cfg: RunConfig, extensions: Collection[str], demo: Callable[[], list[Sample]], rating_column: str | None = None
+) -> Splits:
     """Read --data (or `demo`) and --val_data. Without a validation split, hold out --val_share."""
 
     def read(source: str) -> list[Sample]:
-        return read_source(source, extensions, file_column=cfg.file_column, label_column=cfg.label_column)
+        return read_source(
+            source, extensions, file_column=cfg.file_column, label_column=cfg.label_column, rating_column=rating_column
+        )
 
     samples = read(cfg.data) if cfg.data else demo()
     train = _only(samples, "train") or _only(samples, None) or samples
@@ -50,7 +59,7 @@ def load_splits(cfg: RunConfig, extensions: Collection[str], demo: Callable[[], 
         say(f"note: classes with no training sample count as errors in the scores: {', '.join(unseen[:10])}")
     splits = Splits(train, val, sorted(seen) + unseen)
     labels = f"{len(splits.classes)} classes" if splits.labelled else "no usable labels"
-    say(f"data: {len(train)} training and {len(val)} validation samples, {labels}")
+    say(f"data: {len(train)} training and {len(val)} validation samples, {labels}{', rated' * splits.rated}")
     return splits
 
 
@@ -70,6 +79,7 @@ def fingerprint(samples: Sequence[Sample]) -> dict[str, Any]:
         "file names or order": _digest(sample.name for sample in samples),
         "labels": _digest(sample.label or "" for sample in samples),
         "file sizes": _digest(str(sample.size) for sample in samples),
+        "ratings": _digest(f"{i}:{sample.rating}" for i, sample in enumerate(samples) if sample.rating is not None),
     }
 
 
@@ -83,6 +93,10 @@ def _validation(samples: list[Sample]) -> list[Sample]:
 
 def _labels(samples: Sequence[Sample]) -> set[str]:
     return {sample.label for sample in samples if sample.label is not None}
+
+
+def _ratings(samples: Sequence[Sample]) -> list[float]:
+    return [sample.rating for sample in samples if sample.rating is not None]
 
 
 def _hold_out(samples: list[Sample], share: float) -> tuple[list[Sample], list[Sample]]:

@@ -1,6 +1,7 @@
 """A trainable timm model: building it, and reading the output of each of its blocks."""
 
 import inspect
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,26 @@ class Blueprint:
     architecture: str
     model_args: Mapping[str, Any]
     image_size: int
+
+    @property
+    def tile(self) -> int | None:
+        """The one size that the model takes, or None if it takes any."""
+        return self.image_size if "img_size" in self.model_args else None
+
+
+def small_image_stem(name: str, size: int, args: Sequence[str], enlarge: bool = True) -> tuple[int, list[str]]:
+    """The input size and model arguments that keep a small picture's detail through the stem.
+
+    A ViT gets patches for an 8x8 grid. For other models the picture is doubled, which halves the
+    stem's stride. Editing their layers instead would give an export that timm cannot rebuild.
+    """
+    config = _model_config(name)
+    patch = re.search(r"patch(\d+)", config.get("architecture", ""))
+    if not patch or int(patch[1]) < 8:
+        return 2 * size if enlarge else size, list(args)
+    chosen = "patch_size" in (config.get("model_args") or {}) or any(arg.startswith("patch_size=") for arg in args)
+    fitting = max(side for side in range(1, size // 8 + 1) if size % side == 0)
+    return size, [*args] if chosen else [*args, f"patch_size={min(fitting, int(patch[1]))}"]
 
 
 def create_backbone(

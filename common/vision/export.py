@@ -42,7 +42,7 @@ def save_encoder(folder: Path, blueprint: Blueprint, weights: Mapping[str, Tenso
         "model_args": dict(blueprint.model_args),
         "pretrained_cfg": {
             "input_size": [3, size, size],
-            "fixed_input_size": "img_size" in blueprint.model_args,
+            "fixed_input_size": blueprint.tile is not None,
             "interpolation": "bicubic",
             "crop_pct": 1.0,
             "crop_mode": "center",
@@ -64,11 +64,13 @@ def read_encoder(folder: Path) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         return load_file(folder / "model.safetensors"), {name: torch.tensor(pixels[name]) for name in ("mean", "std")}
 
 
-def load_encoder(folder: Path) -> tuple[nn.Module, int]:
-    """An export as a module from uint8 pictures to embeddings, and the size that it expects."""
+def load_encoder(folder: Path) -> tuple[nn.Module, Blueprint]:
+    """An export as a module from uint8 pictures to embeddings, and what it is."""
     import timm
 
     with _explained(f"cannot load the export in {folder}", "Delete it and run the training command again."):
         model: Any = timm.create_model(f"local-dir:{folder}", pretrained=True)
-        pixels = _model_config(str(folder))["pretrained_cfg"]
-    return nn.Sequential(Normalize(pixels["mean"], pixels["std"]), model).eval(), pixels["input_size"][-1]
+        config = _model_config(str(folder))
+        pixels = config["pretrained_cfg"]
+        blueprint = Blueprint(config["architecture"], config["model_args"], pixels["input_size"][-1])
+    return nn.Sequential(Normalize(pixels["mean"], pixels["std"]), model).eval(), blueprint

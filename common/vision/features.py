@@ -16,19 +16,22 @@ class Features(NamedTuple):
 
 
 class Normalize(nn.Module):
-    """uint8 [images, 3, height, width] to a model's input. Pictures travel as bytes up to this point."""
+    """uint8 [images, 3, height, width] to a model's input. Pictures travel as bytes up to this point.
+
+    Convolutions follow the memory layout of their input, and channels-last is the faster one.
+    """
 
     mean: Tensor
     std: Tensor
 
     def __init__(self, mean: Sequence[float], std: Sequence[float], channels_last: bool = True) -> None:
         super().__init__()
-        self._layout = torch.channels_last if channels_last else torch.contiguous_format
+        self.channels_last = channels_last
         self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32))
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32))
 
     def forward(self, pixels: Tensor) -> Tensor:
-        pixels = pixels.contiguous(memory_format=self._layout)  # convolutions follow their input's layout
+        pixels = pixels.contiguous(memory_format=torch.channels_last if self.channels_last else torch.contiguous_format)
         return (pixels / 255 - self.mean[:, None, None]) / self.std[:, None, None]
 
 
@@ -49,5 +52,7 @@ def _timm_grid(model: Any, output: Tensor) -> Tensor:
     if output.ndim == 3:
         count = output.shape[1]
         return _square(output[:, getattr(model, "num_prefix_tokens", count - math.isqrt(count) ** 2) :])
-    channels_last = getattr(model, "output_fmt", "") == "NHWC" or output.shape[2] != output.shape[3]
+    channels_last = (
+        getattr(model, "output_fmt", "") == "NHWC" or output.shape[1] != model.num_features == output.shape[3]
+    )
     return output if channels_last else output.permute(0, 2, 3, 1)

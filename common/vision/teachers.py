@@ -21,6 +21,7 @@ class Teacher(nn.Module):
     normalize: nn.Module
     widths: tuple[int, int]  # of the class vector and of a patch
     grid: int
+    any_shape = False  # a CNN, which also takes pictures that are not `size` square
     response: list[float]  # to a fixed pattern: tells one set of weights from another, on any hardware
 
     def _features(self, x: Tensor) -> Features:
@@ -73,6 +74,7 @@ class _TimmTeacher(Teacher):
         output = self.model.forward_features(x)
         patch = _timm_grid(self.model, output)
         if output.ndim == 4:
+            self.any_shape = not self.model.pretrained_cfg.get("fixed_input_size") and self.patch_size == 1
             return Features(patch.mean(dim=(1, 2)), patch)
         # The class token, or what the model was trained to use instead: a normalised mean, an attention pool.
         return Features(self.model.forward_head(output, pre_logits=True), patch)
@@ -110,6 +112,7 @@ class _TransformersTeacher(Teacher):
         output = self.model(pixel_values=x, **self._options, **keep_order)
         tokens = output.last_hidden_state
         if tokens.ndim == 4:
+            self.any_shape = True
             return Features(tokens.mean(dim=(2, 3)), tokens.permute(0, 2, 3, 1))
         if "clip" in self.model.config.model_type:  # CLIP applies its final norm to the pooled token only
             tokens = self.model.post_layernorm(tokens)

@@ -1,0 +1,15 @@
+# CMC v2 on ImageNet-1K, as PyContrast's documented command trains it.
+method: cmcv2
+backbone: resnet50
+negatives: 65536
+
+optimizer: sgd
+lr: 0.03
+weight_decay: 1.0e-4
+schedule: epoch_cosine
+warmup: 0
+batch_size: 256
+epochs: 200
+
+eval_every: 25000
+save_every: 5000

@@ -1,0 +1,30 @@
+"""Several runs of train_contrast.py in one launch, since starting processes takes most of a test's time.
+
+Each rank leaves a digest of its memory and its key encoder's parameters in the run's folder.
+"""
+
+import hashlib
+import json
+import sys
+
+import torch.distributed as dist
+
+import train_contrast
+from common.run import Run
+
+finish, destroy = Run.finish, dist.destroy_process_group
+
+
+def noted_finish(run, metrics):
+    state = run._state
+    tensors = [*state["memory"].buffers()] if "memory" in state else []
+    tensors += state["key_encoder"].parameters() if "key_encoder" in state else []
+    digest = hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors)).hexdigest()
+    (run.dir / f"shared-{run.accelerator.process_index}.txt").write_text(digest)
+    finish(run, metrics)
+
+
+Run.finish, dist.destroy_process_group = noted_finish, lambda: None
+for flags in json.loads(sys.argv[1]):
+    train_contrast.main(flags)
+destroy()

@@ -1,0 +1,699 @@
+"""Contrastive pre-training of an image encoder, without labels.
+
+PyContrast's seven methods (InsDis, CMC, MoCo, PIRL, MoCo v2, CMC v2, InfoMin), MoCo v3, SimCLR, and
+Re-IQA's quality-aware training with its rating regressor.
+
+    accelerate launch train_contrast.py                     # a one-minute demo on digits
+    accelerate launch train_contrast.py --config configs/contrast/cpu.yaml --data photos --output_dir runs/photos
+
+The same command again resumes the run. See docs/contrast.md and docs/runs.md.
+"""
+
+import copy
+import json
+import math
+import random
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor, nn
+
+from common.batches import Batch, derive_seed
+from common.checkpoint import read_weights
+from common.config import RunConfig, parse, setting
+from common.errors import UsageError, exit_on_error
+from common.hardware import make_accelerator
+from common.logs import say
+from common.media.augment import Augment, Blur, Grey, Jitter, RandAugment, Solarize, Step, resize, to_tensor
+from common.media.distortions import DISTORTIONS, distort
+from common.media.images import IMAGE_EXTENSIONS, ImageSet, digits
+from common.media.sources import read_source
+from common.media.splits import Splits, fingerprint, load_splits, spread
+from common.outputs import write_model_card, write_predictions
+from common.parameters import block_names, freeze, freeze_unreached, millions
+from common.probes import collapse_measures
+from common.ranks import concatenate, on_main, sum_over_ranks, sync_buffers
+from common.run import Run
+from common.schedules import cosine, set_lr, warmup_cosine
+from common.state import load_weights, subset, unsharded, weights
+from common.vision.backbone import create_backbone, small_image_stem
+from common.vision.embed import embed, probe
+from common.vision.export import LOADING_SNIPPET, load_encoder, read_encoder, save_encoder
+from common.vision.features import Normalize
+from common.vision.halves import Halves
+from common.vision.hub import check_model_names
+from common.vision.quality import QualityModel, Viewer
+
+# Settings
+
+Memory = Literal["bank", "queue", "momentum", "batch"]
+Head = Literal["linear", "mlp", "mocov3", "simclr"]
+AugmentSet = Literal["a", "b", "c", "d", "e", "mocov3", "simclr", "simclr_small", "reiqa"]
+Method = Literal["insdis", "cmc", "moco", "pirl", "mocov2", "cmcv2", "infomin", "mocov3", "simclr", "reiqa"]
+
+
+@dataclass(frozen=True)
+class Parts:
+    modality: str
+    jigsaw: bool
+    memory: Memory
+    augment: AugmentSet
+    head: Head
+    temperature: float
+
+
+PRESETS = {
+    "insdis": Parts("rgb", False, "bank", "a", "linear", 0.07),
+    "cmc": Parts("ydbdr", False, "bank", "c", "linear", 0.07),
+    "moco": Parts("rgb", False, "queue", "a", "linear", 0.07),
+    "pirl": Parts("rgb", True, "bank", "a", "linear", 0.07),
+    "mocov2": Parts("rgb", False, "queue", "b", "mlp", 0.2),
+    "cmcv2": Parts("ydbdr", False, "queue", "e", "mlp", 0.2),
+    "infomin": Parts("rgb", True, "queue", "d", "mlp", 0.15),
+    "mocov3": Parts("rgb", False, "momentum", "mocov3", "mocov3", 1.0),
+    "simclr": Parts("rgb", False, "batch", "simclr", "simclr", 0.1),
+    "reiqa": Parts("rgb", False, "queue", "reiqa", "mlp", 0.2),
+}
+
+
+@dataclass
+class Config(RunConfig):
+    output_dir: str = setting("runs/contrast", "The run's folder. The same command again resumes it", harmless=True)
+    batch_size: int = setting(256, "Pictures per update, over all processes", low=1)
+    lr: float = setting(0.03, "Peak learning rate", low=0)
+    method: Method = setting("mocov2", "A preset for the next six settings")
+    modality: Literal["rgb", "ydbdr"] | None = setting(None, "ydbdr contrasts brightness with colour, as in CMC")
+    jigsaw: bool | None = setting(None, "Add a query made of nine shuffled patches")
+    memory: Memory | None = setting(None, "Negatives: a bank, a queue, the batch's momentum keys, or the batch")
+    augment: AugmentSet | None = setting(None, "Augmentation set")
+    head: Head | None = setting(None, "From backbone features to the compared vectors")
+    temperature: float | None = setting(None, "Divides the similarities", low=1e-3)
+    backbone: str = setting("resnet18", "A timm model: name, Hub id or folder", path=True)
+    backbone_args: list[str] = setting([], "Arguments for the timm model, such as depth=6")
+    pretrained: bool = setting(False, "Start from the backbone's pretrained weights")
+    image_size: int = setting(224, "Size of a view; for Re-IQA, of a patch", low=16)
+    small_stem: bool | None = setting(None, "Keep more detail in the stem (default: below 64 px, from scratch)")
+    head_width: int | None = setting(None, "Hidden width of the head (default: the backbone's; mocov3: 4096)", low=1)
+    negatives: int = setting(65536, "Length of the queue, or draws from the bank", low=1)
+    bank_momentum: float = setting(0.5, "Weight of a bank row's old value", low=0, high=1)
+    ema: float | None = setting(None, "Momentum of the key encoder (default: 0.999; mocov3: 0.99 to 1)", low=0, high=1)
+    bn_splits: int | None = setting(None, "Batch-norm groups per process (default: 4 for a queue on one)", low=1)
+    jigsaw_weight: float = setting(0.5, "The jigsaw query's share of the loss", low=0, high=1)
+    min_crop: float | None = setting(
+        None, "Smallest share of the area in a crop (default: 0.08 or 0.2)", low=0.01, high=1
+    )
+    flip: bool = setting(True, "Mirror half of the views")
+    distortions: int = setting(11, "Re-IQA: distorted copies of each picture", low=1, high=len(DISTORTIONS))
+    scales: int = setting(2, "Re-IQA: 2 adds pairs at half size", low=1, high=2)
+    mix_distortions: float = setting(0.0, "Re-IQA: chance of a second distortion on a copy", low=0, high=1)
+    optimizer: Literal["sgd", "adamw", "lars"] = setting("sgd", "SGD and LARS have momentum 0.9")
+    weight_decay: float = setting(1e-4, "On every parameter; LARS spares 1-D tensors", low=0)
+    lr_batch_size: int | None = setting(None, "If set, --lr is meant for this batch size and is scaled", low=1)
+    schedule: Literal["cosine", "epoch_cosine", "step"] = setting("cosine", "The last two are PyContrast's")
+    warmup: float = setting(0.05, "Share of the run spent warming up", low=0, high=1)
+    probe_samples: int = setting(50_000, "At most this many training pictures serve the probes and ridge", low=2)
+    content_model: str | None = setting(
+        None, "With ratings: a pretrained model whose features join in", path=True, export=True
+    )
+
+    @property
+    def parts(self) -> Parts:
+        preset = PRESETS[self.method]
+        return replace(preset, **{k: getattr(self, k) for k in asdict(preset) if getattr(self, k) is not None})
+
+    def check(self) -> None:
+        super().check()
+        parts = self.parts
+        if parts.augment == "reiqa" and (parts.memory == "bank" or parts.jigsaw):
+            raise UsageError("Re-IQA's pairs have no bank row and no jigsaw. Use --memory queue and --jigsaw false.")
+        if parts.memory in ("batch", "momentum") and (self.grad_accum > 1 or self.batch_size < 2):
+            raise UsageError(
+                f"--memory {parts.memory} finds its negatives in the batch, so it needs --batch_size 2 or more, "
+                "in one piece. Drop --grad_accum and add processes, or use a queue."
+            )
+
+
+DEMO = {
+    "output_dir": "runs/contrast-demo",
+    "backbone": "vit_tiny_patch16_224",
+    "backbone_args": ["patch_size=4", "embed_dim=48", "depth=3"],
+    "image_size": 16,
+    "negatives": 512,
+    "ema": 0.9,
+    "min_crop": 0.6,
+    "flip": False,
+    "augment": "c",
+    "optimizer": "adamw",
+    "batch_size": 64,
+    "epochs": 20,
+    "lr": 2e-3,
+    "eval_every": 250,
+    "save_every": 250,
+    "log_every": 50,
+}
+
+# Data
+
+MOCO_V3 = (Jitter(0.4, 0.4, 0.2, 0.1, p=0.8), Grey(0.2))
+COLOURS: dict[str, list[tuple[Step, ...]]] = {  # for both views, or one entry for each
+    "a": [(Jitter(0.4, 0.4, 0.4, 0.4), Grey(0.2))],
+    "b": [(Jitter(0.4, 0.4, 0.4, 0.1, p=0.8), Grey(0.2), Blur(0.5))],
+    "c": [(Jitter(0.4, 0.4, 0.4, 0.1),)],
+    "d": [(Jitter(0.8, 0.8, 0.8, 0.2, p=0.8), Blur(0.5), RandAugment(), Grey(0.2))],
+    "e": [(Jitter(0.4, 0.4, 0.4, 0.1, p=0.8), Blur(0.5), RandAugment(RandAugment.KEEPING_COLOURS))],
+    "mocov3": [(*MOCO_V3, Blur(1.0)), (*MOCO_V3, Blur(0.1), Solarize(0.2))],
+    "simclr": [(Jitter(0.8, 0.8, 0.8, 0.2, p=0.8), Grey(0.2), Blur(0.5))],
+    "simclr_small": [(Jitter(0.4, 0.4, 0.4, 0.1, p=0.8), Grey(0.2))],
+}
+
+
+class Views:
+    """One view of a picture for a bank, otherwise two; and perhaps a jigsaw."""
+
+    pairs = 1
+
+    def __init__(self, cfg: Config) -> None:
+        parts, self.size = cfg.parts, cfg.image_size
+        area = cfg.min_crop or (0.08 if parts.memory in ("bank", "batch") else 0.2)
+        colours = (2 * COLOURS[parts.augment])[: 1 if parts.memory == "bank" else 2]
+        self.augments = [Augment(area, steps, cfg.flip) for steps in colours]
+        self.jigsaw = Augment(0.6, flip=cfg.flip) if parts.jigsaw else None
+        self.min_side: int | None = self.augments[0].min_side(self.size * 255 // 224)
+
+    def __call__(self, image: Image.Image) -> dict[str, Any]:
+        sample: dict[str, Any] = {"views": [augment.crop(image, self.size) for augment in self.augments]}
+        if self.jigsaw:
+            cell, patch = round(self.size * 85 / 224), round(self.size * 64 / 224)
+            board = self.jigsaw.crop(image, 3 * cell)
+            corners = [[cell * i + random.randint(0, cell - patch) for i in divmod(n, 3)] for n in range(9)]
+            random.shuffle(corners)
+            sample["jigsaw"] = torch.stack([board[:, y : y + patch, x : x + patch] for y, x in corners])
+        return sample | {"host": [augment.draw() for augment in self.augments]}
+
+    def finish(self, batch: Batch) -> list[Tensor]:
+        return [a.colour(x, u) for a, x, u in zip(self.augments, batch["views"], batch["host"], strict=True)]
+
+
+class QualityPairs:
+    """Re-IQA: two overlapping patches of the picture, and of each distorted copy, at each scale."""
+
+    min_side = None  # the pixels are the point: never decode at a reduced size
+
+    def __init__(self, cfg: Config) -> None:
+        self.size, self.copies, self.scales, self.mix = cfg.image_size, cfg.distortions, cfg.scales, cfg.mix_distortions
+        self.pairs = (self.copies + 1) * self.scales
+
+    def offset(self) -> tuple[int, int]:
+        """Where the key starts, so that it shares 10 to 30% of the query."""
+        p = self.size
+        y = random.randrange(int(0.7 * p), int(0.9 * p))
+        first, end = max(0, int(p - 0.3 * p * p / (p - y))), int(p - 0.1 * p * p / (p - y))
+        return y, random.randrange(first, max(end, first + 1))
+
+    @staticmethod
+    def square(x: Tensor, side: int) -> Tensor:
+        """A random square. Where the picture is too small, it is centred on black."""
+        short = [max(0, side - length) for length in x.shape[-2:]]
+        x = F.pad(x, [short[1] // 2, (short[1] + 1) // 2, short[0] // 2, (short[0] + 1) // 2]) if any(short) else x
+        top, left = (random.randint(0, length - side) for length in x.shape[-2:])
+        return x[..., top : top + side, left : left + side]
+
+    def damaged(self, pixels: Tensor, kind: str, share: float) -> Tensor:
+        level = random.randrange(5)
+        if random.random() >= self.mix:
+            return distort(pixels, kind, level, share)
+        second = random.randint(0, level)
+        return distort(distort(pixels, kind, level - second, share), random.choice(list(DISTORTIONS)), second, share)
+
+    def __call__(self, image: Image.Image) -> dict[str, Any]:
+        p, offsets = self.size, [self.offset() for _ in range(self.scales)]
+        # Only a window that holds the patches of both scales is distorted. The original does the whole picture.
+        width, height = (min(side, self.scales * (p + max(map(max, offsets)))) for side in image.size)
+        left, top = random.randint(0, image.width - width), random.randint(0, image.height - height)
+        window, share = (
+            to_tensor(image.crop((left, top, left + width, top + height))),
+            width * height / math.prod(image.size),
+        )
+        window = window if min(width, height) > 1 else F.pad(window, [0, 1, 0, 1])  # gradients need two pixels
+        stack = torch.stack(
+            [window, *(self.damaged(window, k, share) for k in random.sample(list(DISTORTIONS), self.copies))]
+        )
+        queries, keys = [], []
+        for scale, (y, x) in enumerate(offsets):
+            if scale:
+                halved = F.interpolate(stack.float(), scale_factor=0.5, mode="bicubic", align_corners=True)
+                stack = halved.round_().clamp_(0, 255).to(torch.uint8)
+            square = self.square(stack, p + max(y, x))
+            first, second = square[..., :p, :p], square[..., y : y + p, x : x + p]
+            # Half of the copies swap their patches, so that content alone cannot find the key. `where` makes
+            # copies: the original swaps overlapping views in place, which corrupts them.
+            swap = ((torch.arange(len(stack)) < len(stack) // 2) != bool(scale))[:, None, None, None]
+            queries.append(torch.where(swap, second, first))
+            keys.append(torch.where(swap, first, second))
+        return {"views": [torch.cat(queries), torch.cat(keys)]}
+
+    def finish(self, batch: Batch) -> list[Tensor]:
+        return [x.flatten(0, 1) for x in batch["views"]]
+
+
+# Model
+
+
+def normalised_mlp(widths: Sequence[int], last_norm: nn.Module) -> nn.Module:
+    layers: list[nn.Module] = []
+    for before, after in pairwise(widths[:-1]):
+        layers += [nn.Linear(before, after, bias=False), nn.BatchNorm1d(after), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Linear(widths[-2], widths[-1], bias=False), last_norm)
+
+
+def make_head(kind: Head, width: int, hidden: int, out: int, vit: bool) -> nn.Module:
+    if kind == "linear":
+        return nn.Linear(width, out)
+    if kind == "mlp":
+        return nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, out))
+    layers = 3 if kind == "simclr" or vit else 2
+    return normalised_mlp([width, *[hidden] * (layers - 1), out], nn.BatchNorm1d(out, affine=kind == "simclr"))
+
+
+class Encoder(nn.Module):
+    """The backbone, and for each modality its heads. Vectors are unit length: [modalities, images, width]."""
+
+    def __init__(self, cfg: Config) -> None:
+        super().__init__()
+        parts, size, args = cfg.parts, cfg.image_size, cfg.backbone_args
+        if cfg.small_stem or (cfg.small_stem is None and size < 64 and not cfg.pretrained):
+            size, args = small_image_stem(cfg.backbone, size, args, enlarge=parts.augment != "reiqa")
+        self.backbone, self.normalize, self.blueprint = create_backbone(
+            cfg.backbone, size, pretrained=cfg.pretrained, args=args
+        )
+        self.enlarge, self.splits = size / cfg.image_size, 1
+        with torch.no_grad():
+            width = self.backbone.eval()(torch.zeros(1, 3, size, size)).shape[1]
+        self.backbone.train()
+        self.halves = Halves(self.backbone, size) if parts.modality == "ydbdr" else None
+        if self.halves:
+            self.normalize, width = self.halves.normalize(), width // 2
+        elif parts.augment == "reiqa" and not cfg.pretrained:
+            self.normalize = Normalize([0, 0, 0], [1, 1, 1], self.normalize.channels_last)
+
+        vit, modalities = self.blueprint.tile is not None, range(2 if self.halves else 1)
+        hidden, self.width = (cfg.head_width or 4096, 256) if parts.head == "mocov3" else (cfg.head_width or width, 128)
+        self.heads = nn.ModuleList(make_head(parts.head, width, hidden, self.width, vit) for _ in modalities)
+        self.predictors, self.jigsaw_heads, self.jigsaw_joins = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
+        for _ in modalities:
+            if parts.memory == "momentum":
+                last_norm = nn.BatchNorm1d(self.width, affine=False) if vit else nn.Identity()
+                self.predictors.append(normalised_mlp([self.width, hidden, self.width], last_norm))
+            if parts.jigsaw:
+                self.jigsaw_heads.append(make_head(parts.head, width, hidden, self.width, vit))
+                self.jigsaw_joins.append(nn.Linear(9 * self.width, self.width))
+        self._no_split_modules = block_names(self)
+
+    def features(self, pixels: Tensor) -> Tensor:
+        x = self.normalize(pixels)
+        return self.backbone(self.halves(x) if self.halves else x)
+
+    def project(self, pixels: Tensor, heads: nn.ModuleList) -> list[Tensor]:
+        pixels = resize(pixels, self.blueprint.tile or round(pixels.shape[-1] * self.enlarge))
+        # Split batch norm: each group has statistics of its own, as if it were on a device of its own.
+        groups = [self.features(x) for x in pixels.tensor_split(max(1, min(self.splits, len(pixels) // 2)))]
+        return [head(x) for head, x in zip(heads, torch.cat(groups).chunk(len(heads), dim=1), strict=True)]
+
+    def forward(self, views: Sequence[Tensor], jigsaw: Tensor | None = None, output: str = "queries") -> list[Tensor]:
+        """Vectors for each view, then for the jigsaw. With `output="features"`, the backbone's alone."""
+        if output == "features":
+            return [self.features(pixels) for pixels in views]
+        vectors = [self.project(pixels, self.heads) for pixels in views]
+        if self.predictors and output == "queries":
+            vectors = [[predict(x) for predict, x in zip(self.predictors, view, strict=True)] for view in vectors]
+        if jigsaw is not None:
+            patches = self.project(jigsaw.flatten(0, 1), self.jigsaw_heads)
+            vectors.append(
+                [join(x.reshape(len(jigsaw), -1)) for join, x in zip(self.jigsaw_joins, patches, strict=True)]
+            )
+        return [F.normalize(torch.stack(view).float(), dim=-1) for view in vectors]
+
+
+def build_model(cfg: Config, run: Run, pairs: int) -> Encoder:
+    model, parts, ranks = Encoder(cfg), cfg.parts, run.accelerator.num_processes
+    if cfg.init_from and not run.resumed:
+        warm_start(model, Path(cfg.init_from))
+    blank = torch.zeros(2, 9, 3, cfg.image_size, cfg.image_size, dtype=torch.uint8)
+    freeze_unreached(model, torch.stack(model.eval()([blank[:, 0]], blank if parts.jigsaw else None)).sum())
+    freeze(model, cfg.freeze, within="backbone")
+    if any(hasattr(module, "running_mean") for module in model.modules()):
+        if cfg.batch_size // (ranks * cfg.grad_accum) * pairs < 2:
+            raise UsageError("this model uses batch norm, which needs 2 pictures in each pass. Raise --batch_size.")
+        model.splits = cfg.bn_splits or (4 if parts.memory == "queue" and ranks == 1 else 1)
+        if parts.memory in ("batch", "momentum") and ranks > 1 and run.accelerator.device.type == "cuda":
+            from timm.layers import convert_sync_batchnorm
+
+            convert_sync_batchnorm(model)
+    say(f"{cfg.method}: " + ", ".join(f"{name} {value}" for name, value in asdict(parts).items()))
+    say(f"backbone {cfg.backbone}: {millions(model.backbone)} parameters, {model.blueprint.image_size} px input")
+    return model.train()
+
+
+def warm_start(model: Encoder, path: Path) -> None:
+    """The backbone must fit. A checkpoint also has heads, which are taken if they fit too."""
+    if stored := read_weights(path):
+        if {k: x.shape for k, x in stored.items()} == {k: x.shape for k, x in model.state_dict().items()}:
+            return load_weights(model, stored)
+        backbone, normalize = subset(stored, "backbone") or subset(stored, "student"), subset(stored, "normalize")
+    else:
+        backbone, normalize = read_encoder(path / "model" if (path / "model").is_dir() else path)
+        backbone = model.halves.parted(backbone) if model.halves else backbone
+    load_weights(model.backbone, backbone)
+    load_weights(model.normalize, normalize)
+
+
+def make_key_encoder(model: Encoder) -> Encoder:
+    """A copy in evaluation mode, except that batch norm uses the batch's statistics."""
+    key_encoder = copy.deepcopy(model).requires_grad_(False).eval()
+    for module in key_encoder.modules():
+        module.training = hasattr(module, "running_mean")
+    return key_encoder
+
+
+@torch.no_grad()
+def follow(key_encoder: Encoder, model: Encoder, momentum: float) -> None:
+    torch._foreach_lerp_(list(key_encoder.parameters()), [unsharded(p) for p in model.parameters()], 1 - momentum)
+
+
+@torch.no_grad()
+def shuffled_keys(key_encoder: Encoder, pixels: Tensor, seed: int) -> Tensor:
+    """Shuffled batch norm: a key is encoded in other company than its query, so statistics cannot pair them."""
+    everyone, mine = concatenate(pixels)
+    order = torch.randperm(len(everyone), generator=torch.Generator().manual_seed(seed)).to(pixels.device)
+    keys, _ = concatenate(key_encoder([everyone[order[mine]]], output="keys")[0], dim=1)
+    return keys[:, order.argsort()[mine]]
+
+
+# Memory and loss
+
+
+class Rows(nn.Module):
+    """Unit vectors, [modalities, rows, width], the same on every rank."""
+
+    rows: Tensor
+
+    def __init__(self, modalities: int, rows: int, width: int) -> None:
+        super().__init__()
+        self.register_buffer("rows", F.normalize(torch.randn(modalities, rows, width), dim=-1))
+
+
+class Queue(Rows):
+    """The latest keys."""
+
+    pointer: Tensor
+
+    def __init__(self, modalities: int, rows: int, width: int) -> None:
+        super().__init__(modalities, rows, width)
+        self.register_buffer("pointer", torch.tensor(0))
+
+    def similarities(self, queries: Tensor, keys: Tensor, modality: int) -> Tensor:
+        """[images, 1 + negatives]: the positive comes first."""
+        return torch.cat([(queries * keys[modality]).sum(dim=1, keepdim=True), queries @ self.rows[modality].T], dim=1)
+
+    def write(self, keys: Tensor) -> None:
+        count, length = keys.shape[1], self.rows.shape[1]
+        slots = (self.pointer + torch.arange(count, device=keys.device)) % length
+        self.rows[:, slots[-length:]] = keys[:, -length:]  # of a batch longer than the queue, the end remains
+        self.pointer.copy_((self.pointer + count) % length)
+
+
+class Bank(Rows):
+    """A running vector for each training picture."""
+
+    def similarities(self, queries: Tensor, rows: Tensor, modality: int) -> Tensor:
+        """`rows` is [images, 1 + negatives]. Indexing the bank first would hold images x negatives x width."""
+        return (queries @ self.rows[modality].T).gather(1, rows)
+
+    def write(self, vectors: Tensor, index: Tensor, momentum: float) -> None:
+        # A picture can come twice in a batch. Its last vector counts, on every rank alike.
+        index, order = index.sort(stable=True)
+        last = F.pad(index[1:] != index[:-1], [0, 1], value=True)
+        old = self.rows[:, index[last]]
+        self.rows[:, index[last]] = F.normalize(torch.lerp(vectors[:, order[last]], old, momentum), dim=-1)
+
+
+def cap_negatives(cfg: Config, samples: int, pairs: int) -> int:
+    """With as many negatives as samples, a picture's own old keys would be among them."""
+    if cfg.negatives < samples * pairs or cfg.parts.memory not in ("bank", "queue"):
+        return cfg.negatives
+    capped = max(1, samples * pairs // 2)
+    say(f"note: --negatives {cfg.negatives} is too many for {samples} pictures; capped to {capped}")
+    return capped
+
+
+def memory_loss(memory: Queue | Bank, queries: Tensor, positives: Tensor, temperature: float) -> Tensor:
+    """InfoNCE. With two modalities, each one's query meets the other's positive and negatives."""
+    logits = [memory.similarities(q, positives, (m + 1) % len(queries)) / temperature for m, q in enumerate(queries)]
+    return torch.stack([-x.log_softmax(dim=1)[:, 0].mean() for x in logits]).sum()
+
+
+def momentum_loss(queries: Tensor, keys: Tensor, temperature: float) -> Tensor:
+    """One direction of MoCo v3: pick your own key among those of all ranks."""
+    keys, mine = concatenate(keys, dim=1)
+    logits = queries @ keys.flip(0).mT / temperature
+    return 2 * temperature * -logits.log_softmax(dim=-1).diagonal(mine.start, 1, 2).mean(dim=1).sum()
+
+
+def batch_loss(first: Tensor, second: Tensor, temperature: float) -> Tensor:
+    """SimCLR's NT-Xent: each vector picks its partner among all the others, whose gradients flow back too."""
+    pairs, mine = concatenate(torch.stack([first, second], dim=2), dim=1)
+    vectors = pairs.flatten(1, 2)  # partners are neighbours
+    own = torch.arange(2 * mine.start, 2 * mine.stop, device=vectors.device)
+    logits = vectors[:, 2 * mine.start : 2 * mine.stop] @ vectors.flip(0).mT / temperature
+    logits = logits.masked_fill(own[:, None] == torch.arange(vectors.shape[1], device=own.device), -math.inf)
+    return torch.stack([F.cross_entropy(x, own ^ 1) for x in logits]).sum()
+
+
+def contrast(
+    cfg: Config, run: Run, model: Any, key_encoder: Any, memory: Any, views: list[Tensor], batch: Batch
+) -> tuple[Tensor, Tensor]:
+    """A micro-batch's mean loss, and the vectors that the memory will take after the update."""
+    kind, temperature = cfg.parts.memory, cfg.parts.temperature
+    with run.accelerator.autocast():
+        queries = model(views[:1] if memory else views, batch.get("jigsaw"))
+        if kind == "queue":
+            keys = [shuffled_keys(key_encoder, views[1], derive_seed(cfg.seed, "shuffle", run.step))]
+        else:
+            keys = key_encoder(views, output="keys") if key_encoder else queries
+    if kind == "bank":
+        index = batch["index"][:, None]
+        drawn = torch.cat(
+            [index, torch.randint(memory.rows.shape[1], (len(index), cfg.negatives), device=index.device)], 1
+        )
+
+    def loss_for(query: Tensor) -> Tensor:  # the first view's, or the jigsaw's in its place
+        if memory:
+            return memory_loss(memory, query, drawn if kind == "bank" else keys[0], temperature)
+        if kind == "momentum":
+            return momentum_loss(query, keys[1], temperature) + momentum_loss(queries[1], keys[0], temperature)
+        return batch_loss(query, queries[1], temperature)
+
+    loss = loss_for(queries[0])
+    if cfg.parts.jigsaw:
+        loss = torch.lerp(loss, loss_for(queries[-1]), cfg.jigsaw_weight)
+    return loss, keys[0].detach()
+
+
+# Evaluation
+
+
+def evaluate(
+    cfg: Config, run: Run, viewer: Viewer, size: int, splits: Splits, quality: QualityModel, final: bool = False
+) -> dict[str, float]:
+    val = embed(run, viewer.embedder, size, splits.val, splits.classes)
+    metrics = quality.score(run, viewer, splits, cfg.probe_samples) if splits.rated else {}
+    if splits.labelled:
+        labelled = spread([sample for sample in splits.train if sample.label is not None], cfg.probe_samples)
+        metrics |= probe(run, embed(run, viewer.embedder, size, labelled, splits.classes), val, linear=final)
+    metrics |= collapse_measures(val["embedding"])
+    if run.step and len(val["embedding"]) >= 8 and (metrics["spread"] < 0.01 or metrics["effective_rank"] < 2):
+        say("warning: the features have collapsed: pictures get much the same embedding. Lower --lr or augment less.")
+    return metrics
+
+
+def evaluate_live(cfg: Config, run: Run, model: nn.Module, encoder: Encoder, splits: Splits) -> dict[str, float]:
+    sync_buffers(model.eval())
+    viewer = Viewer(lambda pixels: model([pixels], output="features")[0], encoder.blueprint.tile)
+    metrics = evaluate(cfg, run, viewer, encoder.blueprint.image_size, splits, QualityModel())
+    model.train()
+    return metrics
+
+
+# Export
+
+
+def open_export(run: Run) -> tuple[Viewer, int]:
+    encoder, blueprint = load_encoder(run.dir / "model")
+    return Viewer(encoder.to(run.accelerator.device), blueprint.tile), blueprint.image_size
+
+
+def export(cfg: Config, run: Run, model: nn.Module, encoder: Encoder, splits: Splits) -> dict[str, float]:
+    """Write the backbone, then read it back and score it. The regressor is fitted on what was read."""
+    folder, backbone = run.dir / "model", subset(weights(model), "backbone")
+    backbone = encoder.halves.joined(backbone) if encoder.halves else backbone
+    on_main(lambda: save_encoder(folder, encoder.blueprint, backbone, encoder.normalize))
+    quality = QualityModel(cfg.content_model)
+    metrics = evaluate(cfg, run, *open_export(run), splits, quality, final=True)
+    on_main(lambda: quality.save(folder))
+    summary = f"An image encoder for {encoder.blueprint.image_size} px, pre-trained with plainloop's {cfg.method}."
+    on_main(lambda: write_model_card(folder, encoder.blueprint.architecture, summary, metrics, LOADING_SNIPPET))
+    return metrics
+
+
+def predict(cfg: Config, run: Run, source: str) -> None:
+    samples = read_source(source, IMAGE_EXTENSIONS, file_column=cfg.file_column)
+    (viewer, size), quality = open_export(run), QualityModel.load(run.dir / "model", cfg.content_model)
+    rows = embed(run, viewer.embedder, size, samples)
+    readable = [samples[i] for i in rows["index"].tolist()]
+    columns = {"score": quality.predict(run, viewer, readable)} if quality.fitted else {}
+    on_main(lambda: write_predictions(run.dir, [sample.file for sample in readable], rows["embedding"], **columns))
+
+
+# Training
+
+
+class LARS(torch.optim.Optimizer):
+    """SGD with momentum, in which each weight matrix's step is scaled to the matrix's own norm."""
+
+    def __init__(self, parameters: Iterable[Tensor], weight_decay: float) -> None:
+        super().__init__(parameters, {"lr": 0.0, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            for p in (p for p in group["params"] if p.grad is not None):
+                update = p.grad
+                if p.ndim > 1:
+                    update = update + group["weight_decay"] * p
+                    size, step = unsharded(p.norm()), unsharded(update.norm())
+                    update = update * torch.where((size > 0) & (step > 0), 0.001 * size / step, 1.0)
+                if "velocity" not in self.state[p]:
+                    self.state[p]["velocity"] = torch.zeros_like(p)
+                p.sub_(self.state[p]["velocity"].mul_(0.9).add_(update), alpha=group["lr"])
+
+
+def make_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
+    trained = [p for p in model.parameters() if p.requires_grad]
+    if cfg.optimizer == "lars":
+        return LARS(trained, cfg.weight_decay)
+    if cfg.optimizer == "adamw":
+        return torch.optim.AdamW(trained, weight_decay=cfg.weight_decay, fused=True)
+    return torch.optim.SGD(trained, momentum=0.9, weight_decay=cfg.weight_decay)
+
+
+def learning_rate(cfg: Config, step: int, total: int, per_epoch: int) -> float:
+    peak, warmup = cfg.lr * cfg.batch_size / (cfg.lr_batch_size or cfg.batch_size), round(cfg.warmup * total)
+    if cfg.schedule == "cosine":
+        return warmup_cosine(step, total, warmup, peak)
+    epochs, epoch = math.ceil(total / per_epoch), max(step, warmup - 1) // per_epoch + 1  # PyContrast counts from 1
+    if cfg.schedule == "step":
+        lr = peak * 0.1 ** ((epoch - 1 >= 0.6 * epochs) + (epoch - 1 >= 0.8 * epochs))
+    else:
+        lr = cosine(epoch, epochs, peak, peak * 0.1**3)
+    start = min(0.01, lr / 3)  # the original always starts at 0.01, which may be above an AdamW rate
+    return start + (lr - start) * step / warmup if step < warmup else lr
+
+
+def key_momentum(cfg: Config, step: int, total: int) -> float:
+    if cfg.parts.memory == "momentum":
+        return cosine(step, total, 0.99 if cfg.ema is None else cfg.ema, 1.0)
+    return 0.999 if cfg.ema is None else cfg.ema
+
+
+def train(cfg: Config, run: Run, splits: Splits) -> None:
+    accelerator, kind = run.accelerator, cfg.parts.memory
+    run.expect("the training data", fingerprint(splits.train))
+    run.expect("the validation data", fingerprint(splits.val))
+    check_model_names(cfg.backbone)
+    QualityModel(cfg.content_model)  # only needed at the end, so find out now whether it loads
+    view = QualityPairs(cfg) if cfg.parts.augment == "reiqa" else Views(cfg)
+    train_set = ImageSet(splits.train, view, min_side=view.min_side)
+    metric = "srcc" if splits.rated else "knn_top1" if splits.labelled else "effective_rank"
+    run.plan(train_set, metric=metric, files=len(train_set) + len(splits.val))
+    cfg = replace(cfg, negatives=cap_negatives(cfg, len(train_set), view.pairs))
+
+    run.reseed()  # the same on every rank, so all start with one model and one memory
+    encoder = build_model(cfg, run, view.pairs)
+    key_encoder = make_key_encoder(encoder).to(accelerator.device) if kind in ("queue", "momentum") else None
+    memory: Bank | Queue | None = None
+    if kind in ("bank", "queue"):
+        shape = len(encoder.heads), len(train_set) if kind == "bank" else cfg.negatives, encoder.width
+        memory = (Bank(*shape) if kind == "bank" else Queue(*shape)).to(accelerator.device)
+    model, optimizer = accelerator.prepare(encoder, make_optimizer(cfg, encoder))
+    forward = torch.compile(model) if cfg.compile else model  # evaluation's odd batch sizes stay uncompiled
+    run.restore(model=model, optimizer=optimizer, key_encoder=key_encoder, memory=memory)
+    if run.finished:
+        return
+
+    if run.needs_evaluation:
+        say(f"evaluating at step {run.step}")
+        run.report(evaluate_live(cfg, run, model, encoder, splits))
+
+    for micro_batches in run.steps():
+        lr = learning_rate(cfg, run.step, run.total_steps, run.steps_per_epoch)
+        set_lr(optimizer, lr)
+        total, written = torch.zeros((), device=accelerator.device), []
+        for batch in micro_batches:
+            with nullcontext() if batch is micro_batches[-1] else accelerator.no_sync(model):
+                loss, vectors = contrast(cfg, run, forward, key_encoder, memory, view.finish(batch), batch)
+                loss = loss * len(batch["index"]) / cfg.batch_size
+                accelerator.backward(loss * accelerator.num_processes)  # ranks get averaged
+            total += loss.detach()
+            written.append(vectors)
+
+        total = sum_over_ranks(total)
+        accelerator.unscale_gradients()
+        if run.should_update(
+            total, nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None])
+        ):
+            optimizer.step()
+        optimizer.zero_grad()
+
+        # Once per update and after its backward passes, so that accumulation changes nothing.
+        if key_encoder:
+            follow(key_encoder, encoder, key_momentum(cfg, run.step + 1, run.total_steps))
+        if memory and total.isfinite():
+            vectors, _ = concatenate(torch.cat(written, dim=1), dim=1)
+            if isinstance(memory, Bank):
+                index, _ = concatenate(torch.cat([batch["index"] for batch in micro_batches]))
+                memory.write(vectors, index, cfg.bank_momentum)
+            else:
+                memory.write(vectors)
+
+        run.advance(loss=total, lr=lr)
+        if run.needs_evaluation:
+            run.report(evaluate_live(cfg, run, model, encoder, splits))
+        run.checkpoint()
+
+    run.finish(export(cfg, run, model, encoder, splits))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    cfg = parse(Config, argv, demo=DEMO, description=__doc__)
+    with Run(cfg, make_accelerator(cfg)) as run:
+        if cfg.predict:
+            return predict(cfg, run, cfg.predict)
+        splits = load_splits(cfg, IMAGE_EXTENSIONS, demo=digits, rating_column="mos")
+        if cfg.content_model and not splits.rated:
+            raise UsageError("--content_model helps to predict ratings, but the data has no `mos` column. Drop it.")
+        if cfg.eval_only:
+            quality = QualityModel.load(run.dir / "model", cfg.content_model)
+            return say(json.dumps(evaluate(cfg, run, *open_export(run), splits, quality, final=True)))
+        train(cfg, run, splits)
+
+
+if __name__ == "__main__":
+    with exit_on_error():
+        main()
