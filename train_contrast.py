@@ -142,21 +142,22 @@ class Config(RunConfig):
 
 DEMO = {
     "output_dir": "runs/contrast-demo",
-    "backbone": "vit_tiny_patch16_224",
-    "backbone_args": ["patch_size=4", "embed_dim=48", "depth=3"],
-    "image_size": 16,
+    "method": "simclr",
+    "backbone": "resnet10t",
+    "backbone_args": ["stem_width=8", "channels=[16,32,48,64]"],
+    "image_size": 32,
+    "small_stem": False,
+    "head_width": 128,
     "negatives": 512,
     "ema": 0.9,
     "min_crop": 0.6,
     "flip": False,
-    "augment": "c",
     "optimizer": "adamw",
     "batch_size": 64,
-    "epochs": 20,
-    "lr": 2e-3,
-    "eval_every": 250,
-    "save_every": 250,
-    "log_every": 50,
+    "epochs": 12,
+    "lr": 4e-3,
+    "eval_every": 150,
+    "save_every": 150,
 }
 
 # Data

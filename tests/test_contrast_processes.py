@@ -11,8 +11,8 @@ from common.checkpoint import read_weights
 from train_contrast import PRESETS
 
 
-def launch_many(runs, processes):
-    launch([json.dumps(runs)], processes, script=ROOT / "tests/programs/many.py")
+def launch_many(runs, processes, **options):
+    launch([json.dumps(runs)], processes, script=ROOT / "tests/programs/many.py", **options)
 
 
 def test_every_method_on_two_processes(contrast, tmp_path):
@@ -24,11 +24,19 @@ def test_every_method_on_two_processes(contrast, tmp_path):
         assert (out / "shared-0.txt").read_text() == (out / "shared-1.txt").read_text(), method
 
 
-def test_two_processes_equal_one_without_batch_norm(contrast, tmp_path):
+@pytest.mark.parametrize("shard", ["", "1"], ids=["ddp", "sharded"])
+def test_two_processes_equal_one_without_batch_norm(contrast, tmp_path, shard):
     """For SimCLR this holds only if gradients flow through the gather; for a queue, if keys are unshuffled."""
-    cases = {"simclr": ["--method", "simclr", "--head", "mlp"], "infomin": ["--method", "infomin", "--ema", 0.5]}
+    cases = {
+        "simclr": ["--method", "simclr", "--head", "mlp", "--optimizer", "lars"],
+        "infomin": ["--method", "infomin", "--ema", 0.5],
+    }
     common = [*contrast.VIT, "--batch_size", 11]
-    launch_many([contrast.flags(tmp_path / f"two {name}", *common, *flags) for name, flags in cases.items()], 2)
+    launch_many(
+        [contrast.flags(tmp_path / f"two {name}", *common, *flags) for name, flags in cases.items()],
+        2,
+        env={"SHARD": shard},
+    )
     for name, flags in cases.items():
         one, two = contrast.run(tmp_path / name, *common, *flags), tmp_path / f"two {name}"
         assert results(two)["processes"] == 2

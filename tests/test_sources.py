@@ -127,7 +127,9 @@ def test_saved_and_hub_data_sets(tmp_path, packed, monkeypatch):
     pairs, table = packed
     both = datasets.DatasetDict(train=table.select([3, 0, 1]), validation=table.select([5]))
     both.save_to_disk(tmp_path / "saved")
-    monkeypatch.setattr(datasets, "load_dataset", {"someone/photos": both}.__getitem__)
+    monkeypatch.setattr(
+        datasets, "load_dataset", {"someone/photos": datasets.load_from_disk(tmp_path / "saved")}.__getitem__
+    )
     for source in (tmp_path / "saved", "someone/photos"):
         found = splits(source)
         assert (contents(found.train), contents(found.val)) == ([pairs[0], pairs[1], pairs[3]], [pairs[5]])

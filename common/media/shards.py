@@ -33,7 +33,9 @@ class _Table:
     rows: Any  # a memory-mapped datasets.Dataset with one column
 
     def open(self, sample: Sample) -> BinaryIO:
-        cell = self.rows[sample._key].column(0)[0].as_py()
+        cell = (
+            self.rows.data.fast_slice(sample._key, 1).column(0)[0].as_py()
+        )  # indexing `rows` costs more than a small JPEG
         return io.BytesIO((cell["bytes"] if isinstance(cell, dict) else cell) or b"")
 
 
@@ -123,8 +125,8 @@ def _table_samples(table: Any, root: str, name: str, split: str | None, columns:
     label_column = columns.find_label(header, where)
     labels = _table_labels(table, label_column) if label_column else [None] * len(table)
 
-    rows = table.select_columns([column]).with_format("arrow")
-    cells = rows[:].column(0)  # still memory-mapped; only lengths and paths are read below
+    rows = table.select_columns([column])
+    cells = rows.data.column(0)  # still memory-mapped; only lengths and paths are read below
     sizes, paths = [None] * len(table), [None] * len(table)
     if column not in packed:
         paths = cells.to_pylist()
@@ -147,7 +149,7 @@ def _table_samples(table: Any, root: str, name: str, split: str | None, columns:
 
 
 def _values(table: Any, column: str) -> list[Any]:
-    return table.select_columns([column]).with_format("arrow")[:].column(0).to_pylist()
+    return table.data.column(column).to_pylist()
 
 
 def _table_labels(table: Any, column: str) -> list[str | None]:

@@ -1,3 +1,4 @@
+# Re-IQA with a 0.5M-parameter ResNet from scratch: about ten minutes on two cores.
 method: reiqa
 backbone: resnet10t
 backbone_args: ["stem_width=16", "channels=[32,64,96,128]"]

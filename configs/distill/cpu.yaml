@@ -14,7 +14,7 @@ min_crop: 0.3
 color_augment: 0
 
 batch_size: 32
-max_steps: 650
+max_steps: 500
 lr: 2.0e-3
 
 eval_every: 250

@@ -5,9 +5,11 @@ Each rank leaves a digest of its memory and its key encoder's parameters in the 
 
 import hashlib
 import json
+import os
 import sys
 
 import torch.distributed as dist
+from sharding import shard_on_a_cpu_mesh
 
 import train_contrast
 from common.run import Run
@@ -25,6 +27,8 @@ def noted_finish(run, metrics):
 
 
 Run.finish, dist.destroy_process_group = noted_finish, lambda: None
+if os.environ.get("SHARD"):
+    shard_on_a_cpu_mesh(train_contrast)
 for flags in json.loads(sys.argv[1]):
     train_contrast.main(flags)
 destroy()

@@ -3,10 +3,12 @@
 import json
 import os
 
+from sharding import shard_on_a_cpu_mesh
+
 import train_distill
 from common.run import Run
 
-steps, build_model = Run.steps, train_distill.build_model
+steps = Run.steps
 
 
 def noted_steps(run):
@@ -17,19 +19,7 @@ def noted_steps(run):
         yield micro_batches
 
 
-def sharded_model(cfg, run, teachers):
-    """Accelerate would substitute DDP on a CPU, so this shards by hand and keeps it from wrapping."""
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    model, mesh = build_model(cfg, run, teachers), init_device_mesh("cpu", (run.accelerator.num_processes,))
-    for part in [*model.student.blocks, model]:
-        fully_shard(part, mesh=mesh)
-    run.accelerator.prepare = lambda *objects: objects
-    return model
-
-
 Run.steps = noted_steps
 if os.environ.get("SHARD"):
-    train_distill.build_model = sharded_model
+    shard_on_a_cpu_mesh(train_distill)
 train_distill.main()
