@@ -28,7 +28,7 @@ def noted_finish(run, metrics):
 
 Run.finish, dist.destroy_process_group = noted_finish, lambda: None
 if os.environ.get("SHARD"):
-    shard_on_a_cpu_mesh(train_contrast)
+    shard_on_a_cpu_mesh()
 for flags in json.loads(sys.argv[1]):
     train_contrast.main(flags)
 destroy()

@@ -1,18 +1,20 @@
-"""Accelerate substitutes DDP for FSDP on a CPU, so this shards a recipe's model by hand."""
+"""Accelerate substitutes DDP for FSDP on a CPU. This makes `prepare` shard there as it would on GPUs."""
 
+from accelerate import Accelerator
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 
-def shard_on_a_cpu_mesh(script):
-    build_model = script.build_model
+def _prepare(accelerator, model, optimizer):
+    mesh = init_device_mesh("cpu", (accelerator.num_processes,))
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    blocks = [part for part in model.modules() if type(part).__name__ in model._no_split_modules]
+    for part in [*reversed(blocks), model]:
+        fully_shard(part, mesh=mesh)
+    for group in optimizer.param_groups:
+        group["params"] = [model.get_parameter(names[parameter]) for parameter in group["params"]]
+    return model, optimizer
 
-    def sharded_model(cfg, run, *more):
-        model, mesh = build_model(cfg, run, *more), init_device_mesh("cpu", (run.accelerator.num_processes,))
-        blocks = [part for part in model.modules() if type(part).__name__ in model._no_split_modules]
-        for part in [*reversed(blocks), model]:
-            fully_shard(part, mesh=mesh)
-        run.accelerator.prepare = lambda *objects: objects
-        return model
 
-    script.build_model = sharded_model
+def shard_on_a_cpu_mesh():
+    Accelerator.prepare = _prepare

@@ -21,5 +21,5 @@ def noted_steps(run):
 
 Run.steps = noted_steps
 if os.environ.get("SHARD"):
-    shard_on_a_cpu_mesh(train_distill)
+    shard_on_a_cpu_mesh()
 train_distill.main()
