@@ -35,7 +35,7 @@ from common.media.augment import Augment, Blur, Grey, Jitter, RandAugment, Solar
 from common.media.distortions import DISTORTIONS, distort
 from common.media.images import IMAGE_EXTENSIONS, ImageSet, digits
 from common.media.sources import read_source
-from common.media.splits import Splits, fingerprint, load_splits, spread
+from common.media.splits import Splits, fingerprint, load_splits
 from common.outputs import write_model_card, write_predictions
 from common.parameters import block_names, freeze, freeze_unreached, millions
 from common.probes import collapse_measures
@@ -238,10 +238,8 @@ class QualityPairs:
         # Only a window that holds the patches of both scales is distorted. The original does the whole picture.
         width, height = (min(side, self.scales * (p + max(map(max, offsets)))) for side in image.size)
         left, top = random.randint(0, image.width - width), random.randint(0, image.height - height)
-        window, share = (
-            to_tensor(image.crop((left, top, left + width, top + height))),
-            width * height / math.prod(image.size),
-        )
+        window = to_tensor(image.crop((left, top, left + width, top + height)))
+        share = width * height / math.prod(image.size)
         window = window if min(width, height) > 1 else F.pad(window, [0, 1, 0, 1])  # gradients need two pixels
         stack = torch.stack(
             [window, *(self.damaged(window, k, share) for k in random.sample(list(DISTORTIONS), self.copies))]
@@ -516,7 +514,7 @@ def evaluate(
     val = embed(run, viewer.embedder, size, splits.val, splits.classes)
     metrics = quality.score(run, viewer, splits, cfg.probe_samples) if splits.rated else {}
     if splits.labelled:
-        labelled = spread([sample for sample in splits.train if sample.label is not None], cfg.probe_samples)
+        labelled = splits.probe_set(cfg.probe_samples)
         metrics |= probe(run, embed(run, viewer.embedder, size, labelled, splits.classes), val, linear=final)
     metrics |= collapse_measures(val["embedding"])
     if run.step and len(val["embedding"]) >= 8 and (metrics["spread"] < 0.01 or metrics["effective_rank"] < 2):

@@ -442,7 +442,7 @@ def evaluate(
     each = {name: x.double().mean().item() for name, x in val.items() if "similarity" in name}
     metrics, baselines = {}, {}
     if splits.labelled:
-        labelled = spread([sample for sample in splits.train if sample.label is not None], cfg.probe_samples)
+        labelled = splits.probe_set(cfg.probe_samples)
         known = ImageSet(labelled, CentreCrops(sizes if teachers else sizes[:1]), splits.classes)
         bank = gather_rows([describe(batch, compare=False) for batch in run.batches(known)])
         metrics = probe(run, bank, val, linear=linear)

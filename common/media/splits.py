@@ -25,6 +25,10 @@ class Splits:
         """Whether a classifier can be fitted on `train` and scored on `val`."""
         return len(_labels(self.train)) > 1 and bool(_labels(self.val))
 
+    def probe_set(self, count: int) -> list[Sample]:
+        """At most `count` labelled training samples, for a classifier to be fitted on."""
+        return spread([sample for sample in self.train if sample.label is not None], count)
+
     @property
     def rated(self) -> bool:
         """Whether a regressor can be fitted on `train` and scored on `val`."""
