@@ -42,7 +42,7 @@ from common.probes import collapse_measures
 from common.ranks import concatenate, on_main, sum_over_ranks, sync_buffers
 from common.run import Run
 from common.schedules import cosine, set_lr, warmup_cosine
-from common.state import load_weights, subset, unsharded, weights
+from common.state import fits, load_weights, subset, unsharded, weights
 from common.vision.backbone import create_backbone, small_image_stem
 from common.vision.embed import embed, probe
 from common.vision.export import LOADING_SNIPPET, load_encoder, read_encoder, save_encoder
@@ -293,6 +293,7 @@ class Encoder(nn.Module):
             cfg.backbone, size, pretrained=cfg.pretrained, args=args
         )
         self.enlarge, self.splits = size / cfg.image_size, 1
+        self.joint = parts.memory == "batch"  # SimCLR sends both views through in one pass
         with torch.no_grad():
             width = self.backbone.eval()(torch.zeros(1, 3, size, size)).shape[1]
         self.backbone.train()
@@ -329,7 +330,11 @@ class Encoder(nn.Module):
         """Vectors for each view, then for the jigsaw. With `output="features"`, the backbone's alone."""
         if output == "features":
             return [self.features(pixels) for pixels in views]
-        vectors = [self.project(pixels, self.heads) for pixels in views]
+        if self.joint:
+            together = self.project(torch.cat(list(views)), self.heads)
+            vectors = [list(view) for view in zip(*(x.chunk(len(views)) for x in together), strict=True)]
+        else:
+            vectors = [self.project(pixels, self.heads) for pixels in views]
         if self.predictors and output == "queries":
             vectors = [[predict(x) for predict, x in zip(self.predictors, view, strict=True)] for view in vectors]
         if jigsaw is not None:
@@ -363,11 +368,11 @@ def build_model(cfg: Config, run: Run, pairs: int) -> Encoder:
 def warm_start(model: Encoder, path: Path) -> None:
     """The backbone must fit. A checkpoint also has heads, which are taken if they fit too."""
     if stored := read_weights(path):
-        if {k: x.shape for k, x in stored.items()} == {k: x.shape for k, x in model.state_dict().items()}:
+        if fits(model, stored):
             return load_weights(model, stored)
         backbone, normalize = subset(stored, "backbone") or subset(stored, "student"), subset(stored, "normalize")
     else:
-        backbone, normalize = read_encoder(path / "model" if (path / "model").is_dir() else path)
+        backbone, normalize = read_encoder(path)
         backbone = model.halves.parted(backbone) if model.halves else backbone
     load_weights(model.backbone, backbone)
     load_weights(model.normalize, normalize)

@@ -36,12 +36,12 @@ from common.media.images import IMAGE_EXTENSIONS, ImageSet, digits
 from common.media.samples import Sample
 from common.media.sources import read_source
 from common.media.splits import Splits, fingerprint, load_splits, spread
-from common.outputs import write_model_card, write_predictions
+from common.outputs import export_folder, write_model_card, write_predictions
 from common.parameters import block_names, freeze, freeze_unreached, millions
 from common.ranks import gather_rows, on_main, sum_over_ranks, sync_buffers
 from common.run import Run
 from common.schedules import cosine, set_lr, warmup_cosine
-from common.state import load_weights, subset, weights
+from common.state import fits, load_weights, subset, weights
 from common.vision.backbone import BlockReader, create_backbone
 from common.vision.embed import CentreCrops, embed, probe
 from common.vision.export import LOADING_SNIPPET, load_encoder, read_encoder, save_encoder
@@ -378,12 +378,12 @@ def build_model(cfg: Config, run: Run, teachers: Mapping[str, Teacher]) -> Disti
 
 def warm_start(model: Distiller, path: Path) -> None:
     """The student must fit. Each stored projector is taken if it fits too."""
-    stored = read_weights(path) or read_export(path / "model" if (path / "model").is_dir() else path)
+    stored = read_weights(path) or read_export(export_folder(path))
     for name, part in [("student", model.student), ("normalize", model.normalize)]:
         load_weights(part, subset(stored, name))
     for name, projector in model.projectors.items():
         own = subset(stored, f"projectors.{name}")
-        if {k: v.shape for k, v in own.items()} == {k: v.shape for k, v in projector.state_dict().items()}:
+        if fits(projector, own):
             load_weights(projector, own)
         else:
             say(f"note: {path} has no matching projector for {name}; it starts afresh")

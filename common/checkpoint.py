@@ -2,16 +2,16 @@
 
     checkpoints/step-N/manifest.json     format, step, the run's records, and each entry's files
     checkpoints/step-N/ENTRY.safetensors
+    checkpoints/step-N/ENTRY.rankR.safetensors     what rank R holds and no lower rank does, if anything
 
-An entry is the union of the files that the manifest lists for it. State that differs between ranks
-therefore needs no new format: more files, with tensors named by their global index.
+An entry is the union of the files that the manifest lists for it.
 """
 
 import hashlib
 import json
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from torch import Tensor
 from .errors import RunError, UsageError, first_line
 from .files import sync
 from .logs import say
+from .ranks import _rank, on_each, on_main
 from .state import _Entry
 
 FORMAT_VERSION = 1
@@ -39,26 +40,44 @@ def _steps(folder: Path) -> dict[int, Path]:
 
 
 def _save(folder: Path, step: int, entries: Mapping[str, _Entry], records: Mapping[str, Any]) -> None:
+    """Each rank writes its share of the entries. When all have, rank 0 makes them a checkpoint."""
     partial = folder / f".step-{step}.partial"
-    manifest: dict[str, Any] = {"format": FORMAT_VERSION, "step": step, **records, "entries": {}}
     try:
-        partial.mkdir(parents=True)
-        for name, (tensors, values) in entries.items():
-            file = partial / f"{name}.safetensors"
-            write_tensors(file, tensors)
-            sync(file)
-            manifest["entries"][name] = {"files": {file.name: _file_digest(file)}, "values": values}
-        (partial / _MANIFEST).write_text(json.dumps(manifest | {"sha256": _json_digest(manifest)}, indent=2))
-        sync(partial / _MANIFEST)
-        sync(partial)
-        partial.rename(folder / f"step-{step}")
-        sync(folder)
+        shares = on_each(lambda: _write_share(partial, entries))
+        on_main(lambda: _complete(partial, {"format": FORMAT_VERSION, "step": step, **records}, shares))
     except OSError as error:
-        shutil.rmtree(partial, ignore_errors=True)
+        on_main(lambda: shutil.rmtree(partial, ignore_errors=True))
         raise RunError(
             f"could not save step {step} in {folder}: {first_line(error)}. Earlier checkpoints are intact. "
             "If the disk is full, free some space; then run the same command again."
         ) from None
+
+
+def _write_share(partial: Path, entries: Mapping[str, _Entry]) -> dict[str, Any]:
+    share = {}
+    for name, (tensors, values) in entries.items():
+        partial.mkdir(parents=True, exist_ok=True)
+        file = partial / (f"{name}.rank{_rank()}.safetensors" if _rank() else f"{name}.safetensors")
+        write_tensors(file, tensors)
+        sync(file)
+        share[name] = {"files": {file.name: _file_digest(file)}, "values": values}
+    return share
+
+
+def _complete(partial: Path, records: Mapping[str, Any], shares: Sequence[Mapping[str, Any]]) -> None:
+    entries: dict[str, Any] = {}
+    for share in shares:
+        for name, part in share.items():
+            entry = entries.setdefault(name, {"files": {}, "values": {}})
+            entry["files"] |= part["files"]
+            entry["values"] |= part["values"]
+    manifest = {**records, "entries": entries}
+    partial.mkdir(parents=True, exist_ok=True)
+    (partial / _MANIFEST).write_text(json.dumps(manifest | {"sha256": _json_digest(manifest)}, indent=2))
+    sync(partial / _MANIFEST)
+    sync(partial)
+    partial.rename(partial.with_name(f"step-{records['step']}"))
+    sync(partial.parent)
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:

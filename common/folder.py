@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -42,12 +42,12 @@ _LOCK_WAIT_S = 10
 class _Folder:
     """Used by rank 0 only."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, names: Sequence[str] = ()) -> None:
+        self.path, self._names = path, (*_OUR_NAMES, *names)
         self._lock = FileLock(path / ".plainloop.lock", timeout=_LOCK_WAIT_S)
 
     def claim(self) -> None:
-        taken = [name for name in _OUR_NAMES if (self.path / name).exists()]
+        taken = [name for name in self._names if (self.path / name).exists()]
         if taken and not self.results() and not any(self.path.glob("checkpoints/step-*/manifest.json")):
             raise UsageError(
                 f"{self.path} holds {', '.join(taken)} from something other than a plainloop run, "

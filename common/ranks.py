@@ -18,6 +18,10 @@ def _several() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
+def _rank() -> int:
+    return dist.get_rank() if _several() else 0
+
+
 @cache
 def _host_group() -> Any:
     """Bookkeeping travels between CPUs, so that it never waits for a GPU's queue."""
@@ -38,6 +42,19 @@ def on_main(action: Callable[[], _T]) -> _T:
     if outcome[1] is not None:
         raise outcome[1]
     return outcome[0]
+
+
+def on_each(action: Callable[[], _T]) -> list[_T]:
+    """Run `action` on every rank, and return all results. If it fails on any, all raise that error."""
+    try:
+        outcome: tuple[Any, Exception | None] = action(), None
+    except (UsageError, RunError, OSError) as error:
+        outcome = None, error
+    outcomes = gather_objects(outcome)
+    for _, failure in outcomes:
+        if failure is not None:
+            raise failure
+    return [result for result, _ in outcomes]
 
 
 def gather_objects(value: _T) -> list[_T]:

@@ -19,7 +19,7 @@ An early stop saves, then leaves the `with` block from inside `steps` or `batche
 """
 
 import math
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from types import TracebackType
@@ -39,7 +39,7 @@ from .files import write_text
 from .folder import _changed_facts, _Folder
 from .hardware import default_workers, describe
 from .logs import _finite_or_null, _Metrics, _Progress, _Skipped, _Window, format_table, say
-from .ranks import gather_objects, largest, on_main
+from .ranks import gather_objects, largest, on_each, on_main
 from .stopping import _REASONS, _StopRequests
 
 _NON_FINITE_LIMIT = 10
@@ -50,16 +50,19 @@ class _Stopped(Exception):
 
 
 class Run:
-    """One launch on one output folder. Every rank makes the same calls; only rank 0 writes."""
+    """One launch on one output folder. Every rank makes the same calls.
 
-    def __init__(self, cfg: config.RunConfig, accelerator: Accelerator) -> None:
+    `writes` names further files that the script puts there, so that nobody else's get overwritten.
+    """
+
+    def __init__(self, cfg: config.RunConfig, accelerator: Accelerator, writes: Sequence[str] = ()) -> None:
         self.cfg, self.accelerator, self.dir = cfg, accelerator, Path(cfg.output_dir)
         self.step = 0  # updates done so far
         self.total_steps = self.steps_per_epoch = 0
         self.resumed = False
         self.finished = False
         self._training = not (cfg.eval_only or cfg.predict)
-        self._folder = _Folder(self.dir)
+        self._folder = _Folder(self.dir, writes)
         self._metrics = _Metrics(self.dir / "metrics.jsonl")
         self._skipped = _Skipped(self.dir / "skipped.csv", 1.0 if cfg.predict else cfg.max_skipped)
         self._stop = _StopRequests(cfg.time_limit)
@@ -136,7 +139,8 @@ class Run:
         """Name what checkpoints hold, and load the latest one into it. Call after `accelerator.prepare`.
 
         An object is a module, an optimizer, or has a flat `state_dict` of tensors and JSON values.
-        None stands for a part that this run does not have.
+        None stands for a part that this run does not have. Modules may hold different tensors on
+        different ranks, under different names: each is saved once, and loaded wherever it then lives.
         """
         objects["scaler"] = self.accelerator.scaler
         self._state = {name: thing for name, thing in objects.items() if thing is not None}
@@ -204,17 +208,21 @@ class Run:
                 if self.step != step + 1:
                     raise RuntimeError("call run.advance() exactly once in each pass of run.steps()")
 
-    def batches(self, samples: Samples, batch_size: int | None = None) -> Iterator[Batch]:
+    def batches(
+        self, samples: Samples, batch_size: int | None = None, purpose: Sequence[int | str] = ()
+    ) -> Iterator[Batch]:
         """One pass over `samples`, shared between the ranks, leaving out what cannot be read.
 
         A rank with nothing to do gets a stand-in whose `index` is -1. `gather_rows` drops those.
-        `batch_size` is for each rank; the default is that of a training pass.
+        `batch_size` is for each rank; the default is that of a training pass. Passes with the same
+        `purpose` augment alike.
         """
         rank, ranks = self.accelerator.process_index, self.accelerator.num_processes
         size = batch_size or math.ceil(self.cfg.batch_size / (ranks * self.cfg.grad_accum))
         if not self._training:
             self._skipped.files += len(samples)
-        jobs = _single_pass_jobs(len(samples), size, self.cfg.seed, rank, ranks)
+        seed = derive_seed(self.cfg.seed, *purpose) if purpose else self.cfg.seed
+        jobs = _single_pass_jobs(len(samples), size, seed, rank, ranks)
         with closing(self._loader(samples, jobs, training=False)) as loader:
             for loaded in loader:
                 yield self._receive([loaded])[0]
@@ -309,15 +317,8 @@ class Run:
         # While updates are being skipped, a new checkpoint could only push out a better one.
         if self._saved_step == self.step or (self._non_finite and self.step < self.total_steps):
             return
-        entries = state._capture(self._state)
-        on_main(lambda: self._write_checkpoint(entries))
-        self._saved_step = self.step
-
-    def _write_checkpoint(self, entries: Mapping[str, state._Entry]) -> None:
-        for key, (tensors, _) in entries.items():
-            for name, tensor in tensors.items():
-                if tensor.isnan().any():
-                    raise self._diverged(f"{key}.{name} is non-finite at step {self.step}")
+        entries = state._own_share(state._capture(self._state))
+        on_each(lambda: self._refuse_nan(entries))
         records = {
             "total_steps": self.total_steps,
             "processes": self.accelerator.num_processes,
@@ -327,8 +328,18 @@ class Run:
             "window": self._window.sums,
             "skipped": sorted(self._skipped.known),
         }
-        self._metrics.sync()
+        on_main(self._metrics.sync)
         checkpoint._save(self.dir / "checkpoints", self.step, entries, records)
+        on_main(self._after_saving)
+        self._saved_step = self.step
+
+    def _refuse_nan(self, entries: Mapping[str, state._Entry]) -> None:
+        for key, (tensors, _) in entries.items():
+            for name, tensor in tensors.items():
+                if tensor.isnan().any():
+                    raise self._diverged(f"{key}.{name} is non-finite at step {self.step}")
+
+    def _after_saving(self) -> None:
         self._write_results()
         rows = self._metrics.rows.items()
         scores = {step: self._sign * row[self._metric] for step, row in rows if row.get(self._metric) is not None}

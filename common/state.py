@@ -1,7 +1,8 @@
 """Live objects to named CPU tensors and back.
 
 A name never depends on the process count, on wrappers or on torch.compile, and a sharded tensor is
-stored whole. So any layout can load what any other saved.
+stored whole. So any layout can load what any other saved. Ranks may hold different tensors, such as
+experts, as long as one name means one tensor everywhere.
 """
 
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from .errors import UsageError
+from .ranks import _rank, gather_objects
 
 # An entry's tensors, and its other values as JSON.
 _Entry = tuple[dict[str, Tensor], dict[str, Any]]
@@ -37,6 +39,12 @@ def load_weights(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
                 "Use the model settings that they were trained with."
             )
     module.load_state_dict({name: _like(tensor, tensors[_plain(name)]) for name, tensor in live.items()})
+
+
+def fits(module: nn.Module, tensors: Mapping[str, Tensor]) -> bool:
+    """Whether `load_weights` would take them."""
+    live = {_plain(name): tensor.shape for name, tensor in _unwrap(module).state_dict().items()}
+    return live == {name: tensor.shape for name, tensor in tensors.items()}
 
 
 def subset(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
@@ -69,14 +77,35 @@ def _capture(objects: Mapping[str, Any]) -> dict[str, _Entry]:
     return entries
 
 
+def _own_share(entries: Mapping[str, _Entry]) -> dict[str, _Entry]:
+    """What this rank has to save: all that no lower rank holds."""
+    lower = gather_objects({key: {*tensors, *values} for key, (tensors, values) in entries.items()})[: _rank()]
+    share = {}
+    for key, entry in entries.items():
+        taken = set().union(*(names[key] for names in lower))
+        tensors, values = ({name: x for name, x in part.items() if name not in taken} for part in entry)
+        if tensors or values or not lower:
+            share[key] = tensors, values
+    return share
+
+
 def _apply(objects: Mapping[str, Any], key: str, entry: _Entry) -> None:
     thing, (tensors, values) = objects[key], entry
     if isinstance(thing, nn.Module):
-        load_weights(thing, tensors)
+        elsewhere = _elsewhere(set(map(_plain, _unwrap(thing).state_dict())))
+        load_weights(thing, {name: x for name, x in tensors.items() if name not in elsewhere})
     elif isinstance(thing, Optimizer):
-        _load_optimizer(thing, tensors | values, _parameter_names(objects))
+        names = _parameter_names(objects)
+        elsewhere = _elsewhere(set(names.values()))
+        stored = {name: x for name, x in (tensors | values).items() if name.rsplit("/", 1)[0] not in elsewhere}
+        _load_optimizer(thing, stored, names)
     else:
         thing.load_state_dict(tensors | values)
+
+
+def _elsewhere(names: set[str]) -> set[str]:
+    """The names that only other ranks hold."""
+    return set().union(*gather_objects(names)) - names
 
 
 def _load_optimizer(optimizer: Optimizer, stored: Mapping[str, Any], names: Mapping[Tensor, str]) -> None:

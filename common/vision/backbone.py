@@ -69,13 +69,17 @@ def create_backbone(
             model = create()
         with torch.no_grad():
             model.eval()(torch.zeros(2, 3, image_size, image_size))
-    embed = getattr(model, "patch_embed", None)
-    if embed is not None and hasattr(embed, "feat_ratio") and image_size % (patch := embed.feat_ratio()):
-        raise UsageError(f"{name} has {patch} px patches and would ignore part of {image_size} px. Use a multiple.")
+    _check_patches(model, name, image_size)
     pixels = model.pretrained_cfg if pretrained else {"mean": IMAGENET_MEAN, "std": IMAGENET_STD}
     blueprint = Blueprint(config["architecture"], model_args, image_size)
     channels_last = not any(map(_crashes_channels_last, model.modules()))
     return model.train(), Normalize(pixels["mean"], pixels["std"], channels_last), blueprint
+
+
+def _check_patches(model: nn.Module, name: str, image_size: int) -> None:
+    embed = getattr(model, "patch_embed", None)
+    if embed is not None and hasattr(embed, "feat_ratio") and image_size % (patch := embed.feat_ratio()):
+        raise UsageError(f"{name} has {patch} px patches and would ignore part of {image_size} px. Use a multiple.")
 
 
 def _crashes_channels_last(layer: nn.Module) -> bool:

@@ -10,8 +10,7 @@ from PIL import Image
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from ..checkpoint import write_tensors
-from ..files import replacing, write_json
+from ..outputs import export_folder, write_export
 from .backbone import Blueprint
 from .features import Normalize
 from .hub import _explained, _model_config
@@ -26,39 +25,40 @@ embedding = model(**processor(Image.open(photo).convert("RGB"))).pooler_output
 """
 
 
-def centre_crop(image: Image.Image, size: int) -> Tensor:
+def centre_crop(image: Image.Image, size: int, crop_pct: float = 1.0) -> Tensor:
     """The evaluation view, as uint8. It is exactly what the export's processor does."""
     from torchvision.transforms import functional as TF
 
-    return TF.pil_to_tensor(TF.center_crop(TF.resize(image, size, TF.InterpolationMode.BICUBIC), size))
+    return TF.pil_to_tensor(TF.center_crop(TF.resize(image, int(size / crop_pct), TF.InterpolationMode.BICUBIC), size))
 
 
 def save_encoder(folder: Path, blueprint: Blueprint, weights: Mapping[str, Tensor], normalize: Normalize) -> None:
     """Each file is replaced whole. Other files in the folder are left alone."""
+    write_export(folder, _timm_config(blueprint, normalize), weights)
+
+
+def _timm_config(blueprint: Blueprint, normalize: Normalize, classes: int = 0, crop_pct: float = 1.0) -> dict[str, Any]:
     size = blueprint.image_size
-    config = {
+    return {
         "architecture": blueprint.architecture,
-        "num_classes": 0,  # here and not in model_args, where transformers would pass it twice
+        "num_classes": classes,  # here and not in model_args, where transformers would pass it twice
         "model_args": dict(blueprint.model_args),
         "pretrained_cfg": {
             "input_size": [3, size, size],
             "fixed_input_size": blueprint.tile is not None,
             "interpolation": "bicubic",
-            "crop_pct": 1.0,
+            "crop_pct": crop_pct,
             "crop_mode": "center",
             "mean": [round(value, 8) for value in normalize.mean.tolist()],
             "std": [round(value, 8) for value in normalize.std.tolist()],
-            "num_classes": 0,
+            "num_classes": classes,
         },
     }
-    folder.mkdir(exist_ok=True)
-    write_json(folder / "config.json", config)
-    with replacing(folder / "model.safetensors") as temporary:
-        write_tensors(temporary, weights)
 
 
 def read_encoder(folder: Path) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The weights of an exported encoder, and the state of its `Normalize`."""
+    """The weights in an export (or a run's), and the state of its `Normalize`."""
+    folder = export_folder(folder)
     with _explained(f"cannot read the export in {folder}", "Give the model folder of a finished run."):
         pixels = json.loads((folder / "config.json").read_bytes())["pretrained_cfg"]
         return load_file(folder / "model.safetensors"), {name: torch.tensor(pixels[name]) for name in ("mean", "std")}
