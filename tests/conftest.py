@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ContrastRecipe, Recipe, make_photos, save_timm
+from helpers import ContrastRecipe, MoeRecipe, Recipe, make_photos, save_timm
 
 
 @pytest.fixture(autouse=True)
@@ -46,3 +46,8 @@ def recipe(photos, tiny_teachers):
 @pytest.fixture(scope="session")
 def contrast(photos):
     return ContrastRecipe(photos, teachers=[])
+
+
+@pytest.fixture(scope="session")
+def moe(photos):
+    return MoeRecipe(photos, teachers=[])

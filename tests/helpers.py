@@ -3,7 +3,9 @@
 import csv
 import importlib
 import json
+import multiprocessing
 import os
+import runpy
 import signal
 import socket
 import subprocess
@@ -21,6 +23,7 @@ from safetensors.torch import load_file, save_file
 
 ROOT = Path(__file__).parent.parent
 SCRIPT = ROOT / "train_distill.py"
+_PRELOADED = ["accelerate", "timm", "timm.data", "torch._dynamo", "sklearn.metrics", "torch.distributed.fsdp", "av"]
 TINY_VIT = ["--student", "test_vit", "--student_args", "patch_size=8", "embed_dim=32", "depth=2", "qkv_bias=false"]
 TINY_CNN = ["--student", "test_resnet", "--student_args"]
 
@@ -86,6 +89,23 @@ class ContrastRecipe(Recipe):
         flags = ["--data", self.photos, "--output_dir", out, "--backbone", "test_resnet", "--small_stem", "false"]
         flags += ["--image_size", 32, "--batch_size", 12, "--max_steps", 6, "--negatives", 25, "--head_width", 48]
         flags += ["--distortions", 2, "--workers", 0, "--log_every", 1, "--save_every", 2, "--eval_every", 0, *extra]
+        return [str(flag) for flag in flags]
+
+
+class MoeRecipe(Recipe):
+    """train_moe.py at the same size: a two-stage Swin with four experts in two blocks."""
+
+    script = ROOT / "train_moe.py"
+    SWIN = ("--model_args", "embed_dim=8", "depths=[2,2]", "num_heads=[1,2]", "window_size=2", "mlp_ratio=2")
+    SWIN += ("qkv_bias=false",)  # a key's bias has no true gradient, and Adam would amplify its rounding noise
+    # Nothing that depends on how the batch is divided.
+    EXACT = ("--noise", 0, "--capacity_factor", 0, "--balance", "off", "--drop_path", 0, "--expert_dropout", 0)
+    EXACT += ("--mixup", 0, "--cutmix", 0, "--erasing", 0)
+
+    def flags(self, out, *extra):
+        flags = ["--data", self.photos, "--output_dir", out, *self.SWIN, "--image_size", 16, "--experts", 4]
+        flags += ["--batch_size", 12, "--max_steps", 6, "--lr", 1e-3, "--init_std", 0.2, "--workers", 0]
+        flags += ["--log_every", 1, "--save_every", 2, "--eval_every", 0, *extra]
         return [str(flag) for flag in flags]
 
 
@@ -162,6 +182,44 @@ def launch(flags, processes=1, status=0, **options):
     with Launch(flags, processes, **options) as job:
         assert job.wait() == status, job.output
         return job.output
+
+
+def fork(flags, processes=1, status=0, script=SCRIPT, env=None):
+    """Like `launch`, and seconds faster: real ranks, but forked from a process that has imported the libraries."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    shared = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""} | (env or {})
+    if processes > 1:
+        shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
+        shared |= {"WORLD_SIZE": str(processes), "LOCAL_WORLD_SIZE": str(processes)}
+    with tempfile.NamedTemporaryFile("r", errors="replace") as log:
+        ranks = []
+        for rank in range(processes):
+            own = {"RANK": str(rank), "LOCAL_RANK": str(rank)} if processes > 1 else {}
+            arguments = [str(script), *map(str, flags)], os.environ | shared | own, log.name
+            ranks.append(context.Process(target=_be_a_rank, args=arguments))
+            ranks[-1].start()
+        deadline = time.monotonic() + 500
+        while None in (codes := [rank.exitcode for rank in ranks]) and not any(codes) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        for rank in ranks:  # as a launcher does once one rank has failed
+            rank.kill()
+            rank.join()
+        output = log.read()
+    assert next(filter(None, codes), None if None in codes else 0) == status, output
+    return output
+
+
+def _be_a_rank(argv, environment, log):
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    for stream in (1, 2):
+        os.dup2(descriptor, stream)
+    os.environ.clear()
+    os.environ.update(environment)
+    multiprocessing.set_start_method("fork", force=True)
+    torch.set_num_threads(1)
+    sys.argv, sys.path[:0] = argv, [os.path.dirname(argv[0])]
+    runpy.run_path(argv[0], run_name="__main__")
 
 
 def _python_path():

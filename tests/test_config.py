@@ -100,7 +100,10 @@ def test_durations():
     assert [seconds(text) for text in ("45s", "90m", "1h30m", "1,5h", "1:30:00", "1d")] == [45, *[5400] * 4, 86400]
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/[cd]*/*.yaml")), ids=lambda p: f"{p.parent.name}/{p.name}")
+SHIPPED = sorted(path for path in ROOT.glob("configs/*/*.yaml") if path.parent.name != "accelerate")
+
+
+@pytest.mark.parametrize("path", SHIPPED, ids=lambda p: f"{p.parent.name}/{p.name}")
 def test_shipped_configs_parse(path):
     cls = importlib.import_module(f"train_{path.parent.name}").Config
     assert parse(cls, ["--config", str(path)]).batch_size == yaml.safe_load(path.read_text())["batch_size"]

@@ -5,18 +5,18 @@ import signal
 
 import pytest
 import torch
-from helpers import ROOT, Launch, assert_same_weights, launch, results, rows, saved_steps
+from helpers import ROOT, Launch, assert_same_weights, fork, results, rows, saved_steps
 
 from common.checkpoint import read_weights
 from train_contrast import PRESETS
 
 
-def launch_many(runs, processes, **options):
-    launch([json.dumps(runs)], processes, script=ROOT / "tests/programs/many.py", **options)
+def fork_many(runs, processes, **options):
+    fork([json.dumps(runs)], processes, script=ROOT / "tests/programs/many.py", **options)
 
 
 def test_every_method_on_two_processes(contrast, tmp_path):
-    launch_many([contrast.flags(tmp_path / m, "--method", m, "--batch_size", 9, "--max_steps", 3) for m in PRESETS], 2)
+    fork_many([contrast.flags(tmp_path / m, "--method", m, "--batch_size", 9, "--max_steps", 3) for m in PRESETS], 2)
     for method in PRESETS:
         out = tmp_path / method
         assert results(out)["finished"] and results(out)["processes"] == 2
@@ -32,7 +32,7 @@ def test_two_processes_equal_one_without_batch_norm(contrast, tmp_path, shard):
         "infomin": ["--method", "infomin", "--ema", 0.5],
     }
     common = [*contrast.VIT, "--batch_size", 11]
-    launch_many(
+    fork_many(
         [contrast.flags(tmp_path / f"two {name}", *common, *flags) for name, flags in cases.items()],
         2,
         env={"SHARD": shard},
@@ -51,14 +51,14 @@ def test_a_killed_run_ends_bit_identical(contrast, tmp_path, method, processes):
         return contrast.flags(out, "--method", method, "--max_steps", 30, "--workers", 1, "--eval_every", 8)
 
     whole, out = tmp_path / "whole", tmp_path / "broken"
-    launch(flags(whole), processes, script=contrast.script)
+    fork(flags(whole), processes, script=contrast.script)
     with Launch(flags(out), processes, script=contrast.script) as job:
         job.until(lambda: max(saved_steps(out), default=0) >= 8)
         assert len(job.process.children()) == processes
         job.send(signal.SIGKILL)
         job.wait()
     assert not results(out)["finished"]
-    assert "resuming from step" in launch(flags(out), processes, script=contrast.script)
+    assert "resuming from step" in fork(flags(out), processes, script=contrast.script)
     assert_same_weights(whole, out)
     torch.testing.assert_close(read_weights(whole, "memory"), read_weights(out, "memory"), atol=0, rtol=0)
     assert rows(out) == rows(whole)

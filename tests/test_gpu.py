@@ -72,3 +72,18 @@ def test_contrast(contrast, tmp_path, mode, extra):
     whole, _ = whole_and_resumed(contrast, tmp_path, mode, extra)
     assert all(row["loss"] is not None for row in rows(whole)[1:])
     assert results(whole)["final"]["knn_top1"] > 0.6
+
+
+@pytest.mark.parametrize(
+    ("mode", "extra"),
+    [
+        ("compile", []),
+        ("bf16", ["--top_k", 2, "--router", "cosine", "--position_bias", "mlp"]),
+        ("fp16", ["--balance", "bias", "--grad_accum", 2]),
+        ("fsdp-bf16", ["--experts", 1]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_moe(moe, tmp_path, mode, extra):
+    whole, _ = whole_and_resumed(moe, tmp_path, mode, [*extra, "--lr", 1e-2, "--rand_augment", "none"])
+    assert results(whole)["final"]["val_loss"] < results(whole)["initial"]["val_loss"] - 0.1

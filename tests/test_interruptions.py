@@ -8,7 +8,7 @@ import time
 
 import psutil
 import pytest
-from helpers import TINY_CNN, Launch, assert_same_weights, launch, results, rows, saved_steps, snapshot
+from helpers import TINY_CNN, Launch, assert_same_weights, fork, launch, results, rows, saved_steps, snapshot
 
 from common.checkpoint import read_weights
 
@@ -77,10 +77,10 @@ def test_no_interruption_changes_the_result(recipe, tmp_path, processes, student
         return recipe.flags(out, *student, *common, "--batch_size", 10, *extra)
 
     whole, out, rng = tmp_path / "whole", tmp_path / "broken", random.Random(processes)
-    launch(flags(whole), processes)
+    fork(flags(whole), processes)
 
     for step in (7, 9):  # two stops in the epoch of steps 6 to 11
-        assert f"stopped by --stop_at; step {step} is saved" in launch(flags(out, "--stop_at", step), processes)
+        assert f"stopped by --stop_at; step {step} is saved" in fork(flags(out, "--stop_at", step), processes)
         assert (latest(out), results(out)["finished"]) == (step, False)
 
     for interrupt in [kill_at_random, kill_while_saving, terminate, ctrl_c, *more]:
@@ -129,7 +129,7 @@ def test_a_full_disk_costs_no_checkpoint(recipe, tmp_path, processes):
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_loss_that_stays_non_finite_costs_no_checkpoint(recipe, tmp_path, processes):
     flags = recipe.flags(tmp_path, "--lr", 1e30, "--warmup", 0.1, "--max_steps", 50, "--save_every", 1, "--keep", 1)
-    output = launch(flags, processes, status=1)
+    output = fork(flags, processes, status=1)
     assert "error: the loss has been non-finite for 10 updates in a row" in output
     assert results(tmp_path)["processes"] == processes and saved_steps(tmp_path) == [1, 2]
     assert read_weights(tmp_path / "checkpoints/step-1")["student.pos_embed"].abs().max() < 1
@@ -138,7 +138,7 @@ def test_a_loss_that_stays_non_finite_costs_no_checkpoint(recipe, tmp_path, proc
 def test_a_damaged_checkpoint_on_two_processes(recipe, tmp_path):
     recipe.run(tmp_path, "--stop_at", 4)
     os.truncate(tmp_path / "checkpoints/step-4/model.safetensors", 1000)
-    output = launch(recipe.flags(tmp_path), 2)
+    output = fork(recipe.flags(tmp_path), 2)
     assert output.count("step-4 is damaged") == 1 and "resuming from step 2" in output
     assert results(tmp_path)["processes"] == 2 and results(tmp_path)["finished"]
 

@@ -67,6 +67,34 @@ def load_splits(
     return splits
 
 
+def load_validation(cfg: RunConfig, extensions: Collection[str], demo: Callable[[], list[Sample]]) -> list[Sample]:
+    """For scores that need no training samples: with --val_data, --data is not read and may be gone."""
+    if not cfg.val_data:
+        return load_splits(cfg, extensions, demo).val
+    samples = read_source(cfg.val_data, extensions, file_column=cfg.file_column, label_column=cfg.label_column)
+    return _validation(samples) or samples
+
+
+def with_labels(splits: Splits) -> Splits:
+    """For training a classifier: only labelled samples, and only the classes that can be learned."""
+    train, val = labelled(splits.train, "training"), labelled(splits.val, "validation")
+    if len(classes := sorted(_labels(train))) < 2:
+        raise UsageError(f"every training sample has the label {classes[0]!r}, and a classifier needs two classes.")
+    return Splits(train, val, classes)
+
+
+def labelled(samples: Sequence[Sample], split: str) -> list[Sample]:
+    kept = [sample for sample in samples if sample.label is not None]
+    if not kept:
+        raise UsageError(
+            f"the {split} data has no labels, and a classifier needs them. "
+            "Put each class in a folder of its own, or name a column with --label_column."
+        )
+    if others := [sample for sample in samples if sample.label is None]:
+        say(f"note: leaving out {len(others)} {split} samples without a label, such as {others[0].file}")
+    return kept
+
+
 def spread(samples: Sequence[Sample], count: int) -> list[Sample]:
     """At most `count` samples: always the same ones, with each class in proportion."""
     if count >= len(samples):

@@ -1,0 +1,117 @@
+"""A timm Swin or ViT with a head: building it, counting its work, and its export."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from ..errors import UsageError
+from ..outputs import write_export
+from . import transformers_vit
+from .backbone import Blueprint, _argument, _check_patches
+from .export import _timm_config
+from .features import IMAGENET_MEAN, IMAGENET_STD, Normalize
+from .hub import _explained, _is_timm, _model_config, _timm_name
+from .teachers import _measure_processor
+
+
+def create_classifier(
+    name: str, image_size: int, classes: int, *, pretrained: bool, drop_path: float = 0.0, args: Sequence[str] = ()
+) -> tuple[Any, Normalize, Blueprint]:
+    """By timm name, Hub id or folder. A plain transformers ViT is converted. `args` are `key=value`."""
+    import timm
+
+    config = _model_config(name)
+    if config.get("plainloop"):
+        raise UsageError(f"{name} has layers that timm cannot build. Give it as --init_from, with its run's settings.")
+    native = _is_timm(config)
+    architecture = config["architecture"] if native else transformers_vit._ARCHITECTURE
+    stored = (config.get("model_args") or {}) if native else transformers_vit._timm_arguments(name, config)
+    model_args = {**stored, **dict(map(_argument, args)), "img_size": image_size}
+    for set_here in ("num_classes", "drop_path_rate"):
+        model_args.pop(set_here, None)
+
+    remedy = "It must be a Swin or a ViT that suits the size and --model_args."
+    with _explained(f"cannot build {name} for {image_size} px", remedy):
+        source = _timm_name(name) if native else architecture
+        model = timm.create_model(source, pretrained=pretrained and native, drop_path_rate=drop_path, **model_args)
+        if model.num_classes != classes:
+            model.reset_classifier(classes)
+        pixels = model.pretrained_cfg if pretrained else {"mean": IMAGENET_MEAN, "std": IMAGENET_STD}
+        normalize: Any = Normalize(pixels["mean"], pixels["std"])
+        if pretrained and not native:
+            from transformers import AutoImageProcessor
+
+            transformers_vit._load_into(model, name)
+            normalize = _measure_processor(AutoImageProcessor.from_pretrained(name))[0]
+        with torch.no_grad():
+            model.eval()(torch.zeros(1, 3, image_size, image_size))
+    _check_patches(model, name, image_size)
+    if not transformer_blocks(model):
+        raise UsageError(f"{name} has no transformer blocks with an MLP. Choose a Swin or a ViT.")
+    return model.train(), normalize, Blueprint(architecture, model_args, image_size)
+
+
+def transformer_blocks(model: nn.Module) -> dict[str, Any]:
+    """The blocks that have an `mlp`, in order: "5" is a ViT's sixth, "2.5" the sixth of a Swin's third stage."""
+    return {
+        ".".join(re.findall(r"\d+", name)): block
+        for name, block in model.named_modules()
+        if re.fullmatch(r"((layers|stages)\.\d+\.)?blocks\.\d+", name)
+        and isinstance(getattr(block, "mlp", None), nn.Module)
+        and any(isinstance(layer, nn.Linear) for layer in block.get_submodule("mlp").children())
+    }
+
+
+@torch.no_grad()
+def multiply_adds(model: nn.Module, image_size: int) -> tuple[int, dict[str, int]]:
+    """Swin's "FLOPs" for one picture: matrix products, plus one for each normalised value. Also each MLP's."""
+    norms = {torch.ops.aten.native_layer_norm: lambda shape, *_, **__: 2 * math.prod(shape)}
+    training = model.training
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False, custom_mapping=norms) as counter:
+        model.eval()(torch.zeros(1, 3, image_size, image_size))
+    model.train(training)
+    counts = {name.partition(".")[2]: sum(ops.values()) // 2 for name, ops in counter.get_flop_counts().items()}
+    names = {module: name for name, module in model.named_modules()}
+    mlps = {name: counts[names[block.mlp]] for name, block in transformer_blocks(model).items()}
+    return counter.get_total_flops() // 2, mlps
+
+
+@dataclass(frozen=True)
+class Card:
+    """An exported classifier's config.json. Without `changes`, timm loads the folder by itself."""
+
+    blueprint: Blueprint
+    normalize: Normalize
+    crop_pct: float
+    labels: Sequence[str]
+    changes: Mapping[str, Any]  # the script's settings for what it did to timm's model
+
+    def build(self) -> Any:
+        """The model before those changes, untrained."""
+        import timm
+
+        return timm.create_model(self.blueprint.architecture, num_classes=len(self.labels), **self.blueprint.model_args)
+
+
+def save_classifier(folder: Path, card: Card, weights: Mapping[str, Tensor]) -> None:
+    config = _timm_config(card.blueprint, card.normalize, len(card.labels), card.crop_pct)
+    write_export(folder, config | {"label_names": list(card.labels), "plainloop": dict(card.changes)}, weights)
+
+
+def read_classifier(folder: Path) -> tuple[Card, dict[str, Tensor]]:
+    with _explained(f"cannot read the classifier in {folder}", "Give the model folder of a finished run."):
+        config = _model_config(str(folder.resolve(strict=True)))
+        pixels = config["pretrained_cfg"]
+        blueprint = Blueprint(config["architecture"], config["model_args"], pixels["input_size"][-1])
+        normalize = Normalize(pixels["mean"], pixels["std"])
+        card = Card(blueprint, normalize, pixels["crop_pct"], config["label_names"], config["plainloop"])
+        return card, load_file(folder / "model.safetensors")
