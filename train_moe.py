@@ -25,7 +25,6 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from accelerate import Accelerator
-from PIL import Image
 from torch import Tensor, nn
 
 from common.batches import derive_seed
@@ -39,7 +38,7 @@ from common.media.samples import Sample
 from common.media.sources import read_source
 from common.media.splits import fingerprint, labelled, load_splits, load_validation, with_labels
 from common.media.supervised import TINY, Mixer, TrainingView
-from common.outputs import export_folder, write_model_card, write_predictions
+from common.outputs import write_model_card, write_predictions
 from common.parameters import block_names, freeze
 from common.ranks import gather_rows, on_main, sum_over_ranks
 from common.run import Run
@@ -52,8 +51,8 @@ from common.vision.classifier import (
     read_classifier,
     save_classifier,
     transformer_blocks,
+    warm_start_weights,
 )
-from common.vision.export import centre_crop
 
 # Settings
 
@@ -339,10 +338,6 @@ class Classifier(nn.Module):
         """[layer, wanted or kept, expert], for the last forward pass."""
         return torch.stack([moe.counts for moe in self.mixtures.values()]) if self.mixtures else torch.zeros(0, 2, 1)
 
-    def view(self, image: Image.Image) -> dict[str, Any]:
-        """What evaluation sees of a picture."""
-        return EvaluationView(self.card.blueprint.image_size, self.card.crop_pct)(image)
-
     def add_experts(self, cfg: Config, placement: Placement) -> None:
         blocks = transformer_blocks(self.net)
         stages = list(dict.fromkeys(name.rpartition(".")[0] for name in blocks))
@@ -360,15 +355,6 @@ class Classifier(nn.Module):
         """From weights with all the experts, take the shared ones and this rank's."""
         live = self.net.state_dict()
         load_weights(self.net, {name: x for name, x in weights.items() if name in live or ".experts." not in name})
-
-
-@dataclass(frozen=True)
-class EvaluationView:
-    size: int
-    crop_pct: float
-
-    def __call__(self, image: Image.Image) -> dict[str, Any]:
-        return {"pixels": centre_crop(image, self.size, self.crop_pct)}
 
 
 def apply_swin_moe_changes(cfg: Config, net: nn.Module) -> None:
@@ -404,7 +390,7 @@ def build_model(cfg: Config, labels: Sequence[str], placement: Placement, resume
     changes = {} if stock else {name: getattr(cfg, name) for name in LAYER_SETTINGS}
     model = Classifier(net, Card(blueprint, normalize, 1.0 if cfg.image_size <= TINY else 0.875, labels, changes))
 
-    stored = warm_start_weights(model, Path(cfg.init_from)) if cfg.init_from and not resumed else {}
+    stored = warm_start_weights(Path(cfg.init_from), net, model.card) if cfg.init_from and not resumed else {}
     dense_start = bool(stored) and not any(".experts." in name for name in stored)
     if dense_start:
         model.load(stored)
@@ -429,20 +415,6 @@ def build_model(cfg: Config, labels: Sequence[str], placement: Placement, resume
     return model
 
 
-def warm_start_weights(model: Classifier, path: Path) -> dict[str, Tensor]:
-    """A run's or an export's weights, with a head for this model's classes. Takes over its pixel statistics."""
-    folder, checkpoint, labels = export_folder(path), read_weights(path), model.card.labels
-    card, stored = read_classifier(folder) if not checkpoint or (folder / "config.json").is_file() else (None, {})
-    stored = subset(checkpoint, "net") if checkpoint else stored
-    load_weights(model.normalize, card.normalize.state_dict() if card else subset(checkpoint or {}, "normalize"))
-    head = next(name for name, module in model.net.named_modules() if module is model.net.get_classifier())
-    for name, old in subset(stored, head).items():
-        known = card.labels if card else labels if len(old) == len(labels) else []  # a checkpoint has no names
-        rows = dict(zip(known, old, strict=False))
-        stored[f"{head}.{name}"] = torch.stack([rows.get(label, torch.zeros_like(old[0])) for label in labels])
-    return stored
-
-
 def load_classifier(folder: str | os.PathLike[str], rank: int = 0, ranks: int = 1) -> Classifier:
     """An export, ready to evaluate: by default with all its experts, on the CPU."""
     card, weights = read_classifier(Path(folder))
@@ -462,7 +434,7 @@ def classify(
 ) -> tuple[dict[str, Tensor], Tensor]:
     """One row for each readable sample, and the tokens that each expert got: [layer, expert]."""
     card, batches, loads = classifier.card, [], []
-    for batch in run.batches(ImageSet(samples, EvaluationView(card.blueprint.image_size, card.crop_pct), card.labels)):
+    for batch in run.batches(ImageSet(samples, card.view, card.labels)):
         logits, embedding, _ = model(classifier.normalize(batch["pixels"]))
         log_p, label = logits.float().log_softmax(dim=1), batch["label"]
         best = log_p.topk(min(5, len(card.labels)), dim=1)
@@ -496,7 +468,11 @@ def measure_throughput(cfg: Config, accelerator: Accelerator) -> None:
     model = build_model(
         cfg, splits.classes, Placement(cfg.experts, accelerator.process_index, accelerator.num_processes)
     )
-    size, samples, pictures = max(1, cfg.batch_size // accelerator.num_processes), ImageSet(splits.val, model.view), []
+    size, samples, pictures = (
+        max(1, cfg.batch_size // accelerator.num_processes),
+        ImageSet(splits.val, model.card.view),
+        [],
+    )
     for index in range(min(size, len(samples))):
         with suppress(Unreadable):
             pictures.append(samples[(accelerator.process_index * size + index) % len(samples)]["pixels"])
@@ -521,7 +497,7 @@ from PIL import Image
 from train_moe import load_classifier
 
 model = load_classifier(folder)
-pixels = model.view(Image.open(photo).convert("RGB"))["pixels"]
+pixels = model.card.view(Image.open(photo).convert("RGB"))["pixels"]
 label = model.card.labels[model(model.normalize(pixels[None])).logits.argmax()]
 """
 
@@ -600,7 +576,7 @@ def finish_gradients(cfg: Config, accelerator: Accelerator, model: Classifier, p
 
 def load_report(model: Classifier, counts: Tensor) -> dict[str, float]:
     """Each expert's share of its layer's choices, and the share that found no room."""
-    report = {}
+    report: dict[str, float] = {}
     for name, (wanted, kept) in zip(model.mixtures, counts.tolist(), strict=True):
         report |= {f"load/{name}/{expert}": rows / sum(wanted) for expert, rows in enumerate(wanted)}
         report[f"dropped/{name}"] = 1 - sum(kept) / sum(wanted)

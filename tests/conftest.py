@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ContrastRecipe, MoeRecipe, Recipe, make_photos, save_timm
+from helpers import AvRecipe, ContrastRecipe, MoeRecipe, Recipe, make_photos, save_timm
 
 
 @pytest.fixture(autouse=True)
@@ -51,3 +51,13 @@ def contrast(photos):
 @pytest.fixture(scope="session")
 def moe(photos):
     return MoeRecipe(photos, teachers=[])
+
+
+@pytest.fixture(scope="session")
+def av(tmp_path_factory):
+    from videos import make_videos  # only this needs PyAV
+
+    root = tmp_path_factory.mktemp("videos")
+    make_videos(root / "train", 7)
+    make_videos(root / "val", 3)
+    return AvRecipe(root, teachers=[])

@@ -87,3 +87,9 @@ def test_contrast(contrast, tmp_path, mode, extra):
 def test_moe(moe, tmp_path, mode, extra):
     whole, _ = whole_and_resumed(moe, tmp_path, mode, [*extra, "--lr", 1e-2, "--rand_augment", "none"])
     assert results(whole)["final"]["val_loss"] < results(whole)["initial"]["val_loss"] - 0.1
+
+
+@pytest.mark.parametrize("mode", LAUNCHER)
+def test_av(av, tmp_path, mode):
+    whole, _ = whole_and_resumed(av, tmp_path, mode, ["--rounds", 10])
+    assert results(whole)["final"]["nmi"] > 0.6

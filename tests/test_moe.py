@@ -110,7 +110,9 @@ def test_the_dense_twin_loads_in_timm(dense, photos):
     theirs, ours = timm.create_model(f"local-dir:{dense}/model", pretrained=True), load_classifier(dense / "model")
     image = Image.open(photos / "val/red/0.jpg")
     x = timm.data.create_transform(**timm.data.resolve_model_data_config(theirs))(image)
-    torch.testing.assert_close(theirs.eval()(x[None]), ours(ours.normalize(ours.view(image)["pixels"][None])).logits)
+    torch.testing.assert_close(
+        theirs.eval()(x[None]), ours(ours.normalize(ours.card.view(image)["pixels"][None])).logits
+    )
     assert theirs.pretrained_cfg["label_names"] == ["blue", "green", "red"]
 
 

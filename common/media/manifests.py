@@ -18,6 +18,7 @@ from .samples import _SPLITS, Sample, _Files, _label, _rating
 
 _SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json")
 _FILE_NAMES = ("file_name", "filename", "file", "path", "file_path", "filepath", "image_path", "image", "img", "source")
+_VIDEO_NAMES = ("video_path", "video", "clip", "source")
 _LABEL_NAMES = ("label", "class", "class_name", "category", "labels", "cls", "fine_label")
 _SPLIT_VALUES = _SPLITS | {"training": "train", "dev": "val", "eval": "val", "testing": "test"}
 _MAX_LINE = 131_072  # the csv module's own limit for a cell
@@ -33,10 +34,12 @@ class _Columns:
     file: str | None = None
     label: str | None = None
     rating: str | None = None  # read only if the recipe asks for it, and optional
+    videos: bool = False
 
     @property
     def file_names(self) -> Sequence[str]:
-        return [_column_key(self.file)] if self.file else _FILE_NAMES
+        usual = (*_FILE_NAMES[:6], *_VIDEO_NAMES) if self.videos else _FILE_NAMES
+        return [_column_key(self.file)] if self.file else usual
 
     def find_file(self, header: Sequence[str], where: object) -> str:
         if found := _first(self.file_names, header):

@@ -27,7 +27,7 @@ def read_source(
     rating_column: str | None = None,
 ) -> list[Sample]:
     """List a folder, manifest, shard, pattern, single file or Hub data set. No sample is decoded."""
-    columns, path = _Columns(file_column, label_column, rating_column), Path(source)
+    columns, path = _Columns(file_column, label_column, rating_column, ".mp4" in extensions), Path(source)
     if path.is_dir():
         saved = _is_saved_dataset(path)
         samples = _read_dataset(source, columns) if saved else _read_folder(source, extensions, columns)

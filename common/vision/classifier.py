@@ -8,16 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from ..checkpoint import read_weights
 from ..errors import UsageError
-from ..outputs import write_export
+from ..outputs import export_folder, write_export
+from ..state import load_weights, subset
 from . import transformers_vit
 from .backbone import Blueprint, _argument, _check_patches
-from .export import _timm_config
+from .export import _timm_config, centre_crop
 from .features import IMAGENET_MEAN, IMAGENET_STD, Normalize
 from .hub import _explained, _is_timm, _model_config, _timm_name
 from .teachers import _measure_processor
@@ -57,6 +60,8 @@ def create_classifier(
     _check_patches(model, name, image_size)
     if not transformer_blocks(model):
         raise UsageError(f"{name} has no transformer blocks with an MLP. Choose a Swin or a ViT.")
+    if not isinstance(model.get_classifier(), nn.Linear):
+        raise UsageError(f"{name} does not end in one linear head. Choose a model without a distillation token.")
     return model.train(), normalize, Blueprint(architecture, model_args, image_size)
 
 
@@ -95,6 +100,10 @@ class Card:
     labels: Sequence[str]
     changes: Mapping[str, Any]  # the script's settings for what it did to timm's model
 
+    def view(self, image: Image.Image) -> dict[str, Any]:
+        """What evaluation sees of a picture."""
+        return {"pixels": centre_crop(image, self.blueprint.image_size, self.crop_pct)}
+
     def build(self) -> Any:
         """The model before those changes, untrained."""
         import timm
@@ -115,3 +124,21 @@ def read_classifier(folder: Path) -> tuple[Card, dict[str, Tensor]]:
         normalize = Normalize(pixels["mean"], pixels["std"])
         card = Card(blueprint, normalize, pixels["crop_pct"], config["label_names"], config["plainloop"])
         return card, load_file(folder / "model.safetensors")
+
+
+def warm_start_weights(path: Path, model: Any, card: Card) -> dict[str, Tensor]:
+    """A run's or an export's weights, with a head for `card`'s classes. `card` takes over its pixel statistics."""
+    folder, checkpoint = export_folder(path), read_weights(path)
+    if checkpoint and not (folder / "config.json").is_file():
+        stored, pixels, names = subset(checkpoint, "net"), subset(checkpoint, "normalize"), None
+    else:
+        exported, stored = read_classifier(folder)
+        stored = subset(checkpoint, "net") if checkpoint else stored
+        pixels, names = exported.normalize.state_dict(), exported.labels
+    load_weights(card.normalize, pixels)
+    head = next(name for name, module in model.named_modules() if module is model.get_classifier())
+    for name, old in subset(stored, head).items():
+        # Only an export knows its classes' names. A checkpoint's head is taken if the count is the same.
+        rows = dict(zip(names or (card.labels if len(old) == len(card.labels) else []), old, strict=False))
+        stored[f"{head}.{name}"] = torch.stack([rows.get(label, torch.zeros_like(old[0])) for label in card.labels])
+    return stored

@@ -1,5 +1,7 @@
 """Swin-MoE's position bias: Swin v1 attention, with the bias table computed by a small MLP as in Swin v2."""
 
+from typing import Any
+
 import torch
 from timm.models.swin_transformer import WindowAttention
 from torch import Tensor, nn
@@ -15,7 +17,7 @@ class _MlpBiasAttention(WindowAttention):
 
 def use_mlp_position_bias(model: nn.Module) -> None:
     """Replace each attention layer's table. The weights then suit any window size."""
-    layers = [layer for layer in model.modules() if type(layer) is WindowAttention]
+    layers: list[Any] = [layer for layer in model.modules() if type(layer) is WindowAttention]
     if not layers:
         raise UsageError("--position_bias mlp needs a Swin (version 1). Drop it, or choose another --model.")
     for layer in layers:

@@ -50,7 +50,8 @@ def _load_into(model: Any, name: str) -> None:
         layer, _, kind = key.rpartition(".")
         if layer in _LAYERS:
             theirs = stored.get(f"{_LAYERS[layer]}.{kind}")
-            weights[key] = fresh if layer == "head" and (theirs is None or theirs.shape != fresh.shape) else theirs
+            new_head = layer == "head" and (theirs is None or theirs.shape != fresh.shape)
+            weights[key] = fresh if new_head else stored[f"{_LAYERS[layer]}.{kind}"]
         elif layer:
             _, number, part = layer.split(".", 2)
             qkv = [f"attention.attention.{role}" for role in ("query", "key", "value")]

@@ -1,0 +1,604 @@
+"""Labels for unlabelled videos: clusters on which the picture and the sound agree.
+
+SeLaVi (Asano, Patrick, Rupprecht and Vedaldi, "Labelling unlabelled videos from scratch with multi-modal
+self-supervision", 2020). Two encoders learn to predict one label for each video, and optimal transport
+recomputes the labels from time to time.
+
+    accelerate launch train_av.py                           # a one-minute demo on generated videos
+    accelerate launch train_av.py --config configs/av/cpu.yaml --data videos --output_dir runs/videos
+
+The same command again resumes the run. See docs/av.md and docs/runs.md.
+"""
+
+import json
+import math
+import os
+import random
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from common import clustering
+from common.batches import Batch, derive_seed
+from common.checkpoint import read_weights
+from common.config import RunConfig, parse, setting
+from common.errors import RunError, UsageError, exit_on_error
+from common.files import write_csv
+from common.hardware import make_accelerator
+from common.logs import say
+from common.media.augment import Grey, Jitter
+from common.media.clips import ClipAugment, ClipCache, ClipFormat, ClipSet
+from common.media.generated import moving_dots
+from common.media.mel import MAX_RATE, hide, log_mel
+from common.media.recording import VIDEO_EXTENSIONS
+from common.media.samples import Sample
+from common.media.sources import read_source
+from common.media.splits import Splits, fingerprint, load_splits
+from common.outputs import export_folder, read_export, write_export, write_model_card, write_predictions
+from common.parameters import block_names, freeze, millions
+from common.ranks import gather_rows, on_each, on_main, sum_over_ranks, sync_buffers
+from common.run import Run
+from common.schedules import set_lr
+from common.state import fits, load_weights, subset, weights
+
+# Settings
+
+
+@dataclass
+class Config(RunConfig):
+    output_dir: str = setting("runs/av", "The run's folder. The same command again resumes it", harmless=True)
+    batch_size: int = setting(16, "Clips per update, over all processes", low=2)
+    lr: float = setting(0.01, "Learning rate after the warm-up", low=0)
+    clusters: int = setting(10, "How many labels to hand out", low=2)
+    heads: int = setting(10, "Independent clusterings that share the encoders; the first gives the labels", low=1)
+    head_groups: int = setting(2, "Passes over the data in a relabelling round, each for some of the heads", low=1)
+    rounds: int = setting(100, "Points in the relabelling schedule", low=1)
+    round_power: float = setting(1.5, "Above 1, early rounds come closer together", low=0.1)
+    marginals: Literal["uniform", "gaussian"] = setting("gaussian", "Cluster sizes: equal, or drawn for each head")
+    sigma: float = setting(0.1, "Spread of Gaussian cluster sizes, as a share of the mean", low=0)
+    sharpness: float = setting(20.0, "Sinkhorn-Knopp's lambda", low=0.01)
+    align: bool = setting(True, "Before the first round, match the sound's clusters to the picture's")
+    bn_warmup: int = setting(20, "Batches that set batch norm's statistics before the first round", low=0)
+    video_model: Literal["r2plus1d_18", "small"] = setting("r2plus1d_18", "The picture's encoder")
+    audio_model: Literal["resnet9", "resnet18", "small"] = setting("resnet9", "The sound's encoder")
+    width: int = setting(128, "Features of a small encoder", low=8)
+    head: Literal["mlp", "linear"] = setting("mlp", "From features to clusters")
+    dropout: float = setting(0.3, "In an MLP head", low=0, high=0.99)
+    frames: int = setting(30, "Frames in a clip", low=1)
+    fps: float = setting(30.0, "Their rate, whatever the file's", low=0.01)
+    image_size: int = setting(112, "Side of the crop", low=16)
+    motion_only: bool = setting(False, "Subtract a clip's mean frame, so that scenery cannot form clusters")
+    audio_seconds: float = setting(1.0, "Length of a clip's sound", low=0.1, high=60)
+    sample_rate: int = setting(24_000, "Sound is resampled to this", low=4000, high=MAX_RATE)
+    mel_bands: int = setting(257, "Rows of the spectrogram", low=8, high=512)
+    min_zoom: float = setting(128 / 112, "Smallest short side of a training clip, as a multiple of the crop", low=1)
+    max_zoom: float = setting(160 / 112, "The largest", low=1, high=8)
+    flip: bool = setting(True, "Mirror half of the clips")
+    colour_jitter: bool = setting(False, "Change brightness, contrast and saturation in 80% of the clips")
+    grey: float = setting(0.0, "Chance that a clip turns grey", low=0, high=1)
+    volume_jitter: float = setting(0.1, "The volume changes by up to this share", low=0, high=0.99)
+    audio_shift: float = setting(0.0, "The sound starts up to this many seconds early or late", low=0, high=60)
+    audio_mask: float = setting(0.0, "Hide up to this share of the bands, and of the time", low=0, high=1)
+    optimizer: Literal["sgd", "adamw"] = setting("sgd", "SGD has momentum 0.9")
+    weight_decay: float = setting(1e-5, "On every parameter", low=0)
+    lr_batch_size: int | None = setting(None, "If set, --lr is meant for this batch size and is scaled", low=1)
+    warmup_epochs: int = setting(10, "Epochs over which the learning rate rises", low=0)
+    retrieval_clips: int = setting(10, "Clips of each video in the final retrieval score; 0: skip it", low=0)
+    probe_samples: int = setting(10_000, "At most this many training videos form the retrieval gallery", low=1)
+
+    def check(self) -> None:
+        super().check()
+        if self.min_zoom > self.max_zoom:
+            raise UsageError(f"--min_zoom {self.min_zoom:g} exceeds --max_zoom {self.max_zoom:g}. Swap them.")
+
+    @property
+    def clip(self) -> ClipFormat:
+        return ClipFormat(self.frames, self.fps, self.image_size, self.audio_seconds, self.sample_rate)
+
+    @property
+    def augment(self) -> ClipAugment:
+        colours = Jitter(0.4, 0.4, 0.4, 0, p=0.8 * self.colour_jitter), Grey(self.grey)
+        steps = tuple(step for step in colours if step.p)
+        zoom = self.min_zoom, self.max_zoom
+        return ClipAugment(zoom, self.flip, steps, self.volume_jitter, self.audio_shift, self.audio_mask)
+
+
+# What the export stores beside its weights: the networks, and what they are fed.
+MODEL_SETTINGS = ("video_model", "audio_model", "width", "head", "heads", "clusters")
+INPUT_SETTINGS = ("frames", "fps", "image_size", "motion_only", "audio_seconds", "sample_rate", "mel_bands")
+NORMALISATION = {"video_mean": 0.45, "video_std": 0.225, "audio_mean": 1.93, "audio_std": 17.89}
+
+DEMO = {
+    "output_dir": "runs/av-demo",
+    "clusters": 4,
+    "heads": 4,
+    "head_groups": 1,
+    "rounds": 30,
+    "marginals": "uniform",
+    "video_model": "small",
+    "audio_model": "small",
+    "width": 64,
+    "frames": 6,
+    "fps": 12.0,
+    "image_size": 24,
+    "motion_only": True,
+    "audio_seconds": 0.5,
+    "sample_rate": 8000,
+    "mel_bands": 24,
+    "min_zoom": 1.0,
+    "flip": False,
+    "audio_mask": 0.2,
+    "optimizer": "adamw",
+    "lr": 2e-3,
+    "warmup_epochs": 2,
+    "batch_size": 32,
+    "epochs": 60,
+    "retrieval_clips": 2,
+    "log_every": 50,
+    "eval_every": 150,
+    "save_every": 150,
+}
+
+# Model
+
+
+def video_encoder(cfg: Config) -> nn.Module:
+    """From [clips, 3, frames, height, width] to the last convolutional map."""
+    if cfg.video_model == "r2plus1d_18":
+        from torchvision.models.video import r2plus1d_18
+
+        return trunk(r2plus1d_18())
+    layers, widths = nn.Sequential(), [3, cfg.width // 4, cfg.width // 2, cfg.width]
+    shapes: Any = [((3, 4, 4), (2, 4, 4), (1, 0, 0)), (3, (1, 2, 2), 1), (3, 2, 1)]
+    for (before, after), (kernel, stride, padding) in zip(pairwise(widths), shapes, strict=True):
+        layers.extend([nn.Conv3d(before, after, kernel, stride, padding, bias=False), nn.BatchNorm3d(after), nn.ReLU()])
+    return layers
+
+
+def audio_encoder(cfg: Config) -> nn.Module:
+    """From [clips, 1, bands, time] to the last convolutional map."""
+    if cfg.audio_model != "small":
+        from torchvision.models.resnet import BasicBlock, ResNet
+
+        net = ResNet(BasicBlock, [1 if cfg.audio_model == "resnet9" else 2] * 4)
+        net.conv1 = nn.Conv2d(1, 64, 7, stride=2, padding=3, bias=False)
+        return trunk(net)
+    # The bands are the channels: unlike a place in a picture, a frequency means something by itself.
+    layers, before = nn.Sequential(nn.Flatten(1, 2), nn.BatchNorm1d(cfg.mel_bands)), cfg.mel_bands
+    for stride in (1, 2, 2):
+        layers.extend([nn.Conv1d(before, cfg.width, 5, stride, 2, bias=False), nn.BatchNorm1d(cfg.width), nn.ReLU()])
+        before = cfg.width
+    return layers
+
+
+def trunk(net: nn.Module) -> nn.Module:
+    """A torchvision ResNet without its pooling and classifier, under the same names."""
+    layers = nn.Sequential()
+    for name, layer in list(net.named_children())[:-2]:
+        layers.add_module(name, layer)
+    return layers
+
+
+def make_heads(cfg: Config, encoder: str) -> nn.ModuleList:
+    width = cfg.width if encoder == "small" else 512
+
+    def head() -> nn.Module:
+        hidden = [nn.Dropout(cfg.dropout), nn.Linear(width, width, bias=False), nn.BatchNorm1d(width), nn.ReLU()]
+        hidden = [*hidden, nn.Dropout(cfg.dropout)] if cfg.head == "mlp" else []
+        return nn.Sequential(*hidden, nn.Linear(width, cfg.clusters))
+
+    return nn.ModuleList(head() for _ in range(cfg.heads))
+
+
+class SeLaVi(nn.Module):
+    def __init__(self, cfg: Config) -> None:
+        super().__init__()
+        self.cfg, self.video, self.audio = cfg, video_encoder(cfg), audio_encoder(cfg)
+        self.video_heads, self.audio_heads = make_heads(cfg, cfg.video_model), make_heads(cfg, cfg.audio_model)
+        self._no_split_modules = block_names(self)
+
+    def forward(self, batch: Batch, logits: bool = True) -> dict[str, Tensor]:
+        """From a `ClipSet` batch. Logits are [clips, clusters, heads], the layout that cross-entropy takes."""
+        picture = self.video(self.pixels(batch["video"]))
+        sound = self.audio(self.spectrogram(batch["wave"], batch["hidden"]))
+        out = {"map": picture, "video": picture.flatten(2).mean(dim=2), "audio": sound.flatten(2).mean(dim=2)}
+        for name, heads in [("video", self.video_heads), ("audio", self.audio_heads)] if logits else []:
+            out[f"{name}_logits"] = torch.stack([head(out[name]) for head in heads], dim=2)
+        return out
+
+    def pixels(self, video: Tensor) -> Tensor:
+        x = (video / 255 - NORMALISATION["video_mean"]) / NORMALISATION["video_std"]
+        x = x - x.mean(dim=2, keepdim=True) if self.cfg.motion_only else x
+        return x.contiguous(memory_format=torch.channels_last_3d)
+
+    @torch.compiler.disable
+    def spectrogram(self, wave: Tensor, hidden: Tensor) -> Tensor:
+        with torch.autocast(wave.device.type, enabled=False):  # powers at int16 scale overflow float16
+            x = log_mel(wave, self.cfg.sample_rate, self.cfg.mel_bands)
+        x = hide(x, hidden) if self.cfg.audio_mask else x
+        return (x[:, None] - NORMALISATION["audio_mean"]) / NORMALISATION["audio_std"]
+
+
+def build_model(cfg: Config, run: Run) -> SeLaVi:
+    model, accelerator = SeLaVi(cfg), run.accelerator
+    if cfg.init_from and not run.resumed:
+        path = Path(cfg.init_from)
+        stored = read_weights(path) or read_export(export_folder(path))[1]
+        for name, part in model.named_children():
+            if name.endswith("heads") and not fits(part, subset(stored, name)):
+                say(f"note: the {name} of {path} have another shape; they start afresh")
+            else:
+                load_weights(part, subset(stored, name))
+    freeze(model, cfg.freeze)
+    if cfg.batch_size // (accelerator.num_processes * cfg.grad_accum) < 2:
+        raise UsageError("batch norm needs 2 clips in each pass. Raise --batch_size.")
+    if accelerator.num_processes > 1 and accelerator.device.type == "cuda":
+        nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    say(f"encoders: {millions(model.video)} parameters for the picture, {millions(model.audio)} for the sound")
+    return model
+
+
+# Labels
+
+
+def sinkhorn(log_p: Tensor, mass: Tensor, sharpness: float, limit: int = 2000) -> tuple[Tensor, bool]:
+    """Labels for [videos, clusters] log-probabilities such that each cluster gets about its `mass`; and convergence.
+
+    The paper scales the rows and columns of p^(sharpness/2) in float64. Here the bulk of the column scales lives in
+    log-potentials, so that a float32 kernel is enough and nothing underflows; and the corrections overshoot.
+    """
+    scores, mass = (sharpness / 2 * log_p.double()).T.contiguous(), mass.float()  # [clusters, videos]
+    potentials, videos = scores.new_zeros(len(scores), 1), len(log_p)
+
+    def rebuilt() -> tuple[Tensor, Tensor, Tensor]:
+        shifted = scores + potentials
+        kernel = shifted.sub_(shifted.amax(dim=0)).float().clamp_(min=-40).exp_()
+        return kernel.div_(kernel.sum(dim=0)), torch.ones_like(mass), kernel.new_full((videos,), 1 / videos)
+
+    def overshot(correction: Tensor) -> Tensor:
+        return torch.where(correction.log().abs() < 0.5, correction**1.9, correction)
+
+    (kernel, alpha, beta), converged = rebuilt(), False
+    for iteration in range(limit):
+        plain = iteration < 10 or iteration % 10 == 0  # the stopping rule means nothing after an overshoot
+        correction = mass / (alpha * (kernel @ beta))
+        alpha = alpha * (correction if plain else overshot(correction))
+        if alpha.log().abs().max() > 10:
+            potentials += alpha.log()[:, None]
+            kernel, alpha, beta = rebuilt()
+            continue
+        correction = 1 / (videos * beta * (alpha @ kernel))
+        if converged := iteration % 10 == 0 and bool((1 / correction - 1).abs().sum() <= 0.1):
+            break
+        beta = beta * (correction if plain else overshot(correction))
+    return (scores + potentials + alpha.log()[:, None]).argmax(dim=0), converged
+
+
+def cluster_masses(log_p: Tensor, sizes: Tensor) -> Tensor:
+    """Hand out the sizes, the largest to the cluster that the model favours most."""
+    return (sizes.sort().values / sizes.sum())[log_p.logsumexp(dim=0).argsort().argsort()]
+
+
+def alignment(video: Tensor, audio: Tensor) -> Tensor:
+    """For each of the picture's clusters, the sound's cluster with the most similar probabilities, each used once."""
+    from scipy.optimize import linear_sum_assignment
+
+    costs = torch.stack([(audio - column[:, None]).abs().sum(dim=0) for column in video.T])
+    return torch.from_numpy(linear_sum_assignment(costs.cpu().numpy())[1])
+
+
+def relabelling_steps(total: int, rounds: int, power: float) -> list[int]:
+    """The steps before which the labels are recomputed. One step takes at most one of the schedule's points."""
+    steps = [0]
+    for i in range(1, rounds):
+        steps.append(max(steps[-1] + 1, math.ceil(total * (i / (rounds - 1)) ** power)))
+    return [step for step in steps if step < total]
+
+
+class Labels(nn.Module):
+    """What relabelling leaves behind. It is the same on every rank, and checkpointed."""
+
+    of_videos: Tensor
+    sizes: Tensor
+    rounds: Tensor
+    last_step: Tensor
+    stability: Tensor
+
+    def __init__(self, cfg: Config, videos: int) -> None:
+        super().__init__()
+        spread = cfg.sigma * (cfg.marginals == "gaussian") * torch.randn(cfg.heads, cfg.clusters)
+        self.register_buffer("of_videos", torch.full((videos, cfg.heads), -1))  # -1: it could not be read
+        self.register_buffer("sizes", ((1 + spread) * videos / cfg.clusters).clamp(min=1))
+        self.register_buffer("rounds", torch.tensor(0))
+        self.register_buffer("last_step", torch.tensor(-1))
+        self.register_buffer("stability", torch.tensor(0.0))
+
+
+def check_enough(cfg: Config, videos: int) -> None:
+    if videos < cfg.clusters:
+        raise UsageError(f"--clusters {cfg.clusters} is more than the {videos} usable training videos. Lower it.")
+
+
+@torch.no_grad()
+def warm_batch_norm(cfg: Config, run: Run, model: nn.Module, train_set: ClipSet) -> None:
+    """From blank statistics, so that it can be done again after a stop."""
+    for layer in model.modules():
+        if cfg.bn_warmup and isinstance(layer, nn.modules.batchnorm._BatchNorm):
+            layer.reset_running_stats()
+    drawn = random.Random(cfg.seed).choices(train_set.samples, k=cfg.bn_warmup * cfg.batch_size // cfg.grad_accum)
+    for number, batch in enumerate(run.batches(replace(train_set, samples=drawn)) if drawn else []):
+        run.reseed("warm-up", number, run.accelerator.process_index)
+        rows = torch.arange(max(2, len(batch["index"]))) % len(batch["index"])  # one clip has no statistics
+        model({name: x[rows] for name, x in batch.items()})
+
+
+@torch.no_grad()
+def relabel(cfg: Config, run: Run, model: nn.Module, labels: Labels, train_set: ClipSet) -> None:
+    """A stop request can end this during any pass, so nothing changes until the last one is over."""
+    accelerator, device = run.accelerator, run.accelerator.device
+    sync_buffers(model.eval())
+    stored = weights(model)
+    heads = {"video": make_heads(cfg, cfg.video_model), "audio": make_heads(cfg, cfg.audio_model)}
+    for name, copies in heads.items():  # whole copies, which one rank can use alone even under FSDP
+        load_weights(copies.eval().to(device), subset(stored, f"{name}_heads"))
+    aligning = cfg.align and not labels.rounds
+    solved: dict[int, tuple[Tensor, Tensor, bool]] = {}
+
+    def solve(head: int, rows: dict[str, Tensor]) -> tuple[Tensor, Tensor, bool]:
+        video, audio = (heads[name][head](rows[name].to(device)).double().log_softmax(dim=1) for name in heads)
+        if not (video + audio).isfinite().all():
+            raise RunError(f"the model's outputs are not finite at step {run.step}. Lower --lr and start again.")
+        order = alignment(video.exp(), audio.exp()) if aligning else torch.arange(cfg.clusters)
+        log_p = video + audio[:, order]
+        chosen, converged = sinkhorn(log_p, cluster_masses(log_p, labels.sizes[head]), cfg.sharpness)
+        return torch.full((len(train_set),), -1).index_put_((rows["index"],), chosen.cpu()), order, converged
+
+    shuffled = random.Random(derive_seed(cfg.seed, "heads", run.step)).sample(range(cfg.heads), cfg.heads)
+    for group in range(min(cfg.head_groups, cfg.heads)):
+        rows = collect(run, model, train_set, features, "relabel", run.step, group)
+        check_enough(cfg, len(rows["index"]))
+        mine = shuffled[group :: cfg.head_groups][accelerator.process_index :: accelerator.num_processes]
+        for part in on_each(lambda: {head: solve(head, rows) for head in mine}):  # noqa: B023
+            solved |= part
+
+    columns, orders, converged = zip(*(solved[head] for head in range(cfg.heads)), strict=True)
+    if not all(converged):
+        say(f"warning: Sinkhorn-Knopp did not converge at step {run.step}; cluster sizes may be uneven")
+    if aligning:
+        for head, order in enumerate(orders):
+            for name in ("weight", "bias"):
+                key = f"audio_heads.{head}.{5 if cfg.head == 'mlp' else 0}.{name}"
+                stored[key] = stored[key][order]
+        load_weights(model, stored)
+    if labels.rounds:
+        pairs = zip(columns, labels.of_videos.cpu().T, strict=True)
+        labels.stability.fill_(fmean(clustering.nmi(*(x[(a >= 0) & (b >= 0)] for x in (a, b))) for a, b in pairs))
+    labels.of_videos.copy_(torch.stack(columns, dim=1))
+    labels.rounds += 1
+    labels.last_step.fill_(run.step)
+    model.train()
+
+
+def self_labelling_loss(out: dict[str, Tensor], targets: Tensor) -> Tensor:
+    """Summed over the clips; the mean over the heads and both modalities. `targets` is [clips, heads]."""
+    logits = torch.cat([out["video_logits"], out["audio_logits"]], dim=2).float()
+    return F.cross_entropy(logits, targets.repeat(1, 2), ignore_index=-1, reduction="none").mean(dim=1).sum()
+
+
+# Evaluation
+
+
+@torch.no_grad()
+def collect(run: Run, model: Any, clips: ClipSet, read: Any, *purpose: int | str) -> dict[str, Tensor]:
+    """`read(model, batch)` for each readable video, once, with its `index` and `label`, on every rank."""
+    batches = []
+    for batch in run.batches(clips, purpose=purpose):
+        rows = read(model, batch) | {"index": batch["index"], "label": batch["label"]}
+        batches.append({name: x.to("cpu", copy=True) for name, x in rows.items()})
+    return gather_rows(batches)
+
+
+def features(model: Any, batch: Batch) -> dict[str, Tensor]:
+    out = model(batch, logits=False)
+    return {name: out[name].float() for name in ("video", "audio")}
+
+
+def assignments(model: Any, batch: Batch) -> dict[str, Tensor]:
+    """Each head's cluster by the picture, by the sound, and by the product of both. Silence has no say."""
+    out, audible = model(batch), batch["audible"]
+    video, audio = (out[f"{name}_logits"].float().log_softmax(dim=1) for name in ("video", "audio"))
+    confidence, both = (video + audio * audible[:, None, None]).softmax(dim=1).max(dim=1)
+    embedding = torch.cat([out["video"], out["audio"] * audible[:, None]], dim=1).float()
+    rows = {"both": both, "video": video.argmax(dim=1), "audio": audio.argmax(dim=1)}
+    return rows | {"confidence": confidence[:, 0], "embedding": embedding}
+
+
+def descriptors(model: Any, batch: Batch) -> dict[str, Tensor]:
+    picture = model(batch, logits=False)["map"].float()
+    return {"descriptor": F.normalize(F.max_pool3d(picture, [min(2, side) for side in picture.shape[2:]]).flatten(1))}
+
+
+def evaluate(cfg: Config, run: Run, model: nn.Module, val: ClipSet) -> dict[str, float]:
+    """Every score is the mean over the heads. Choosing a head by its score would use the true classes."""
+    sync_buffers(model.eval())
+    rows = collect(run, model, val, assignments)
+    model.train()
+    metrics: dict[str, float] = {}
+    known = rows["label"] >= 0
+    for name in ("both", "video", "audio") if len(rows["label"][known].unique()) > 1 else ():
+        heads = [clustering.against_classes(clusters, rows["label"][known]) for clusters in rows[name][known].T]
+        metrics |= {f"{name}_{key}".removeprefix("both_"): fmean(head[key] for head in heads) for key in heads[0]}
+        metrics |= {"nmi_head0": heads[0]["nmi"]} if name == "both" else {}
+    metrics["balance"] = fmean(clustering.balance(clusters, cfg.clusters) for clusters in rows["both"].T)
+    metrics["agreement"] = fmean(map(clustering.ami, rows["video"].T, rows["audio"].T))
+    return metrics
+
+
+def retrieval(cfg: Config, run: Run, model: nn.Module, splits: Splits, val: ClipSet) -> dict[str, float]:
+    """By the picture alone. Gallery clips are augmented; a query's are spread evenly over its video."""
+
+    def mean_descriptors(clips: ClipSet) -> tuple[Tensor, Tensor]:
+        total, classes = torch.zeros(()), torch.full((len(clips),), -1)
+        for j in range(cfg.retrieval_clips):
+            rows = collect(run, model.eval(), replace(clips, place=j / cfg.retrieval_clips), descriptors, "gallery", j)
+            total = total if j else torch.zeros(len(clips), rows["descriptor"].shape[1] + 1)
+            total[rows["index"]] += F.pad(rows["descriptor"], [0, 1], value=1)  # the last column counts the clips
+            classes[rows["index"]] = rows["label"]
+        return (total[:, :-1] / total[:, -1:])[classes >= 0], classes[classes >= 0]
+
+    if not (splits.labelled and cfg.retrieval_clips):
+        return {}
+    gallery = replace(val, samples=splits.probe_set(cfg.probe_samples), augment=cfg.augment)
+    return clustering.recall(*mean_descriptors(gallery), *mean_descriptors(val))
+
+
+# Export
+
+LOADING_SNIPPET = """\
+from common.media.clips import ClipSet
+from common.media.sources import read_source
+from torch.utils.data import default_collate
+from train_av import VIDEO_EXTENSIONS, load_model
+
+model = load_model(folder)
+clip = ClipSet(read_source(video, VIDEO_EXTENSIONS), model.cfg.clip)[0]
+out = model(default_collate([clip]))
+cluster = (out["video_logits"] + out["audio_logits"])[0, :, 0].argmax()
+"""
+
+
+def load_model(folder: str | os.PathLike[str]) -> SeLaVi:
+    """An export, ready to evaluate. Its `cfg` says what it is fed."""
+    config, stored = read_export(Path(folder))
+    model = SeLaVi(Config(**config["model"], **{name: config["preprocessing"][name] for name in INPUT_SETTINGS}))
+    load_weights(model, stored)
+    return model.eval()
+
+
+def export(cfg: Config, run: Run, model: nn.Module, splits: Splits, val: ClipSet) -> dict[str, float]:
+    """Write the model, read it back, score it, and label the training videos with it."""
+    folder, stored = run.dir / "model", weights(model)
+    config = {"model": {name: getattr(cfg, name) for name in MODEL_SETTINGS}}
+    config["preprocessing"] = {name: getattr(cfg, name) for name in INPUT_SETTINGS} | NORMALISATION
+    on_main(lambda: write_export(folder, config, stored))
+    model = load_model(folder).to(run.accelerator.device)
+    metrics = evaluate(cfg, run, model, val) | retrieval(cfg, run, model, splits, val)
+    _, files, columns = label_videos(run, model.eval(), replace(val, samples=splits.train))
+    table = zip(files, *columns.values(), strict=True)
+    on_main(lambda: write_csv(run.dir / "clusters.csv", ["file", *columns], table))
+    say(f"the labels of {len(files)} training videos are in {run.dir / 'clusters.csv'}")
+    summary = f"Picture and sound encoders that sort videos into {cfg.clusters} clusters, trained with plainloop."
+    on_main(lambda: write_model_card(folder, "SeLaVi", summary, metrics, LOADING_SNIPPET, "plainloop"))
+    return metrics
+
+
+def label_videos(run: Run, model: nn.Module, clips: ClipSet) -> tuple[Tensor, list[str], dict[str, list[Any]]]:
+    rows = collect(run, model, clips, assignments)
+    columns = {"cluster": rows["both"][:, 0].tolist(), "confidence": rows["confidence"].tolist()}
+    return rows["embedding"], [clips.samples[i].file for i in rows["index"].tolist()], columns
+
+
+def predict(cfg: Config, run: Run, source: str) -> None:
+    samples, model = read_source(source, VIDEO_EXTENSIONS, file_column=cfg.file_column), load_model(run.dir / "model")
+    clips = ClipSet(samples, model.cfg.clip, needs_sound=False)
+    embeddings, files, columns = label_videos(run, model.to(run.accelerator.device), clips)
+    on_main(lambda: write_predictions(run.dir, files, embeddings, **columns))
+
+
+# Training
+
+
+def demo_videos(run: Run) -> list[Sample]:
+    say(f"demo: these are generated videos of moving dots with tones, in {run.dir / 'generated'}")
+    on_main(lambda: moving_dots(run.dir / "generated"))
+    return read_source(str(run.dir / "generated"), VIDEO_EXTENSIONS)
+
+
+def make_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
+    trained = [p for p in model.parameters() if p.requires_grad]
+    if cfg.optimizer == "adamw":
+        return torch.optim.AdamW(trained, weight_decay=cfg.weight_decay, fused=True)
+    return torch.optim.SGD(trained, momentum=0.9, weight_decay=cfg.weight_decay)
+
+
+def learning_rate(cfg: Config, epoch: int) -> float:
+    """The paper's rises from --lr to its scaled value. With nothing to scale, it starts at a tenth. It never decays."""
+    peak = cfg.lr * cfg.batch_size / (cfg.lr_batch_size or cfg.batch_size)
+    start = cfg.lr if peak > cfg.lr else peak / 10
+    return peak if epoch >= cfg.warmup_epochs else start + (peak - start) * epoch / cfg.warmup_epochs
+
+
+def train(cfg: Config, run: Run, splits: Splits, val: ClipSet) -> None:
+    accelerator, train_set = run.accelerator, replace(val, samples=splits.train, augment=cfg.augment, classes=())
+    check_enough(cfg, len(train_set))
+    run.expect("the training data", fingerprint(splits.train))
+    run.expect("the validation data", fingerprint(splits.val))
+    run.plan(train_set, metric="nmi" if splits.labelled else "agreement", files=len(train_set) + len(val))
+    due = set(relabelling_steps(run.total_steps, cfg.rounds, cfg.round_power))
+
+    run.reseed()
+    labels, network = Labels(cfg, len(train_set)).to(accelerator.device), build_model(cfg, run)
+    model, optimizer = accelerator.prepare(network, make_optimizer(cfg, network))
+    forward = torch.compile(model) if cfg.compile else model
+    run.restore(model=model, optimizer=optimizer, labels=labels)
+    if run.finished:
+        return
+    if not labels.rounds:
+        warm_batch_norm(cfg, run, model, train_set)
+    if run.needs_evaluation:
+        run.report(evaluate(cfg, run, model, val))
+    if run.step in due and labels.last_step != run.step:
+        relabel(cfg, run, model, labels, train_set)
+
+    for micro_batches in run.steps():
+        lr = learning_rate(cfg, run.step // run.steps_per_epoch)
+        set_lr(optimizer, lr)
+        total = torch.zeros((), device=accelerator.device)
+        for batch in micro_batches:
+            with nullcontext() if batch is micro_batches[-1] else accelerator.no_sync(model):
+                loss = self_labelling_loss(forward(batch), labels.of_videos[batch["index"]]) / cfg.batch_size
+                accelerator.backward(loss * accelerator.num_processes)  # ranks get averaged
+            total += loss.detach()
+
+        total = sum_over_ranks(total)
+        accelerator.unscale_gradients()
+        gradients = [p.grad for p in model.parameters() if p.grad is not None]
+        if run.should_update(total, nn.utils.get_total_norm(gradients)):
+            optimizer.step()
+        optimizer.zero_grad()
+
+        run.advance(loss=total, lr=lr, **({"stability": labels.stability} if labels.rounds > 1 else {}))
+        if run.needs_evaluation:
+            run.report(evaluate(cfg, run, model, val))
+        run.checkpoint()
+        if run.step in due:
+            relabel(cfg, run, model, labels, train_set)
+
+    stability = {"stability": labels.stability.item()} if labels.rounds > 1 else {}
+    run.finish(export(cfg, run, model, splits, val) | stability)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    cfg = parse(Config, argv, demo=DEMO, description=__doc__)
+    with Run(cfg, make_accelerator(cfg), writes=["clusters.csv"]) as run:
+        if cfg.predict:
+            return predict(cfg, run, cfg.predict)
+        splits = load_splits(cfg, VIDEO_EXTENSIONS, demo=lambda: demo_videos(run))
+        val = ClipSet(splits.val, cfg.clip, classes=splits.classes, cache=ClipCache())
+        if cfg.eval_only:
+            model = load_model(run.dir / "model").to(run.accelerator.device)
+            return say(json.dumps(evaluate(cfg, run, model, val) | retrieval(cfg, run, model, splits, val)))
+        train(cfg, run, splits, val)
+
+
+if __name__ == "__main__":
+    with exit_on_error():
+        main()
