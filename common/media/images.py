@@ -19,6 +19,7 @@ IMAGE_EXTENSIONS = (
 )
 MAX_PIXELS = 150_000_000
 MAX_ASPECT = 200  # resizing the short side of a thinner strip would make it enormous
+_THUMBNAIL_PIXELS, _THUMBNAILS_KEPT = 32 * 32, 60_000  # about 300 MB
 _TOO_LARGE = f"more than the limit of {MAX_PIXELS:,} pixels"
 
 
@@ -37,20 +38,28 @@ class ImageSet:
     ) -> None:
         self.samples, self._transform, self._min_side = samples, transform, min_side
         self._numbers: dict[str | None, int] = {name: number for number, name in enumerate(classes)}
+        self._thumbnails: dict[int, Image.Image] = {}
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         sample = self.samples[index]
+        image = self._thumbnails.get(index) or self._decode(sample)
+        # For a thumbnail, parsing the file costs more than all that is done to its pixels.
+        if image.width * image.height <= _THUMBNAIL_PIXELS and len(self._thumbnails) < _THUMBNAILS_KEPT:
+            self._thumbnails[index] = image
+        image = image.copy() if index in self._thumbnails else image  # a transform may draw on it
+        return self._transform(image) | {"label": self._numbers.get(sample.label, -1)}
+
+    def _decode(self, sample: Sample) -> Image.Image:
         try:
             with sample.open() as file:
-                image = decode_image(file, self._min_side)
+                return decode_image(file, self._min_side)
         except UnidentifiedImageError:
             raise Unreadable(sample.file, "not a picture in a known format" if sample.size else "empty file") from None
         except Exception as error:  # decoders fail on damaged files in every way imaginable
             raise Unreadable(sample.file, getattr(error, "strerror", None) or first_line(error)) from None
-        return self._transform(image) | {"label": self._numbers.get(sample.label, -1)}
 
 
 def decode_image(file: BinaryIO, min_side: int | None = None) -> Image.Image:
