@@ -582,6 +582,7 @@ def train(cfg: Config, run: Run, splits: Splits, val: ClipSet) -> None:
         if run.step in due:
             relabel(cfg, run, model, labels, train_set)
 
+    run.load_best()
     stability = {"stability": labels.stability.item()} if labels.rounds > 1 else {}
     run.finish(export(cfg, run, model, splits, val) | stability)
 

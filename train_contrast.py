@@ -681,6 +681,7 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
             run.report(evaluate_live(cfg, run, model, encoder, splits))
         run.checkpoint()
 
+    run.load_best()
     run.finish(export(cfg, run, model, encoder, splits))
 
 

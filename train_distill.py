@@ -565,6 +565,7 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
             run.report(*evaluate(cfg, run, model, targets, splits, teachers=False))
         run.checkpoint()
 
+    run.load_best()
     folder, trained = run.dir / "model", weights(model)
     on_main(lambda: write_export(folder, distiller, trained, targets))
     metrics = score_export(cfg, run, splits, targets)

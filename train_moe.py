@@ -28,7 +28,6 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from common.batches import derive_seed
-from common.checkpoint import read_weights
 from common.config import RunConfig, parse, setting
 from common.errors import Unreadable, UsageError, exit_on_error
 from common.hardware import make_accelerator
@@ -510,9 +509,9 @@ def open_export(run: Run) -> Classifier:
 
 
 def export(cfg: Config, run: Run, card: Card, val: Sequence[Sample]) -> dict[str, float]:
-    """The last checkpoint is the one place with every rank's experts. Write them out, read them back and score."""
+    """Only checkpoints have every rank's experts. Write them to one file, read that back, and score it."""
     folder = run.dir / "model"
-    on_main(lambda: save_classifier(folder, card, subset(read_weights(run.dir) or {}, "net")))
+    on_main(lambda: save_classifier(folder, card, subset(run.best_weights(), "net")))
     model = open_export(run)
     metrics = evaluate(run, model, model, val)
     layers = f"{cfg.experts} experts in each of {len(model.mixtures)} blocks" if model.mixtures else "no experts"

@@ -25,10 +25,20 @@ class Samples(Protocol):
 
     The global generators of `random`, NumPy and PyTorch are seeded for each item, so use them freely.
     What an item holds under "host" stays on the CPU when the rest of its batch goes to the device.
+    Items that cannot be stacked need a method `collate(items)`, whose batch includes their `index`.
     """
 
     def __len__(self) -> int: ...
     def __getitem__(self, index: int) -> dict[str, Any]: ...
+
+
+class Batching(Protocol):
+    """Batches that a script forms itself, such as by length. They must not depend on the process count."""
+
+    steps_per_epoch: int
+
+    def __call__(self, step: int) -> np.ndarray:
+        """The indices of that update's samples, over all ranks."""
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -64,6 +74,14 @@ def _training_jobs(
             yield [(index, derive_seed(seed, "sample", epoch, index, lap)) for index, lap in picked]
 
 
+def _formed_jobs(batching: Batching, seed: int, steps: range, rank: int, ranks: int, accum: int) -> Iterator[_Job]:
+    """A batch's samples share one seed, so they can agree on a draw. A part without samples gets a stand-in."""
+    for step in steps:
+        shared = derive_seed(seed, "batch", step)
+        for part in np.array_split(batching(step)[rank::ranks], accum):
+            yield [(index, shared) for index in part.tolist() or [-1]]
+
+
 def _single_pass_jobs(samples: int, batch_size: int, seed: int, rank: int, ranks: int) -> Iterator[_Job]:
     """Each sample once. All ranks get equally many batches, so they can share collectives."""
     for start in range(rank * batch_size, samples + rank * batch_size, ranks * batch_size):
@@ -89,7 +107,7 @@ class _Decoder(Dataset[tuple[Batch | None, dict[str, str]]]):
         if not items and not self.training and (stand_in := self._substitute(job[0][1], skipped)):
             items.append(stand_in | {"index": -1})
         complete = len(items) == len(job) if self.training else bool(items)
-        return (default_collate(items) if complete else None), skipped
+        return (getattr(self.samples, "collate", default_collate)(items) if complete else None), skipped
 
     def _read(self, index: int, seed: int, skipped: dict[str, str]) -> dict[str, Any] | None:
         _seed_host(seed)

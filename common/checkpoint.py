@@ -143,6 +143,27 @@ def read_weights(path: Path, name: str = "model") -> dict[str, Tensor] | None:
     return _read(*found, name)[0] if found else None
 
 
+def _average(folder: Path, name: str, count: int, scores: Mapping[int, float]) -> tuple[list[int], dict[str, Tensor]]:
+    """The `count` best sound checkpoints, and the mean of their entry `name`. What is no float comes from the best."""
+    found, used, sums = _steps(folder), list[int](), dict[str, Tensor]()
+    for step in sorted(found.keys() & scores.keys(), key=lambda step: (scores[step], step), reverse=True):
+        if len(used) == count:
+            break
+        try:
+            tensors = _read(found[step], _verify(found[step]), name)[0]
+        except _Damaged as problem:
+            say(f"warning: checkpoint {found[step]} is damaged ({problem}); leaving it out of the average")
+            continue
+        for key, x in tensors.items():
+            if not used:
+                sums[key] = x.double() if x.is_floating_point() else x  # so that the mean of equal values is exact
+            elif x.is_floating_point():
+                sums[key] = sums[key] + x
+        used.append(step)
+        kinds = {key: x.dtype for key, x in tensors.items()}
+    return used, {key: (x / len(used)).to(kinds[key]) if x.is_floating_point() else x for key, x in sums.items()}
+
+
 def _tidy(folder: Path, step: int) -> None:
     """Clear up before going on from `step`: remove half-done work, and set damaged checkpoints aside."""
     for path in folder.glob(".step-*.partial"):

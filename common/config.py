@@ -70,6 +70,7 @@ class RunConfig:
     eval_every: int = setting(500, "Updates between evaluations; 0: only first and last", low=0, harmless=True)
     save_every: int = setting(500, "Updates between checkpoints; 0: only on stopping", low=0, harmless=True)
     keep: int = setting(2, "Keep the latest checkpoint and this many best others", low=1, harmless=True)
+    average_best: int | None = setting(None, "Export the mean of this many best checkpoints", low=1, export=True)
     stop_at: int | None = setting(None, "Save and exit on reaching this step", low=1, harmless=True)
     time_limit: str | None = setting(None, "Save and exit after this long: 45s, 90m, 1h30m, 2:00:00", harmless=True)
     init_from: str | None = setting(None, "Warm start from an export or a run; not a resume", harmless=True, path=True)
@@ -84,6 +85,8 @@ class RunConfig:
             seconds(self.time_limit)
         if self.eval_only and self.predict:
             raise UsageError("--eval_only and --predict cannot be combined. Run them one after the other.")
+        if (self.average_best or 0) > 1 and not self.eval_every:
+            raise UsageError("--average_best needs scored checkpoints to choose from. Set --eval_every above 0.")
         if self.grad_accum > self.batch_size:
             raise UsageError(f"--grad_accum {self.grad_accum} exceeds --batch_size {self.batch_size}. Lower it.")
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib import metadata
@@ -24,6 +25,7 @@ _OUR_NAMES = (
     "embeddings.npy",
     "skipped.csv",
 )
+_SCRATCH = ".plainloop.scratch"
 _LIBRARIES = (
     "torch",
     "torchvision",
@@ -64,6 +66,8 @@ class _Folder:
             raise UsageError(f"cannot write to {self.path}: {error.strerror}. Choose another --output_dir.") from None
 
     def release(self) -> None:
+        if self._lock.is_locked:
+            shutil.rmtree(self.path / _SCRATCH, ignore_errors=True)
         self._lock.release()
 
     def results(self) -> dict[str, Any]:

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from .errors import UsageError
+from .ranks import gather_objects
+from .state import _unwrap
 
 
 def freeze(model: nn.Module, prefixes: Sequence[str], within: str = "") -> None:
@@ -33,6 +35,14 @@ def block_names(model: nn.Module) -> list[str]:
     """For a model's `_no_split_modules`: under FSDP, Accelerate shards these classes one by one."""
     kinds = {type(module).__name__ for module in model.modules()}
     return sorted(kind for kind in kinds if kind.endswith(("Block", "Bottleneck", "Ladder", "Projector")))
+
+
+def summary(model: nn.Module) -> str:
+    """Counts over all ranks, each parameter once. Call it on all of them."""
+    own = {name: (p.numel(), p.requires_grad) for name, p in _unwrap(model).named_parameters()}
+    sizes = {name: size for rank in gather_objects(own) for name, size in rank.items()}.values()
+    total, trainable = sum(size for size, _ in sizes), sum(size for size, trained in sizes if trained)
+    return f"model: {total:,} parameters, {trainable:,} trainable ({trainable / max(total, 1):.1%})"
 
 
 def millions(model: nn.Module) -> str:

@@ -13,6 +13,7 @@
             if run.needs_evaluation:
                 run.report(evaluate())
             run.checkpoint()
+        run.load_best()
         run.finish(evaluate())
 
 An early stop saves, then leaves the `with` block from inside `steps` or `batches`.
@@ -21,6 +22,7 @@ An early stop saves, then leaves the `with` block from inside `steps` or `batche
 import math
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import cached_property
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -33,12 +35,24 @@ from accelerate.utils import send_to_device
 from torch import Tensor
 
 from . import checkpoint, config, state
-from .batches import Batch, Samples, _load, _seed_host, _single_pass_jobs, _training_jobs, derive_seed, steps_per_epoch
+from .batches import (
+    Batch,
+    Batching,
+    Samples,
+    _formed_jobs,
+    _load,
+    _seed_host,
+    _single_pass_jobs,
+    _training_jobs,
+    derive_seed,
+    steps_per_epoch,
+)
 from .errors import RunError, UsageError
 from .files import write_text
-from .folder import _changed_facts, _Folder
+from .folder import _SCRATCH, _changed_facts, _Folder
 from .hardware import default_workers, describe
 from .logs import _finite_or_null, _Metrics, _Progress, _Skipped, _Window, format_table, say
+from .parameters import summary
 from .ranks import gather_objects, largest, on_each, on_main
 from .stopping import _REASONS, _StopRequests
 
@@ -110,6 +124,12 @@ class Run:
 
     # Setting up
 
+    @cached_property
+    def scratch(self) -> Path:
+        """A folder that all ranks see, for files that this launch alone needs. It goes when the launch ends."""
+        (folder := self.dir / _SCRATCH).mkdir(exist_ok=True)
+        return folder
+
     def reseed(self, *purpose: int | str) -> None:
         """Seed the global generators from --seed and `purpose`. `steps` does so for each step and rank."""
         seed = derive_seed(self.cfg.seed, *purpose)
@@ -122,17 +142,33 @@ class Run:
         if self._resume:
             self._refuse(_changed_facts(subject, self._resume[1]["facts"].get(subject), facts))
 
-    def plan(self, train_set: Samples, *, metric: str, higher_is_better: bool = True, files: int = 0) -> None:
-        """Fix the run's length, and the metric that ranks checkpoints. `files` counts all splits."""
+    def plan(
+        self,
+        train_set: Samples,
+        *,
+        metric: str,
+        higher_is_better: bool = True,
+        files: int = 0,
+        batching: Batching | None = None,
+    ) -> None:
+        """Fix the run's length, and the metric that ranks checkpoints. `files` counts all splits.
+
+        With `batching`, batches vary in size: an unreadable sample is left out rather than replaced, and a
+        micro-batch that would be empty holds a stand-in whose `index` is -1. Give that no weight.
+        """
+        self._batching = batching
         self._train_set, self._metric, self._sign = train_set, metric, 1 if higher_is_better else -1
         self._skipped.files = max(files, len(train_set))
-        self.steps_per_epoch = steps_per_epoch(len(train_set), self.cfg.batch_size)
+        self.steps_per_epoch = (
+            batching.steps_per_epoch if batching else steps_per_epoch(len(train_set), self.cfg.batch_size)
+        )
         self.total_steps = self.cfg.max_steps or self.cfg.epochs * self.steps_per_epoch
         if self._resume and self.total_steps < (before := self._resume[1]["total_steps"]):
             self._refuse([f"--epochs and --max_steps gave {before} steps, now only {self.total_steps}"])
         epochs = self.total_steps / self.steps_per_epoch
-        say(f"plan: {self.total_steps} updates of {self.cfg.batch_size} samples, {epochs:.3g} epochs")
-        if len(train_set) < self.cfg.batch_size:
+        size = f"about {len(train_set) / self.steps_per_epoch:.0f}" if batching else self.cfg.batch_size
+        say(f"plan: {self.total_steps} updates of {size} samples, {epochs:.3g} epochs")
+        if not batching and len(train_set) < self.cfg.batch_size:
             say(f"note: only {len(train_set)} training samples, so each batch of {self.cfg.batch_size} repeats some")
 
     def restore(self, **objects: Any) -> None:
@@ -144,6 +180,8 @@ class Run:
         """
         objects["scaler"] = self.accelerator.scaler
         self._state = {name: thing for name, thing in objects.items() if thing is not None}
+        if isinstance(model := self._state.get("model"), torch.nn.Module):
+            say(summary(model))
         if self._resume:
             path, manifest = self._resume
             if gone := manifest["facts"].keys() - self._facts.keys():
@@ -160,7 +198,7 @@ class Run:
             if results.get("finished") and current and results["step"] == self.step == self.total_steps:
                 self.finished = True
                 say(f"{self.dir} has finished. To train longer, raise --epochs or --max_steps.")
-                self._show(results["final"])
+                self._show(results["final"], "average" if self.cfg.average_best else None)
                 return
             say(f"resuming from step {self.step} of {self.total_steps}")
         self._metrics.rows = on_main(self._open_files)
@@ -194,9 +232,15 @@ class Run:
     def _steps(self) -> Generator[list[Batch], None, None]:
         cfg, rank, ranks = self.cfg, self.accelerator.process_index, self.accelerator.num_processes
         steps = range(self.step, self.total_steps)
-        jobs = _training_jobs(len(self._train_set), cfg.batch_size, cfg.seed, steps, rank, ranks, cfg.grad_accum)
+        if self._batching:
+            jobs = _formed_jobs(self._batching, cfg.seed, steps, rank, ranks, cfg.grad_accum)
+        else:
+            jobs = _training_jobs(len(self._train_set), cfg.batch_size, cfg.seed, steps, rank, ranks, cfg.grad_accum)
         self._progress = _Progress(self.step, self.total_steps)
-        with closing(self._progress), closing(self._loader(self._train_set, jobs, training=True)) as loader:
+        with (
+            closing(self._progress),
+            closing(self._loader(self._train_set, jobs, training=not self._batching)) as loader,
+        ):
             for step in steps:
                 if step == cfg.stop_at and step > steps.start:  # so the same command again goes on
                     self._leave("--stop_at")
@@ -226,6 +270,15 @@ class Run:
         with closing(self._loader(samples, jobs, training=False)) as loader:
             for loaded in loader:
                 yield self._receive([loaded])[0]
+
+    def skip(self, reasons: Mapping[str, str], among: int = 0) -> None:
+        """List files that the script leaves out beforehand. Call it with the same on all ranks.
+
+        In training, call it after `restore`. Otherwise `among` says how many usable files there are.
+        """
+        self._skipped.files += 0 if self._training else len(reasons) + among
+        if new := {file: why for file, why in reasons.items() if file not in self._skipped.known}:
+            self._skipped.add(new)
 
     def _loader(self, samples: Samples, jobs: Iterator[Any], training: bool) -> Generator[Any, None, None]:
         return _load(samples, jobs, training, self._workers, pin=self.accelerator.device.type == "cuda")
@@ -268,8 +321,9 @@ class Run:
 
     def advance(self, *, lr: float, **values: Tensor | float) -> None:
         """Count the update as done. A logged row holds the mean of each of `values` since the last row."""
+        samples = len(self._batching(self.step)) if self._batching else self.cfg.batch_size
         self.step += 1
-        self._window.end_step(self.cfg.batch_size, {} if self._non_finite else values)
+        self._window.end_step(samples, {} if self._non_finite else values)
         note = None
         if self.due(self.cfg.log_every) or self.due(self.cfg.eval_every):
             row = dict.fromkeys(values, math.nan) | self._window.take() | {"lr": lr}
@@ -283,11 +337,15 @@ class Run:
 
     @property
     def needs_evaluation(self) -> bool:
-        """True at step 0 and every --eval_every, until reported. The last step is left to `finish`."""
+        """True at step 0 and every --eval_every, until reported.
+
+        The last step is left to `finish`, unless it has to compete for a place in the average.
+        """
         if self.step == 0:
             return not self._scores["initial"]
         reported = self._metric in self._metrics.rows.get(self.step, {})
-        return self.step < self.total_steps and self.due(self.cfg.eval_every) and not reported
+        wanted = self.step < self.total_steps or bool(self.cfg.average_best)
+        return wanted and self.due(self.cfg.eval_every) and not reported
 
     def report(self, metrics: Mapping[str, float], baselines: Mapping[str, Mapping[str, float]] | None = None) -> None:
         """Record an evaluation. `baselines` are other models' scores, shown beside it from now on."""
@@ -302,15 +360,15 @@ class Run:
         self._metrics.add(self.step, values)
         self.accelerator.log(dict(values), step=self.step)
 
-    def _show(self, metrics: Mapping[str, float]) -> None:
-        columns = {"step 0": self._scores["initial"], f"step {self.step}": metrics}
+    def _show(self, metrics: Mapping[str, float], title: str | None = None) -> None:
+        columns = {"step 0": self._scores["initial"], title or f"step {self.step}": metrics}
         say(f"\n{format_table(columns | self._scores['baselines'])}\n")
 
     # Saving and ending
 
     def checkpoint(self) -> None:
-        """Save if it is time to."""
-        if self.due(self.cfg.save_every):
+        """Save if it is time to. With --average_best, every scored step is saved."""
+        if self.due(self.cfg.save_every) or (self.cfg.average_best and self.due(self.cfg.eval_every)):
             self._save()
 
     def _save(self) -> None:
@@ -341,9 +399,31 @@ class Run:
 
     def _after_saving(self) -> None:
         self._write_results()
+        checkpoint._prune(self.dir / "checkpoints", max(self.cfg.keep, self.cfg.average_best or 0), self._ranking())
+
+    def _ranking(self) -> dict[int, float]:
+        """Higher is better. Step 0 is left out: only a stopped run has a checkpoint of it."""
         rows = self._metrics.rows.items()
-        scores = {step: self._sign * row[self._metric] for step, row in rows if row.get(self._metric) is not None}
-        checkpoint._prune(self.dir / "checkpoints", self.cfg.keep, scores)
+        return {
+            step: self._sign * row[self._metric] for step, row in rows if step and row.get(self._metric) is not None
+        }
+
+    def best_weights(self, name: str = "model") -> dict[str, Tensor]:
+        """After the last step, the weights to export, with every rank's tensors: the last, or --average_best's mean."""
+        folder, count = self.dir / "checkpoints", self.cfg.average_best
+        steps, tensors = checkpoint._average(folder, name, count, self._ranking()) if count else ([], {})
+        if count:
+            chosen = f"the mean of steps {', '.join(map(str, sorted(steps)))}" if steps else "the last step"
+            say(
+                f"exporting {chosen}"
+                + (f": only {len(steps)} scored checkpoints are kept" if len(steps) < count else "")
+            )
+        return tensors or checkpoint.read_weights(self.dir, name) or {}
+
+    def load_best(self, name: str = "model") -> None:
+        """Put `best_weights` into the live module. Without --average_best it has them already."""
+        if self.cfg.average_best:
+            state._apply(self._state, name, (self.best_weights(name), {}))
 
     def _leave(self, reason: str) -> None:
         if not self._training:
@@ -356,10 +436,11 @@ class Run:
 
     def finish(self, metrics: Mapping[str, float]) -> None:
         """Mark the run as finished, with the scores of its export."""
-        self._record(metrics)
+        if not self.cfg.average_best:  # a row describes its own step's weights, and ranks them
+            self._record(metrics)
         self.finished = True
         on_main(lambda: self._write_results(_finite_or_null(metrics)))
-        self._show(metrics)
+        self._show(metrics, "average" if self.cfg.average_best else None)
         if self._skipped.known:
             say(f"{len(self._skipped.known)} unreadable files are listed in {self.dir / 'skipped.csv'}")
         say(f"finished: the model is in {self.dir / 'model'}")
