@@ -27,6 +27,22 @@ def read_text(path: Path) -> str:
     return re.sub(r"\r+\n?", "\n", str(text).lstrip("\ufeff"))
 
 
+def read_lines(path: Path) -> Iterator[str]:
+    """The lines of `read_text`. A UTF-8 file, which any large one will be, is never in memory as a whole."""
+    try:
+        with path.open(encoding="utf-8") as file:
+            plain = not any("\0" in chunk for chunk in iter(lambda: file.read(1 << 20), ""))
+    except (OSError, UnicodeDecodeError):
+        plain = False
+    if not plain:
+        yield from io.StringIO(read_text(path))
+        return
+    with path.open(encoding="utf-8", newline="\n") as file:
+        for number, line in enumerate(file):
+            line = line if number else line.lstrip("\ufeff")
+            yield from io.StringIO(re.sub(r"\r+\n?", "\n", line)) if "\r" in line else [line]
+
+
 def sync(path: Path) -> None:
     """Push a file, or a folder's list of names, to the disk, so that it survives a power cut."""
     if os.name == "posix":

@@ -32,6 +32,7 @@ class Sample:
     size: int = 0  # in bytes
     _key: int = 0  # a row or an offset, if the store needs one
     rating: float | None = None  # a number to predict, such as a mean opinion score
+    text: str | None = None  # a transcript
 
     @property
     def file(self) -> str:
@@ -79,6 +80,11 @@ def _label(value: object) -> str | None:
     if number := re.fullmatch(r"(-?\d+)[.,](\d+)", text):
         return f"{number[1]}.{number[2]}".rstrip("0").rstrip(".")
     return text or None
+
+
+def _transcript(value: object) -> str:
+    """As written, apart from runs of white space: "007" and "NA" are words."""
+    return "" if value is None else " ".join(_nfc(str(value)).split())
 
 
 def _rating(value: object, where: str) -> float | None:

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 from ..errors import UsageError, first_line
 from .manifests import _Columns, _first
-from .samples import _SPLITS, Sample, _Files, _label, _rating
+from .samples import _SPLITS, Sample, _Files, _label, _rating, _transcript
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,10 @@ def _read_tar(root: str, name: str, extensions: Collection[str], columns: _Colum
                 if suffix in extensions:
                     sample = Sample(f"{name}/{member.name}", store, None, split, member.size, member.offset_data)
                     found.append((key, sample))
-                elif suffix in (".cls", ".json") and (part := tar.extractfile(member)):
-                    fields = {"cls": part.read().decode()} if suffix == ".cls" else json.load(part)
+                elif suffix in (".cls", ".json", ".txt" if columns.text else ".cls") and (
+                    part := tar.extractfile(member)
+                ):
+                    fields = json.load(part) if suffix == ".json" else {suffix[1:]: part.read().decode()}
                     notes.setdefault(key, {}).update(fields if isinstance(fields, dict) else {})
     except (tarfile.TarError, OSError, ValueError) as error:
         raise UsageError(
@@ -71,6 +73,8 @@ def _read_tar(root: str, name: str, extensions: Collection[str], columns: _Colum
         if fields := notes.get(key):
             sample.label = _label(fields.get(columns.find_label(list(fields), sample.file) or ""))
             sample.rating = _rating(fields.get(columns.find_rating(list(fields)) or ""), sample.file)
+            if columns.text:
+                sample.text = _transcript(fields.get(_first(columns.text, list(fields)) or ""))
     return [sample for _, sample in found]
 
 
@@ -145,6 +149,9 @@ def _table_samples(table: Any, root: str, name: str, split: str | None, columns:
     if rating_column := columns.find_rating(header):
         for sample, value in zip(samples, _values(table, rating_column), strict=True):
             sample.rating = _rating(value, sample.file)
+    if text_column := columns.find_text(header, where):
+        for sample, value in zip(samples, _values(table, text_column), strict=True):
+            sample.text = _transcript(value)
     return samples
 
 

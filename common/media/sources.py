@@ -3,12 +3,12 @@
 import glob
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from ..errors import UsageError
 from ..logs import say
-from .manifests import _SUFFIXES, _Columns, _read_manifest
+from .manifests import _AUDIO_NAMES, _SUFFIXES, _VIDEO_NAMES, _Columns, _read_manifest
 from .samples import _SPLITS, Sample, _Files, _nfc
 from .shards import _is_saved_dataset, _read_dataset, _read_parquet, _read_tar
 
@@ -25,9 +25,11 @@ def read_source(
     file_column: str | None = None,
     label_column: str | None = None,
     rating_column: str | None = None,
+    text_columns: Sequence[str] = (),
 ) -> list[Sample]:
     """List a folder, manifest, shard, pattern, single file or Hub data set. No sample is decoded."""
-    columns, path = _Columns(file_column, label_column, rating_column, ".mp4" in extensions), Path(source)
+    media = _AUDIO_NAMES if ".wav" in extensions else _VIDEO_NAMES if ".mp4" in extensions else ()
+    columns, path = _Columns(file_column, label_column, rating_column, media, text_columns), Path(source)
     if path.is_dir():
         saved = _is_saved_dataset(path)
         samples = _read_dataset(source, columns) if saved else _read_folder(source, extensions, columns)
