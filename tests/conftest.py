@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import AvRecipe, ContrastRecipe, MoeRecipe, Recipe, make_photos, save_timm
+from helpers import AsrRecipe, AvRecipe, ContrastRecipe, MoeRecipe, Recipe, make_photos, save_timm
 
 
 @pytest.fixture(autouse=True)
@@ -61,3 +61,15 @@ def av(tmp_path_factory):
     make_videos(root / "train", 7)
     make_videos(root / "val", 3)
     return AvRecipe(root, teachers=[])
+
+
+@pytest.fixture(scope="session")
+def asr(tmp_path_factory):
+    """Its model is like wav2vec2-base: upper case, and without an attention mask. It has no dropout."""
+    from recognisers import save_ctc
+
+    from common.speech.generated import sung_words
+
+    root = tmp_path_factory.mktemp("speech")
+    sung_words(root / "data", train=24, val=5)
+    return AsrRecipe(root / "data", teachers=[save_ctc(root / "model")])

@@ -24,6 +24,7 @@ from safetensors.torch import load_file, save_file
 ROOT = Path(__file__).parent.parent
 SCRIPT = ROOT / "train_distill.py"
 _PRELOADED = ["accelerate", "timm", "timm.data", "torch._dynamo", "sklearn.metrics", "torch.distributed.fsdp", "av"]
+_PRELOADED += ["evaluate", "transformers.models.wav2vec2.modeling_wav2vec2"]
 TINY_VIT = ["--student", "test_vit", "--student_args", "patch_size=8", "embed_dim=32", "depth=2", "qkv_bias=false"]
 TINY_CNN = ["--student", "test_resnet", "--student_args"]
 
@@ -122,6 +123,17 @@ class AvRecipe(Recipe):
         flags += ["--warmup_epochs", 1, "--audio_mask", 0.1, "--motion_only", "--retrieval_clips", 2, "--workers", 0]
         flags += ["--log_every", 1, "--save_every", 2, "--eval_every", 0, *extra]
         return [str(flag) for flag in flags]
+
+
+class AsrRecipe(Recipe):
+    """train_asr.py with a tiny model on 24 generated utterances."""
+
+    script = ROOT / "train_asr.py"
+
+    def flags(self, out, *extra):
+        flags = ["--data", self.photos, "--output_dir", out, "--model", self.teachers[0], "--batch_seconds", 3]
+        flags += ["--max_steps", 6, "--lr", 1e-3, "--workers", 0, "--log_every", 1, "--save_every", 2]
+        return [str(flag) for flag in [*flags, "--eval_every", 0, *extra]]
 
 
 def call(*flags, script=SCRIPT):

@@ -93,3 +93,10 @@ def test_moe(moe, tmp_path, mode, extra):
 def test_av(av, tmp_path, mode):
     whole, _ = whole_and_resumed(av, tmp_path, mode, ["--rounds", 10])
     assert results(whole)["final"]["nmi"] > 0.6
+
+
+@pytest.mark.parametrize("mode", LAUNCHER)
+def test_asr(asr, tmp_path, mode):
+    pytest.importorskip("evaluate")
+    whole, _ = whole_and_resumed(asr, tmp_path, mode, ["--average_best", 2])
+    assert rows(whole)[-1]["loss"] < 0.7 * rows(whole)[1]["loss"]

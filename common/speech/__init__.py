@@ -1,0 +1,1 @@
+"""What speech recognition needs beside its loop: corpora, length buckets, models and scores."""

@@ -1,0 +1,145 @@
+"""Utterances in an index file, with a few numbers for each in memory; and their splits."""
+
+import hashlib
+import marshal
+import math
+import zlib
+from array import array
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib.recfunctions import unstructured_to_structured
+
+from ..errors import Unreadable, UsageError, first_line
+from ..logs import say
+from ..media.samples import Sample, _Store
+from ..media.sound import decode_sound, sound_seconds
+from ..media.splits import _MAX_HELD_OUT
+from .sources import Utterance, _located
+
+MEASURED = 20_000  # up to this many files have their length read from their header
+_SPLITS = (None, "train", "val", "test")
+_ROW = np.dtype([("start", "i8"), ("end", "i8"), ("seconds", "f4"), ("name", "u4"), ("content", "u4"), ("split", "u1")])
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """A sequence of utterances. Their names and texts stay in `path`."""
+
+    path: Path
+    _rows: np.ndarray
+    _stores: list[_Store]
+    characters: frozenset[str]  # of the transcripts
+    left_out: dict[str, str]  # file: reason
+
+    @classmethod
+    def build(cls, utterances: Iterable[Utterance], path: Path, transcribed: bool = True) -> "Corpus":
+        """Write the index. Lengths that are not stated are NaN until `measured`."""
+        stores: dict[int, tuple[int, _Store]] = {}
+        characters: set[str] = set()
+        left_out, numbers, position = {}, array("d"), 0
+        with path.open("wb") as file:
+            for utterance in utterances:
+                sample, text = utterance.sample, utterance.sample.text or ""
+                if problem := utterance.problem or ("empty transcript" if transcribed and not text else None):
+                    left_out[utterance.file] = problem
+                    continue
+                characters.update(text)
+                store = stores.setdefault(id(sample._store), (len(stores), sample._store))[0]
+                size = file.write(marshal.dumps((store, sample.name, sample._key, sample.size, text, utterance.span)))
+                name = zlib.crc32(f"{sample.name}{utterance.span}".encode("utf-8", "replace"))
+                content = zlib.crc32(text.encode("utf-8", "replace"), name)
+                numbers.extend(
+                    (position, position + size, utterance.seconds, name, content, _SPLITS.index(sample.split))
+                )
+                position += size
+        rows = unstructured_to_structured(np.asarray(numbers).reshape(-1, len(_ROW)), _ROW)
+        return cls(path, rows, [store for _, store in stores.values()], frozenset(characters), left_out)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Utterance:
+        row = self._rows[index]
+        with self.path.open("rb") as file:
+            file.seek(row["start"])
+            store, name, key, size, text, span = marshal.loads(file.read(row["end"] - row["start"]))
+        sample = Sample(name, self._stores[store], size=size, _key=key, text=text)
+        return Utterance(sample, float(row["seconds"]), span)
+
+    @property
+    def seconds(self) -> np.ndarray:
+        return self._rows["seconds"]
+
+    def select(self, chosen: np.ndarray) -> "Corpus":
+        return replace(self, _rows=self._rows[chosen])
+
+    def split(self, *names: str | None) -> "Corpus":
+        """The first of these splits that has utterances; otherwise an empty corpus."""
+        return next(
+            filter(None, (self.select(self._rows["split"] == _SPLITS.index(n)) for n in names)),
+            self.select(np.arange(0)),
+        )
+
+    def hold_out(self, share: float) -> tuple["Corpus", "Corpus"]:
+        """The rest, and a share that depends on the names alone. A file listed twice lands on one side."""
+        # The multiplication scatters the checksums of similar names.
+        keys = (self._rows["name"].astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(32)
+        if len(distinct := np.unique(keys)) < 2:
+            raise UsageError("a run needs two usable utterances: one to train on and one to hold out. Check the data.")
+        held = keys <= distinct[min(max(1, round(share * len(distinct))), _MAX_HELD_OUT) - 1]
+        return self.select(~held), self.select(held)
+
+    def fingerprint(self) -> dict[str, Any]:
+        """For `Run.expect`."""
+        columns = {"file names or order": "name", "transcripts": "content", "lengths": "seconds"}
+        digests = {
+            what: hashlib.sha256(self._rows[column].tobytes()).hexdigest()[:16] for what, column in columns.items()
+        }
+        return {"files": len(self), **digests}
+
+    def wave(self, index: int, rate: int, limit: float) -> np.ndarray:
+        utterance = self[index]
+        try:
+            with _located(utterance.sample).open() as file:
+                return decode_sound(file, rate, limit, utterance.span)
+        except Exception as error:  # decoders fail on damaged files in every way imaginable
+            raise Unreadable(utterance.file, _reason(error)) from None
+
+    def measured(self) -> "Corpus":
+        """With a length for every utterance, and without the files that turn out not to open.
+
+        A stated length counts only in a corpus too large to measure. There, unknown lengths are measured if they
+        are few, and otherwise estimated from the files' sizes. A wrong length costs padding, and nothing else.
+        """
+        rows, left_out = self._rows.copy(), dict(self.left_out)
+        unknown = np.flatnonzero(~(rows["seconds"] > 0.011) | (len(self) <= MEASURED))  # FunASR's "missing" is 10 ms
+        probed = unknown if len(unknown) <= MEASURED else unknown[:: len(unknown) // 200]
+        usable = np.ones(len(self), bool)
+        with ThreadPoolExecutor(8) as pool:  # a network file system answers slowly, but many at once
+            for index, (seconds, problem) in zip(probed, pool.map(self._measure, probed), strict=True):
+                rows["seconds"][index], usable[index] = seconds, problem is None
+                left_out |= {self[index].file: problem} if problem else {}
+        if len(probed) < len(unknown):
+            say(f"note: {len(unknown)} utterances state no length, so it is estimated from their file sizes")
+            sizes = np.fromiter((_located(self[index].sample).size for index in unknown), float, len(unknown))
+            known = np.isin(unknown, probed[usable[probed]]) & (sizes > 0)
+            rate = np.median(rows["seconds"][unknown[known]] / sizes[known]) if known.any() else 1 / 32_000
+            rows["seconds"][unknown] = np.maximum(sizes * rate, 0.1)
+        return replace(self, _rows=rows[usable], left_out=left_out)
+
+    def _measure(self, index: int) -> tuple[float, str | None]:
+        utterance = self[index]
+        try:
+            with _located(utterance.sample).open() as file:
+                return (utterance.seconds if utterance.span else sound_seconds(file)), None
+        except Exception as error:
+            return math.nan, _reason(error)
+
+
+def _reason(error: Exception) -> str:
+    return getattr(error, "strerror", None) or first_line(error)

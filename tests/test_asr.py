@@ -1,0 +1,207 @@
+"""train_asr.py from flags to files."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, assert_same_weights, call, exported, fork, results, rows, table
+from recognisers import save_ctc, save_whisper
+
+import train_asr
+from common.errors import UsageError
+from common.files import write_csv
+from common.speech.generated import sung_words, tones, write_wav
+from common.speech.models import load_recogniser
+from common.speech.scores import error_rates
+from train_asr import Config, Recipe, spec_augment
+
+CPU = torch.device("cpu")
+PLAIN = ["--masks", 0, "--optimizer", "sgd", "--lr", 0.05]
+
+
+def corpus(folder, clips):
+    """From {name: (seconds, transcript)}."""
+    for name, (seconds, _) in clips.items():
+        write_wav(folder / f"{name}.wav", 0.1 * np.random.RandomState(0).randn(round(16_000 * seconds)))
+    write_csv(folder / "metadata.csv", ["file_name", "text"], [(f"{n}.wav", text) for n, (_, text) in clips.items()])
+    return folder
+
+
+def skipped(out):
+    return {row["file"].split("/")[-1].removesuffix(".wav"): row["reason"] for row in table(out / "skipped.csv")}
+
+
+def run_snippet(out, wave):
+    snippet = re.search(r"```python\n(.*?)```", (out / "model/README.md").read_text(), re.DOTALL)[1]
+    exec(snippet, names := {"folder": str(out / "model"), "wave": wave.astype(np.float32)})
+    return names["text"].strip()
+
+
+def test_error_rates_are_totals_over_the_corpus():
+    rates = error_rates(
+        ["Put the kettle on, please!", "No.", "it\u2019s 007"], ["PUT A KETTLE ON PLEASE", "", "It's 7"]
+    )
+    assert rates == pytest.approx({"wer": 3 / 8, "cer": (3 + 2 + 2) / (24 + 2 + 8)})
+
+
+def test_masks_and_warps_stay_within_each_true_length():
+    x, lengths = torch.rand(200, 60, 20) + 1, torch.tensor([60, 20] * 100)
+    y = spec_augment(Config(masks=1, time_mask=0.25, channel_mask=0.2), x, lengths)
+    assert y[1::2, 20:].equal(x[1::2, 20:]) and ((y == x) | (y == 0)).all()
+    frames, channels = (y == 0).all(dim=2).sum(dim=1), (y[:, :20] == 0).sum(dim=1).eq(20).sum(dim=1)
+    assert (frames[::2].max(), frames[1::2].max(), frames.min(), channels[1::2].max()) == (15, 5, 0, 4)
+    ramp = torch.arange(60.0)[None, :, None].repeat(200, 1, 2)
+    moved = (spec_augment(Config(masks=0, time_warp=3), ramp, lengths) - ramp).abs()
+    assert not moved[1::2, 20:].any() and 2.5 < moved.max() < 4
+
+
+def test_the_ctc_loss_is_transformers_and_ignores_padding(tmp_path):
+    model, extractor, tokenizer = load_recogniser(save_ctc(tmp_path / "model", masked=True))
+    recipe, rng, said = Recipe(Config(masks=0), model, extractor, tokenizer), np.random.RandomState(0), ["do", "la ti"]
+    items = [recipe.item(tones(text, rng)) for text in said]
+    items = [item | {"labels": recipe.labels(text, item["length"])} for item, text in zip(items, said, strict=True)]
+    labels = [torch.tensor([tokenizer(text.upper()).input_ids]) for text in said]
+    expected = sum(model(item["input"][None], labels=y).loss for item, y in zip(items, labels, strict=True))
+    torch.testing.assert_close(recipe.loss(model, model, items, CPU), expected)
+    recipe.cfg = Config(channel_mask=0.9)
+    assert recipe.loss(model, model, items, CPU).item() != pytest.approx(expected.item(), rel=1e-3)
+
+
+def test_it_learns_from_scratch_and_transcribes_a_long_recording(asr, tmp_path, capsys):
+    sung_words(tmp_path / "data", train=80, val=10)
+    flags = [f"--{name}={value}" for name, value in train_asr.DEMO.items() if name in ("model", "lr", "masks")]
+    flags += ["--freeze_feature_encoder", "false", "--speeds", 1, "--data", tmp_path / "data", "--log_every", 50]
+    out = asr.run(tmp_path / "run", *flags, "--max_steps", 300, "--save_every", 0)
+    assert results(out)["final"]["wer"] < 0.2 and all(row["padding"] <= 0.1 for row in rows(out)[1:])
+
+    rng = np.random.RandomState(1)
+    said = [" ".join(rng.choice(["do", "mi", "la"], 3)) for _ in range(90)]
+    write_wav(tmp_path / "new/long.wav", np.concatenate([tones(f"{text} ", rng) for text in said]))  # 100 s
+    write_wav(tmp_path / "new/short.wav", short := tones("so fa", rng))
+    write_wav(tmp_path / "new/silent.wav", np.zeros(8000))
+    (tmp_path / "new/broken.mp3").write_bytes(b"no sound")
+    call("--output_dir", out, "--predict", tmp_path / "new", script=asr.script)
+    long, one, silent = (row["text"] for row in table(out / "predictions.csv"))
+    assert error_rates([" ".join(said)], [long])["cer"] < 0.25 and one == run_snippet(out, short) != silent == ""
+    assert list(skipped(out)) == ["broken.mp3"] and not list(out.glob(".plainloop.scratch"))
+
+    call("--output_dir", out, "--eval_only", "--val_data", tmp_path / "data/val", script=asr.script)
+    assert json.loads(capsys.readouterr().out.splitlines()[-1]) == results(out)["final"]
+
+
+def test_awkward_clips_are_trained_on_or_listed(asr, tmp_path):
+    clips = {"long": (25, "do re"), "tiny": (0.1, "a"), "tinier": (0.01, "a"), "na": (1, "NA"), "bond": (1, "007")}
+    clips |= {"dense": (0.5, "do" * 50), "empty": (1, ""), "endless": (61, "do")}
+    flags = ["--data", corpus(tmp_path / "data", clips), "--val_data", asr.photos / "val", "--speeds", 1]
+    out = asr.run(tmp_path / "run", *flags, "--max_steps", "none", "--epochs", 1)
+    assert skipped(out) == {
+        "dense": "its transcript needs 100 frames, and its sound gives 24",
+        "empty": "empty transcript",
+        "endless": "longer than the limit of 60 s",
+    }
+    assert sum(row["audio_seconds"] for row in rows(out)[1:]) == pytest.approx(25 + 0.1 + 0.1 + 1 + 1)
+    tokenizer = load_recogniser(str(out / "model"))[2]
+    assert tokenizer.decode(tokenizer("NA 007").input_ids, group_tokens=False) == "NA 007"
+
+
+def test_new_characters_leave_the_old_outputs_alone(asr):
+    (old, *_), (new, _, tokenizer) = (load_recogniser(asr.teachers[0], text) for text in ("do re", "\xe9\xdf?do"))
+    assert set(tokenizer.get_vocab()) - set("ADEFILMORST|") == {"\xc9", "?", "<pad>", "<s>", "</s>", "<unk>"}
+    x = torch.randn(1, 4000)
+    torch.testing.assert_close(new(x).logits[..., :16], old(x).logits)
+    assert new(x).logits.argmax(dim=2).equal(old(x).logits.argmax(dim=2))
+
+
+def test_wrong_stated_lengths_only_split_the_pass(asr, tmp_path, monkeypatch):
+    monkeypatch.setattr("common.speech.corpus.MEASURED", 0)
+    lines = [
+        {"source": str(asr.photos / "train" / r["file_name"]), "target": r["text"], "source_len": 5}
+        for r in table(asr.photos / "train/metadata.csv")
+    ]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    padded, loss = [], Recipe.loss
+
+    def noted(recipe, model, network, items, device):
+        padded.append(len(items) * max(item["seconds"] for item in items))
+        return loss(recipe, model, network, items, device)
+
+    monkeypatch.setattr(Recipe, "loss", noted)
+    out = asr.run(tmp_path / "run", "--data", tmp_path / "a.jsonl", "--max_steps", 1)
+    assert rows(out)[1]["audio_seconds"] > 15 and max(padded) <= 3.3
+
+
+def test_a_test_split_never_ranks_checkpoints(asr, tmp_path):
+    data = shutil.copytree(asr.photos, tmp_path / "data")
+    (data / "val").rename(data / "test")
+    out = asr.run(tmp_path / "run", "--data", data, "--eval_every", 2, "--average_best", 2)
+    assert [row["step"] for row in rows(out) if "wer" in row] == [0]
+    assert [row["step"] for row in rows(out) if "dev_wer" in row] == [0, 2, 4, 6]
+    assert results(out)["final"].keys() == {"wer", "cer", "dev_wer", "dev_cer"}
+
+
+def test_resume_is_exact_after_two_stops_in_one_split(asr, tmp_path):
+    flags = ["--data_splits", 2, "--max_steps", 20, "--time_warp", 2, "--schedule", "three_stage", "--save_every", 0]
+    flags += ["--model", "scratch", "--eval_every", 8, "--average_best", 2]
+    for extra in (["--stop_at", 1], ["--stop_at", 3, "--workers", 1], ["--stop_at", 16], []):
+        out = asr.run(tmp_path / "broken", *flags, *extra)
+    assert_same_weights(out, whole := asr.run(tmp_path / "whole", *flags))
+    assert rows(out) == rows(whole)
+
+
+@pytest.mark.parametrize("program", [[], [ROOT / "tests/programs/sharded.py"]], ids=["ddp", "sharded"])
+def test_unequal_batches_on_two_processes_equal_one(asr, tmp_path, program):
+    clips = {str(i): (s, "do re mi"[: i + 1].strip()) for i, s in enumerate([2.9, 0.9, 0.92, 0.95, 0.5, 0.51])}
+    flags = ["--data", corpus(tmp_path / "data", clips), "--val_data", asr.photos / "val", *PLAIN, "--speeds", 1]
+    flags += ["--model", save_ctc(tmp_path / "model", masked=True), "--max_steps", "none", "--epochs", 2]
+    one, (script, *first) = asr.run(tmp_path / "one", *flags), [*program, asr.script]
+    for extra in (["--stop_at", 2, "--grad_accum", 2], []):
+        fork([*first, *asr.flags(tmp_path / "two", *flags, *extra)], 2, script=script)
+    assert results(one)["step"] == 6 and results(tmp_path / "two")["processes"] == 2
+    assert [row["loss"] for row in rows(tmp_path / "two")[1:]] == pytest.approx(
+        [row["loss"] for row in rows(one)[1:]], rel=1e-4
+    )
+    assert_same_weights(one, tmp_path / "two", atol=1e-4)
+    assert results(tmp_path / "two")["final"] == results(one)["final"]
+
+
+def test_freezing_and_the_summary(asr, tmp_path, capsys):
+    out = asr.run(tmp_path, "--freeze", "encoder.layers.0,feature_projection", "--max_steps", 2)
+    before = load_recogniser(asr.teachers[0])[0].state_dict()
+    fixed = {name for name, x in exported(out).items() if name in before and x.equal(before[name])}
+    frozen = {name for name in before if re.search(r"layers\.0\.|feature_", name)}
+    assert frozen <= fixed and not any("layers.1.feed" in name for name in fixed)
+    total, trained = (sum(before[name].numel() for name in names) for names in (before, before.keys() - frozen))
+    assert f"model: {total:,} parameters, {trained:,} trainable ({trained / total:.1%})" in capsys.readouterr().out
+
+
+def test_whisper(asr, tmp_path):
+    clips = {"a": (1, "do re"), "b": (29.5, "007"), "c": (2, "mi"), "wordy": (5, "zq " * 300), "long": (31, "do")}
+    flags = ["--model", save_whisper(tmp_path / "model"), "--data", corpus(tmp_path / "data", clips), "--lr", 0.05]
+    flags += ["--val_data", corpus(tmp_path / "val", {"a": (1, "do re"), "long": (40, "do")}), "--language", "German"]
+    out = asr.run(tmp_path / "run", *flags, "--batch_seconds", 120, "--speeds", 0.9, "--max_steps", 4, "--warmup", 0)
+    assert skipped(out).keys() == {"wordy", "long"} and "over the limit of 448" in skipped(out)["wordy"]
+    assert rows(out)[-1]["loss"] < rows(out)[1]["loss"] and rows(out)[1]["audio_seconds"] == pytest.approx(
+        32.83, abs=0.01
+    )
+
+    model, extractor, tokenizer = load_recogniser(str(out / "model"))
+    recipe, wave = Recipe(Config(masks=0), model, extractor, tokenizer), tones("do", np.random.RandomState(0))
+    item = recipe.item(wave) | {"labels": (labels := recipe.labels("do", 0))}
+    assert tokenizer.decode(labels) == "<|de|><|transcribe|><|notimestamps|> do<|endoftext|>"
+    expected = len(labels) * model(item["input"].T[None], labels=torch.tensor([labels])).loss
+    torch.testing.assert_close(recipe.loss(model, model, [item], CPU), expected)
+    assert model.proj_out.weight is model.model.decoder.embed_tokens.weight
+    assert isinstance(run_snippet(out, wave), str)
+    with pytest.raises(UsageError, match="no --language klingon"):
+        load_recogniser(str(out / "model"), language="Klingon")
+
+
+def test_mistakes_get_a_clear_error(asr, tiny_teachers, tmp_path):
+    with pytest.raises(UsageError, match="CTC model or Whisper"):
+        asr.run(tmp_path / "a", "--model", tiny_teachers[0])
+    write_wav(tmp_path / "bare/a.wav", np.zeros(100))
+    with pytest.raises(UsageError, match="sound files with transcripts"):
+        asr.run(tmp_path / "b", "--data", tmp_path / "bare")
