@@ -12,8 +12,8 @@ import copy
 import json
 import math
 import random
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -39,7 +39,7 @@ from common.parameters import freeze
 from common.ranks import gather_objects, largest, on_main, sum_over_ranks, sync_buffers
 from common.run import Run
 from common.speech.buckets import Buckets, pack
-from common.speech.corpus import MEASURED, Corpus
+from common.speech.corpus import Corpus
 from common.speech.generated import sung_words
 from common.speech.models import letter_case, load_recogniser, save_recogniser
 from common.speech.sources import read_utterances
@@ -58,7 +58,9 @@ class Config(RunConfig):
     language: str | None = setting(None, "For a multilingual Whisper: a name or a code (default: English)")
     text_column: str | None = setting(None, "Column with the transcripts, if it has an unusual name", harmless=True)
     batch_seconds: float = setting(120.0, "Padded audio per update, over all processes; Whisper pads to 30 s", low=0.1)
-    max_seconds: float = setting(60.0, "Longer training utterances are listed and left out; Whisper: 30", low=1)
+    max_seconds: float = setting(
+        60.0, "Longer training utterances are listed and left out; Whisper: 30", low=1, high=600
+    )
     data_splits: int = setting(1, "Walk the training data in this many consecutive parts", low=1)
     dev_share: float | None = setting(
         None, "Rank checkpoints on this share of the training split (default: only beside a `test`)", low=0, high=0.5
@@ -116,7 +118,11 @@ class Recipe:
         if not self.whisper:
             self.case = letter_case(tokenizer.get_vocab())
             shrink = getattr(model, "_get_feat_extract_output_lengths", None) or model._get_subsampling_output_length
-            self.frames = shrink(torch.arange(int(2 * self.limit * self.rate) + self.rate)).int()  # by input length
+            longest = int(max(2 * self.limit, PIECE_SECONDS) + 1) * self.rate  # at half speed
+            self.frames = shrink(torch.arange(longest)).int()  # for each input length
+            self.latent_masks = LatentMasks(cfg)
+            if self.input_name == "input_values" and hasattr(model.base_model, "feature_projection"):
+                model.base_model.feature_projection.register_forward_hook(self.latent_masks)
 
     def item(self, wave: np.ndarray) -> dict[str, Any]:
         """`input` is [time] or [time, channels], of which `length` is no padding. `cost` is in padded seconds."""
@@ -154,7 +160,7 @@ class Recipe:
         )
         return {self.input_name: x.mT if self.whisper else x, **mask}
 
-    def loss(self, model: Any, network: Any, items: Sequence[dict[str, Any]], device: torch.device) -> Tensor:
+    def loss(self, model: Any, items: Sequence[dict[str, Any]], device: torch.device) -> Tensor:
         """Summed over the utterances and their labels."""
         inputs, counts = self.inputs(items, device, augment=True), [len(item["labels"]) for item in items]
         labels = pad_sequence([torch.tensor(item["labels"]) for item in items], batch_first=True, padding_value=-100)
@@ -162,9 +168,9 @@ class Recipe:
             given = F.pad(labels[:, :-1].clamp(min=0), [1, 0], value=self.config.decoder_start_token_id)
             logits = model(**inputs, decoder_input_ids=given.to(device), use_cache=False).logits
             return F.cross_entropy(logits.float().flatten(0, 1), labels.flatten().to(device), reduction="sum")
-        frames = self.frames[lengths_of(items)]
-        with masking_latents(self.cfg, network, frames) if items[0]["input"].ndim == 1 else nullcontext():
-            log_p = model(**inputs).logits.float().log_softmax(dim=2).transpose(0, 1)
+        self.latent_masks.lengths = frames = self.frames[lengths_of(items)]
+        log_p = model(**inputs).logits.float().log_softmax(dim=2).transpose(0, 1)
+        self.latent_masks.lengths = None
         log_p = log_p.cpu() if self.cfg.deterministic else log_p  # CUDA's CTC gradient does not repeat
         targets, blank = labels.clamp(min=0).to(log_p.device), self.config.pad_token_id
         return F.ctc_loss(log_p, targets, frames.tolist(), counts, blank, reduction="sum").to(device)
@@ -210,19 +216,20 @@ def spec_augment(cfg: Config, x: Tensor, lengths: Tensor) -> Tensor:
     return x.masked_fill(time[:, :, None] | (channels[:, None] & real[:, :, None]), 0)
 
 
-@contextmanager
-def masking_latents(cfg: Config, network: Any, frames: Tensor) -> Iterator[None]:
-    """A model that hears the waveform has no spectrogram. Its first features are masked instead."""
+class LatentMasks:
+    """A hook for a model that hears the waveform, and so has no spectrogram: its first features are masked instead."""
+
+    def __init__(self, cfg: Config) -> None:
+        self.cfg = cfg
+        self.lengths: Tensor | None = None  # set only during a training pass
 
     @torch.compiler.disable
-    def mask(_module: nn.Module, _inputs: Any, output: Any) -> Any:
+    def __call__(self, _module: nn.Module, _inputs: Any, output: Any) -> Any:
+        if self.lengths is None:
+            return output
         if isinstance(output, tuple):
-            return spec_augment(cfg, output[0], frames), *output[1:]
-        return spec_augment(cfg, output, frames)
-
-    layer = getattr(network.base_model, "feature_projection", None)
-    with layer.register_forward_hook(mask) if layer else nullcontext():
-        yield
+            return spec_augment(self.cfg, output[0], self.lengths), *output[1:]
+        return spec_augment(self.cfg, output, self.lengths)
 
 
 def build_model(cfg: Config, run: Run, characters: frozenset[str]) -> tuple[Any, Recipe]:
@@ -280,6 +287,14 @@ class Speech:
         return {"host": pieces, "index": torch.tensor([item["index"] for item in items])}
 
 
+def make_buckets(cfg: Config, speech: Speech) -> Buckets:
+    if speech.recipe.whisper:  # every utterance costs the same
+        most = min(cfg.batch_size, max(1, int(cfg.batch_seconds / PIECE_SECONDS)))
+        return Buckets(np.ones(len(speech)), math.inf, most, cfg.seed, cfg.data_splits)
+    budget = cfg.batch_seconds * min([1, *cfg.speeds])  # so that it holds at the slowest speed
+    return Buckets(speech.corpus.seconds, budget, cfg.batch_size, cfg.seed, cfg.data_splits)
+
+
 def passes(items: Sequence[dict[str, Any]], budget: float, most: int) -> list[list[dict[str, Any]]]:
     """Groups that fit the budget by their real lengths, whatever the manifest said."""
     items = sorted(items, key=lambda item: -item["cost"])
@@ -299,21 +314,22 @@ def read_corpus(cfg: Config, run: Run, source: str, name: str, transcribed: bool
     return on_main(build)
 
 
-def load_data(cfg: Config, run: Run) -> tuple[Corpus, Corpus | None, Corpus, dict[str, str]]:
-    """The training split, the slice of it that ranks checkpoints (if any), validation, and what is left out."""
+def read_validation(cfg: Config, run: Run, source: str) -> Corpus:
+    corpus = read_corpus(cfg, run, source, "val_data")
+    return corpus.split("val", "test") or corpus
+
+
+def load_data(cfg: Config, run: Run) -> tuple[Corpus, Corpus | None, Corpus]:
+    """The training split, the slice of it that ranks checkpoints (if any), and the validation split."""
     if not cfg.data:
         say(f"demo: this is generated audio, with a tone for each letter, in {run.dir / 'generated'}")
         on_main(lambda: sung_words(run.dir / "generated"))
     corpus = read_corpus(cfg, run, cfg.data or str(run.dir / "generated"), "data")
     train = corpus.split("train", None) or corpus
-    other = read_corpus(cfg, run, cfg.val_data, "val_data") if cfg.val_data else corpus
-    val = (
-        (other.split("val", "test") or other)
-        if cfg.val_data
-        else None
-        if train is corpus
-        else other.split("val", "test")
-    )
+    val = None if train is corpus else corpus.split("val", "test")
+    val = read_validation(cfg, run, cfg.val_data) if cfg.val_data else val
+    if unused := len(corpus) - len(train) - (0 if cfg.val_data else len(val or ())):
+        say(f"note: leaving out {unused} utterances that are in neither the training nor the validation split")
     # A test split is for the final score. Choosing checkpoints by it would flatter that score.
     only_test = bool(val) and not cfg.val_data and not corpus.split("val")
     if not val:
@@ -323,7 +339,7 @@ def load_data(cfg: Config, run: Run) -> tuple[Corpus, Corpus | None, Corpus, dic
     train, dev = train.hold_out(share) if share else (train, None)
     sizes = {"training": train, "dev": dev, "validation": val}
     say("data: " + ", ".join(f"{len(c)} {name} ({c.seconds.sum() / 60:.1f} min)" for name, c in sizes.items() if c))
-    return train, dev, val, corpus.left_out | other.left_out
+    return train, dev, val
 
 
 # Evaluation
@@ -417,30 +433,17 @@ def learning_rate(cfg: Config, step: int, total: int) -> float:
 
 
 def train(cfg: Config, run: Run) -> None:
-    accelerator, (corpus, dev, val, left_out) = run.accelerator, load_data(cfg, run)
+    accelerator, (corpus, dev, val) = run.accelerator, load_data(cfg, run)
     run.expect("the training data", corpus.fingerprint())
     run.expect("the validation data", val.fingerprint())
     run.reseed()
     network, recipe = build_model(cfg, run, corpus.characters)
 
-    if len(corpus) <= MEASURED:  # these lengths are real. In a larger corpus, a long file is listed when it is read
-        fits = corpus.seconds <= recipe.limit
-        left_out |= {corpus[i].file: f"longer than the limit of {recipe.limit:g} s" for i in np.flatnonzero(~fits)}
-        if not (corpus := corpus.select(fits)):
-            raise UsageError(
-                f"every training utterance is longer than {recipe.limit:g} s. Cut them, or see --max_seconds."
-            )
-    if recipe.whisper:
-        most = min(cfg.batch_size, max(1, int(cfg.batch_seconds / PIECE_SECONDS)))
-        buckets = Buckets(np.ones(len(corpus)), math.inf, most, cfg.seed, cfg.data_splits)
-    else:
-        slowest = min([1, *cfg.speeds])
-        buckets = Buckets(corpus.seconds, cfg.batch_seconds * slowest, cfg.batch_size, cfg.seed, cfg.data_splits)
-    files = len(corpus) + len(dev or ()) + len(val) + len(left_out)
+    train_set = Speech(corpus.without_longer(recipe.limit), recipe, training=True)
+    left_out, buckets = train_set.corpus.left_out | val.left_out, make_buckets(cfg, train_set)
+    files = len(train_set) + len(dev or ()) + len(val) + len(left_out)
     metric = "dev_wer" if dev else "wer"
-    run.plan(
-        Speech(corpus, recipe, training=True), metric=metric, higher_is_better=False, files=files, batching=buckets
-    )
+    run.plan(train_set, metric=metric, higher_is_better=False, files=files, batching=buckets)
 
     # Ranks decode for different numbers of steps, which a sharded model cannot do.
     whole = copy.deepcopy(network) if accelerator.is_fsdp2 else network
@@ -466,23 +469,14 @@ def train(cfg: Config, run: Run) -> None:
         schedules.set_lr(optimizer, lr)
         groups = [items for batch in micro_batches for items in passes(batch["host"], 1.1 * share, cfg.batch_size)]
         real = [items for items in groups if items[0]["index"] >= 0]  # the others are stand-ins
-        sizes = [
-            [
-                sum(len(item["labels"]) for item in items),
-                sum(item["seconds"] for item in items),
-                len(items) * items[0]["cost"],
-            ]
-            for items in real
-        ]
-        tokens, seconds, padded = sum_over_ranks(
-            torch.tensor([[0.0] * 3, *sizes], device=accelerator.device).sum(dim=0)
-        )
+        sizes = [[len(item["labels"]), item["seconds"], items[0]["cost"]] for items in real for item in items]
+        tokens, seconds, padded = sum_over_ranks(torch.tensor(sizes).reshape(-1, 3).sum(dim=0).to(accelerator.device))
 
         # The loss is the mean over the update's labels, however they are spread. All ranks make equally many passes.
         total, count = torch.zeros((), device=accelerator.device), max(1, *largest(len(real)))
         for i in range(count):
             with nullcontext() if i == count - 1 else accelerator.no_sync(model):
-                loss = recipe.loss(forward, network, real[i] if i < len(real) else groups[-1][-1:], accelerator.device)
+                loss = recipe.loss(forward, real[i] if i < len(real) else groups[-1][-1:], accelerator.device)
                 loss = loss * (i < len(real)) / tokens.clamp(min=1)
                 accelerator.backward(loss * accelerator.num_processes)  # ranks get averaged
             total += loss.detach()
@@ -510,12 +504,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             return predict(cfg, run, cfg.predict)
         if not cfg.eval_only:
             return train(cfg, run)
-        if cfg.val_data:  # then --data is not needed, and may be gone
-            val = read_corpus(cfg, run, cfg.val_data, "val_data")
-            val, left_out = val.split("val", "test") or val, val.left_out
-        else:
-            *_, val, left_out = load_data(cfg, run)
-        run.skip(left_out, len(val))
+        val = read_validation(cfg, run, cfg.val_data) if cfg.val_data else load_data(cfg, run)[2]
+        run.skip(val.left_out, len(val))
         say(json.dumps(evaluate(cfg, run, *open_export(cfg, run), val=val)))
 
 

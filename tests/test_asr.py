@@ -65,9 +65,9 @@ def test_the_ctc_loss_is_transformers_and_ignores_padding(tmp_path):
     items = [item | {"labels": recipe.labels(text, item["length"])} for item, text in zip(items, said, strict=True)]
     labels = [torch.tensor([tokenizer(text.upper()).input_ids]) for text in said]
     expected = sum(model(item["input"][None], labels=y).loss for item, y in zip(items, labels, strict=True))
-    torch.testing.assert_close(recipe.loss(model, model, items, CPU), expected)
-    recipe.cfg = Config(channel_mask=0.9)
-    assert recipe.loss(model, model, items, CPU).item() != pytest.approx(expected.item(), rel=1e-3)
+    torch.testing.assert_close(recipe.loss(model, items, CPU), expected)
+    recipe.latent_masks.cfg = Config(channel_mask=0.9)
+    assert recipe.loss(model, items, CPU).item() != pytest.approx(expected.item(), rel=1e-3)
 
 
 def test_it_learns_from_scratch_and_transcribes_a_long_recording(asr, tmp_path, capsys):
@@ -124,9 +124,9 @@ def test_wrong_stated_lengths_only_split_the_pass(asr, tmp_path, monkeypatch):
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, lines)))
     padded, loss = [], Recipe.loss
 
-    def noted(recipe, model, network, items, device):
+    def noted(recipe, model, items, device):
         padded.append(len(items) * max(item["seconds"] for item in items))
-        return loss(recipe, model, network, items, device)
+        return loss(recipe, model, items, device)
 
     monkeypatch.setattr(Recipe, "loss", noted)
     out = asr.run(tmp_path / "run", "--data", tmp_path / "a.jsonl", "--max_steps", 1)
@@ -192,7 +192,7 @@ def test_whisper(asr, tmp_path):
     item = recipe.item(wave) | {"labels": (labels := recipe.labels("do", 0))}
     assert tokenizer.decode(labels) == "<|de|><|transcribe|><|notimestamps|> do<|endoftext|>"
     expected = len(labels) * model(item["input"].T[None], labels=torch.tensor([labels])).loss
-    torch.testing.assert_close(recipe.loss(model, model, [item], CPU), expected)
+    torch.testing.assert_close(recipe.loss(model, [item], CPU), expected)
     assert model.proj_out.weight is model.model.decoder.embed_tokens.weight
     assert isinstance(run_snippet(out, wave), str)
     with pytest.raises(UsageError, match="no --language klingon"):

@@ -5,7 +5,7 @@ import marshal
 import math
 import zlib
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,10 +18,10 @@ from ..errors import Unreadable, UsageError, first_line
 from ..logs import say
 from ..media.samples import Sample, _Store
 from ..media.sound import decode_sound, sound_seconds
-from ..media.splits import _MAX_HELD_OUT
 from .sources import Utterance, _located
 
 MEASURED = 20_000  # up to this many files have their length read from their header
+_MAX_HELD_OUT = 500  # some thousands of words, and quick to transcribe
 _SPLITS = (None, "train", "val", "test")
 _ROW = np.dtype([("start", "i8"), ("end", "i8"), ("seconds", "f4"), ("name", "u4"), ("content", "u4"), ("split", "u1")])
 
@@ -64,12 +64,15 @@ class Corpus:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> Utterance:
-        row = self._rows[index]
+        (utterance,) = self._read(self._rows[index : index + 1])
+        return utterance
+
+    def _read(self, rows: np.ndarray) -> Iterator[Utterance]:
         with self.path.open("rb") as file:
-            file.seek(row["start"])
-            store, name, key, size, text, span = marshal.loads(file.read(row["end"] - row["start"]))
-        sample = Sample(name, self._stores[store], size=size, _key=key, text=text)
-        return Utterance(sample, float(row["seconds"]), span)
+            for start, end, seconds, *_ in map(np.void.item, rows):
+                file.seek(start)
+                store, name, key, size, text, span = marshal.loads(file.read(end - start))
+                yield Utterance(Sample(name, self._stores[store], size=size, _key=key, text=text), seconds, span)
 
     @property
     def seconds(self) -> np.ndarray:
@@ -93,6 +96,14 @@ class Corpus:
             raise UsageError("a run needs two usable utterances: one to train on and one to hold out. Check the data.")
         held = keys <= distinct[min(max(1, round(share * len(distinct))), _MAX_HELD_OUT) - 1]
         return self.select(~held), self.select(held)
+
+    def without_longer(self, limit: float) -> "Corpus":
+        """In a corpus too large to measure, a length may be wrong; there a long file is found out when it is read."""
+        too_long = (self.seconds > limit) & (len(self) <= MEASURED)
+        if too_long.all():
+            raise UsageError(f"every training utterance is longer than {limit:g} s. Cut them, or see --max_seconds.")
+        reasons = {each.file: f"longer than the limit of {limit:g} s" for each in self._read(self._rows[too_long])}
+        return replace(self.select(~too_long), left_out=self.left_out | reasons)
 
     def fingerprint(self) -> dict[str, Any]:
         """For `Run.expect`."""
@@ -126,7 +137,7 @@ class Corpus:
                 left_out |= {self[index].file: problem} if problem else {}
         if len(probed) < len(unknown):
             say(f"note: {len(unknown)} utterances state no length, so it is estimated from their file sizes")
-            sizes = np.fromiter((_located(self[index].sample).size for index in unknown), float, len(unknown))
+            sizes = np.fromiter((_located(each.sample).size for each in self._read(rows[unknown])), float)
             known = np.isin(unknown, probed[usable[probed]]) & (sizes > 0)
             rate = np.median(rows["seconds"][unknown[known]] / sizes[known]) if known.any() else 1 / 32_000
             rows["seconds"][unknown] = np.maximum(sizes * rate, 0.1)

@@ -70,6 +70,9 @@ def create_backbone(
         with torch.no_grad():
             model.eval()(torch.zeros(2, 3, image_size, image_size))
     _check_patches(model, name, image_size)
+    for layer in [] if drop_path else model.modules():
+        if isinstance(layer, timm.layers.DropPath):  # Swin's default is not 0
+            layer.drop_prob = 0.0
     pixels = model.pretrained_cfg if pretrained else {"mean": IMAGENET_MEAN, "std": IMAGENET_STD}
     blueprint = Blueprint(config["architecture"], model_args, image_size)
     channels_last = not any(map(_crashes_channels_last, model.modules()))
