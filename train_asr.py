@@ -173,7 +173,7 @@ class Recipe:
         self.latent_masks.lengths = None
         log_p = log_p.cpu() if self.cfg.deterministic else log_p  # CUDA's CTC gradient does not repeat
         targets, blank = labels.clamp(min=0).to(log_p.device), self.config.pad_token_id
-        return F.ctc_loss(log_p, targets, frames.tolist(), counts, blank, reduction="sum").to(device)
+        return F.ctc_loss(log_p, targets, frames.long(), torch.tensor(counts), blank, reduction="sum").to(device)
 
     def transcribe(self, network: Any, items: Sequence[dict[str, Any]], device: torch.device) -> list[str]:
         """Greedy decoding."""
@@ -395,7 +395,8 @@ def export(cfg: Config, run: Run, network: Any, recipe: Recipe, **corpora: Corpu
     """Write the model, read it back, and score it."""
     folder = run.dir / "model"
     on_main(lambda: save_recogniser(folder, network, recipe.extractor, recipe.tokenizer, run.best_weights()))
-    metrics = evaluate(cfg, run, *open_export(cfg, run), **corpora)
+    network, recipe = open_export(cfg, run)
+    metrics = evaluate(cfg, run, network, recipe, **corpora)
     summary = f"A speech recogniser, fine-tuned with plainloop from {Path(cfg.model).name}."
     on_main(
         lambda: write_model_card(folder, recipe.config.model_type, summary, metrics, LOADING_SNIPPET, "transformers")

@@ -53,7 +53,8 @@ def decode_sound(file: BinaryIO, rate: int, limit: float, span: tuple[float, flo
         if span and span[0] > 1:
             with suppress(av.FFmpegError):
                 container.seek(int((origin + span[0] - 1) / stream.time_base), stream=stream)
-        resampler, pieces, count, skip = av.AudioResampler("fltp", rate=rate), [], 0, 0
+        resampler, count, skip = av.AudioResampler("fltp", rate=rate), 0, 0
+        pieces: list[np.ndarray] = []
         for frame in chain(container.decode(stream), [None]):
             for piece in resampler.resample(frame):
                 if span and not pieces:

@@ -57,7 +57,7 @@ class Corpus:
                     (position, position + size, utterance.seconds, name, content, _SPLITS.index(sample.split))
                 )
                 position += size
-        rows = unstructured_to_structured(np.asarray(numbers).reshape(-1, len(_ROW)), _ROW)
+        rows = unstructured_to_structured(np.asarray(numbers).reshape(-1, len(_ROW.descr)), _ROW)
         return cls(path, rows, [store for _, store in stores.values()], frozenset(characters), left_out)
 
     def __len__(self) -> int:
