@@ -237,6 +237,16 @@ def fork(flags, processes=1, status=0, script=SCRIPT, env=None):
     return output
 
 
+def kill_and_resume(flags, out, after, script):
+    """On two processes: kill the run in `out` once it has saved step `after`, then run it to its end."""
+    with Launch(flags, 2, script=script) as job:
+        job.until(lambda: max(saved_steps(out), default=0) >= after)
+        job.send(signal.SIGKILL)
+        job.wait()
+    assert not results(out)["finished"]
+    assert "resuming from step" in fork(flags, 2, script=script)
+
+
 def _be_a_rank(argv, environment, log):
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     for stream in (1, 2):

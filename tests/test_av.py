@@ -8,7 +8,17 @@ import signal
 import numpy as np
 import pytest
 import torch
-from helpers import Launch, assert_same_weights, call, exported, fork, results, rows, saved_steps, table
+from helpers import (
+    assert_same_weights,
+    call,
+    exported,
+    fork,
+    kill_and_resume,
+    results,
+    rows,
+    saved_steps,
+    table,
+)
 from videos import write_video
 
 import train_av
@@ -144,12 +154,7 @@ def test_a_killed_run_on_two_processes_ends_bit_identical(av, tmp_path):
 
     whole, out = tmp_path / "whole", tmp_path / "broken"
     fork(flags(whole), 2, script=av.script)
-    with Launch(flags(out), 2, script=av.script) as job:
-        job.until(lambda: max(saved_steps(out), default=0) >= 6)
-        job.send(signal.SIGKILL)
-        job.wait()
-    assert not results(out)["finished"]
-    assert "resuming from step" in fork(flags(out), 2, script=av.script)
+    kill_and_resume(flags(out), out, after=6, script=av.script)
     assert_same_run(whole, out)
     assert results(out)["processes"] == 2 and (read_weights(out, "labels")["of_videos"] >= 0).all()
 

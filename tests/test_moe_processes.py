@@ -1,10 +1,8 @@
 """Expert parallelism on real processes."""
 
-import signal
-
 import pytest
 import torch
-from helpers import ROOT, Launch, assert_same_weights, fork, make_photos, results, rows, saved_steps, table
+from helpers import ROOT, assert_same_weights, fork, kill_and_resume, make_photos, results, rows, table
 
 from common.checkpoint import read_weights
 
@@ -108,11 +106,6 @@ def test_a_killed_run_ends_bit_identical(moe, tmp_path):
 
     whole, out = tmp_path / "whole", tmp_path / "broken"
     fork(flags(whole), 2, script=moe.script)
-    with Launch(flags(out), 2, script=moe.script) as job:
-        job.until(lambda: max(saved_steps(out), default=0) >= 7)
-        job.send(signal.SIGKILL)
-        job.wait()
-    assert not results(out)["finished"]
-    assert "resuming from step" in fork(flags(out), 2, script=moe.script)
+    kill_and_resume(flags(out), out, after=7, script=moe.script)
     assert_same_weights(whole, out)
     assert rows(out) == rows(whole)
