@@ -43,6 +43,7 @@ from common.speech.corpus import Corpus
 from common.speech.generated import sung_words
 from common.speech.models import letter_case, load_recogniser, save_recogniser
 from common.speech.sources import read_utterances
+from common.speed import send
 from common.state import load_weights, unsharded, weights
 
 # Settings
@@ -153,11 +154,9 @@ class Recipe:
         return ids
 
     def inputs(self, items: Sequence[dict[str, Any]], device: torch.device, augment: bool = False) -> dict[str, Tensor]:
-        x, lengths = pad_sequence([item["input"] for item in items], batch_first=True).to(device), lengths_of(items)
+        x, lengths = send(pad_sequence([item["input"] for item in items], batch_first=True), device), lengths_of(items)
         x = spec_augment(self.cfg, x, lengths) if augment and x.ndim == 3 else x
-        mask = (
-            {"attention_mask": (torch.arange(x.shape[1]) < lengths[:, None]).long().to(device)} if self.masked else {}
-        )
+        mask = {"attention_mask": within(lengths, x).long()} if self.masked else {}
         return {self.input_name: x.mT if self.whisper else x, **mask}
 
     def loss(self, model: Any, items: Sequence[dict[str, Any]], device: torch.device) -> Tensor:
@@ -166,13 +165,13 @@ class Recipe:
         labels = pad_sequence([torch.tensor(item["labels"]) for item in items], batch_first=True, padding_value=-100)
         if self.whisper:
             given = F.pad(labels[:, :-1].clamp(min=0), [1, 0], value=self.config.decoder_start_token_id)
-            logits = model(**inputs, decoder_input_ids=given.to(device), use_cache=False).logits
-            return F.cross_entropy(logits.float().flatten(0, 1), labels.flatten().to(device), reduction="sum")
+            logits = model(**inputs, decoder_input_ids=send(given, device), use_cache=False).logits
+            return F.cross_entropy(logits.float().flatten(0, 1), send(labels.flatten(), device), reduction="sum")
         self.latent_masks.lengths = frames = self.frames[lengths_of(items)]
         log_p = model(**inputs).logits.float().log_softmax(dim=2).transpose(0, 1)
         self.latent_masks.lengths = None
         log_p = log_p.cpu() if self.cfg.deterministic else log_p  # CUDA's CTC gradient does not repeat
-        targets, blank = labels.clamp(min=0).to(log_p.device), self.config.pad_token_id
+        targets, blank = send(labels.clamp(min=0), log_p.device), self.config.pad_token_id
         return F.ctc_loss(log_p, targets, frames.long(), torch.tensor(counts), blank, reduction="sum").to(device)
 
     def transcribe(self, network: Any, items: Sequence[dict[str, Any]], device: torch.device) -> list[str]:
@@ -192,6 +191,11 @@ def lengths_of(items: Sequence[dict[str, Any]]) -> Tensor:
     return torch.tensor([item["length"] for item in items])
 
 
+def within(lengths: Tensor, x: Tensor) -> Tensor:
+    """[utterances, time]: where `x` is no padding."""
+    return torch.arange(x.shape[1], device=x.device) < send(lengths, x.device)[:, None]
+
+
 def spec_augment(cfg: Config, x: Tensor, lengths: Tensor) -> Tensor:
     """On [utterances, time, channels]: a warp, then masks of zeros, all within each utterance's true length."""
     if (w := cfg.time_warp) > 0:
@@ -209,11 +213,10 @@ def spec_augment(cfg: Config, x: Tensor, lengths: Tensor) -> Tensor:
         widths = (torch.rand(len(x), cfg.masks) * (share * sizes[:, None] + 1).floor()).floor()
         starts = (torch.rand(len(x), cfg.masks) * (sizes[:, None] - widths + 1)).floor()
         offsets = torch.arange(x.shape[axis]) - starts[..., None]
-        return ((offsets >= 0) & (offsets < widths[..., None])).any(dim=1).to(x.device)
+        return send(((offsets >= 0) & (offsets < widths[..., None])).any(dim=1), x.device)
 
-    real = (torch.arange(x.shape[1]) < lengths[:, None]).to(x.device)
     time, channels = hidden(lengths, cfg.time_mask, 1), hidden(torch.full((len(x),), x.shape[2]), cfg.channel_mask, 2)
-    return x.masked_fill(time[:, :, None] | (channels[:, None] & real[:, :, None]), 0)
+    return x.masked_fill(time[:, :, None] | (channels[:, None] & within(lengths, x)[:, :, None]), 0)
 
 
 class LatentMasks:
@@ -419,7 +422,9 @@ def make_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
     trained = [p for p in model.parameters() if p.requires_grad]
     decays = {True: cfg.weight_decay, False: 0.0}
     groups = [{"params": [p for p in trained if (p.ndim > 1) == big], "weight_decay": decays[big]} for big in decays]
-    return torch.optim.AdamW(groups, fused=True) if cfg.optimizer == "adamw" else torch.optim.SGD(groups, momentum=0.9)
+    if cfg.optimizer == "adamw":
+        return torch.optim.AdamW(groups, fused=True)
+    return torch.optim.SGD(groups, momentum=0.9, fused=True)
 
 
 def learning_rate(cfg: Config, step: int, total: int) -> float:
@@ -471,7 +476,7 @@ def train(cfg: Config, run: Run) -> None:
         groups = [items for batch in micro_batches for items in passes(batch["host"], 1.1 * share, cfg.batch_size)]
         real = [items for items in groups if items[0]["index"] >= 0]  # the others are stand-ins
         sizes = [[len(item["labels"]), item["seconds"], items[0]["cost"]] for items in real for item in items]
-        tokens, seconds, padded = sum_over_ranks(torch.tensor(sizes).reshape(-1, 3).sum(dim=0).to(accelerator.device))
+        tokens, seconds, padded = sum_over_ranks(send(torch.tensor(sizes).reshape(-1, 3).sum(0), accelerator.device))
 
         # The loss is the mean over the update's labels, however they are spread. All ranks make equally many passes.
         total, count = torch.zeros((), device=accelerator.device), max(1, *largest(len(real)))
@@ -485,9 +490,9 @@ def train(cfg: Config, run: Run) -> None:
         total = sum_over_ranks(total)
         accelerator.unscale_gradients()
         norm = unsharded(nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None]))
-        if run.should_update(total, norm):
-            nn.utils.clip_grads_with_norm_(model.parameters(), cfg.clip_grad or math.inf, norm)
-            optimizer.step()
+        nn.utils.clip_grads_with_norm_(model.parameters(), cfg.clip_grad or math.inf, norm)
+        run.guard(optimizer, total, norm)
+        optimizer.step()
         optimizer.zero_grad()
 
         run.advance(loss=total, lr=lr, audio_seconds=seconds, padding=(padded - seconds) / padded.clamp(min=1e-9))

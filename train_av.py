@@ -47,6 +47,7 @@ from common.parameters import block_names, freeze, millions
 from common.ranks import gather_rows, on_each, on_main, sum_over_ranks, sync_buffers
 from common.run import Run
 from common.schedules import set_lr
+from common.speed import use_channels_last
 from common.state import fits, load_weights, subset, weights
 
 # Settings
@@ -243,6 +244,7 @@ def build_model(cfg: Config, run: Run) -> SeLaVi:
     if accelerator.num_processes > 1 and accelerator.device.type == "cuda":
         nn.SyncBatchNorm.convert_sync_batchnorm(model)
     say(f"encoders: {millions(model.video)} parameters for the picture, {millions(model.audio)} for the sound")
+    use_channels_last(model, accelerator)
     return model
 
 
@@ -321,6 +323,9 @@ class Labels(nn.Module):
         self.register_buffer("last_step", torch.tensor(-1))
         self.register_buffer("stability", torch.tensor(0.0))
 
+    def report(self) -> dict[str, float]:
+        return {"stability": self.stability.item()} if self.rounds > 1 else {}
+
 
 def check_enough(cfg: Config, videos: int) -> None:
     if videos < cfg.clusters:
@@ -353,7 +358,8 @@ def relabel(cfg: Config, run: Run, model: nn.Module, labels: Labels, train_set: 
     solved: dict[int, tuple[Tensor, Tensor, bool]] = {}
 
     def solve(head: int, rows: dict[str, Tensor]) -> tuple[Tensor, Tensor, bool]:
-        video, audio = (heads[name][head](rows[name].to(device)).double().log_softmax(dim=1) for name in heads)
+        logits = ([heads[name][head](chunk.to(device)) for chunk in rows[name].split(8192)] for name in heads)
+        video, audio = (torch.cat(chunks).double().log_softmax(dim=1) for chunks in logits)
         if not (video + audio).isfinite().all():
             raise RunError(f"the model's outputs are not finite at step {run.step}. Lower --lr and start again.")
         order = alignment(video.exp(), audio.exp()) if aligning else torch.arange(cfg.clusters)
@@ -526,7 +532,7 @@ def make_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
     trained = [p for p in model.parameters() if p.requires_grad]
     if cfg.optimizer == "adamw":
         return torch.optim.AdamW(trained, weight_decay=cfg.weight_decay, fused=True)
-    return torch.optim.SGD(trained, momentum=0.9, weight_decay=cfg.weight_decay)
+    return torch.optim.SGD(trained, momentum=0.9, weight_decay=cfg.weight_decay, fused=True)
 
 
 def learning_rate(cfg: Config, epoch: int) -> float:
@@ -557,6 +563,7 @@ def train(cfg: Config, run: Run, splits: Splits, val: ClipSet) -> None:
         run.report(evaluate(cfg, run, model, val))
     if run.step in due and labels.last_step != run.step:
         relabel(cfg, run, model, labels, train_set)
+    stability = labels.report()
 
     for micro_batches in run.steps():
         lr = learning_rate(cfg, run.step // run.steps_per_epoch)
@@ -570,20 +577,19 @@ def train(cfg: Config, run: Run, splits: Splits, val: ClipSet) -> None:
 
         total = sum_over_ranks(total)
         accelerator.unscale_gradients()
-        gradients = [p.grad for p in model.parameters() if p.grad is not None]
-        if run.should_update(total, nn.utils.get_total_norm(gradients)):
-            optimizer.step()
+        run.guard(optimizer, total, nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None]))
+        optimizer.step()
         optimizer.zero_grad()
 
-        run.advance(loss=total, lr=lr, **({"stability": labels.stability} if labels.rounds > 1 else {}))
+        run.advance(loss=total, lr=lr, **stability)
         if run.needs_evaluation:
             run.report(evaluate(cfg, run, model, val))
         run.checkpoint()
         if run.step in due:
             relabel(cfg, run, model, labels, train_set)
+            stability = labels.report()
 
     run.load_best()
-    stability = {"stability": labels.stability.item()} if labels.rounds > 1 else {}
     run.finish(export(cfg, run, model, splits, val) | stability)
 
 

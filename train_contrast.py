@@ -42,6 +42,7 @@ from common.probes import collapse_measures
 from common.ranks import concatenate, on_main, sum_over_ranks, sync_buffers
 from common.run import Run
 from common.schedules import cosine, set_lr, warmup_cosine
+from common.speed import WorkingCopy, use_channels_last
 from common.state import fits, load_weights, subset, unsharded, weights
 from common.vision.backbone import create_backbone, small_image_stem
 from common.vision.embed import embed, probe
@@ -233,23 +234,33 @@ class QualityPairs:
         second = random.randint(0, level)
         return distort(distort(pixels, kind, level - second, share), random.choice(list(DISTORTIONS)), second, share)
 
+    def window(self, length: int, offset: int, side: int) -> tuple[int, int, int]:
+        """Along one axis: the pixels that the coarsest patches come from, and the black before them."""
+        room = length // self.scales - side
+        if room < 0:  # their square is larger than the picture, which is centred in it
+            return 0, length, -room // 2
+        first = self.scales * random.randint(0, room)
+        return first, first + self.scales * (self.size + offset), 0
+
     def __call__(self, image: Image.Image) -> dict[str, Any]:
         p, offsets = self.size, [self.offset() for _ in range(self.scales)]
         # Only a window that holds the patches of both scales is distorted. The original does the whole picture.
-        width, height = (min(side, self.scales * (p + max(map(max, offsets)))) for side in image.size)
-        left, top = random.randint(0, image.width - width), random.randint(0, image.height - height)
-        window = to_tensor(image.crop((left, top, left + width, top + height)))
-        share = width * height / math.prod(image.size)
-        window = window if min(width, height) > 1 else F.pad(window, [0, 1, 0, 1])  # gradients need two pixels
-        stack = torch.stack(
-            [window, *(self.damaged(window, k, share) for k in random.sample(list(DISTORTIONS), self.copies))]
-        )
+        axes = zip((image.height, image.width), offsets[-1], strict=True)
+        (top, bottom, above), (left, right, before) = (self.window(n, d, p + max(offsets[-1])) for n, d in axes)
+        window = to_tensor(image.crop((left, top, right, bottom)))
+        share = window[0].numel() / math.prod(image.size)
+        window = window if min(window.shape) > 1 else F.pad(window, [0, 1, 0, 1])  # gradients need two pixels
+        kinds = random.sample(list(DISTORTIONS), self.copies)
+        stack = torch.stack([window, *(self.damaged(window, kind, share) for kind in kinds)])
         queries, keys = [], []
         for scale, (y, x) in enumerate(offsets):
             if scale:
-                halved = F.interpolate(stack.float(), scale_factor=0.5, mode="bicubic", align_corners=True)
-                stack = halved.round_().clamp_(0, 255).to(torch.uint8)
-            square = self.square(stack, p + max(y, x))
+                stack = stack.contiguous(memory_format=torch.channels_last)
+                stack = F.interpolate(stack, scale_factor=0.5, mode="bicubic", align_corners=True)
+            if scale == self.scales - 1:
+                square = F.pad(stack, [before, p + x - before - stack.shape[3], above, p + y - above - stack.shape[2]])
+            else:
+                square = self.square(stack, p + max(y, x))
             first, second = square[..., :p, :p], square[..., y : y + p, x : x + p]
             # Half of the copies swap their patches, so that content alone cannot find the key. `where` makes
             # copies: the original swaps overlapping views in place, which corrupts them.
@@ -362,6 +373,8 @@ def build_model(cfg: Config, run: Run, pairs: int) -> Encoder:
             convert_sync_batchnorm(model)
     say(f"{cfg.method}: " + ", ".join(f"{name} {value}" for name, value in asdict(parts).items()))
     say(f"backbone {cfg.backbone}: {millions(model.backbone)} parameters, {model.blueprint.image_size} px input")
+    if model.normalize.channels_last:
+        use_channels_last(model, run.accelerator)
     return model.train()
 
 
@@ -392,10 +405,11 @@ def follow(key_encoder: Encoder, model: Encoder, momentum: float) -> None:
 
 
 @torch.no_grad()
-def shuffled_keys(key_encoder: Encoder, pixels: Tensor, seed: int) -> Tensor:
+def shuffled_keys(key_encoder: Encoder | WorkingCopy, pixels: Tensor, seed: int) -> Tensor:
     """Shuffled batch norm: a key is encoded in other company than its query, so statistics cannot pair them."""
     everyone, mine = concatenate(pixels)
-    order = torch.randperm(len(everyone), generator=torch.Generator().manual_seed(seed)).to(pixels.device)
+    order = torch.randperm(len(everyone), generator=torch.Generator().manual_seed(seed))
+    order = order.to(pixels.device, non_blocking=True)
     keys, _ = concatenate(key_encoder([everyone[order[mine]]], output="keys")[0], dim=1)
     return keys[:, order.argsort()[mine]]
 
@@ -411,6 +425,10 @@ class Rows(nn.Module):
     def __init__(self, modalities: int, rows: int, width: int) -> None:
         super().__init__()
         self.register_buffer("rows", F.normalize(torch.randn(modalities, rows, width), dim=-1))
+
+    def replace(self, slots: Tensor, vectors: Tensor) -> None:
+        """Unless any is non-finite: it would poison every later loss."""
+        self.rows[:, slots] = torch.where(vectors.isfinite().all(), vectors, self.rows[:, slots])
 
 
 class Queue(Rows):
@@ -429,7 +447,7 @@ class Queue(Rows):
     def write(self, keys: Tensor) -> None:
         count, length = keys.shape[1], self.rows.shape[1]
         slots = (self.pointer + torch.arange(count, device=keys.device)) % length
-        self.rows[:, slots[-length:]] = keys[:, -length:]  # of a batch longer than the queue, the end remains
+        self.replace(slots[-length:], keys[:, -length:])  # of a batch longer than the queue, the end remains
         self.pointer.copy_((self.pointer + count) % length)
 
 
@@ -443,9 +461,8 @@ class Bank(Rows):
     def write(self, vectors: Tensor, index: Tensor, momentum: float) -> None:
         # A picture can come twice in a batch. Its last vector counts, on every rank alike.
         index, order = index.sort(stable=True)
-        last = F.pad(index[1:] != index[:-1], [0, 1], value=True)
-        old = self.rows[:, index[last]]
-        self.rows[:, index[last]] = F.normalize(torch.lerp(vectors[:, order[last]], old, momentum), dim=-1)
+        last = order[torch.searchsorted(index, index, right=True) - 1]
+        self.replace(index, F.normalize(torch.lerp(vectors[:, last], self.rows[:, index], momentum), dim=-1))
 
 
 def cap_negatives(cfg: Config, samples: int, pairs: int) -> int:
@@ -571,11 +588,14 @@ def predict(cfg: Config, run: Run, source: str) -> None:
 class LARS(torch.optim.Optimizer):
     """SGD with momentum, in which each weight matrix's step is scaled to the matrix's own norm."""
 
+    _step_supports_amp_scaling = True  # like a fused optimizer, it skips a step when `found_inf` is set
+
     def __init__(self, parameters: Iterable[Tensor], weight_decay: float) -> None:
         super().__init__(parameters, {"lr": 0.0, "weight_decay": weight_decay})
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
+        skip = getattr(self, "found_inf", torch.tensor(0)) != 0
         for group in self.param_groups:
             for p in (p for p in group["params"] if p.grad is not None):
                 update = p.grad
@@ -585,7 +605,9 @@ class LARS(torch.optim.Optimizer):
                     update = update * torch.where((size > 0) & (step > 0), 0.001 * size / step, 1.0)
                 if "velocity" not in self.state[p]:
                     self.state[p]["velocity"] = torch.zeros_like(p)
-                p.sub_(self.state[p]["velocity"].mul_(0.9).add_(update), alpha=group["lr"])
+                velocity = self.state[p]["velocity"]
+                velocity.copy_(torch.where(skip, velocity, update.add(velocity, alpha=0.9)))
+                p.sub_(velocity * ~skip, alpha=group["lr"])
 
 
 def make_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
@@ -594,7 +616,7 @@ def make_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
         return LARS(trained, cfg.weight_decay)
     if cfg.optimizer == "adamw":
         return torch.optim.AdamW(trained, weight_decay=cfg.weight_decay, fused=True)
-    return torch.optim.SGD(trained, momentum=0.9, weight_decay=cfg.weight_decay)
+    return torch.optim.SGD(trained, momentum=0.9, weight_decay=cfg.weight_decay, fused=True)
 
 
 def learning_rate(cfg: Config, step: int, total: int, per_epoch: int) -> float:
@@ -640,6 +662,7 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
     run.restore(model=model, optimizer=optimizer, key_encoder=key_encoder, memory=memory)
     if run.finished:
         return
+    encode_keys = WorkingCopy(key_encoder, accelerator, cfg.compile) if key_encoder else None
 
     if run.needs_evaluation:
         say(f"evaluating at step {run.step}")
@@ -651,7 +674,7 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
         total, written = torch.zeros((), device=accelerator.device), []
         for batch in micro_batches:
             with nullcontext() if batch is micro_batches[-1] else accelerator.no_sync(model):
-                loss, vectors = contrast(cfg, run, forward, key_encoder, memory, view.finish(batch), batch)
+                loss, vectors = contrast(cfg, run, forward, encode_keys, memory, view.finish(batch), batch)
                 loss = loss * len(batch["index"]) / cfg.batch_size
                 accelerator.backward(loss * accelerator.num_processes)  # ranks get averaged
             total += loss.detach()
@@ -659,16 +682,15 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
 
         total = sum_over_ranks(total)
         accelerator.unscale_gradients()
-        if run.should_update(
-            total, nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None])
-        ):
-            optimizer.step()
+        run.guard(optimizer, total, nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None]))
+        optimizer.step()
         optimizer.zero_grad()
 
         # Once per update and after its backward passes, so that accumulation changes nothing.
-        if key_encoder:
+        if key_encoder and encode_keys:
             follow(key_encoder, encoder, key_momentum(cfg, run.step + 1, run.total_steps))
-        if memory and total.isfinite():
+            encode_keys.refresh()
+        if memory:
             vectors, _ = concatenate(torch.cat(written, dim=1), dim=1)
             if isinstance(memory, Bank):
                 index, _ = concatenate(torch.cat([batch["index"] for batch in micro_batches]))

@@ -39,8 +39,10 @@ from common.media.splits import Splits, fingerprint, load_splits, spread
 from common.outputs import export_folder, write_model_card, write_predictions
 from common.parameters import block_names, freeze, freeze_unreached, millions
 from common.ranks import gather_rows, on_main, sum_over_ranks, sync_buffers
+from common.reuse import Reuse
 from common.run import Run
 from common.schedules import cosine, set_lr, warmup_cosine
+from common.speed import use_channels_last, use_low_precision
 from common.state import fits, load_weights, subset, weights
 from common.vision.backbone import BlockReader, create_backbone
 from common.vision.embed import CentreCrops, embed, probe
@@ -72,6 +74,8 @@ class Config(RunConfig):
     stats_momentum: float = setting(0.05, "Weight of a new batch in the statistics at step 0", low=0.001, high=1)
     calibration_samples: int = setting(1024, "Pictures that set the statistics before step 0", low=0)
     teacher_drop: float = setting(0.5, "Chance of dropping each teacher but an image's hardest", low=0, high=1)
+    reuse: int = setting(1, "Draw each view about this many times, from a buffer with its teacher features", low=1)
+    reuse_buffer: int = setting(1024, "Views in that buffer, over all processes", low=1)
     min_crop: float = setting(0.08, "Smallest share of a picture's area in a training crop", low=0.01, high=1)
     flip: bool = setting(True, "Mirror half of the training crops")
     color_augment: float = setting(1.0, "Scales the chances of jitter, grey, blur and solarising", low=0, high=1)
@@ -257,7 +261,8 @@ def load_teachers(cfg: Config, run: Run) -> dict[str, Teacher]:
         run.expect(f"the teacher {name}", {"px": teacher.size, "weights": teacher.response})
         grid = f"{teacher.grid}x{teacher.grid}x{teacher.widths[1]}"
         say(f"teacher {name}: {millions(teacher)} parameters, {teacher.size} px to {grid}")
-        teacher.to(run.accelerator.device)
+        use_low_precision(teacher, run.accelerator)
+        use_channels_last(teacher.to(run.accelerator.device), run.accelerator)
     return dict(sorted(teachers.items()))
 
 
@@ -373,6 +378,7 @@ def build_model(cfg: Config, run: Run, teachers: Mapping[str, Teacher]) -> Disti
     if per_pass < 2 and any(hasattr(module, "running_mean") for module in model.modules()):
         raise UsageError(f"{cfg.student} uses batch norm, which needs 2 pictures in each pass. Raise --batch_size.")
     say(f"student {cfg.student}: {millions(model.student)} parameters, and {millions(model.projectors)} in projectors")
+    use_channels_last(model, run.accelerator)
     return model.train()
 
 
@@ -390,6 +396,8 @@ def warm_start(model: Distiller, path: Path) -> None:
 
 
 # Loss
+
+GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly over 0 to 1
 
 
 def token_loss(prediction: Tensor, target: Tensor) -> Tensor:
@@ -513,12 +521,16 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
     targets = Targets(teachers, cfg.standardize, run).to(accelerator.device)
     view = TrainingView(cfg, [cfg.image_size, *(teacher.size for teacher in teachers.values())])
     train_set = ImageSet(splits.train, view, min_side=view.min_side)
-    run.plan(train_set, metric="knn_top1" if splits.labelled else "similarity", files=len(train_set) + len(splits.val))
+    layout = accelerator.process_index, accelerator.num_processes
+    reuse = Reuse(cfg.reuse, cfg.reuse_buffer, cfg.batch_size, cfg.seed, *layout) if cfg.reuse > 1 else None
+    metric = "knn_top1" if splits.labelled else "similarity"
+    run.plan(train_set, metric=metric, files=len(train_set) + len(splits.val), reuse=reuse)
 
     run.reseed()  # loading a teacher draws random numbers, and how many is up to its library
     distiller = build_model(cfg, run, teachers)
     model, optimizer = accelerator.prepare(distiller, make_optimizer(cfg, distiller))
     forward = torch.compile(model) if cfg.compile else model  # evaluation's odd batch sizes stay uncompiled
+    teach = torch.compile(targets.raw) if cfg.compile else targets.raw
     parameters = [p for p in model.parameters() if p.requires_grad]
     run.restore(model=model, optimizer=optimizer, targets=targets)
     if run.finished:
@@ -531,18 +543,23 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
         say(f"evaluating at step {run.step}")
         run.report(*evaluate(cfg, run, model, targets, splits, teachers=run.step == 0))
 
-    for micro_batches in run.steps():
+    def lesson(batch: Batch) -> tuple[Tensor, dict[str, Features], Tensor]:
+        pixels = view.finish(batch)
+        return pixels[cfg.image_size], teach(pixels), batch["draws"]
+
+    for loaded in run.steps():
         lr = learning_rate(cfg, run.step, run.total_steps)
         set_lr(optimizer, lr)
         sums = torch.zeros(2, device=accelerator.device)  # of the kept losses, and of their count
-        for batch in micro_batches:
-            pixels = view.finish(batch)
-            wanted = targets(targets.raw(pixels), training=True)
-            with nullcontext() if batch is micro_batches[-1] else accelerator.no_sync(model):
+        micro_batches = reuse.mix(run.step, map(lesson, loaded), cfg.grad_accum) if reuse else map(lesson, loaded)
+        for part, (pixels, raw, draws) in enumerate(micro_batches, 1):
+            wanted = targets(raw, training=True)
+            draws = (draws + run.step * GOLDEN % 1) % 1 if reuse else draws  # so that each use drops other teachers
+            with nullcontext() if part == cfg.grad_accum else accelerator.no_sync(model):
                 with accelerator.autocast():
-                    _, predictions = forward(pixels[cfg.image_size])
+                    _, predictions = forward(pixels)
                 losses = teacher_losses(predictions, wanted)
-                keep = keep_teachers(losses.detach(), batch["draws"].T, cfg.teacher_drop)
+                keep = keep_teachers(losses.detach(), draws.T, cfg.teacher_drop)
                 kept_loss = (keep * losses).sum()
                 accelerator.backward(kept_loss * accelerator.num_processes / cfg.batch_size)  # ranks get averaged
             sums += torch.stack([kept_loss.detach(), keep.sum()])
@@ -553,11 +570,11 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
         total, kept = sum_over_ranks(sums)
         accelerator.unscale_gradients()
         gradients = [p.grad for p in parameters if p.grad is not None]
-        torch._foreach_mul_(gradients, cfg.batch_size / kept.item())
-        if run.should_update(total, nn.utils.get_total_norm(gradients)):
-            for parameter in parameters if cfg.clip_grad else []:
-                nn.utils.clip_grad_norm_(parameter, cfg.clip_grad)
-            optimizer.step()
+        torch._foreach_mul_(gradients, cfg.batch_size / kept)
+        run.guard(optimizer, total, nn.utils.get_total_norm(gradients))
+        for parameter in parameters if cfg.clip_grad else []:
+            nn.utils.clip_grad_norm_(parameter, cfg.clip_grad)
+        optimizer.step()
         optimizer.zero_grad()
 
         run.advance(loss=total / kept, lr=lr)

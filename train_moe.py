@@ -17,7 +17,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -50,8 +50,10 @@ from common.vision.classifier import (
     read_classifier,
     save_classifier,
     transformer_blocks,
+    use_fused_attention,
     warm_start_weights,
 )
+from common.vision.grouped import run_each
 
 # Settings
 
@@ -180,7 +182,8 @@ def balance_loss(kind: str, logits: Tensor, noisy: Tensor, chosen: Tensor, sigma
         return experts * noisy.softmax(dim=1).mean(dim=0) @ F.one_hot(chosen[:, 0], experts).float().mean(dim=0)
     clean, threshold = logits.softmax(dim=1), noisy.gather(1, chosen[:, -1:])
     # The chance that an expert would be chosen under fresh noise. Tutel compares a probability with a logit here.
-    load = torch.special.ndtr(((clean if kind == "tutel" else logits) - threshold) / sigma)
+    # Past 8 deviations only denormal numbers are left, which a CPU is slow at.
+    load = torch.special.ndtr((((clean if kind == "tutel" else logits) - threshold) / sigma).clamp(-8, 8))
     totals = torch.stack([clean.sum(dim=0), load.sum(dim=0)])
     return (totals.var(dim=1) / (totals.mean(dim=1) ** 2 + 1e-10)).mean()
 
@@ -276,14 +279,13 @@ class MoE(nn.Module):
         if self.training and cfg.balance_weight and cfg.balance not in ("bias", "off"):
             self.loss = balance_loss(cfg.balance, logits, noisy, chosen, sigma)
 
-        wanted = kept = torch.bincount(chosen.flatten(), minlength=cfg.experts)
+        wanted = (chosen.reshape(-1, 1) == torch.arange(cfg.experts, device=chosen.device)).sum(dim=0)
         limited = self.training and cfg.capacity_factor != 0  # so a prediction never depends on its batch
         picked, place = queue_up(chosen, wanted, gates[:, 0].detach() if limited and cfg.prioritize else None)
-        if limited:
-            copies = max(1, self.placement.ranks // cfg.experts)
-            room = max(1, capacity(len(tokens), cfg.experts, k, cfg.capacity_factor, copies))
-            picked, kept = picked[place < room], wanted.clamp(max=room)
-        self.counts = torch.stack([wanted, kept])
+        copies = max(1, self.placement.ranks // cfg.experts)
+        room = max(1, capacity(len(tokens), cfg.experts, k, cfg.capacity_factor, copies)) if limited else len(picked)
+        self.counts = torch.stack([wanted, wanted.clamp(max=room)]).cpu()  # the layer's one wait for the device
+        picked = picked[torch.nonzero_static(place < room, size=int(self.counts[1].sum()))[:, 0]]
 
         # Copies of one MLP give that MLP's output if the gates sum to 1. A lone gate divided by itself would
         # teach the router nothing, so there the divisor counts as a constant.
@@ -295,16 +297,18 @@ class MoE(nn.Module):
         """Each row through its expert, wherever that is. An idle expert runs too: all ranks must exchange."""
         place, experts = self.placement, list(self.experts.values())
         if place.ranks == 1:
-            return torch.cat([expert(x) for expert, x in zip(experts, rows.split(counts.tolist()), strict=True)])
-        table = sum_over_ranks(F.pad(counts[None], [0, 0, place.rank, place.ranks - 1 - place.rank])).cpu()
+            return run_each(experts, rows, counts.tolist())
+        table = F.pad(counts[None], [0, 0, place.rank, place.ranks - 1 - place.rank])
+        table = sum_over_ranks(table.to(rows.device, non_blocking=True)).cpu()  # [sender, expert]
         send = table.new_zeros(place.ranks).index_add_(0, place.destinations[place.rank], table[place.rank]).tolist()
         arriving = (table * (place.destinations == place.rank))[:, place.local]  # [sender, local expert]
         receive = arriving.sum(dim=1).tolist()
-        pieces = list(Exchange.apply(rows, send, receive).split(arriving.flatten().tolist()))
-        for i, expert in enumerate(experts):
-            own = slice(i, None, len(experts))  # one piece from each sender
-            pieces[own] = expert(torch.cat(pieces[own])).split(arriving[:, i].tolist())
-        return Exchange.apply(torch.cat(pieces), receive, send)
+        # Rows arrive sender by sender, and the experts need them expert by expert.
+        expert_of_row = torch.arange(len(experts)).repeat(place.ranks).repeat_interleave(arriving.flatten())
+        order = expert_of_row.to(rows.device, non_blocking=True).argsort(stable=True)
+        arrived = Exchange.apply(rows, send, receive).index_select(0, order)
+        outputs = run_each(experts, arrived, arriving.sum(dim=0).tolist())
+        return Exchange.apply(outputs.index_select(0, order.argsort()), receive, send)
 
 
 # Model
@@ -563,12 +567,13 @@ def finish_gradients(cfg: Config, accelerator: Accelerator, model: Classifier, p
         torch._foreach_div_(experts, placement.ranks)  # an expert got the ranks' sum, where DDP takes their mean
 
     # Each tensor counts once. Accelerate's clipping would use this rank's norm, and the ranks would drift apart.
-    squares = [unsharded(nn.utils.get_total_norm(part)).to(accelerator.device) ** 2 for part in (shared, experts)]
+    squares = [unsharded(nn.utils.get_total_norm(part)) ** 2 for part in (shared, experts)]
     first_copy = placement.holders(placement.local[0])[0] == placement.rank
     norm = sum_over_ranks(squares[0] * (placement.rank == 0) + squares[1] * first_copy).sqrt()
     # Under fp16 the gradients are still scaled. If they overflowed on any rank, the NaN norm turns them to NaN on
     # every rank, and so every scaler skips the step.
-    norm = norm.where(norm.isfinite(), math.nan) / (accelerator.scaler.get_scale() if accelerator.scaler else 1)
+    scale = accelerator.scaler.scale(torch.ones_like(norm)) if accelerator.scaler else 1
+    norm = norm.masked_fill(~norm.isfinite(), math.nan) / scale
     nn.utils.clip_grads_with_norm_(parameters, cfg.clip_grad or math.inf, norm)
     return norm
 
@@ -595,6 +600,8 @@ def train(cfg: Config, run: Run) -> None:
     placement = Placement(cfg.experts, accelerator.process_index, accelerator.num_processes)
     classifier = build_model(cfg, splits.classes, placement, run.resumed)
     freeze(classifier, cfg.freeze, within="net")
+    if accelerator.device.type == "cuda":
+        use_fused_attention(classifier)
     model, optimizer = accelerator.prepare(classifier, make_optimizer(cfg, classifier))
     forward = torch.compile(model) if cfg.compile else model
     run.restore(model=model, optimizer=optimizer)
@@ -615,18 +622,18 @@ def train(cfg: Config, run: Run) -> None:
                 parts = torch.stack([F.cross_entropy(logits.float(), targets), balance]) * len(x) / cfg.batch_size
                 accelerator.backward((parts[0] + cfg.balance_weight * parts[1]) * accelerator.num_processes)
             losses.append(parts.detach())
-            counts.append(classifier.counts().to(x.device))
+            counts.append(classifier.counts().to(x.device, non_blocking=True))
 
         (loss, balance), count = (sum_over_ranks(torch.stack(each).sum(dim=0)) for each in (losses, counts))
         norm = finish_gradients(cfg, accelerator, classifier, placement)
-        if run.should_update(loss + balance, norm):
-            optimizer.step()
-            for moe, (wanted, _) in zip(classifier.mixtures.values(), count, strict=True):
-                if cfg.balance == "bias":  # nudge the choice towards the idle experts
-                    moe.bias += cfg.bias_rate * (wanted.sum() - cfg.experts * wanted).sign()
+        sound = run.guard(optimizer, loss + balance, norm)
+        optimizer.step()
         optimizer.zero_grad()
+        if cfg.balance == "bias":  # nudge the choice towards the idle experts
+            for moe, (wanted, _) in zip(classifier.mixtures.values(), count, strict=True):
+                moe.bias += sound * cfg.bias_rate * (wanted.sum() - cfg.experts * wanted).sign()
 
-        run.advance(loss=loss, lr=lr, balance_loss=balance, grad_norm=norm, **load_report(classifier, count))
+        run.advance(partial(load_report, classifier, count), loss=loss, lr=lr, balance_loss=balance, grad_norm=norm)
         if run.needs_evaluation:
             run.report(evaluate(run, model, classifier, splits.val))
         run.checkpoint()

@@ -90,23 +90,26 @@ def _single_pass_jobs(samples: int, batch_size: int, seed: int, rank: int, ranks
 
 
 class _Decoder(Dataset[tuple[Batch | None, dict[str, str]]]):
-    """Turns a job into a batch and the files that failed. The batch is None if nothing can be read."""
+    """Turns a job into a batch and the files that failed. The batch is None if nothing can be read.
 
-    def __init__(self, samples: Samples, training: bool) -> None:
-        self.samples, self.training = samples, training
+    With `substitute`, another sample takes an unreadable one's place. Without, it is left out.
+    """
+
+    def __init__(self, samples: Samples, substitute: bool) -> None:
+        self.samples, self.substitute = samples, substitute
 
     def __getitem__(self, job: _Job) -> tuple[Batch | None, dict[str, str]]:
         items: list[dict[str, Any]] = []
         skipped: dict[str, str] = {}
         for index, seed in job:
             item = self._read(index, seed, skipped) if index >= 0 else None
-            if item is None and self.training:
+            if item is None and self.substitute:
                 item = self._substitute(seed, skipped)
             if item is not None:
                 items.append(item)
-        if not items and not self.training and (stand_in := self._substitute(job[0][1], skipped)):
+        if not items and not self.substitute and (stand_in := self._substitute(job[0][1], skipped)):
             items.append(stand_in | {"index": -1})
-        complete = len(items) == len(job) if self.training else bool(items)
+        complete = len(items) == len(job) if self.substitute else bool(items)
         return (getattr(self.samples, "collate", default_collate)(items) if complete else None), skipped
 
     def _read(self, index: int, seed: int, skipped: dict[str, str]) -> dict[str, Any] | None:
@@ -126,10 +129,10 @@ class _Decoder(Dataset[tuple[Batch | None, dict[str, str]]]):
 
 
 def _load(
-    samples: Samples, jobs: Iterable[_Job], training: bool, workers: int, pin: bool
+    samples: Samples, jobs: Iterable[_Job], substitute: bool, workers: int, pin: bool
 ) -> Generator[tuple[Batch | None, dict[str, str]], None, None]:
     loader = DataLoader(
-        _Decoder(samples, training),
+        _Decoder(samples, substitute),
         sampler=jobs,
         batch_size=None,
         num_workers=workers,

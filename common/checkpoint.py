@@ -11,7 +11,7 @@ import hashlib
 import json
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -146,7 +146,7 @@ def read_weights(path: Path, name: str = "model") -> dict[str, Tensor] | None:
 def _average(folder: Path, name: str, count: int, scores: Mapping[int, float]) -> tuple[list[int], dict[str, Tensor]]:
     """The `count` best sound checkpoints, and the mean of their entry `name`. What is no float comes from the best."""
     found, used, sums = _steps(folder), list[int](), dict[str, Tensor]()
-    for step in sorted(found.keys() & scores.keys(), key=lambda step: (scores[step], step), reverse=True):
+    for step in _best_first(found.keys() & scores.keys(), scores):
         if len(used) == count:
             break
         try:
@@ -175,12 +175,16 @@ def _tidy(folder: Path, step: int) -> None:
 
 
 def _prune(folder: Path, keep: int, scores: Mapping[int, float]) -> None:
-    """Keep the latest and the `keep` best others. Unscored ones rank last; ties go to the newer."""
+    """Keep the latest and the `keep` best others."""
     found = _steps(folder)
-    others = sorted(list(found)[1:], key=lambda step: (step in scores, scores.get(step, 0), step), reverse=True)
-    for step in others[keep:]:
+    for step in _best_first(list(found)[1:], scores)[keep:]:
         # Renamed first, so that a kill in mid-delete leaves nothing that looks like a checkpoint.
         shutil.rmtree(found[step].rename(folder / f".step-{step}.partial"))
+
+
+def _best_first(steps: Iterable[int], scores: Mapping[int, float]) -> list[int]:
+    """Unscored ones rank last; ties go to the newer."""
+    return sorted(steps, key=lambda step: (step in scores, scores.get(step, 0), step), reverse=True)
 
 
 def _file_digest(path: Path) -> str:

@@ -1,6 +1,8 @@
 """Creating the Accelerator, with the checks and defaults that `accelerate launch` leaves out."""
 
+import ctypes
 import os
+import platform
 from contextlib import suppress
 
 import psutil
@@ -39,6 +41,10 @@ def make_accelerator(cfg: RunConfig) -> Accelerator:
         accelerator.state.fsdp_plugin.mixed_precision_policy = MixedPrecisionPolicy()
     if accelerator.device.type == "cpu" and not _user_chose_threads():
         torch.set_num_threads(_cores_per_rank(physical=True))
+    if accelerator.device.type == "cuda" and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0":
+        torch.set_float32_matmul_precision("high")  # TF32, which convolutions use by default
+    if accelerator.device.type == "cpu":
+        _keep_freed_memory()
     if cfg.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
@@ -49,6 +55,15 @@ def default_workers(accelerator: Accelerator) -> int:
     """A GPU needs feeding. On a CPU, workers compete with the model for the same cores."""
     cores = _cores_per_rank(physical=False)
     return min(4, cores // 4) if accelerator.device.type == "cpu" else min(12, cores - 1)
+
+
+def _feeding_advice(workers: int) -> str:
+    cores = _cores_per_rank(physical=False)
+    if workers < cores - 1:
+        return (
+            f"Raise --workers from {workers} towards {cores - 1}. If that does not help, copy the data to a local disk."
+        )
+    return "Give each process more cores and --workers, store smaller files, or copy the data to a local disk."
 
 
 def describe(accelerator: Accelerator) -> str:
@@ -82,6 +97,14 @@ def _check_layout(cfg: RunConfig, accelerator: Accelerator, launched: int) -> No
             f"--batch_size {cfg.batch_size} cannot be split over {launched} processes and "
             f"--grad_accum {cfg.grad_accum}. Raise it to at least {launched * cfg.grad_accum}."
         )
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns large blocks to the system at once, so every step would fault its activations in anew."""
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
 
 
 def _cores_per_rank(physical: bool) -> int:

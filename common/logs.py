@@ -124,10 +124,14 @@ def _finite_or_null(values: Mapping[str, float]) -> dict[str, float | None]:
 class _Window:
     """Means and speed over the steps since the last logged row."""
 
+    _JUDGED_AFTER_S = 5
+
     def __init__(self) -> None:
         # name: [sum, count]. Checkpoints hold it, so a row that spans a stop is still the same row.
         self.sums: dict[str, list[float]] = {}
         self._samples, self._began, self._busy, self._waiting = 0, 0.0, 0.0, 0.0
+        self._stretch: list[float] | None = None  # seconds [busy, waiting] over the latest rows
+        self._warned = False
 
     def start_step(self) -> None:
         self._began = time.perf_counter()
@@ -135,18 +139,30 @@ class _Window:
     def data_arrived(self) -> None:
         self._waiting += time.perf_counter() - self._began
 
-    def end_step(self, samples: int, values: Mapping[str, Any]) -> None:
+    def add(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
             total, count = self.sums.get(name, (0.0, 0))
             self.sums[name] = [total + float(value), count + 1]
+
+    def end_step(self, samples: int) -> None:
         self._samples += samples
         self._busy += time.perf_counter() - self._began
 
     def take(self) -> dict[str, float]:
         row = {name: total / count for name, (total, count) in self.sums.items()}
         row |= {"samples_per_s": self._samples / self._busy, "data_wait": self._waiting / self._busy}
+        # The first row is left out: it includes starting the workers.
+        self._stretch = [self._stretch[0] + self._busy, self._stretch[1] + self._waiting] if self._stretch else [0, 0]
         self.sums, self._samples, self._busy, self._waiting = {}, 0, 0.0, 0.0
         return row
+
+    def starved(self) -> float | None:
+        """The share of the latest rows' time that went to waiting for data, the first time that it is over half."""
+        if self._warned or not self._stretch or self._stretch[0] <= self._JUDGED_AFTER_S:
+            return None
+        share, self._stretch = self._stretch[1] / self._stretch[0], [0, 0]
+        self._warned = share > 0.5
+        return share if self._warned else None
 
 
 class _Skipped:

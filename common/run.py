@@ -7,8 +7,8 @@
             run.report(evaluate())
         for micro_batches in run.steps():
             ...forward and backward...
-            if run.should_update(loss, grad_norm):
-                optimizer.step()
+            run.guard(optimizer, loss, grad_norm)
+            optimizer.step()
             run.advance(loss=loss, lr=lr)
             if run.needs_evaluation:
                 run.report(evaluate())
@@ -20,7 +20,7 @@ An early stop saves, then leaves the `with` block from inside `steps` or `batche
 """
 
 import math
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property
 from pathlib import Path
@@ -50,11 +50,13 @@ from .batches import (
 from .errors import RunError, UsageError
 from .files import write_text
 from .folder import _SCRATCH, _changed_facts, _Folder
-from .hardware import default_workers, describe
+from .hardware import _feeding_advice, default_workers, describe
 from .logs import _finite_or_null, _Metrics, _Progress, _Skipped, _Window, format_table, say
 from .parameters import summary
-from .ranks import gather_objects, largest, on_each, on_main
+from .ranks import gather_objects, largest, on_each, on_main, sum_over_ranks
+from .reuse import Reuse
 from .stopping import _REASONS, _StopRequests
+from .updates import _detached, _skip_if
 
 _NON_FINITE_LIMIT = 10
 
@@ -88,6 +90,8 @@ class Run:
         self._scores: dict[str, Any] = {"initial": {}, "baselines": {}}
         self._saved_step: int | None = None
         self._non_finite = 0  # updates skipped in a row
+        self._bad: Tensor | None = None  # `guard`'s verdict on the current update
+        self._unread: list[tuple[int, Tensor | None, Mapping[str, Any], Callable[[], Mapping[str, float]]]] = []
         self._training_steps: Generator[list[Batch], None, None] | None = None
 
     def __enter__(self) -> Self:
@@ -150,13 +154,14 @@ class Run:
         higher_is_better: bool = True,
         files: int = 0,
         batching: Batching | None = None,
+        reuse: Reuse | None = None,
     ) -> None:
         """Fix the run's length, and the metric that ranks checkpoints. `files` counts all splits.
 
         With `batching`, batches vary in size: an unreadable sample is left out rather than replaced, and a
         micro-batch that would be empty holds a stand-in whose `index` is -1. Give that no weight.
         """
-        self._batching = batching
+        self._batching, self._reuse = batching, reuse
         self._train_set, self._metric, self._sign = train_set, metric, 1 if higher_is_better else -1
         self._skipped.files = max(files, len(train_set))
         self.steps_per_epoch = (
@@ -234,18 +239,21 @@ class Run:
         steps = range(self.step, self.total_steps)
         if self._batching:
             jobs = _formed_jobs(self._batching, cfg.seed, steps, rank, ranks, cfg.grad_accum)
+        elif self._reuse:
+            jobs = self._reuse._jobs(len(self._train_set), steps)
         else:
             jobs = _training_jobs(len(self._train_set), cfg.batch_size, cfg.seed, steps, rank, ranks, cfg.grad_accum)
         self._progress = _Progress(self.step, self.total_steps)
         with (
             closing(self._progress),
-            closing(self._loader(self._train_set, jobs, training=not self._batching)) as loader,
+            closing(self._loader(self._train_set, jobs, substitute=not self._batching)) as loader,
         ):
             for step in steps:
                 if step == cfg.stop_at and step > steps.start:  # so the same command again goes on
                     self._leave("--stop_at")
                 self._window.start_step()
-                micro_batches = self._receive([next(loader) for _ in range(cfg.grad_accum)])
+                loads = len(self._reuse._new(step, steps.start)) if self._reuse else cfg.grad_accum
+                micro_batches = self._receive([next(loader) for _ in range(loads)])
                 self._window.data_arrived()
                 self.reseed("step", step, rank)
                 yield micro_batches
@@ -267,7 +275,7 @@ class Run:
             self._skipped.files += len(samples)
         seed = derive_seed(self.cfg.seed, *purpose) if purpose else self.cfg.seed
         jobs = _single_pass_jobs(len(samples), size, seed, rank, ranks)
-        with closing(self._loader(samples, jobs, training=False)) as loader:
+        with closing(self._loader(samples, jobs, substitute=False)) as loader:
             for loaded in loader:
                 yield self._receive([loaded])[0]
 
@@ -280,8 +288,8 @@ class Run:
         if new := {file: why for file, why in reasons.items() if file not in self._skipped.known}:
             self._skipped.add(new)
 
-    def _loader(self, samples: Samples, jobs: Iterator[Any], training: bool) -> Generator[Any, None, None]:
-        return _load(samples, jobs, training, self._workers, pin=self.accelerator.device.type == "cuda")
+    def _loader(self, samples: Samples, jobs: Iterator[Any], substitute: bool) -> Generator[Any, None, None]:
+        return _load(samples, jobs, substitute, self._workers, pin=self.accelerator.device.type == "cuda")
 
     def _receive(self, loaded: list[tuple[Batch | None, dict[str, str]]]) -> list[Batch]:
         """The one place where ranks compare notes, so that all of them stop, or fail, together."""
@@ -299,19 +307,45 @@ class Run:
 
     # After each update
 
+    def guard(self, optimizer: torch.optim.Optimizer, loss: Tensor, grad_norm: Tensor) -> Tensor:
+        """Make the next `optimizer.step()` do nothing if it would poison the weights. Returns whether it is sound.
+
+        With a fused optimizer, the host does not wait for the answer: it finds out at the next logged row or
+        checkpoint, and ends the run if that keeps happening.
+        """
+        self._bad = sum_over_ranks(self._poisoned(loss, grad_norm).float()) > 0
+        _skip_if(optimizer, self._bad, scaled=self.accelerator.scaler is not None)
+        return ~self._bad
+
     def should_update(self, loss: Tensor, grad_norm: Tensor) -> bool:
-        """False if this update would poison the weights. Ends the run when that keeps happening."""
-        grad_norm = state.unsharded(grad_norm)
+        """In place of `guard`, for a script that has to know at once. It waits for the device."""
+        self._read_updates()
+        (bad,) = largest(bool(self._poisoned(loss, grad_norm)))
+        self._count_update(self.step + 1, bool(bad))
+        return self.accelerator.scaler is not None or not bad
+
+    def _poisoned(self, loss: Tensor, grad_norm: Tensor) -> Tensor:
         # Under fp16, overflowing gradients are routine: the scaler must see them, and skips the step itself.
-        scaled = self.accelerator.scaler is not None
-        (bad,) = largest(not bool((loss if scaled else loss + grad_norm).isfinite()))
+        total = loss + state.unsharded(grad_norm) if self.accelerator.scaler is None else loss
+        return ~total.detach().reshape(()).isfinite()
+
+    def _count_update(self, step: int, bad: bool) -> None:
         self._non_finite = self._non_finite + 1 if bad else 0
         if bad:
-            say(f"warning: the loss or its gradient is not finite at step {self.step + 1}; skipping this update")
-        last = self.step + 1 == self.total_steps
-        if self._non_finite >= (min(2, self.total_steps) if last else _NON_FINITE_LIMIT):
+            say(f"warning: the loss or its gradient is not finite at step {step}; skipping this update")
+        if self._non_finite >= (min(2, self.total_steps) if step == self.total_steps else _NON_FINITE_LIMIT):
             raise self._diverged(f"the loss has been non-finite for {self._non_finite} updates in a row")
-        return scaled or not bad
+
+    def _read_updates(self) -> None:
+        """Fetch what the updates since the last call left on the device. The wait counts as their time."""
+        unread, self._unread = self._unread, []
+        self._window.start_step()
+        for step, bad, values, deferred in unread:
+            if bad is not None:
+                self._count_update(step, bool(bad))
+            if not self._non_finite:
+                self._window.add({**values, **deferred()})
+        self._window.end_step(0)
 
     def _diverged(self, what: str) -> RunError:
         kept = (
@@ -319,16 +353,26 @@ class Run:
         )
         return RunError(f"{what}. {kept}. Lower --lr, or prefer bf16 to fp16, and start in a new --output_dir.")
 
-    def advance(self, *, lr: float, **values: Tensor | float) -> None:
-        """Count the update as done. A logged row holds the mean of each of `values` since the last row."""
+    def advance(
+        self, deferred: Callable[[], Mapping[str, float]] = dict, /, *, lr: float, **values: Tensor | float
+    ) -> None:
+        """Count the update as done. A logged row holds the mean of each of `values` since the last row.
+
+        Tensors are not read until then. Likewise `deferred`, which returns further values, is not called until then.
+        """
         samples = len(self._batching(self.step)) if self._batching else self.cfg.batch_size
         self.step += 1
-        self._window.end_step(samples, {} if self._non_finite else values)
-        note = None
+        self._unread.append((self.step, self._bad, _detached(values), deferred))
+        self._bad, note = None, None
+        self._window.end_step(samples)
         if self.due(self.cfg.log_every) or self.due(self.cfg.eval_every):
+            self._read_updates()
             row = dict.fromkeys(values, math.nan) | self._window.take() | {"lr": lr}
             self._record(row)
             note = f"loss {row.get('loss', math.nan):.4f}, {row['samples_per_s']:.0f} samples/s"
+            if share := self._window.starved():
+                advice = _feeding_advice(self._workers)
+                say(f"warning: this run waits for data {share:.0%} of the time. {advice}")
         self._progress.update(self.step, note)
 
     def due(self, every: int) -> bool:
@@ -372,10 +416,11 @@ class Run:
             self._save()
 
     def _save(self) -> None:
+        self._read_updates()
         # While updates are being skipped, a new checkpoint could only push out a better one.
         if self._saved_step == self.step or (self._non_finite and self.step < self.total_steps):
             return
-        entries = state._own_share(state._capture(self._state))
+        entries = state._own_share(self._state)
         on_each(lambda: self._refuse_nan(entries))
         records = {
             "total_steps": self.total_steps,

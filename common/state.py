@@ -29,7 +29,7 @@ def load_weights(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     """The reverse of `weights`. Every name and shape must match."""
     module = _unwrap(module)
     live = module.state_dict()
-    shapes = {_plain(name): tensor.shape for name, tensor in live.items()}
+    shapes = _shapes(live)
     for name in sorted(shapes.keys() | tensors.keys()):
         here, stored = shapes.get(name), tensors[name].shape if name in tensors else None
         if here != stored:
@@ -43,8 +43,7 @@ def load_weights(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
 
 def fits(module: nn.Module, tensors: Mapping[str, Tensor]) -> bool:
     """Whether `load_weights` would take them."""
-    live = {_plain(name): tensor.shape for name, tensor in _unwrap(module).state_dict().items()}
-    return live == {name: tensor.shape for name, tensor in tensors.items()}
+    return _shapes(_unwrap(module).state_dict()) == _shapes(tensors)
 
 
 def subset(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
@@ -57,33 +56,35 @@ def unsharded(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
-def _capture(objects: Mapping[str, Any]) -> dict[str, _Entry]:
+def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+    return {_plain(name): tensor.shape for name, tensor in tensors.items()}
+
+
+def _live_state(thing: Any, names: Mapping[Tensor, str]) -> Mapping[str, Any]:
+    if isinstance(thing, nn.Module):
+        return {_plain(name): tensor for name, tensor in _unwrap(thing).state_dict().items()}
+    if isinstance(thing, Optimizer):
+        # Parameter groups are left out: the settings and the step decide them.
+        known = [p for group in thing.param_groups for p in group["params"] if p in thing.state]
+        return {f"{names[p]}/{slot}": value for p in known for slot, value in thing.state[p].items()}
+    return thing.state_dict()
+
+
+def _own_share(objects: Mapping[str, Any]) -> dict[str, _Entry]:
+    """A CPU copy of what this rank has to save: all that no lower rank holds."""
     names = _parameter_names(objects)
-    entries: dict[str, _Entry] = {}
-    for key, thing in objects.items():
-        if isinstance(thing, nn.Module):
-            entries[key] = (weights(thing), {})
-            continue
-        if isinstance(thing, Optimizer):
-            # Parameter groups are left out: the settings and the step decide them.
-            known = [p for group in thing.param_groups for p in group["params"] if p in thing.state]
-            state = {f"{names[p]}/{slot}": value for p in known for slot, value in thing.state[p].items()}
-        else:
-            state = thing.state_dict()
-        entries[key] = (
-            {name: _whole(value) for name, value in state.items() if isinstance(value, Tensor)},
-            {name: value for name, value in state.items() if not isinstance(value, Tensor)},
-        )
-    return entries
-
-
-def _own_share(entries: Mapping[str, _Entry]) -> dict[str, _Entry]:
-    """What this rank has to save: all that no lower rank holds."""
-    lower = gather_objects({key: {*tensors, *values} for key, (tensors, values) in entries.items()})[: _rank()]
-    share = {}
-    for key, entry in entries.items():
-        taken = set().union(*(names[key] for names in lower))
-        tensors, values = ({name: x for name, x in part.items() if name not in taken} for part in entry)
+    states = {key: _live_state(thing, names) for key, thing in objects.items()}
+    lower = gather_objects({key: set(state) for key, state in states.items()})[: _rank()]
+    share: dict[str, _Entry] = {}
+    for key, state in states.items():
+        taken = set().union(*(held[key] for held in lower))
+        tensors, values = {}, {}
+        for name, value in state.items():
+            value = unsharded(value)  # every rank has to take part, whoever saves it
+            if name not in taken and isinstance(value, Tensor):
+                tensors[name] = _whole(value)
+            elif name not in taken:
+                values[name] = value
         if tensors or values or not lower:
             share[key] = tensors, values
     return share

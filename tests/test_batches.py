@@ -63,8 +63,8 @@ class OddOnesBroken:
 
 def test_training_substitutes_and_evaluation_leaves_out():
     job = [(0, 10), (1, 11), (2, 12)]
-    batch, skipped = _Decoder(OddOnesBroken(), training=True)[job]
+    batch, skipped = _Decoder(OddOnesBroken(), substitute=True)[job]
     assert len(batch["index"]) == 3 and (batch["index"] % 2 == 0).all() and skipped["1.jpg"] == "broken"
-    assert torch.equal(_Decoder(OddOnesBroken(), training=True)[job][0]["noise"], batch["noise"])
-    assert _Decoder(OddOnesBroken(), training=False)[job][0]["index"].tolist() == [0, 2]
-    assert _Decoder(OddOnesBroken(), training=False)[[(1, 11)]][0]["index"].tolist() == [-1]
+    assert torch.equal(_Decoder(OddOnesBroken(), substitute=True)[job][0]["noise"], batch["noise"])
+    assert _Decoder(OddOnesBroken(), substitute=False)[job][0]["index"].tolist() == [0, 2]
+    assert _Decoder(OddOnesBroken(), substitute=False)[[(1, 11)]][0]["index"].tolist() == [-1]

@@ -40,7 +40,7 @@ def whole_and_resumed(recipe, folder, mode, extra):
     ("mode", "extra"),
     [
         ("compile", TINY_VIT),
-        ("bf16", [*TINY_CNN, "--standardize", "phi_s"]),
+        ("bf16", [*TINY_CNN, "--standardize", "phi_s", "--reuse", 2]),
         ("fp16", [*TINY_VIT, "--clip_grad", 1, "--grad_accum", 2]),
         ("fsdp-bf16", [*TINY_CNN, "--clip_grad", 1, "--grad_accum", 2]),
         ("fsdp-fp16", [*TINY_VIT, "--projector", "transformer"]),
@@ -61,6 +61,7 @@ def test_distill(recipe, tmp_path, mode, extra):
         ("compile", ["--method", "mocov2", *ContrastRecipe.VIT]),
         ("bf16", ["--method", "infomin"]),
         ("bf16", ["--method", "simclr"]),
+        ("fsdp-bf16", ["--method", "mocov2"]),
         ("fp16", ["--method", "cmc", "--jigsaw"]),
         ("fp16", ["--method", "reiqa", "--optimizer", "lars"]),
         ("fsdp-bf16", ["--method", "mocov3", "--optimizer", "lars"]),

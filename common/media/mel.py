@@ -18,7 +18,7 @@ def log_mel(wave: Tensor, rate: int, bands: int) -> Tensor:
     length, hop = round(0.02 * rate), round(0.01 * rate)
     frames = F.pad(x, [0, max(length - x.shape[-1], -(x.shape[-1] - length) % hop)]).unfold(-1, length, hop)
     spectrum = torch.fft.rfft(frames, _FFT)
-    energy = (spectrum.real.square() + spectrum.imag.square()) @ _filters(rate, bands).to(x.device)
+    energy = (spectrum.real.square() + spectrum.imag.square()) @ _filters(rate, bands, x.device)
     return energy.masked_fill_(energy == 0, 2.220446e-16).log_().mT
 
 
@@ -30,11 +30,11 @@ def hide(x: Tensor, spans: Tensor) -> Tensor:
 
 
 @cache
-def _filters(rate: int, bands: int) -> Tensor:
+def _filters(rate: int, bands: int, device: torch.device) -> Tensor:
     """[bins, bands]: triangles between whole bins, so the narrowest are empty. They include the power's scale."""
     mels = np.linspace(0, 2595 * np.log10(1 + rate / 2 / 700), bands + 2)
     edges = np.floor((_FFT + 1) * 700 * (10 ** (mels / 2595) - 1) / rate)
     low, middle, high, bins = edges[:-2], edges[1:-1], edges[2:], np.arange(_FFT // 2 + 1)[:, None]
     rising = (bins - low) / np.maximum(middle - low, 1) * ((low <= bins) & (bins < middle))
     falling = (high - bins) / np.maximum(high - middle, 1) * ((middle <= bins) & (bins < high))
-    return torch.from_numpy((rising + falling) / _FFT).float()
+    return torch.from_numpy((rising + falling) / _FFT).float().to(device)

@@ -11,6 +11,7 @@ import yaml
 from torch import Tensor, nn
 
 from ..errors import UsageError
+from ..speed import _crashes_channels_last
 from .features import IMAGENET_MEAN, IMAGENET_STD, Features, Normalize, _square, _timm_grid
 from .hub import _explained, _is_timm, _model_config, _timm_name
 
@@ -53,9 +54,7 @@ def create_backbone(
     config = _model_config(name)
     if not _is_timm(config):
         raise UsageError(f"{name} is a transformers model, and the trained model must be timm's. Use its timm twin.")
-    model_args = {**(config.get("model_args") or {}), **dict(map(_argument, args))}
-    for set_here in ("num_classes", "drop_path_rate", "img_size"):
-        model_args.pop(set_here, None)
+    model_args = _model_arguments(config.get("model_args") or {}, args)
 
     def create(**extra: Any) -> Any:
         options = model_args | extra | ({"drop_path_rate": drop_path} if drop_path else {})
@@ -85,14 +84,10 @@ def _check_patches(model: nn.Module, name: str, image_size: int) -> None:
         raise UsageError(f"{name} has {patch} px patches and would ignore part of {image_size} px. Use a multiple.")
 
 
-def _crashes_channels_last(layer: nn.Module) -> bool:
-    """On a CPU, PyTorch 2.14 corrupts memory in this layer's backward pass. RepVGG and FastViT begin with one."""
-    return (
-        isinstance(layer, nn.Conv2d)
-        and layer.kernel_size == (1, 1)
-        and layer.stride != (1, 1)
-        and layer.in_channels < 8
-    )
+def _model_arguments(stored: Mapping[str, Any], given: Sequence[str]) -> dict[str, Any]:
+    """A config's arguments and the user's, without those that have flags of their own."""
+    merged = {**stored, **dict(map(_argument, given))}
+    return {key: value for key, value in merged.items() if key not in ("num_classes", "drop_path_rate", "img_size")}
 
 
 def _argument(text: str) -> tuple[str, Any]:

@@ -9,17 +9,16 @@ from typing import Any
 
 import torch
 from PIL import Image
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from ..checkpoint import read_weights
 from ..errors import UsageError
-from ..outputs import export_folder, write_export
+from ..outputs import export_folder, read_export, write_export
 from ..state import load_weights, subset
 from . import transformers_vit
-from .backbone import Blueprint, _argument, _check_patches
+from .backbone import Blueprint, _check_patches, _model_arguments
 from .export import _timm_config, centre_crop
 from .features import IMAGENET_MEAN, IMAGENET_STD, Normalize
 from .hub import _explained, _is_timm, _model_config, _timm_name
@@ -38,9 +37,7 @@ def create_classifier(
     native = _is_timm(config)
     architecture = config["architecture"] if native else transformers_vit._ARCHITECTURE
     stored = (config.get("model_args") or {}) if native else transformers_vit._timm_arguments(name, config)
-    model_args = {**stored, **dict(map(_argument, args)), "img_size": image_size}
-    for set_here in ("num_classes", "drop_path_rate"):
-        model_args.pop(set_here, None)
+    model_args = _model_arguments(stored, args) | {"img_size": image_size}
 
     remedy = "It must be a Swin or a ViT that suits the size and --model_args."
     with _explained(f"cannot build {name} for {image_size} px", remedy):
@@ -74,6 +71,13 @@ def transformer_blocks(model: nn.Module) -> dict[str, Any]:
         and isinstance(getattr(block, "mlp", None), nn.Module)
         and any(isinstance(layer, nn.Linear) for layer in block.get_submodule("mlp").children())
     }
+
+
+def use_fused_attention(model: nn.Module) -> None:
+    """For GPUs. timm does so by default in a ViT, but not in a Swin."""
+    for layer in model.modules():
+        if type(layer).__name__.endswith(("WindowAttention", "BiasAttention")) and hasattr(layer, "fused_attn"):
+            setattr(layer, "fused_attn", True)  # noqa: B010
 
 
 @torch.no_grad()
@@ -118,12 +122,12 @@ def save_classifier(folder: Path, card: Card, weights: Mapping[str, Tensor]) -> 
 
 def read_classifier(folder: Path) -> tuple[Card, dict[str, Tensor]]:
     with _explained(f"cannot read the classifier in {folder}", "Give the model folder of a finished run."):
-        config = _model_config(str(folder.resolve(strict=True)))
+        config, weights = read_export(folder)
         pixels = config["pretrained_cfg"]
         blueprint = Blueprint(config["architecture"], config["model_args"], pixels["input_size"][-1])
         normalize = Normalize(pixels["mean"], pixels["std"])
         card = Card(blueprint, normalize, pixels["crop_pct"], config["label_names"], config["plainloop"])
-        return card, load_file(folder / "model.safetensors")
+        return card, weights
 
 
 def warm_start_weights(path: Path, model: Any, card: Card) -> dict[str, Tensor]:

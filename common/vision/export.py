@@ -1,16 +1,14 @@
 """An image encoder as a folder that both timm and transformers load, without this project."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from PIL import Image
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from ..outputs import export_folder, write_export
+from ..outputs import export_folder, read_export, write_export
 from .backbone import Blueprint
 from .features import Normalize
 from .hub import _explained, _model_config
@@ -60,8 +58,8 @@ def read_encoder(folder: Path) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The weights in an export (or a run's), and the state of its `Normalize`."""
     folder = export_folder(folder)
     with _explained(f"cannot read the export in {folder}", "Give the model folder of a finished run."):
-        pixels = json.loads((folder / "config.json").read_bytes())["pretrained_cfg"]
-        return load_file(folder / "model.safetensors"), {name: torch.tensor(pixels[name]) for name in ("mean", "std")}
+        config, weights = read_export(folder)
+        return weights, {name: torch.tensor(config["pretrained_cfg"][name]) for name in ("mean", "std")}
 
 
 def load_encoder(folder: Path) -> tuple[nn.Module, Blueprint]:

@@ -31,8 +31,12 @@ class Normalize(nn.Module):
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32))
 
     def forward(self, pixels: Tensor) -> Tensor:
-        pixels = pixels.contiguous(memory_format=torch.channels_last if self.channels_last else torch.contiguous_format)
-        return (pixels / 255 - self.mean[:, None, None]) / self.std[:, None, None]
+        layout = torch.channels_last if self.channels_last else torch.contiguous_format
+        # As wide as a row and in its layout: a CPU is slow at broadcasting over three adjacent values.
+        factors = torch.stack([1 / (255 * self.std), self.mean / self.std])[:, :, None, None]
+        scale, shift = factors.expand(-1, -1, -1, pixels.shape[-1]).contiguous(memory_format=layout)
+        x = pixels.contiguous(memory_format=layout).to(scale.dtype, copy=True)
+        return x.mul_(scale).sub_(shift)
 
 
 def _square(tokens: Tensor) -> Tensor:

@@ -35,8 +35,8 @@ def noted_gradients(cfg, accelerator, model, placement):
     return norm
 
 
-def noted_advance(run, **values):
-    advance(run, **values)
+def noted_advance(run, *deferred, **values):
+    advance(run, *deferred, **values)
     model, state = run.accelerator.unwrap_model(run._state["model"]), run._state["optimizer"].state
     seen["weights"].append({name: p.detach().clone() for name, p in model.named_parameters()})
     held = [x for p in model.expert_parameters() for x in (p, *state.get(p, {}).values())]

@@ -8,6 +8,8 @@ from torch.distributed.fsdp import fully_shard
 def _prepare(accelerator, model, optimizer):
     mesh = init_device_mesh("cpu", (accelerator.num_processes,))
     names = {parameter: name for name, parameter in model.named_parameters()}
+    for parameter in names:  # under real FSDP, the scripts leave out channels-last themselves
+        parameter.data = parameter.data.contiguous()
     blocks = [part for part in model.modules() if type(part).__name__ in model._no_split_modules]
     for part in [*reversed(blocks), model]:
         fully_shard(part, mesh=mesh)

@@ -1,0 +1,70 @@
+"""Ways to hold and move tensors that are faster, and change results by rounding at most."""
+
+import copy
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """From the host to `device`, without waiting for the work that is queued there."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def use_channels_last(model: nn.Module, accelerator: Accelerator) -> None:
+    """Store convolutions as their input is stored, so that no call has to reorder them. Call it before `prepare`."""
+    if accelerator.is_fsdp2 or any(map(_crashes_channels_last, model.modules())):  # FSDP takes no other layout
+        return
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d | nn.Conv3d):
+            layout = torch.channels_last if isinstance(layer, nn.Conv2d) else torch.channels_last_3d
+            layer.weight.data = layer.weight.data.contiguous(memory_format=layout)
+
+
+def use_low_precision(frozen: nn.Module, accelerator: Accelerator) -> None:
+    """For a model that only runs under autocast: round the weights once, which autocast would do in every call."""
+    for parameter, dtype in _autocast_weights(frozen, accelerator):
+        parameter.data = parameter.data.to(dtype)
+
+
+class WorkingCopy:
+    """Runs a frozen but changing model, such as a momentum encoder, on weights in autocast's precision.
+
+    The model itself stays in float32: a step of a thousandth would be lost in rounding. The copy shares
+    its buffers and norms. Call `refresh` after its weights have changed.
+    """
+
+    def __init__(self, model: nn.Module, accelerator: Accelerator, compile: bool = False) -> None:
+        lowered = {id(p): nn.Parameter(p.to(dtype), False) for p, dtype in _autocast_weights(model, accelerator)}
+        self._exact = [p for p in model.parameters() if id(p) in lowered]
+        self._rounded = [lowered[id(p)] for p in self._exact]
+        twin = copy.deepcopy(model, {id(x): x for x in (*model.parameters(), *model.buffers())} | lowered)
+        self._forward = torch.compile(twin) if compile else twin
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self._forward(*args, **options)
+
+    def refresh(self) -> None:
+        if self._exact:
+            torch._foreach_copy_(list(self._rounded), list(self._exact))
+
+
+def _autocast_weights(model: nn.Module, accelerator: Accelerator) -> list[tuple[nn.Parameter, torch.dtype]]:
+    with accelerator.autocast():
+        if not torch.is_autocast_enabled(accelerator.device.type):
+            return []
+        dtype = torch.get_autocast_dtype(accelerator.device.type)
+    layers = [layer for layer in model.modules() if type(layer) in (nn.Linear, nn.Conv2d)]
+    return [(parameter, dtype) for layer in layers for parameter in layer.parameters(recurse=False)]
+
+
+def _crashes_channels_last(layer: nn.Module) -> bool:
+    """On a CPU, PyTorch 2.14 corrupts memory in this layer's backward pass. RepVGG and FastViT begin with one."""
+    return (
+        isinstance(layer, nn.Conv2d | nn.Conv3d)
+        and max(layer.kernel_size) == 1
+        and max(layer.stride) > 1
+        and layer.in_channels < 8
+    )
