@@ -10,6 +10,7 @@ Keep them on the CPU: they decide which operations run.
 import math
 import random
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import NormalDist
 from typing import ClassVar, Protocol
 
@@ -20,6 +21,9 @@ from PIL import Image
 from torch import Tensor
 
 _FILL = [124.0, 116.0, 104.0]
+_CHUNK_VALUES = 1 << 20  # a CPU works on this many at a time, so that they stay in its cache
+_ALONE_FROM = 1 << 17  # values in a picture that fills that cache well enough by itself, and needs no sorting
+_BLUR_BY_PRODUCT = 64  # up to this side, a CPU blurs faster with a matrix than tap by tap
 
 
 class Step(Protocol):
@@ -46,7 +50,8 @@ class Augment:
 
     def crop(self, image: Image.Image, size: int) -> Tensor:
         """A random resized crop, perhaps mirrored, as uint8 [3, size, size]."""
-        pixels = np.asarray(image.resize((size, size), self.resample, box=_random_box(*image.size, self.min_area)))
+        image = image.resize((size, size), self.resample, box=_random_box(*image.size, self.min_area))
+        pixels = np.frombuffer(image.tobytes(), np.uint8).reshape(size, size, -1)
         if self.flip and random.random() < 0.5:
             pixels = pixels[:, ::-1]
         return torch.from_numpy(pixels.transpose(2, 0, 1).copy())
@@ -57,12 +62,27 @@ class Augment:
     def colour(self, pixels: Tensor, draws: Tensor) -> Tensor:
         if not any(step.p for step in self.steps):
             return pixels
-        x = pixels.float()
-        for step, u in zip(self.steps, draws.cpu().split([1 + step.draws for step in self.steps], dim=1), strict=True):
-            if (chosen := u[:, 0] < step.p).any():
-                rows = _rows(chosen, x)
-                x[rows] = step(x[rows], u[chosen, 1:])
-        return x.round_().to(torch.uint8)
+        if not pixels.is_cpu:
+            return self._apply(pixels.float(), draws.cpu()).round_().to(torch.uint8)
+        values = math.prod(pixels.shape[1:])
+        count = 1 if values >= _ALONE_FROM else _CHUNK_VALUES // values
+        result = torch.empty_like(pixels, dtype=torch.uint8, memory_format=torch.channels_last)  # as models want it
+        for x, u, out in zip(pixels.split(count), draws.split(count), result.split(count), strict=True):
+            x = self._apply(x.contiguous().float(), u).round_()
+            for channel in range(x.shape[1]):  # several times faster than PyTorch's own conversion
+                np.copyto(out.numpy()[:, channel], x.numpy()[:, channel], casting="unsafe")
+        return result
+
+    def _apply(self, x: Tensor, draws: Tensor) -> Tensor:
+        for step, u in zip(self.steps, draws.split([1 + step.draws for step in self.steps], dim=1), strict=True):
+            chosen = [row for row, chance in enumerate(u[:, 0].tolist()) if chance < step.p]
+            if len(chosen) == len(x):
+                x = step(x, u[:, 1:]).contiguous()
+            elif chosen:
+                rows = torch.tensor(chosen)
+                there = rows.to(x.device, non_blocking=True)
+                x.index_copy_(0, there, step(_take(x, there), u[rows, 1:]))
+        return x
 
 
 def resize(pixels: Tensor, size: int) -> Tensor:
@@ -90,14 +110,29 @@ class Jitter:
     draws: ClassVar[int] = 8
 
     def __call__(self, x: Tensor, u: Tensor) -> Tensor:
-        spans = torch.tensor([self.brightness, self.contrast, self.saturation, self.hue])
-        amounts, order = ((2 * u[:, :4] - 1) * spans).to(x.device, non_blocking=True), u[:, 4:].argsort(dim=1)
-        for turn in range(4):
-            for kind, change in enumerate((_brightness, _contrast, _saturation, _hue)):
-                if spans[kind] and (chosen := order[:, turn] == kind).any():
-                    rows = _rows(chosen, x)
-                    x[rows] = change(x[rows], amounts[rows, kind, None, None, None]).clamp_(0, 255)
-        return x
+        # Each picture takes three blends in its own order, and the hue shift before, between or after them.
+        # Sorted by where that comes, every operation works on one run of rows.
+        draws, spans = u.numpy(), np.float32([self.brightness, self.contrast, self.saturation, self.hue])
+        order = draws[:, 4:].argsort(axis=1, kind="stable")
+        hue_turn = (order == 3).argmax(axis=1)
+        rows = hue_turn.argsort(kind="stable")
+        amounts, blends = ((2 * draws[:, :4] - 1) * spans)[rows], order[order != 3].reshape(-1, 3)[rows]
+        by_turn = np.take_along_axis(amounts, blends, axis=1)
+        table = np.stack([1 + by_turn, -by_turn * (blends == 1), -by_turn * (blends == 2), 6 * amounts[:, [3] * 3]])
+        gain, of_mean, of_luma, sixths = torch.from_numpy(table[..., None, None, None]).to(x.device, non_blocking=True)
+        there = torch.from_numpy(rows).to(x.device, non_blocking=True)
+        y = _take(x, there) if len(x) > 1 else x
+        edges = np.searchsorted(hue_turn[rows], range(5)).tolist()
+        for turn, (first, end) in enumerate(pairwise(edges)):
+            if self.hue and first < end:
+                _shift_hue(y[first:end], sixths[first:end, 0])
+            if turn < 3 and blends[:, turn].any():
+                luma = _luma(y)
+                offset = torch.addcmul(_mean(luma).mul_(of_mean[:, turn]), luma, of_luma[:, turn], out=luma)
+                torch.addcmul(offset, y, gain[:, turn], out=y).clamp_(0, 255)
+            elif turn < 3:  # only brightness
+                y.mul_(gain[:, turn]).clamp_(0, 255)
+        return x.index_copy_(0, there, y) if len(x) > 1 else y
 
 
 @dataclass(frozen=True)
@@ -129,18 +164,30 @@ class Blur:
 
     def __call__(self, x: Tensor, u: Tensor) -> Tensor:
         sigma = self.sigma[0] + u * (self.sigma[1] - self.sigma[0])
-        radius = min(self.taps // 2, math.ceil(4 * self.sigma[1]), min(x.shape[2:]) - 1)
-        kernel = (
-            (-0.5 * (torch.arange(-radius, radius + 1) / sigma) ** 2).softmax(dim=1).to(x.device, non_blocking=True)
-        )
+        reach = (4 * sigma).ceil().clamp_(max=min(self.taps // 2, min(x.shape[2:]) - 1))  # each image's own
+        radius = int(reach.max())
+        offsets = torch.arange(-radius, radius + 1)
+        weights = (-0.5 * (offsets / sigma.double()) ** 2).exp_().mul_(offsets.abs() <= reach)
+        kernel = (weights / weights.sum(dim=1, keepdim=True)).float().to(x.device, non_blocking=True)
+        if x.is_cpu and max(x.shape[2:]) <= _BLUR_BY_PRODUCT:
+            down, across = (_reflected_band(kernel, side) for side in x.shape[2:])
+            x = torch.bmm(x.flatten(1, 2), across.mT).view(x.shape)
+            return (down[:, None] @ x).clamp_(0, 255)
         # Shifted sums rather than a grouped convolution, for which cuDNN would plan anew at each batch size.
-        padded = F.pad(x, [radius] * 4, mode="reflect")
+        padded, taps = F.pad(x, [radius] * 4, mode="reflect"), kernel[..., None, None, None].unbind(1)
         for dim in (2, 3):
-            blurred = torch.zeros_like(padded.narrow(dim, 0, x.shape[dim]))
-            for tap in range(2 * radius + 1):
-                blurred.addcmul_(padded.narrow(dim, tap, x.shape[dim]), kernel[:, tap, None, None, None])
+            blurred = padded.narrow(dim, 0, x.shape[dim]) * taps[0]
+            for tap in range(1, len(taps)):
+                blurred.addcmul_(padded.narrow(dim, tap, x.shape[dim]), taps[tap])
             padded = blurred
         return padded.clamp_(0, 255)
+
+
+def _reflected_band(kernel: Tensor, side: int) -> Tensor:
+    """[images, side, side]: the matrices that apply each image's kernel along one axis."""
+    places = (torch.arange(side)[:, None] + torch.arange(kernel.shape[1]) - kernel.shape[1] // 2).abs()
+    places = torch.minimum(places, 2 * (side - 1) - places).expand(len(kernel), -1, -1)
+    return kernel.new_zeros(len(kernel), side, side).scatter_add_(2, places, kernel[:, None].expand_as(places))
 
 
 @dataclass(frozen=True)
@@ -209,35 +256,28 @@ def _random_box(width: int, height: int, min_area: float) -> tuple[int, int, int
     return (width - w) // 2, (height - h) // 2, (width - w) // 2 + w, (height - h) // 2 + h
 
 
-def _rows(chosen: Tensor, x: Tensor) -> Tensor:
-    return chosen.nonzero()[:, 0].to(x.device, non_blocking=True)
+def _take(x: Tensor, rows: Tensor) -> Tensor:
+    return x.flatten(1).index_select(0, rows).unflatten(1, x.shape[1:])  # in two dimensions, it copies whole rows
 
 
 def _luma(x: Tensor) -> Tensor:
     return (0.299 * x[:, :1]).add_(x[:, 1:2], alpha=0.587).add_(x[:, 2:], alpha=0.114)
 
 
-def _brightness(x: Tensor, amount: Tensor) -> Tensor:
-    return x.mul_(1 + amount)
+def _mean(x: Tensor) -> Tensor:
+    """Of each image, row by row: one long sum would depend on how many threads share it."""
+    return x.mean(dim=3, keepdim=True).mean(dim=2, keepdim=True)
 
 
-def _contrast(x: Tensor, amount: Tensor) -> Tensor:
-    # Summed as whole numbers, so that the mean is the same however many threads share the work.
-    mean = _luma(x).round_().sum(dim=(2, 3), keepdim=True, dtype=torch.int64) / (x.shape[2] * x.shape[3])
-    return x.add_((x - mean).mul_(amount))
-
-
-def _saturation(x: Tensor, amount: Tensor) -> Tensor:
-    return x.add_((x - _luma(x)).mul_(amount))
-
-
-def _hue(x: Tensor, turns: Tensor) -> Tensor:
-    """A rotation in HSV that leaves each pixel's largest and smallest value as they are."""
+def _shift_hue(x: Tensor, sixths: Tensor) -> None:
+    """In place: a rotation in HSV that leaves each pixel's largest and smallest value as they are."""
     r, g, b = x.split(1, dim=1)
-    top = torch.maximum(torch.maximum(r, g), b)
-    chroma = top - torch.minimum(torch.minimum(r, g), b)
-    sixths = torch.where(top == r, g - b, torch.where(top == g, b - r + 2 * chroma, r - g + 4 * chroma))
-    sixths = sixths.div_(chroma.clamp_min(1e-6)).add_(6 * turns)
-    k = torch.cat([sixths + 5, sixths + 3, sixths + 1], dim=1)
-    k = k.sub_((k / 6).floor_(), alpha=6)
-    return top - torch.minimum(k, 4 - k).clamp_(0, 1).mul_(chroma)
+    top, low = torch.maximum(r, g).clamp_(min=b), torch.minimum(r, g).clamp_(max=b)
+    chroma = (top - low).clamp_(min=1e-4)
+    # From red at 0 to cyan at 3 through green, or at -3 through blue.
+    hue = (g + b).sub_(r).sub_(low).div_(chroma).add_(1).copysign_(g - b).add_(sixths)
+    hue.sub_((hue / 6).round_(), alpha=6)
+    # A channel falls from top to low between 1 and 2 from its own hue, and so rises with distance from the opposite.
+    torch.addcmul(top.add_(chroma), hue.abs().clamp_(1, 2), chroma, value=-1, out=r)
+    torch.addcmul(low.sub_(chroma), hue.add_(1).abs().clamp_(1, 2), chroma, out=g)
+    torch.addcmul(low, hue.sub_(2).abs_().clamp_(1, 2), chroma, out=b)
