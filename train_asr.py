@@ -15,6 +15,7 @@ import random
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
@@ -37,11 +38,12 @@ from common.media.sound import cut_at_pauses
 from common.outputs import export_folder, write_model_card
 from common.parameters import freeze
 from common.ranks import gather_objects, largest, on_main, sum_over_ranks, sync_buffers
+from common.report import mistakes
 from common.run import Run
 from common.speech.buckets import Buckets, pack
 from common.speech.corpus import Corpus
 from common.speech.generated import sung_words
-from common.speech.models import letter_case, load_recogniser, save_recogniser
+from common.speech.models import SCRATCH, letter_case, load_recogniser, save_recogniser
 from common.speech.sources import read_utterances
 from common.speed import send
 from common.state import load_weights, unsharded, weights
@@ -366,7 +368,9 @@ def transcribe(cfg: Config, run: Run, network: Any, recipe: Recipe, corpus: Corp
     }
 
 
-def evaluate(cfg: Config, run: Run, network: Any, recipe: Recipe, **corpora: Corpus | None) -> dict[str, float]:
+def evaluate(
+    cfg: Config, run: Run, network: Any, recipe: Recipe, final: bool = False, **corpora: Corpus | None
+) -> dict[str, float]:
     """`wer` and `cer` for `val`; `dev_wer` and `dev_cer` for `dev`."""
     from common.speech.scores import error_rates
 
@@ -374,7 +378,10 @@ def evaluate(cfg: Config, run: Run, network: Any, recipe: Recipe, **corpora: Cor
     for name, corpus in corpora.items():
         if corpus:
             texts = transcribe(cfg, run, network, recipe, corpus)
-            rates = error_rates([corpus[index].sample.text or "" for index in texts], list(texts.values()))
+            samples, written = [corpus[index].sample for index in texts], list(texts.values())
+            rates = error_rates(said := [sample.text or "" for sample in samples], written)
+            if name == "val" and final:
+                run.illustrate(partial(mistakes.transcripts, [sample.name for sample in samples], said, written))
             metrics |= {f"{name}_{key}".removeprefix("val_"): value for key, value in rates.items()}
     return metrics
 
@@ -399,10 +406,13 @@ def export(cfg: Config, run: Run, network: Any, recipe: Recipe, **corpora: Corpu
     folder = run.dir / "model"
     on_main(lambda: save_recogniser(folder, network, recipe.extractor, recipe.tokenizer, run.best_weights()))
     network, recipe = open_export(cfg, run)
-    metrics = evaluate(cfg, run, network, recipe, **corpora)
+    metrics = evaluate(cfg, run, network, recipe, True, **corpora)
     summary = f"A speech recogniser, fine-tuned with plainloop from {Path(cfg.model).name}."
+    title, sources = recipe.config.model_type, [None if cfg.model == SCRATCH else cfg.model]
     on_main(
-        lambda: write_model_card(folder, recipe.config.model_type, summary, metrics, LOADING_SNIPPET, "transformers")
+        lambda: write_model_card(
+            folder, title, summary, metrics, LOADING_SNIPPET, "transformers", run=run, sources=sources
+        )
     )
     return metrics
 

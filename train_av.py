@@ -45,6 +45,7 @@ from common.media.splits import Splits, fingerprint, load_splits
 from common.outputs import export_folder, read_export, write_export, write_model_card, write_predictions
 from common.parameters import block_names, freeze, millions
 from common.ranks import gather_rows, on_each, on_main, sum_over_ranks, sync_buffers
+from common.report import pictures
 from common.run import Run
 from common.schedules import set_lr
 from common.speed import use_channels_last
@@ -370,7 +371,7 @@ def relabel(cfg: Config, run: Run, model: nn.Module, labels: Labels, train_set: 
     shuffled = random.Random(derive_seed(cfg.seed, "heads", run.step)).sample(range(cfg.heads), cfg.heads)
     for group in range(min(cfg.head_groups, cfg.heads)):
         rows = collect(run, model, train_set, features, "relabel", run.step, group)
-        check_enough(cfg, len(rows["index"]))
+        check_enough(cfg, len(train_set if cfg.dry_run else rows["index"]))  # a dry run reads only a part
         mine = shuffled[group :: cfg.head_groups][accelerator.process_index :: accelerator.num_processes]
         for part in on_each(lambda: {head: solve(head, rows) for head in mine}):  # noqa: B023
             solved |= part
@@ -472,7 +473,7 @@ LOADING_SNIPPET = """\
 from common.media.clips import ClipSet
 from common.media.sources import read_source
 from torch.utils.data import default_collate
-from train_av import VIDEO_EXTENSIONS, load_model
+from train_av import VIDEO_EXTENSIONS, load_model  # `plainloop copy av .` puts it here
 
 model = load_model(folder)
 clip = ClipSet(read_source(video, VIDEO_EXTENSIONS), model.cfg.clip)[0]
@@ -502,12 +503,15 @@ def export(cfg: Config, run: Run, model: nn.Module, splits: Splits, val: ClipSet
     on_main(lambda: write_csv(run.dir / "clusters.csv", ["file", *columns], table))
     say(f"the labels of {len(files)} training videos are in {run.dir / 'clusters.csv'}")
     summary = f"Picture and sound encoders that sort videos into {cfg.clusters} clusters, trained with plainloop."
-    on_main(lambda: write_model_card(folder, "SeLaVi", summary, metrics, LOADING_SNIPPET, "plainloop"))
+    on_main(lambda: write_model_card(folder, "SeLaVi", summary, metrics, LOADING_SNIPPET, "plainloop", run=run))
     return metrics
 
 
-def label_videos(run: Run, model: nn.Module, clips: ClipSet) -> tuple[Tensor, list[str], dict[str, list[Any]]]:
+def label_videos(run: Run, model: SeLaVi, clips: ClipSet) -> tuple[Tensor, list[str], dict[str, list[Any]]]:
     rows = collect(run, model, clips, assignments)
+    frames = replace(clips, format=replace(clips.format, size=112), cache=None)
+    labels = rows["index"], rows["both"][:, 0], rows["confidence"]
+    run.illustrate(lambda: pictures.contact_sheets(frames, *labels, model.cfg.clusters))
     columns = {"cluster": rows["both"][:, 0].tolist(), "confidence": rows["confidence"].tolist()}
     return rows["embedding"], [clips.samples[i].file for i in rows["index"].tolist()], columns
 
@@ -547,8 +551,9 @@ def train(cfg: Config, run: Run, splits: Splits, val: ClipSet) -> None:
     check_enough(cfg, len(train_set))
     run.expect("the training data", fingerprint(splits.train))
     run.expect("the validation data", fingerprint(splits.val))
-    run.plan(train_set, metric="nmi" if splits.labelled else "agreement", files=len(train_set) + len(val))
-    due = set(relabelling_steps(run.total_steps, cfg.rounds, cfg.round_power))
+    metric, passes = "nmi" if splits.labelled else "agreement", (cfg.rounds - 1) * min(cfg.head_groups, cfg.heads)
+    run.plan(train_set, metric=metric, files=len(train_set) + len(val), passes=passes)
+    due = set(relabelling_steps(run.total_steps, 1 if cfg.dry_run else cfg.rounds, cfg.round_power))
 
     run.reseed()
     labels, network = Labels(cfg, len(train_set)).to(accelerator.device), build_model(cfg, run)

@@ -40,6 +40,7 @@ from common.outputs import write_model_card, write_predictions
 from common.parameters import block_names, freeze, freeze_unreached, millions
 from common.probes import collapse_measures
 from common.ranks import concatenate, on_main, sum_over_ranks, sync_buffers
+from common.report import mistakes, pictures
 from common.run import Run
 from common.schedules import cosine, set_lr, warmup_cosine
 from common.speed import WorkingCopy, use_channels_last
@@ -538,6 +539,10 @@ def evaluate(
     if splits.labelled:
         labelled = splits.probe_set(cfg.probe_samples)
         metrics |= probe(run, embed(run, viewer.embedder, size, labelled, splits.classes), val, linear=final)
+    if final:
+        run.illustrate(lambda: pictures.neighbours(splits.val, val))
+    if final and splits.rated:
+        run.illustrate(lambda: mistakes.ratings(*quality.scored))
     metrics |= collapse_measures(val["embedding"])
     if run.step and len(val["embedding"]) >= 8 and (metrics["spread"] < 0.01 or metrics["effective_rank"] < 2):
         say("warning: the features have collapsed: pictures get much the same embedding. Lower --lr or augment less.")
@@ -560,16 +565,19 @@ def open_export(run: Run) -> tuple[Viewer, int]:
     return Viewer(encoder.to(run.accelerator.device), blueprint.tile), blueprint.image_size
 
 
-def export(cfg: Config, run: Run, model: nn.Module, encoder: Encoder, splits: Splits) -> dict[str, float]:
+def export(
+    cfg: Config, run: Run, model: nn.Module, encoder: Encoder, splits: Splits, quality: QualityModel | None = None
+) -> dict[str, float]:
     """Write the backbone, then read it back and score it. The regressor is fitted on what was read."""
     folder, backbone = run.dir / "model", subset(weights(model), "backbone")
     backbone = encoder.halves.joined(backbone) if encoder.halves else backbone
     on_main(lambda: save_encoder(folder, encoder.blueprint, backbone, encoder.normalize))
-    quality = QualityModel(cfg.content_model)
+    quality = quality or QualityModel(cfg.content_model)
     metrics = evaluate(cfg, run, *open_export(run), splits, quality, final=True)
     on_main(lambda: quality.save(folder))
     summary = f"An image encoder for {encoder.blueprint.image_size} px, pre-trained with plainloop's {cfg.method}."
-    on_main(lambda: write_model_card(folder, encoder.blueprint.architecture, summary, metrics, LOADING_SNIPPET))
+    title, sources = encoder.blueprint.architecture, [cfg.backbone if cfg.pretrained else None, cfg.content_model]
+    on_main(lambda: write_model_card(folder, title, summary, metrics, LOADING_SNIPPET, run=run, sources=sources))
     return metrics
 
 
@@ -643,7 +651,7 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
     run.expect("the training data", fingerprint(splits.train))
     run.expect("the validation data", fingerprint(splits.val))
     check_model_names(cfg.backbone)
-    QualityModel(cfg.content_model)  # only needed at the end, so find out now whether it loads
+    quality = QualityModel(cfg.content_model)  # only needed at the end, so find out now whether it loads
     view = QualityPairs(cfg) if cfg.parts.augment == "reiqa" else Views(cfg)
     train_set = ImageSet(splits.train, view, min_side=view.min_side)
     metric = "srcc" if splits.rated else "knn_top1" if splits.labelled else "effective_rank"
@@ -704,7 +712,8 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
         run.checkpoint()
 
     run.load_best()
-    run.finish(export(cfg, run, model, encoder, splits))
+    run.illustrate(lambda: pictures.pairs(splits.train, view))
+    run.finish(export(cfg, run, model, encoder, splits, quality))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

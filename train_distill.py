@@ -39,6 +39,8 @@ from common.media.splits import Splits, fingerprint, load_splits, spread
 from common.outputs import export_folder, write_model_card, write_predictions
 from common.parameters import block_names, freeze, freeze_unreached, millions
 from common.ranks import gather_rows, on_main, sum_over_ranks, sync_buffers
+from common.report import pictures
+from common.report.markup import Figure
 from common.reuse import Reuse
 from common.run import Run
 from common.schedules import cosine, set_lr, warmup_cosine
@@ -447,6 +449,8 @@ def evaluate(
     sync_buffers(model.eval())
     held_out = ImageSet(splits.val, CentreCrops(sizes), splits.classes)
     val = gather_rows([describe(batch, compare=True) for batch in run.batches(held_out)])
+    if linear:  # the final evaluation
+        run.illustrate(lambda: pictures.neighbours(splits.val, val))
     each = {name: x.double().mean().item() for name, x in val.items() if "similarity" in name}
     metrics, baselines = {}, {}
     if splits.labelled:
@@ -458,6 +462,15 @@ def evaluate(
     model.train()
     summary = {"val_loss": val["val_loss"].double().mean().item(), "similarity": sum(each.values()) / len(each)}
     return metrics | summary | each, baselines
+
+
+@torch.no_grad()
+def patch_figure(cfg: Config, run: Run, model: nn.Module, targets: Targets, samples: Sequence[Sample]) -> Figure:
+    sizes = [cfg.image_size, *(teacher.size for teacher in targets.teachers.values())]
+    chosen, batch = pictures.examples(samples, CentreCrops(sizes))
+    pixels = {size: x.to(run.accelerator.device) for size, x in batch["pixels"].items()}
+    both = zip(targets.teachers, targets(targets.raw(pixels)), model.eval()(pixels[cfg.image_size])[1], strict=True)
+    return pictures.feature_maps(chosen, pixels[max(sizes)], {name: (t.patch, p.patch) for name, t, p in both})
 
 
 # Export
@@ -485,7 +498,22 @@ def score_export(cfg: Config, run: Run, splits: Splits, targets: Targets) -> dic
     model = Distiller(replace(cfg, student=str(run.dir / "model"), pretrained=False), targets.teachers)
     load_weights(model, {name: x for name, x in stored.items() if not name.startswith("targets.")})
     load_weights(targets, subset(stored, "targets"))
-    return evaluate(cfg, run, model.to(run.accelerator.device), targets, splits, teachers=False, linear=True)[0]
+    model.to(run.accelerator.device)
+    run.illustrate(lambda: patch_figure(cfg, run, model, targets, splits.val))
+    return evaluate(cfg, run, model, targets, splits, teachers=False, linear=True)[0]
+
+
+def export(
+    cfg: Config, run: Run, model: nn.Module, distiller: Distiller, targets: Targets, splits: Splits
+) -> dict[str, float]:
+    """Write the model, read it back, and score it."""
+    folder, trained = run.dir / "model", weights(model)
+    on_main(lambda: write_export(folder, distiller, trained, targets))
+    metrics = score_export(cfg, run, splits, targets)
+    summary = f"An image encoder for {cfg.image_size} px, distilled with plainloop from {', '.join(targets.teachers)}."
+    title, sources = distiller.blueprint.architecture, [*cfg.teachers, cfg.student if cfg.pretrained else None]
+    on_main(lambda: write_model_card(folder, title, summary, metrics, LOADING_SNIPPET, run=run, sources=sources))
+    return metrics
 
 
 def predict(cfg: Config, run: Run, source: str) -> None:
@@ -583,12 +611,7 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
         run.checkpoint()
 
     run.load_best()
-    folder, trained = run.dir / "model", weights(model)
-    on_main(lambda: write_export(folder, distiller, trained, targets))
-    metrics = score_export(cfg, run, splits, targets)
-    summary = f"An image encoder for {cfg.image_size} px, distilled with plainloop from {', '.join(teachers)}."
-    on_main(lambda: write_model_card(folder, distiller.blueprint.architecture, summary, metrics, LOADING_SNIPPET))
-    run.finish(metrics)
+    run.finish(export(cfg, run, model, distiller, targets, splits))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

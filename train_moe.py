@@ -40,6 +40,7 @@ from common.media.supervised import TINY, Mixer, TrainingView
 from common.outputs import write_model_card, write_predictions
 from common.parameters import block_names, freeze
 from common.ranks import gather_rows, on_main, sum_over_ranks
+from common.report import mistakes, pictures
 from common.run import Run
 from common.schedules import cosine, set_lr
 from common.state import load_weights, subset, unsharded
@@ -253,8 +254,9 @@ class MoE(nn.Module):
             setattr(expert, "drop1" if hasattr(expert, "drop1") else "drop", nn.Dropout(cfg.expert_dropout))
         self.register_buffer("bias", torch.zeros(cfg.experts))
         self.register_buffer("upcycled", torch.tensor(False))
-        # Of the last forward pass: the balance loss, and each expert's [wanted, kept] rows.
+        # Of the last forward pass: the balance loss, each expert's [wanted, kept] rows, and each token's experts.
         self.loss, self.counts = torch.zeros(()), torch.zeros(2, cfg.experts, dtype=torch.long)
+        self.chosen = torch.zeros(0, 1, dtype=torch.long)
 
     @torch.compiler.disable  # its shapes change with every batch
     def forward(self, x: Tensor) -> Tensor:
@@ -274,7 +276,8 @@ class MoE(nn.Module):
         logits = self.router(tokens)
         noisy = logits + sigma * torch.randn_like(logits) if self.training and sigma else logits
         probabilities = noisy.softmax(dim=1)
-        chosen = (probabilities + self.bias).topk(k, dim=1).indices  # the bias steers the choice, never the gate
+        # The bias steers the choice, never the gate.
+        chosen = self.chosen = (probabilities + self.bias).topk(k, dim=1).indices
         gates = probabilities.gather(1, chosen)
         if self.training and cfg.balance_weight and cfg.balance not in ("bias", "off"):
             self.loss = balance_loss(cfg.balance, logits, noisy, chosen, sigma)
@@ -449,8 +452,22 @@ def classify(
     return gather_rows(batches), sum_over_ranks(torch.stack(loads).sum(dim=0))
 
 
-def evaluate(run: Run, model: Any, classifier: Classifier, samples: Sequence[Sample]) -> dict[str, float]:
+@torch.no_grad()
+def show_routing(run: Run, model: Classifier, samples: Sequence[Sample]) -> None:
+    chosen, batch = on_main(lambda: pictures.examples(samples, model.card.view))
+    if chosen and model.mixtures:
+        model(model.normalize(batch["pixels"].to(run.accelerator.device)))  # on all ranks: they hold the experts
+        choices = {name: moe.chosen[:, 0].view(len(chosen), -1) for name, moe in model.mixtures.items()}
+        run.illustrate(lambda: pictures.routing(chosen, batch["pixels"], choices, model.counts().shape[2]))
+
+
+def evaluate(
+    run: Run, model: Any, classifier: Classifier, samples: Sequence[Sample], final: bool = False
+) -> dict[str, float]:
     rows, load = classify(run, model.eval(), classifier, samples)
+    if final:
+        show_routing(run, classifier, samples)
+        run.illustrate(lambda: mistakes.confusion(classifier.card.labels, rows["label"], rows["best"][:, 0]))
     model.train()
     hits = (rows["best"] == rows["label"][:, None]).double()  # a class without training samples has label -1
     metrics = {
@@ -468,20 +485,15 @@ def measure_throughput(cfg: Config, accelerator: Accelerator) -> None:
     """50 passes to warm up and 30 timed ones, on one batch. Nothing is written."""
     splits, device = with_labels(load_splits(cfg, IMAGE_EXTENSIONS, demo=digits)), accelerator.device
     torch.manual_seed(cfg.seed)
-    model = build_model(
-        cfg, splits.classes, Placement(cfg.experts, accelerator.process_index, accelerator.num_processes)
-    )
-    size, samples, pictures = (
-        max(1, cfg.batch_size // accelerator.num_processes),
-        ImageSet(splits.val, model.card.view),
-        [],
-    )
+    placement = Placement(cfg.experts, accelerator.process_index, accelerator.num_processes)
+    model, size = build_model(cfg, splits.classes, placement), max(1, cfg.batch_size // placement.ranks)
+    samples, views = ImageSet(splits.val, model.card.view), []
     for index in range(min(size, len(samples))):
         with suppress(Unreadable):
-            pictures.append(samples[(accelerator.process_index * size + index) % len(samples)]["pixels"])
-    if not pictures:
+            views.append(samples[(placement.rank * size + index) % len(samples)]["pixels"])
+    if not views:
         raise UsageError("none of the first validation pictures can be read. Check the data.")
-    x = model.to(device).eval().normalize(torch.stack((pictures * size)[:size]).to(device))
+    x = model.to(device).eval().normalize(torch.stack((views * size)[:size]).to(device))
     forward = torch.compile(model) if cfg.compile else model
     for passes in (50, 30):
         began = time.perf_counter()
@@ -497,7 +509,7 @@ def measure_throughput(cfg: Config, accelerator: Accelerator) -> None:
 
 LOADING_SNIPPET = """\
 from PIL import Image
-from train_moe import load_classifier
+from train_moe import load_classifier  # `plainloop copy moe .` puts it here
 
 model = load_classifier(folder)
 pixels = model.card.view(Image.open(photo).convert("RGB"))["pixels"]
@@ -506,10 +518,8 @@ label = model.card.labels[model(model.normalize(pixels[None])).logits.argmax()]
 
 
 def open_export(run: Run) -> Classifier:
-    accelerator = run.accelerator
-    return load_classifier(run.dir / "model", accelerator.process_index, accelerator.num_processes).to(
-        accelerator.device
-    )
+    model = load_classifier(run.dir / "model", run.accelerator.process_index, run.accelerator.num_processes)
+    return model.to(run.accelerator.device)
 
 
 def export(cfg: Config, run: Run, card: Card, val: Sequence[Sample]) -> dict[str, float]:
@@ -517,13 +527,16 @@ def export(cfg: Config, run: Run, card: Card, val: Sequence[Sample]) -> dict[str
     folder = run.dir / "model"
     on_main(lambda: save_classifier(folder, card, subset(run.best_weights(), "net")))
     model = open_export(run)
-    metrics = evaluate(run, model, model, val)
+    metrics = evaluate(run, model, model, val, final=True)
     layers = f"{cfg.experts} experts in each of {len(model.mixtures)} blocks" if model.mixtures else "no experts"
     summary = (
         f"A classifier for {len(card.labels)} classes at {cfg.image_size} px with {layers}, trained with plainloop."
     )
+    title, sources = card.blueprint.architecture, [cfg.model if cfg.starts_pretrained else None]
     on_main(
-        lambda: write_model_card(folder, card.blueprint.architecture, summary, metrics, LOADING_SNIPPET, "plainloop")
+        lambda: write_model_card(
+            folder, title, summary, metrics, LOADING_SNIPPET, "plainloop", run=run, sources=sources
+        )
     )
     return metrics
 

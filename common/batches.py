@@ -16,7 +16,7 @@ from .errors import Unreadable
 Batch = dict[str, Any]
 # What one load decodes: an (index, seed) pair per sample. Index -1 asks for any sample, as padding.
 _Job = list[tuple[int, int]]
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_STOP_SIGNALS = tuple(getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name))
 _SUBSTITUTE_TRIES = 200
 
 

@@ -94,13 +94,13 @@ def _verify(path: Path) -> dict[str, Any]:
     """The manifest, once it and every file that it lists have matched their checksums."""
     try:
         manifest = json.loads((path / _MANIFEST).read_bytes())
-        if manifest.pop("sha256") != _json_digest(manifest):
-            raise _Damaged(f"{_MANIFEST} does not match its checksum")
-        if manifest["format"] > FORMAT_VERSION:
+        if manifest["format"] > FORMAT_VERSION:  # first, because a newer format may have other checksums
             raise UsageError(
                 f"{path} has checkpoint format {manifest['format']}, and this version reads up to "
                 f"{FORMAT_VERSION}. Upgrade plainloop."
             )
+        if manifest.pop("sha256") != _json_digest(manifest):
+            raise _Damaged(f"{_MANIFEST} does not match its checksum")
         for entry in manifest["entries"].values():
             for name, digest in entry["files"].items():
                 if _file_digest(path / name) != digest:

@@ -21,7 +21,7 @@ from .files import read_text
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _NOTHING = ("", "~", "null", "none")
 # These describe one launch rather than the run, so config.yaml leaves them out.
-_PER_LAUNCH = ("stop_at", "time_limit", "eval_only", "predict")
+_PER_LAUNCH = ("stop_at", "time_limit", "eval_only", "predict", "dry_run", "push_to_hub", "public")
 
 
 def setting(
@@ -78,6 +78,9 @@ class RunConfig:
     log_with: list[str] = setting([], "Accelerate trackers, such as tensorboard or wandb", harmless=True)
     eval_only: bool = setting(False, "Score the run's export and print the metrics", harmless=True)
     predict: str | None = setting(None, "Apply the run's export to this source", harmless=True)
+    dry_run: bool = setting(False, "Check the data, take a few steps, print estimates and keep nothing", harmless=True)
+    push_to_hub: str | None = setting(None, "Upload the finished model to this Hub repository", harmless=True)
+    public: bool = setting(False, "Let --push_to_hub use a public repository", harmless=True)
 
     def check(self) -> None:
         """Reject combinations of values. A script extends this with its own."""
@@ -85,6 +88,8 @@ class RunConfig:
             seconds(self.time_limit)
         if self.eval_only and self.predict:
             raise UsageError("--eval_only and --predict cannot be combined. Run them one after the other.")
+        if (self.eval_only or self.predict) and (self.dry_run or self.push_to_hub):
+            raise UsageError("--dry_run and --push_to_hub do not go with --eval_only or --predict. Run them apart.")
         if (self.average_best or 0) > 1 and not self.eval_every:
             raise UsageError("--average_best needs scored checkpoints to choose from. Set --eval_every above 0.")
         if self.grad_accum > self.batch_size:
@@ -109,7 +114,8 @@ def parse(
     file = given.pop("config", None)
     values = (_read_yaml(cls, Path(file).expanduser()) if file else {}) | _typed(cls, given, "--")
     fallback = dict(demo or {}) if values.get("data") is None else {}
-    if values.get("eval_only") or values.get("predict"):
+    only_uploading = values.get("push_to_hub") and values.keys() <= {"output_dir", "push_to_hub", "public"}
+    if values.get("eval_only") or values.get("predict") or only_uploading:
         folder = values.get("output_dir") or fallback.get("output_dir") or cls().output_dir
         saved = Path(folder).expanduser() / "config.yaml"
         if not saved.is_file():

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -31,6 +32,16 @@ def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
+
+
+def _lost_process(error: BaseException | None) -> RunError | None:
+    """PyTorch reports the death of a loader worker or of another rank as a plain RuntimeError."""
+    text, again = str(error) if isinstance(error, RuntimeError) else "", "The same command resumes the run."
+    if re.match(r"DataLoader worker \(pid.*(is killed|exited unexpectedly)", text):
+        return RunError(f"a loader worker has died. If memory ran out, lower --workers. {again}")
+    if re.search(r"gloo.*(Connection (closed|reset) by peer|Broken pipe)", text):
+        return RunError(f"another process of this run has died; its own output may say why. {again}")
+    return None
 
 
 @contextmanager

@@ -48,13 +48,15 @@ class _Folder:
         self.path, self._names = path, (*_OUR_NAMES, *names)
         self._lock = FileLock(path / ".plainloop.lock", timeout=_LOCK_WAIT_S)
 
-    def claim(self) -> None:
+    def refuse_if_foreign(self) -> None:
         taken = [name for name in self._names if (self.path / name).exists()]
         if taken and not self.results() and not any(self.path.glob("checkpoints/step-*/manifest.json")):
             raise UsageError(
                 f"{self.path} holds {', '.join(taken)} from something other than a plainloop run, "
                 "which a run would overwrite. Choose another --output_dir."
             )
+
+    def claim(self) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()

@@ -171,8 +171,9 @@ class _Skipped:
     _ALWAYS_ALLOWED = 3  # or one bad file would end a run on a handful of photos
     _NAMED_ON_SCREEN = 5
 
-    def __init__(self, path: Path, share: float) -> None:
+    def __init__(self, path: Path, share: float, kept: bool = True) -> None:
         self._path, self._share = path, share
+        self._where = f", listed in {path}" if kept else ""
         self.known: set[str] = set()
         self.files = 0
 
@@ -183,11 +184,11 @@ class _Skipped:
             self.known.add(file)
             count = len(self.known)
             if count <= self._NAMED_ON_SCREEN or count.bit_count() == 1:
-                say(f"warning: skipped {file}: {reason} ({count} so far, listed in {self._path})")
+                say(f"warning: skipped {file}: {reason} ({count} so far{self._where})")
         if len(self.known) > max(self._share * self.files, self._ALWAYS_ALLOWED if self._share else 0):
             raise RunError(
-                f"{len(self.known)} of {self.files} files are unreadable, more than --max_skipped {self._share}. "
-                f"See {self._path}; mend the data or raise the limit."
+                f"{len(self.known)} of {self.files} files are unreadable, more than --max_skipped {self._share}"
+                f"{self._where}. Mend the data or raise the limit."
             )
 
     def write(self, reasons: Mapping[str, str], fresh: bool = False) -> None:

@@ -20,6 +20,8 @@ An early stop saves, then leaves the `with` block from inside `steps` or `batche
 """
 
 import math
+import shutil
+import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property
@@ -47,16 +49,21 @@ from .batches import (
     derive_seed,
     steps_per_epoch,
 )
-from .errors import RunError, UsageError
+from .dry_run import _DryRun, _temporary_folder
+from .errors import RunError, UsageError, _lost_process, first_line
 from .files import write_text
 from .folder import _SCRATCH, _changed_facts, _Folder
 from .hardware import _feeding_advice, default_workers, describe
 from .logs import _finite_or_null, _Metrics, _Progress, _Skipped, _Window, format_table, say
+from .outputs import _check_version, export_folder
 from .parameters import summary
 from .ranks import gather_objects, largest, on_each, on_main, sum_over_ranks
+from .report.markup import Figure
+from .report.page import _Report
 from .reuse import Reuse
-from .stopping import _REASONS, _StopRequests
+from .stopping import _REASONS, _STOP_FILE, _StopRequests
 from .updates import _detached, _skip_if
+from .upload import _check_upload, _upload
 
 _NON_FINITE_LIMIT = 10
 
@@ -73,17 +80,22 @@ class Run:
 
     def __init__(self, cfg: config.RunConfig, accelerator: Accelerator, writes: Sequence[str] = ()) -> None:
         self.cfg, self.accelerator, self.dir = cfg, accelerator, Path(cfg.output_dir)
+        self._output = _Folder(self.dir, writes)  # a dry run reads this one, and writes elsewhere
+        if cfg.dry_run:
+            self.dir = on_main(lambda: _temporary_folder(self.dir))
         self.step = 0  # updates done so far
         self.total_steps = self.steps_per_epoch = 0
         self.resumed = False
         self.finished = False
         self._training = not (cfg.eval_only or cfg.predict)
-        self._folder = _Folder(self.dir, writes)
+        self._folder = _Folder(self.dir) if cfg.dry_run else self._output
+        self._report = _Report(self.dir)
         self._metrics = _Metrics(self.dir / "metrics.jsonl")
-        self._skipped = _Skipped(self.dir / "skipped.csv", 1.0 if cfg.predict else cfg.max_skipped)
+        self._skipped = _Skipped(self.dir / "skipped.csv", 1.0 if cfg.predict else cfg.max_skipped, not cfg.dry_run)
         self._stop = _StopRequests(cfg.time_limit)
         self._window = _Window()
         self._workers = default_workers(accelerator) if cfg.workers is None else cfg.workers
+        self._dry = _DryRun(cfg, self._workers) if cfg.dry_run else None
         self._resume: tuple[Path, dict[str, Any]] | None = None
         self._facts: dict[str, Mapping[str, Any]] = {}
         self._state: dict[str, Any] = {}
@@ -92,23 +104,29 @@ class Run:
         self._non_finite = 0  # updates skipped in a row
         self._bad: Tensor | None = None  # `guard`'s verdict on the current update
         self._unread: list[tuple[int, Tensor | None, Mapping[str, Any], Callable[[], Mapping[str, float]]]] = []
+        self._train_set: Any = None
         self._training_steps: Generator[list[Batch], None, None] | None = None
 
     def __enter__(self) -> Self:
+        if repo := self.cfg.push_to_hub:
+            on_main(lambda: _check_upload(repo))
+        on_main(self._output.refuse_if_foreign)
         on_main(self._folder.claim)
         try:
             if not all(gather_objects(self.dir.is_dir())):
                 raise UsageError(f"not every machine sees {self.dir}. Put --output_dir on a shared file system.")
-            self._resume = on_main(self._folder.resume_point) if self._training else None
+            self._resume = on_main(self._output.resume_point) if self._training else None
             if self._resume:
                 self.resumed = True
                 self._refuse(config.differences(self.cfg, self._resume[1]["settings"]))
             elif self._training and self.cfg.init_from and not Path(self.cfg.init_from).is_dir():
                 raise UsageError(f"--init_from {self.cfg.init_from} is not a folder. Give a run or its model folder.")
+            elif source := self.cfg.init_from if self._training else self.dir:
+                _check_version(export_folder(Path(source)))
             if not self._training and not (self.dir / "model" / "model.safetensors").is_file():
                 raise UsageError(f"{self.dir} has no export yet. Run the training command again to finish the run.")
         except BaseException:
-            self._folder.release()
+            self._release()
             raise
         self.reseed()
         say(describe(self.accelerator))
@@ -119,12 +137,19 @@ class Run:
             self._training_steps.close()
         for tracker in self.accelerator.trackers:
             tracker.finish()
-        self._folder.release()
+        self._release()
         self._stop.close()
+        if lost := _lost_process(error):
+            raise lost from None
         if kind in (None, _Stopped) and dist.is_available() and dist.is_initialized():
             largest(0)  # no rank may leave while another still talks to it
             dist.destroy_process_group()
         return kind is _Stopped
+
+    def _release(self) -> None:
+        self._folder.release()
+        if self._dry and self.accelerator.is_main_process:
+            shutil.rmtree(self.dir, ignore_errors=True)
 
     # Setting up
 
@@ -155,13 +180,15 @@ class Run:
         files: int = 0,
         batching: Batching | None = None,
         reuse: Reuse | None = None,
+        passes: int = 0,
     ) -> None:
         """Fix the run's length, and the metric that ranks checkpoints. `files` counts all splits.
 
         With `batching`, batches vary in size: an unreadable sample is left out rather than replaced, and a
         micro-batch that would be empty holds a stand-in whose `index` is -1. Give that no weight.
+        `passes` tells --dry_run how often the script goes over `train_set` again between updates.
         """
-        self._batching, self._reuse = batching, reuse
+        self._batching, self._reuse, self._passes = batching, reuse, passes
         self._train_set, self._metric, self._sign = train_set, metric, 1 if higher_is_better else -1
         self._skipped.files = max(files, len(train_set))
         self.steps_per_epoch = (
@@ -197,6 +224,9 @@ class Run:
             self.step = self._saved_step = manifest["step"]
             self._scores, self._window.sums = manifest["scores"], manifest["window"]
             self._skipped.known = set(manifest["skipped"])
+            if self._dry and self.step == self.total_steps:
+                say(f"dry run: {self.cfg.output_dir} has no updates left to do.")
+                raise _Stopped
             results = on_main(self._folder.results)
             exported = on_main((self.dir / "model" / "model.safetensors").exists)
             current = exported and results.get("export_settings", {}) == config._export_settings(self.cfg)
@@ -204,16 +234,18 @@ class Run:
                 self.finished = True
                 say(f"{self.dir} has finished. To train longer, raise --epochs or --max_steps.")
                 self._show(results["final"], "average" if self.cfg.average_best else None)
-                return
+                return self._push()
             say(f"resuming from step {self.step} of {self.total_steps}")
         self._metrics.rows = on_main(self._open_files)
-        if self.cfg.log_with:
+        if self.cfg.log_with and not self._dry:
             settings = {name: str(value) for name, value in config.to_dict(self.cfg).items()}
             purge = {"tensorboard": {"purge_step": self.step + 1 if self.resumed else 0}}
             self.accelerator.init_trackers("plainloop", settings, init_kwargs=purge)
-        self._stop.listen()
+        self._stop.listen(self.dir / "STOP" if self.accelerator.is_main_process else None)
 
     def _open_files(self) -> dict[int, dict[str, Any]]:
+        if self._folder.results().get("stopped_by") == _STOP_FILE:  # it has been obeyed
+            (self.dir / "STOP").unlink(missing_ok=True)
         self._write_results()  # first, because it marks the folder as ours
         write_text(self.dir / "config.yaml", yaml.safe_dump(config.to_dict(self.cfg), sort_keys=False))
         checkpoint._tidy(self.dir / "checkpoints", self.step)
@@ -223,8 +255,8 @@ class Run:
     def _refuse(self, changes: list[str]) -> None:
         if changes:
             raise UsageError(
-                f"{self.dir} holds a different run: {'; '.join(changes)}. "
-                f"Undo that, or use a new --output_dir (--init_from {self.dir} keeps the weights)."
+                f"{self.cfg.output_dir} holds a different run: {'; '.join(changes)}. "
+                f"Undo that, or use a new --output_dir (--init_from {self.cfg.output_dir} keeps the weights)."
             )
 
     # Data
@@ -249,7 +281,7 @@ class Run:
             closing(self._loader(self._train_set, jobs, substitute=not self._batching)) as loader,
         ):
             for step in steps:
-                if step == cfg.stop_at and step > steps.start:  # so the same command again goes on
+                if step == cfg.stop_at and step > steps.start and not self._dry:  # so the same command again goes on
                     self._leave("--stop_at")
                 self._window.start_step()
                 loads = len(self._reuse._new(step, steps.start)) if self._reuse else cfg.grad_accum
@@ -259,6 +291,10 @@ class Run:
                 yield micro_batches
                 if self.step != step + 1:
                     raise RuntimeError("call run.advance() exactly once in each pass of run.steps()")
+                if self._dry and self._dry.over:
+                    break
+        if self._dry:
+            self._end_dry_run(self._dry, steps)
 
     def batches(
         self, samples: Samples, batch_size: int | None = None, purpose: Sequence[int | str] = ()
@@ -275,8 +311,10 @@ class Run:
             self._skipped.files += len(samples)
         seed = derive_seed(self.cfg.seed, *purpose) if purpose else self.cfg.seed
         jobs = _single_pass_jobs(len(samples), size, seed, rank, ranks)
+        jobs = iter(self._dry.shuffled(jobs)) if self._dry else jobs
         with closing(self._loader(samples, jobs, substitute=False)) as loader:
-            for loaded in loader:
+            count = math.ceil(len(samples) / (size * ranks))
+            for loaded in self._dry.shortened(loader, count, samples is self._train_set) if self._dry else loader:
                 yield self._receive([loaded])[0]
 
     def skip(self, reasons: Mapping[str, str], among: int = 0) -> None:
@@ -365,7 +403,11 @@ class Run:
         self._unread.append((self.step, self._bad, _detached(values), deferred))
         self._bad, note = None, None
         self._window.end_step(samples)
-        if self.due(self.cfg.log_every) or self.due(self.cfg.eval_every):
+        if self._dry:
+            self._read_updates()
+            row = self._window.take()
+            self._dry.note_step(samples / row["samples_per_s"], row["data_wait"], self.step == self.total_steps)
+        elif self.due(self.cfg.log_every) or self.due(self.cfg.eval_every):
             self._read_updates()
             row = dict.fromkeys(values, math.nan) | self._window.take() | {"lr": lr}
             self._record(row)
@@ -385,6 +427,8 @@ class Run:
 
         The last step is left to `finish`, unless it has to compete for a place in the average.
         """
+        if self._dry:
+            return self._dry.over and self._dry.evaluation is None
         if self.step == 0:
             return not self._scores["initial"]
         reported = self._metric in self._metrics.rows.get(self.step, {})
@@ -393,12 +437,26 @@ class Run:
 
     def report(self, metrics: Mapping[str, float], baselines: Mapping[str, Mapping[str, float]] | None = None) -> None:
         """Record an evaluation. `baselines` are other models' scores, shown beside it from now on."""
+        if self._dry:  # its scores come from a part of the data
+            return self._dry.note_evaluation()
         self._scores["baselines"] |= {name: _finite_or_null(scores) for name, scores in (baselines or {}).items()}
         self._record(metrics)
         if self.step == 0:
             self._scores["initial"] = _finite_or_null(metrics)
             on_main(self._write_results)
         self._show(metrics)
+
+    def illustrate(self, draw: Callable[[], Figure]) -> None:
+        """Add a figure to report.html. Only rank 0 calls `draw`, which must not talk to the other ranks."""
+
+        def add() -> None:
+            try:
+                self._report.figures.append(draw())
+            except Exception as error:  # no picture is worth a run
+                say(f"warning: the report lacks a figure: {type(error).__name__}: {first_line(error)}")
+
+        if self._training:
+            on_main(add)
 
     def _record(self, values: Mapping[str, float]) -> None:
         self._metrics.add(self.step, values)
@@ -412,6 +470,8 @@ class Run:
 
     def checkpoint(self) -> None:
         """Save if it is time to. With --average_best, every scored step is saved."""
+        if self._dry:
+            return
         if self.due(self.cfg.save_every) or (self.cfg.average_best and self.due(self.cfg.eval_every)):
             self._save()
 
@@ -433,8 +493,8 @@ class Run:
         }
         on_main(self._metrics.sync)
         checkpoint._save(self.dir / "checkpoints", self.step, entries, records)
-        on_main(self._after_saving)
         self._saved_step = self.step
+        on_main(self._after_saving)
 
     def _refuse_nan(self, entries: Mapping[str, state._Entry]) -> None:
         for key, (tensors, _) in entries.items():
@@ -445,6 +505,8 @@ class Run:
     def _after_saving(self) -> None:
         self._write_results()
         checkpoint._prune(self.dir / "checkpoints", max(self.cfg.keep, self.cfg.average_best or 0), self._ranking())
+        if self._report.due:
+            self._write_report()
 
     def _ranking(self) -> dict[int, float]:
         """Higher is better. Step 0 is left out: only a stopped run has a checkpoint of it."""
@@ -473,26 +535,60 @@ class Run:
     def _leave(self, reason: str) -> None:
         if not self._training:
             raise RunError(f"stopped by {reason} before the end. Run the same command again.")
+        if self._dry:
+            raise RunError(f"the dry run was stopped by {reason}.")
         if self.step > 0 or self._scores["initial"]:  # earlier, the script may still be setting its state up
             self._save()
+        if self._state:
+            on_main(lambda: self._write_results(stopped_by=reason))
+            on_main(self._write_report)
         saved = "nothing to save yet" if self._saved_step is None else f"step {self._saved_step} is saved"
         say(f"stopped by {reason}; {saved}. Run the same command again to continue.")
         raise _Stopped
 
+    def _end_dry_run(self, dry: _DryRun, steps: range) -> None:
+        cfg, ranks, size = self.cfg, self.accelerator.num_processes, 8
+        for _ in self.batches(self._train_set, size):
+            pass
+        read, bad = min(len(self._train_set), dry.batches_done * size * ranks), len(self._skipped.known)
+        data = f"read {read} of {len(self._train_set)} training files; {bad} files of all splits are unusable so far"
+        samples = round(len(self._train_set) / self.steps_per_epoch) if self._batching else cfg.batch_size
+        layout = f"{'about ' * bool(self._batching)}{samples} samples = {ranks} process{'es' * (ranks > 1)}"
+        layout += f" x {cfg.grad_accum} accumulated x {samples / (ranks * cfg.grad_accum):.4g}"
+        began, self._non_finite = time.monotonic(), 0
+        self._save()
+        saved, duration = self.dir / "checkpoints" / f"step-{self.step}", time.monotonic() - began
+        dry.summarise(f"{layout}; {self._workers} loader workers each", data, steps, self._passes, saved, duration)
+        raise _Stopped
+
     def finish(self, metrics: Mapping[str, float]) -> None:
-        """Mark the run as finished, with the scores of its export."""
+        """Mark the run as finished, with the scores of its export. Then upload that, if asked to."""
         if not self.cfg.average_best:  # a row describes its own step's weights, and ranks them
             self._record(metrics)
-        self.finished = True
-        on_main(lambda: self._write_results(_finite_or_null(metrics)))
+        self.finished, final = True, _finite_or_null(metrics)
+        on_main(lambda: self._write_report(self._results(final)))  # first: a finished run is not touched again
+        on_main(lambda: self._write_results(final))
         self._show(metrics, "average" if self.cfg.average_best else None)
         if self._skipped.known:
             say(f"{len(self._skipped.known)} unreadable files are listed in {self.dir / 'skipped.csv'}")
-        say(f"finished: the model is in {self.dir / 'model'}")
+        say(f"finished: the model is in {self.dir / 'model'}, and {self._report.path} shows how it went")
+        self._push()
 
-    def _write_results(self, final: Mapping[str, float | None] | None = None) -> None:
-        position: dict[str, Any] = {"finished": self.finished, "step": self.step, "total_steps": self.total_steps}
-        processes = self.accelerator.num_processes
+    def _push(self) -> None:
+        if repo := self.cfg.push_to_hub:
+            self._stop.close()  # nothing is left to save, so a signal may end this at once
+            on_main(lambda: _upload(self.dir, repo, self.cfg.public))
+
+    def _results(self, final: Mapping[str, float | None] | None = None, **extra: str) -> dict[str, Any]:
+        step = self.step if self.finished else self._saved_step or 0  # never more than a resume can find
+        position: dict[str, Any] = {"finished": self.finished, "step": step, "total_steps": self.total_steps}
         if settings := config._export_settings(self.cfg):
             position["export_settings"] = settings
-        self._folder.write_results({**position, "processes": processes, **self._scores, "final": final or {}})
+        return {**position, **extra, "processes": self.accelerator.num_processes, **self._scores, "final": final or {}}
+
+    def _write_results(self, final: Mapping[str, float | None] | None = None, **extra: str) -> None:
+        self._folder.write_results(self._results(final, **extra))
+
+    def _write_report(self, results: Mapping[str, Any] | None = None) -> None:
+        rows = list(self._metrics.rows.values())
+        self._report.write(results or self._folder.results(), rows, config.to_dict(self.cfg))

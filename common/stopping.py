@@ -1,9 +1,10 @@
-"""Requests to stop early: signals, the time limit, and a launcher that has died."""
+"""Requests to stop early: signals, a STOP file, the time limit, and a launcher that has died."""
 
 import os
 import signal
 import threading
 import time
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -13,7 +14,7 @@ from .config import seconds
 from .hardware import under_launcher
 
 # Ranks agree on a reason by taking the largest position in this list.
-_REASONS = (None, "the time limit", "the launcher's exit", "a signal")
+_REASONS = (None, "the time limit", "the launcher's exit", "a signal", _STOP_FILE := "the STOP file")
 _PARENT_AT_START = os.getppid()
 
 
@@ -23,9 +24,11 @@ class _StopRequests:
     def __init__(self, time_limit: str | None) -> None:
         self._deadline = psutil.Process().create_time() + seconds(time_limit) if time_limit else None
         self._signalled = False
+        self._file: Path | None = None
         self._handlers: dict[signal.Signals, Any] = {}
 
-    def listen(self) -> None:
+    def listen(self, file: Path | None) -> None:
+        self._file = file
         if threading.current_thread() is threading.main_thread():
             self._handlers = {number: signal.signal(number, self._note) for number in _STOP_SIGNALS}
 
@@ -35,6 +38,8 @@ class _StopRequests:
 
     def reason(self) -> int:
         """A position in `_REASONS`; 0 to carry on."""
+        if self._file and os.path.isfile(self._file):
+            return 4
         if self._signalled:
             return 3
         # Ranks outlive a killed launcher. Left alone, they would hold the folder against the next launch.

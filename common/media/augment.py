@@ -112,7 +112,7 @@ class Jitter:
     def __call__(self, x: Tensor, u: Tensor) -> Tensor:
         # Each picture takes three blends in its own order, and the hue shift before, between or after them.
         # Sorted by where that comes, every operation works on one run of rows.
-        draws, spans = u.numpy(), np.float32([self.brightness, self.contrast, self.saturation, self.hue])
+        draws, spans = u.numpy(), np.array([self.brightness, self.contrast, self.saturation, self.hue], np.float32)
         order = draws[:, 4:].argsort(axis=1, kind="stable")
         hue_turn = (order == 3).argmax(axis=1)
         rows = hue_turn.argsort(kind="stable")

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ..errors import UsageError
 from ..files import sync
 from ..logs import say
+from ..outputs import _VERSION_KEY, EXPORT_VERSION
 from ..vision.hub import _explained, _model_config
 
 SCRATCH = "scratch"  # a tiny Wav2Vec2 with random weights and no vocabulary
@@ -125,6 +126,7 @@ def save_recogniser(folder: Path, model: Any, extractor: Any, tokenizer: Any, we
     untied = {
         name: x for name, x in weights.items() if name != "proj_out.weight" or not model.config.tie_word_embeddings
     }
+    setattr(model.config, _VERSION_KEY, EXPORT_VERSION)
     model.save_pretrained(partial, state_dict=untied, max_shard_size="10TB")
     extractor.save_pretrained(partial)
     tokenizer.save_pretrained(partial)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError, first_line
+from ..outputs import _check_version
 
 
 def check_model_names(*names: str) -> None:
@@ -20,6 +21,7 @@ def check_model_names(*names: str) -> None:
 def _model_config(name: str) -> dict[str, Any]:
     """The config.json of a folder or Hub id. For a name in timm's registry, just its architecture."""
     if os.path.isdir(name):
+        _check_version(Path(name))
         path = Path(name, "config.json")
     elif "/" not in name:
         import timm
@@ -32,12 +34,17 @@ def _model_config(name: str) -> dict[str, Any]:
         hint = f"Did you mean {close[0]}?" if close else "Hub ids look like owner/name."
         raise UsageError(f"{name} is neither a folder nor a timm model. {hint}")
     else:
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import constants, hf_hub_download
 
         logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
         try:
             path = Path(hf_hub_download(name, "config.json"))
         except Exception as error:
+            if constants.HF_HUB_OFFLINE:
+                raise UsageError(
+                    f"{name} is neither a folder nor in the cache, and HF_HUB_OFFLINE is set. "
+                    "Run the same command once with --dry_run where the Hub is in reach."
+                ) from None
             raise UsageError(
                 f"{name} is not a folder, and the Hub did not serve it ({type(error).__name__}). "
                 "Check the name, the connection and, for a gated model, `hf auth login`."

@@ -61,6 +61,7 @@ class QualityModel:
     def __init__(self, content_model: str | None = None) -> None:
         self._content = load_teacher(content_model, 224) if content_model else None
         self._fit: dict[str, Tensor] = {}
+        self.scored: tuple[list[float], list[float]] = [], []  # the ratings and predictions of the last `score`
 
     @property
     def fitted(self) -> bool:
@@ -94,7 +95,8 @@ class QualityModel:
             if self._content:
                 self._fit |= {f"encoder_{name}": x for name, x in _ridge(parts[0], ratings).items()}
         parts, ratings = self._features(run, viewer, _rated(splits.val))
-        metrics = _correlations(self._apply(parts), ratings)
+        predictions = self._apply(parts)
+        metrics, self.scored = _correlations(predictions, ratings), (ratings, predictions.tolist())
         if self._content:
             alone = parts[0] @ self._fit["encoder_weight"] + self._fit["encoder_bias"]
             metrics |= {f"encoder_{name}": value for name, value in _correlations(alone, ratings).items()}
