@@ -4,16 +4,20 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
+from unittest import mock
 
-from .harness import ROOT, Comparison, Setup, Unavailable, apart, interleave, train
+import train_distill
+from common.config import parse
 
-STEPS = 150
+from .harness import ROOT, Comparison, Setup, Unavailable, apart, interleave, now, train
+
+STEPS, FIRST_SCORED = 150, 100
 # Both sides take the models, sizes, batch and learning rate from the laptop config. UNIC's own rate, scaled to a
 # batch of 32, is a fiftieth of that one, and would lose for that reason alone.
 SHARED = ["--config", ROOT / "configs/distill/cpu.yaml", "--max_steps", STEPS, "--save_every", 0]
 UNIC = ["--projector", "ladder", "--ladder_width", 768, "--stats_momentum", 1, "--calibration_samples", 0]
 UNIC += ["--min_crop", 0.08, "--color_augment", 1, "--reuse", 1, "--eval_every", 0]
-OURS = ["--eval_every", STEPS // 3]
+OURS = ["--eval_every", 25]
 SCORES = ("similarity", "knn_top1")
 
 
@@ -43,13 +47,6 @@ def _summary(row: dict[str, Any]) -> str:
 
 def _timeline(flags: list[object]) -> list[dict[str, Any]]:
     """metrics.jsonl, with the training time up to each row."""
-    from unittest import mock
-
-    import train_distill
-    from common.config import parse
-
-    from .harness import now
-
     calibrate, evaluate, spent = train_distill.Targets.calibrate, train_distill.evaluate, [0.0]
 
     def timed_calibration(*args: Any) -> None:
@@ -57,11 +54,14 @@ def _timeline(flags: list[object]) -> list[dict[str, Any]]:
         calibrate(*args)
         spent[0] = now() - began
 
-    def after_step_0(cfg: Any, run: Any, *args: Any, **options: Any) -> Any:  # the teachers' own scores take a minute
-        return evaluate(cfg, run, *args, **options | {"linear": False}) if run.step else ({"similarity": 0.0}, {})
+    def late_only(cfg: Any, run: Any, *args: Any, **_: Any) -> Any:
+        """An evaluation takes as long as twenty steps. Leaving the early ones out can only delay our time."""
+        return evaluate(cfg, run, *args[:3], teachers=False) if run.step >= FIRST_SCORED else ({"similarity": 0.0}, {})
 
-    with mock.patch.object(train_distill.Targets, "calibrate", timed_calibration):
-        train_distill.evaluate = after_step_0
+    with (
+        mock.patch.object(train_distill.Targets, "calibrate", timed_calibration),
+        mock.patch.object(train_distill, "evaluate", late_only),
+    ):
         rows = train("distill", flags)
     batch_size, rows[0]["seconds"] = parse(train_distill.Config, list(map(str, flags))).batch_size, spent[0]
     for before, row in pairwise(rows):

@@ -96,7 +96,12 @@ def _trainer(name: str, folder: Path, batch: int, warm: int, steps: int, grouped
                 times.append(now())
 
     with tempfile.TemporaryDirectory() as out:
-        options = {"per_device_train_batch_size": batch, "max_steps": warm + steps, "seed": seed, "bf16": gpu}
+        options: dict[str, Any] = {
+            "per_device_train_batch_size": batch,
+            "max_steps": warm + steps,
+            "seed": seed,
+            "bf16": gpu,
+        }
         options |= {"train_sampling_strategy": "group_by_length"} if grouped else {}
         quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "dataloader_pin_memory": gpu}
         arguments = TrainingArguments(out, **options, **quiet)

@@ -5,6 +5,8 @@ teacher_sizes: [84]
 student: resnet10t
 image_size: 64
 
+# The teachers cost four times as much as the student, so each of their passes serves six updates.
+reuse: 6
 projector: linear
 calibration_samples: 256
 probe_samples: 2000
@@ -14,8 +16,8 @@ min_crop: 0.3
 color_augment: 0
 
 batch_size: 32
-max_steps: 500
+max_steps: 900
 lr: 2.0e-3
 
-eval_every: 250
-save_every: 250
+eval_every: 450
+save_every: 450
