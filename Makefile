@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo install test lint bench check-gpu
+.PHONY: demo install test lint bench check-gpu drill
 
 demo: install
 	$(BIN)/accelerate launch train_distill.py
@@ -22,6 +22,9 @@ bench: .venv/installed-bench
 
 check-gpu: .venv/installed
 	$(BIN)/python -m benchmarks.check_gpu
+
+drill: .venv/installed
+	$(BIN)/python -m benchmarks.drill
 
 .venv/installed: requirements.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.11")'

@@ -399,7 +399,7 @@ def warm_start(model: Distiller, path: Path) -> None:
 
 # Loss
 
-GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly over 0 to 1
+_GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly over 0 to 1
 
 
 def token_loss(prediction: Tensor, target: Tensor) -> Tensor:
@@ -582,7 +582,7 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
         micro_batches = reuse.mix(run.step, map(lesson, loaded), cfg.grad_accum) if reuse else map(lesson, loaded)
         for part, (pixels, raw, draws) in enumerate(micro_batches, 1):
             wanted = targets(raw, training=True)
-            draws = (draws + run.step * GOLDEN % 1) % 1 if reuse else draws  # so that each use drops other teachers
+            draws = (draws + run.step * _GOLDEN % 1) % 1 if reuse else draws  # so that each use drops other teachers
             with nullcontext() if part == cfg.grad_accum else accelerator.no_sync(model):
                 with accelerator.autocast():
                     _, predictions = forward(pixels)

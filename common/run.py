@@ -62,10 +62,8 @@ from .report.markup import Figure
 from .report.page import _Report
 from .reuse import Reuse
 from .stopping import _REASONS, _STOP_FILE, _StopRequests
-from .updates import _detached, _skip_if
+from .updates import _skip_if, _Updates
 from .upload import _check_upload, _upload
-
-_NON_FINITE_LIMIT = 10
 
 
 class _Stopped(Exception):
@@ -94,6 +92,7 @@ class Run:
         self._skipped = _Skipped(self.dir / "skipped.csv", 1.0 if cfg.predict else cfg.max_skipped, not cfg.dry_run)
         self._stop = _StopRequests(cfg.time_limit)
         self._window = _Window()
+        self._updates = _Updates(self._window, self._diverged)
         self._workers = default_workers(accelerator) if cfg.workers is None else cfg.workers
         self._dry = _DryRun(cfg, self._workers) if cfg.dry_run else None
         self._resume: tuple[Path, dict[str, Any]] | None = None
@@ -101,9 +100,6 @@ class Run:
         self._state: dict[str, Any] = {}
         self._scores: dict[str, Any] = {"initial": {}, "baselines": {}}
         self._saved_step: int | None = None
-        self._non_finite = 0  # updates skipped in a row
-        self._bad: Tensor | None = None  # `guard`'s verdict on the current update
-        self._unread: list[tuple[int, Tensor | None, Mapping[str, Any], Callable[[], Mapping[str, float]]]] = []
         self._train_set: Any = None
         self._training_steps: Generator[list[Batch], None, None] | None = None
 
@@ -194,7 +190,7 @@ class Run:
         self.steps_per_epoch = (
             batching.steps_per_epoch if batching else steps_per_epoch(len(train_set), self.cfg.batch_size)
         )
-        self.total_steps = self.cfg.max_steps or self.cfg.epochs * self.steps_per_epoch
+        self.total_steps = self._updates.last = self.cfg.max_steps or self.cfg.epochs * self.steps_per_epoch
         if self._resume and self.total_steps < (before := self._resume[1]["total_steps"]):
             self._refuse([f"--epochs and --max_steps gave {before} steps, now only {self.total_steps}"])
         epochs = self.total_steps / self.steps_per_epoch
@@ -351,15 +347,15 @@ class Run:
         With a fused optimizer, the host does not wait for the answer: it finds out at the next logged row or
         checkpoint, and ends the run if that keeps happening.
         """
-        self._bad = sum_over_ranks(self._poisoned(loss, grad_norm).float()) > 0
-        _skip_if(optimizer, self._bad, scaled=self.accelerator.scaler is not None)
-        return ~self._bad
+        bad = self._updates.verdict = sum_over_ranks(self._poisoned(loss, grad_norm).float()) > 0
+        _skip_if(optimizer, bad, scaled=self.accelerator.scaler is not None)
+        return ~bad
 
     def should_update(self, loss: Tensor, grad_norm: Tensor) -> bool:
         """In place of `guard`, for a script that has to know at once. It waits for the device."""
-        self._read_updates()
+        self._updates.read()
         (bad,) = largest(bool(self._poisoned(loss, grad_norm)))
-        self._count_update(self.step + 1, bool(bad))
+        self._updates.count(self.step + 1, bool(bad))
         return self.accelerator.scaler is not None or not bad
 
     def _poisoned(self, loss: Tensor, grad_norm: Tensor) -> Tensor:
@@ -367,28 +363,9 @@ class Run:
         total = loss + state.unsharded(grad_norm) if self.accelerator.scaler is None else loss
         return ~total.detach().reshape(()).isfinite()
 
-    def _count_update(self, step: int, bad: bool) -> None:
-        self._non_finite = self._non_finite + 1 if bad else 0
-        if bad:
-            say(f"warning: the loss or its gradient is not finite at step {step}; skipping this update")
-        if self._non_finite >= (min(2, self.total_steps) if step == self.total_steps else _NON_FINITE_LIMIT):
-            raise self._diverged(f"the loss has been non-finite for {self._non_finite} updates in a row")
-
-    def _read_updates(self) -> None:
-        """Fetch what the updates since the last call left on the device. The wait counts as their time."""
-        unread, self._unread = self._unread, []
-        self._window.start_step()
-        for step, bad, values, deferred in unread:
-            if bad is not None:
-                self._count_update(step, bool(bad))
-            if not self._non_finite:
-                self._window.add({**values, **deferred()})
-        self._window.end_step(0)
-
     def _diverged(self, what: str) -> RunError:
-        kept = (
-            "Nothing was saved" if self._saved_step is None else f"The checkpoint of step {self._saved_step} is intact"
-        )
+        step = self._saved_step
+        kept = "Nothing was saved" if step is None else f"The checkpoint of step {step} is intact"
         return RunError(f"{what}. {kept}. Lower --lr, or prefer bf16 to fp16, and start in a new --output_dir.")
 
     def advance(
@@ -400,15 +377,15 @@ class Run:
         """
         samples = len(self._batching(self.step)) if self._batching else self.cfg.batch_size
         self.step += 1
-        self._unread.append((self.step, self._bad, _detached(values), deferred))
-        self._bad, note = None, None
+        self._updates.hold(self.step, values, deferred)
+        note = None
         self._window.end_step(samples)
         if self._dry:
-            self._read_updates()
+            self._updates.read()
             row = self._window.take()
             self._dry.note_step(samples / row["samples_per_s"], row["data_wait"], self.step == self.total_steps)
         elif self.due(self.cfg.log_every) or self.due(self.cfg.eval_every):
-            self._read_updates()
+            self._updates.read()
             row = dict.fromkeys(values, math.nan) | self._window.take() | {"lr": lr}
             self._record(row)
             note = f"loss {row.get('loss', math.nan):.4f}, {row['samples_per_s']:.0f} samples/s"
@@ -476,9 +453,9 @@ class Run:
             self._save()
 
     def _save(self) -> None:
-        self._read_updates()
+        self._updates.read()
         # While updates are being skipped, a new checkpoint could only push out a better one.
-        if self._saved_step == self.step or (self._non_finite and self.step < self.total_steps):
+        if self._saved_step == self.step or (self._updates.non_finite and self.step < self.total_steps):
             return
         entries = state._own_share(self._state)
         on_each(lambda: self._refuse_nan(entries))
@@ -555,7 +532,7 @@ class Run:
         samples = round(len(self._train_set) / self.steps_per_epoch) if self._batching else cfg.batch_size
         layout = f"{'about ' * bool(self._batching)}{samples} samples = {ranks} process{'es' * (ranks > 1)}"
         layout += f" x {cfg.grad_accum} accumulated x {samples / (ranks * cfg.grad_accum):.4g}"
-        began, self._non_finite = time.monotonic(), 0
+        began, self._updates.non_finite = time.monotonic(), 0
         self._save()
         saved, duration = self.dir / "checkpoints" / f"step-{self.step}", time.monotonic() - began
         dry.summarise(f"{layout}; {self._workers} loader workers each", data, steps, self._passes, saved, duration)

@@ -148,11 +148,11 @@ def table(path):
 class Launch:
     """Real processes under `accelerate launch`; with `processes=None`, under plain `python`."""
 
-    def __init__(self, flags, processes=1, script=SCRIPT, launcher_flags=(), gpu=False, env=None, **popen):
+    def __init__(self, flags, processes=1, script=SCRIPT, launcher_flags=(), gpu=False, env=None, port=None, **popen):
         command = [sys.executable]
         if processes:
             command += ["-m", "accelerate.commands.launch", "--num_processes", str(processes), *launcher_flags]
-            command += ["--main_process_port", str(_free_port()), *(["--multi_gpu"] if processes > 1 else [])]
+            command += ["--main_process_port", str(port or _free_port()), *(["--multi_gpu"] if processes > 1 else [])]
         cpu = {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
         environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": _python_path()} | cpu | (env or {})
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115

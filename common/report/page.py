@@ -27,7 +27,7 @@ table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: 3px 14px 3px 0; text-align: left; vertical-align: top; border-bottom: 1px solid #e6e6e6 }
 .numbers :is(th, td):not(:first-child) { text-align: right }
 .pictures :is(th, td) { padding: 3px; border: 0; font-size: 12px }
-.pictures th { max-width: 112px; overflow-wrap: anywhere; vertical-align: bottom }
+.pictures th { max-width: 112px; overflow-wrap: anywhere; font-weight: normal; vertical-align: bottom }
 .matrix :is(th, td) { padding: 1px; border: 0; font-size: 12px; text-align: right; vertical-align: middle }
 .matrix th { writing-mode: sideways-lr; text-align: left } .matrix td:first-child { padding-right: 8px }
 .matrix b { display: block; min-width: 34px; padding: 7px 0; text-align: center; font-weight: normal }

@@ -62,14 +62,16 @@ def feature_maps(samples: Sequence[Sample], pixels: Tensor, maps: Mapping[str, t
     """For each teacher, its patches and the student's prediction of them: [images, rows, columns, channels]."""
     columns = {"picture": [_picture(_image(x), name=s.name) for x, s in zip(pixels, samples, strict=True)]}
     for name, both in maps.items():
-        target, predicted = (x.float().cpu() for x in both)
-        flat = target.flatten(0, 2)
-        axes = F.pad(torch.linalg.svd(flat - flat.mean(dim=0), full_matrices=False).Vh[:3].T, [0, 3])[:, :3]
-        centre, scale = (flat @ axes).mean(dim=0), (flat @ axes).std(dim=0, correction=0).clamp_min(1e-6)
-        for title, x in [(name, target), (f"student as {name}", predicted)]:
-            colours = (255 * (1.5 * (x @ axes - centre) / scale).sigmoid()).to(torch.uint8)
+        target, predicted = ((x - x.mean(dim=(1, 2), keepdim=True)).float().cpu() for x in both)
+        axes = F.pad(torch.linalg.svd(target.flatten(1, 2), full_matrices=False).Vh.mT, [0, 3])[:, None, :, :3]
+        for title, x in [(name, target @ axes), (f"student as {name}", predicted @ axes)]:
+            scale = x.square().mean(dim=(1, 2, 3), keepdim=True).sqrt().clamp_min(1e-6)
+            colours = (255 * (1.5 * x / scale).sigmoid()).to(torch.uint8)
             columns[title] = [_picture(_image(grid.permute(2, 0, 1))) for grid in colours]
-    caption = "A teacher's three main directions as red, green and blue. A good student shows the same colours."
+    caption = (
+        "The three directions in which a teacher's patches differ most within each picture, as red, green and blue. "
+    )
+    caption += "A good student shows the same pattern."
     return Figure("Patch features", caption, _table(list(columns), zip(*columns.values(), strict=True), "pictures"))
 
 

@@ -1,0 +1,92 @@
+"""The `plainloop` command, for an installed package.
+
+    plainloop run [LAUNCHER OPTIONS] RECIPE [FLAGS]    `accelerate launch` with your configuration
+    plainloop copy RECIPE DIR                          the script, common/ and its configs, ready to edit
+
+With `run`, `--config NAME` may name a packaged config, and so may the launcher's `--config_file NAME`.
+"""
+
+# This imports nothing from `common`: that name may belong to another package here. A script that is run by its
+# path finds its own sibling first.
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+_HOME = Path(__file__).resolve().parent
+_RECIPES = ("distill", "contrast", "moe", "av", "asr")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    command, *words = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in ("-h", "--help", "help") or words in (["-h"], ["--help"]):
+        listed = (f"  {name:12}{' '.join(_configs(name))}" for name in (*_RECIPES, "accelerate"))
+        print(__doc__, "Recipes and their configs, then the launcher's:", *listed, sep="\n")
+    elif command == "run":
+        _run(words)
+    elif command == "copy" and len(words) == 2:
+        _copy(_recipe(words[:1]), Path(words[1]).expanduser())
+    else:
+        _fail("write `plainloop run RECIPE [FLAGS]` or `plainloop copy RECIPE DIR`. See `plainloop --help`.")
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    raise SystemExit(2)
+
+
+def _recipe(words: Sequence[str]) -> str:
+    """The first of `words` that names one. If the first word is no option, it has to."""
+    for word in words if words and words[0].startswith("-") else words[:1]:
+        if word in _RECIPES:
+            return word
+    problem = f"{' '.join(words[:3])!r} names no recipe" if words else "name a recipe"
+    _fail(f"{problem}. Choose from {', '.join(_RECIPES)}.")
+
+
+def _configs(folder: str) -> dict[str, Path]:
+    return {path.stem: path for path in sorted((_HOME / "configs" / folder).glob("*.yaml"))}
+
+
+def _with_configs(words: Sequence[str], flag: str, folder: str) -> list[str]:
+    """Where `flag` names no file of the user's, it names a packaged one: cpu, cpu.yaml or configs/RECIPE/cpu.yaml."""
+    words = [part for word in words for part in (word.split("=", 1) if word.startswith(f"{flag}=") else [word])]
+    for i, name in enumerate(words[1:], 1):
+        if words[i - 1] == flag and not Path(name).expanduser().is_file():
+            packaged = _configs(folder).get(name.removeprefix(f"configs/{folder}/").removesuffix(".yaml"))
+            if not packaged:
+                _fail(f"{flag} {name} is neither a file nor one of {', '.join(_configs(folder))}.")
+            words[i] = str(packaged)
+    return words
+
+
+def _run(words: Sequence[str]) -> NoReturn:
+    recipe = _recipe(words)
+    options = _with_configs(words[: words.index(recipe)], "--config_file", "accelerate")
+    flags = _with_configs(words[words.index(recipe) + 1 :], "--config", recipe)
+    launcher = [] if {"-h", "--help"} & set(flags) else ["-P", "-m", "accelerate.commands.launch", "--quiet", *options]
+    os.environ.setdefault("PET_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1")  # it passes these on
+    os.execv(sys.executable, [sys.executable, *launcher, str(_HOME / f"train_{recipe}.py"), *flags])
+
+
+def _copy(recipe: str, target: Path) -> None:
+    patterns = [f"train_{recipe}.py", "common/**/*.py", "requirements.txt", "LICENSE"]
+    patterns += [f"configs/{folder}/*" for folder in (recipe, "accelerate", "slurm")]
+    patterns += [f"docs/{page}.md" for page in (recipe, "runs", "cluster", "your-own")]
+    files = {path: target / path.relative_to(_HOME) for pattern in patterns for path in _HOME.glob(pattern)}
+    try:
+        if taken := [new for old, new in files.items() if new.exists() and new.read_bytes() != old.read_bytes()]:
+            _fail(f"{taken[0]} exists and differs, so nothing was copied. Choose another folder.")
+        for old, new in files.items():
+            if not new.exists():
+                new.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(old, new)
+    except OSError as error:
+        _fail(f"cannot copy to {target}: {error.strerror}. Choose another folder.")
+    print(f"copied {len(files)} files. In {target}, start with: accelerate launch train_{recipe}.py")
+
+
+if __name__ == "__main__":
+    main()
