@@ -101,11 +101,105 @@ DEMO = {
     "average_best": 2,
 }
 
-# Model
+# Data
 
 PIECE_SECONDS = 30  # a longer recording is transcribed in pieces
 LONGEST_RECORDING = 6 * 3600
 SHORTEST_SECONDS = 0.1  # a shorter one is padded, so that the convolutions give a frame
+
+
+@dataclass(frozen=True)
+class Speech:
+    """A data set for `Run`. An item is a list of pieces: one to train on, or as many as it takes to transcribe."""
+
+    corpus: Corpus
+    recipe: "Recipe"
+    training: bool = False
+
+    def __len__(self) -> int:
+        return len(self.corpus)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        recipe = self.recipe
+        if not self.training:
+            pieces = cut_at_pauses(self.corpus.wave(index, recipe.rate, LONGEST_RECORDING), recipe.rate, PIECE_SECONDS)
+            return {"pieces": [recipe.item(piece) for piece in pieces if piece.any()]}
+        # A batch's samples draw the same speed, which adds no padding. What fails at that speed is tried as it is.
+        for speed in (random.choice(recipe.cfg.speeds or [1]), 1):
+            wave = self.corpus.wave(index, round(recipe.rate / speed), recipe.limit)
+            if recipe.whisper and speed != 1 and len(wave) > PIECE_SECONDS * recipe.rate:
+                continue
+            item = recipe.item(wave)
+            try:
+                return {
+                    "pieces": [item | {"labels": recipe.labels(self.corpus[index].sample.text or "", item["length"])}]
+                }
+            except ValueError as error:
+                problem = str(error)
+        raise Unreadable(self.corpus[index].file, problem)
+
+    @staticmethod
+    def collate(items: list[dict[str, Any]]) -> Batch:
+        pieces = [piece | {"index": item["index"]} for item in items for piece in item["pieces"]]
+        return {"host": pieces, "index": torch.tensor([item["index"] for item in items])}
+
+
+def make_buckets(cfg: Config, speech: Speech) -> Buckets:
+    if speech.recipe.whisper:  # every utterance costs the same
+        most = min(cfg.batch_size, max(1, int(cfg.batch_seconds / PIECE_SECONDS)))
+        return Buckets(np.ones(len(speech)), math.inf, most, cfg.seed, cfg.data_splits)
+    budget = cfg.batch_seconds * min([1, *cfg.speeds])  # so that it holds at the slowest speed
+    return Buckets(speech.corpus.seconds, budget, cfg.batch_size, cfg.seed, cfg.data_splits)
+
+
+def passes(items: Sequence[dict[str, Any]], budget: float, most: int) -> list[list[dict[str, Any]]]:
+    """Groups that fit the budget by their real lengths, whatever the manifest said."""
+    items = sorted(items, key=lambda item: -item["cost"])
+    return [items[run] for run in pack([item["cost"] for item in items], budget, most, padding=0.1)]
+
+
+def read_corpus(cfg: Config, run: Run, source: str, name: str, transcribed: bool = True) -> Corpus:
+    def build() -> Corpus:
+        utterances = read_utterances(source, cfg.file_column, cfg.text_column, transcribed)
+        corpus = Corpus.build(utterances, run.scratch / name, transcribed)
+        corpus = corpus.measured() if transcribed else corpus
+        if not len(corpus):
+            example = next((f": {file}: {why}" for file, why in corpus.left_out.items()), "")
+            raise UsageError(f"{source} has no usable utterance{example}. It needs sound files with transcripts.")
+        return corpus
+
+    return on_main(build)
+
+
+def read_validation(cfg: Config, run: Run, source: str) -> Corpus:
+    corpus = read_corpus(cfg, run, source, "val_data")
+    return corpus.split("val", "test") or corpus
+
+
+def load_data(cfg: Config, run: Run) -> tuple[Corpus, Corpus | None, Corpus]:
+    """The training split, the slice of it that ranks checkpoints (if any), and the validation split."""
+    if not cfg.data:
+        say(f"demo: this is generated audio, with a tone for each letter, in {run.dir / 'generated'}")
+        on_main(lambda: sung_words(run.dir / "generated"))
+    corpus = read_corpus(cfg, run, cfg.data or str(run.dir / "generated"), "data")
+    train = corpus.split("train", None) or corpus
+    val = None if train is corpus else corpus.split("val", "test")
+    val = read_validation(cfg, run, cfg.val_data) if cfg.val_data else val
+    if unused := len(corpus) - len(train) - (0 if cfg.val_data else len(val or ())):
+        say(f"note: leaving out {unused} utterances that are in neither the training nor the validation split")
+    # A test split is for the final score. Choosing checkpoints by it would flatter that score.
+    only_test = bool(val) and not cfg.val_data and not corpus.split("val")
+    if not val:
+        train, val = train.hold_out(cfg.val_share)
+        say(f"note: no validation split, so {len(val)} utterances are held out (--val_share)")
+    share = cfg.val_share * only_test if cfg.dev_share is None else cfg.dev_share
+    train, dev = train.hold_out(share) if share else (train, None)
+    sizes = {"training": train, "dev": dev, "validation": val}
+    say("data: " + ", ".join(f"{len(c)} {name} ({c.seconds.sum() / 60:.1f} min)" for name, c in sizes.items() if c))
+    return train, dev, val
+
+
+# Model
 
 
 class Recipe:
@@ -253,100 +347,6 @@ def build_model(cfg: Config, run: Run, characters: frozenset[str]) -> tuple[Any,
     return model.train(), Recipe(cfg, model, extractor, tokenizer)
 
 
-# Data
-
-
-@dataclass(frozen=True)
-class Speech:
-    """A data set for `Run`. An item is a list of pieces: one to train on, or as many as it takes to transcribe."""
-
-    corpus: Corpus
-    recipe: Recipe
-    training: bool = False
-
-    def __len__(self) -> int:
-        return len(self.corpus)
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        recipe = self.recipe
-        if not self.training:
-            pieces = cut_at_pauses(self.corpus.wave(index, recipe.rate, LONGEST_RECORDING), recipe.rate, PIECE_SECONDS)
-            return {"pieces": [recipe.item(piece) for piece in pieces if piece.any()]}
-        # A batch's samples draw the same speed, which adds no padding. What fails at that speed is tried as it is.
-        for speed in (random.choice(recipe.cfg.speeds or [1]), 1):
-            wave = self.corpus.wave(index, round(recipe.rate / speed), recipe.limit)
-            if recipe.whisper and speed != 1 and len(wave) > PIECE_SECONDS * recipe.rate:
-                continue
-            item = recipe.item(wave)
-            try:
-                return {
-                    "pieces": [item | {"labels": recipe.labels(self.corpus[index].sample.text or "", item["length"])}]
-                }
-            except ValueError as error:
-                problem = str(error)
-        raise Unreadable(self.corpus[index].file, problem)
-
-    @staticmethod
-    def collate(items: list[dict[str, Any]]) -> Batch:
-        pieces = [piece | {"index": item["index"]} for item in items for piece in item["pieces"]]
-        return {"host": pieces, "index": torch.tensor([item["index"] for item in items])}
-
-
-def make_buckets(cfg: Config, speech: Speech) -> Buckets:
-    if speech.recipe.whisper:  # every utterance costs the same
-        most = min(cfg.batch_size, max(1, int(cfg.batch_seconds / PIECE_SECONDS)))
-        return Buckets(np.ones(len(speech)), math.inf, most, cfg.seed, cfg.data_splits)
-    budget = cfg.batch_seconds * min([1, *cfg.speeds])  # so that it holds at the slowest speed
-    return Buckets(speech.corpus.seconds, budget, cfg.batch_size, cfg.seed, cfg.data_splits)
-
-
-def passes(items: Sequence[dict[str, Any]], budget: float, most: int) -> list[list[dict[str, Any]]]:
-    """Groups that fit the budget by their real lengths, whatever the manifest said."""
-    items = sorted(items, key=lambda item: -item["cost"])
-    return [items[run] for run in pack([item["cost"] for item in items], budget, most, padding=0.1)]
-
-
-def read_corpus(cfg: Config, run: Run, source: str, name: str, transcribed: bool = True) -> Corpus:
-    def build() -> Corpus:
-        utterances = read_utterances(source, cfg.file_column, cfg.text_column, transcribed)
-        corpus = Corpus.build(utterances, run.scratch / name, transcribed)
-        corpus = corpus.measured() if transcribed else corpus
-        if not len(corpus):
-            example = next((f": {file}: {why}" for file, why in corpus.left_out.items()), "")
-            raise UsageError(f"{source} has no usable utterance{example}. It needs sound files with transcripts.")
-        return corpus
-
-    return on_main(build)
-
-
-def read_validation(cfg: Config, run: Run, source: str) -> Corpus:
-    corpus = read_corpus(cfg, run, source, "val_data")
-    return corpus.split("val", "test") or corpus
-
-
-def load_data(cfg: Config, run: Run) -> tuple[Corpus, Corpus | None, Corpus]:
-    """The training split, the slice of it that ranks checkpoints (if any), and the validation split."""
-    if not cfg.data:
-        say(f"demo: this is generated audio, with a tone for each letter, in {run.dir / 'generated'}")
-        on_main(lambda: sung_words(run.dir / "generated"))
-    corpus = read_corpus(cfg, run, cfg.data or str(run.dir / "generated"), "data")
-    train = corpus.split("train", None) or corpus
-    val = None if train is corpus else corpus.split("val", "test")
-    val = read_validation(cfg, run, cfg.val_data) if cfg.val_data else val
-    if unused := len(corpus) - len(train) - (0 if cfg.val_data else len(val or ())):
-        say(f"note: leaving out {unused} utterances that are in neither the training nor the validation split")
-    # A test split is for the final score. Choosing checkpoints by it would flatter that score.
-    only_test = bool(val) and not cfg.val_data and not corpus.split("val")
-    if not val:
-        train, val = train.hold_out(cfg.val_share)
-        say(f"note: no validation split, so {len(val)} utterances are held out (--val_share)")
-    share = cfg.val_share * only_test if cfg.dev_share is None else cfg.dev_share
-    train, dev = train.hold_out(share) if share else (train, None)
-    sizes = {"training": train, "dev": dev, "validation": val}
-    say("data: " + ", ".join(f"{len(c)} {name} ({c.seconds.sum() / 60:.1f} min)" for name, c in sizes.items() if c))
-    return train, dev, val
-
-
 # Evaluation
 
 
@@ -464,7 +464,7 @@ def train(cfg: Config, run: Run) -> None:
     # Ranks decode for different numbers of steps, which a sharded model cannot do.
     whole = copy.deepcopy(network) if accelerator.is_fsdp2 else network
     model, optimizer = accelerator.prepare(network, make_optimizer(cfg, network))
-    forward = torch.compile(model, dynamic=True) if cfg.compile else model
+    forward = torch.compile(model, dynamic=True) if cfg.compile else model  # evaluation stays uncompiled
     run.restore(model=model, optimizer=optimizer)
     if run.finished:
         return
@@ -478,6 +478,7 @@ def train(cfg: Config, run: Run) -> None:
         model.train()
 
     if run.needs_evaluation:
+        say(f"evaluating at step {run.step}")
         score()
     share = cfg.batch_seconds / (accelerator.num_processes * cfg.grad_accum)
     for micro_batches in run.steps():

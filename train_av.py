@@ -149,6 +149,15 @@ DEMO = {
     "save_every": 150,
 }
 
+# Data
+
+
+def demo_videos(run: Run) -> list[Sample]:
+    say(f"demo: these are generated videos of moving dots with tones, in {run.dir / 'generated'}")
+    on_main(lambda: moving_dots(run.dir / "generated"))
+    return read_source(str(run.dir / "generated"), VIDEO_EXTENSIONS)
+
+
 # Model
 
 
@@ -394,6 +403,9 @@ def relabel(cfg: Config, run: Run, model: nn.Module, labels: Labels, train_set: 
     model.train()
 
 
+# Loss
+
+
 def self_labelling_loss(out: dict[str, Tensor], targets: Tensor) -> Tensor:
     """Summed over the clips; the mean over the heads and both modalities. `targets` is [clips, heads]."""
     logits = torch.cat([out["video_logits"], out["audio_logits"]], dim=2).float()
@@ -526,12 +538,6 @@ def predict(cfg: Config, run: Run, source: str) -> None:
 # Training
 
 
-def demo_videos(run: Run) -> list[Sample]:
-    say(f"demo: these are generated videos of moving dots with tones, in {run.dir / 'generated'}")
-    on_main(lambda: moving_dots(run.dir / "generated"))
-    return read_source(str(run.dir / "generated"), VIDEO_EXTENSIONS)
-
-
 def make_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
     trained = [p for p in model.parameters() if p.requires_grad]
     if cfg.optimizer == "adamw":
@@ -558,13 +564,14 @@ def train(cfg: Config, run: Run, splits: Splits, val: ClipSet) -> None:
     run.reseed()
     labels, network = Labels(cfg, len(train_set)).to(accelerator.device), build_model(cfg, run)
     model, optimizer = accelerator.prepare(network, make_optimizer(cfg, network))
-    forward = torch.compile(model) if cfg.compile else model
+    forward = torch.compile(model) if cfg.compile else model  # evaluation stays uncompiled
     run.restore(model=model, optimizer=optimizer, labels=labels)
     if run.finished:
         return
     if not labels.rounds:
         warm_batch_norm(cfg, run, model, train_set)
     if run.needs_evaluation:
+        say(f"evaluating at step {run.step}")
         run.report(evaluate(cfg, run, model, val))
     if run.step in due and labels.last_step != run.step:
         relabel(cfg, run, model, labels, train_set)

@@ -415,7 +415,7 @@ def shuffled_keys(key_encoder: Encoder | WorkingCopy, pixels: Tensor, seed: int)
     return keys[:, order.argsort()[mine]]
 
 
-# Memory and loss
+# Memory
 
 
 class Rows(nn.Module):
@@ -473,6 +473,9 @@ def cap_negatives(cfg: Config, samples: int, pairs: int) -> int:
     capped = max(1, samples * pairs // 2)
     say(f"note: --negatives {cfg.negatives} is too many for {samples} pictures; capped to {capped}")
     return capped
+
+
+# Loss
 
 
 def memory_loss(memory: Queue | Bank, queries: Tensor, positives: Tensor, temperature: float) -> Tensor:
@@ -659,14 +662,14 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
     cfg = replace(cfg, negatives=cap_negatives(cfg, len(train_set), view.pairs))
 
     run.reseed()  # the same on every rank, so all start with one model and one memory
-    encoder = build_model(cfg, run, view.pairs)
-    key_encoder = make_key_encoder(encoder).to(accelerator.device) if kind in ("queue", "momentum") else None
+    network = build_model(cfg, run, view.pairs)
+    key_encoder = make_key_encoder(network).to(accelerator.device) if kind in ("queue", "momentum") else None
     memory: Bank | Queue | None = None
     if kind in ("bank", "queue"):
-        shape = len(encoder.heads), len(train_set) if kind == "bank" else cfg.negatives, encoder.width
+        shape = len(network.heads), len(train_set) if kind == "bank" else cfg.negatives, network.width
         memory = (Bank(*shape) if kind == "bank" else Queue(*shape)).to(accelerator.device)
-    model, optimizer = accelerator.prepare(encoder, make_optimizer(cfg, encoder))
-    forward = torch.compile(model) if cfg.compile else model  # evaluation's odd batch sizes stay uncompiled
+    model, optimizer = accelerator.prepare(network, make_optimizer(cfg, network))
+    forward = torch.compile(model) if cfg.compile else model  # evaluation stays uncompiled
     run.restore(model=model, optimizer=optimizer, key_encoder=key_encoder, memory=memory)
     if run.finished:
         return
@@ -674,7 +677,7 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
 
     if run.needs_evaluation:
         say(f"evaluating at step {run.step}")
-        run.report(evaluate_live(cfg, run, model, encoder, splits))
+        run.report(evaluate_live(cfg, run, model, network, splits))
 
     for micro_batches in run.steps():
         lr = learning_rate(cfg, run.step, run.total_steps, run.steps_per_epoch)
@@ -696,7 +699,7 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
 
         # Once per update and after its backward passes, so that accumulation changes nothing.
         if key_encoder and encode_keys:
-            follow(key_encoder, encoder, key_momentum(cfg, run.step + 1, run.total_steps))
+            follow(key_encoder, network, key_momentum(cfg, run.step + 1, run.total_steps))
             encode_keys.refresh()
         if memory:
             vectors, _ = concatenate(torch.cat(written, dim=1), dim=1)
@@ -708,12 +711,12 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
 
         run.advance(loss=total, lr=lr)
         if run.needs_evaluation:
-            run.report(evaluate_live(cfg, run, model, encoder, splits))
+            run.report(evaluate_live(cfg, run, model, network, splits))
         run.checkpoint()
 
     run.load_best()
     run.illustrate(lambda: pictures.pairs(splits.train, view))
-    run.finish(export(cfg, run, model, encoder, splits, quality))
+    run.finish(export(cfg, run, model, network, splits, quality))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -138,7 +138,7 @@ class TrainingView:
         return {size: resize(view, size) for size in self.sizes}
 
 
-# Targets
+# Data: the teachers' targets
 
 
 def hadamard(width: int) -> Tensor:
@@ -555,9 +555,9 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
     run.plan(train_set, metric=metric, files=len(train_set) + len(splits.val), reuse=reuse)
 
     run.reseed()  # loading a teacher draws random numbers, and how many is up to its library
-    distiller = build_model(cfg, run, teachers)
-    model, optimizer = accelerator.prepare(distiller, make_optimizer(cfg, distiller))
-    forward = torch.compile(model) if cfg.compile else model  # evaluation's odd batch sizes stay uncompiled
+    network = build_model(cfg, run, teachers)
+    model, optimizer = accelerator.prepare(network, make_optimizer(cfg, network))
+    forward = torch.compile(model) if cfg.compile else model  # evaluation stays uncompiled
     teach = torch.compile(targets.raw) if cfg.compile else targets.raw
     parameters = [p for p in model.parameters() if p.requires_grad]
     run.restore(model=model, optimizer=optimizer, targets=targets)
@@ -611,7 +611,7 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
         run.checkpoint()
 
     run.load_best()
-    run.finish(export(cfg, run, model, distiller, targets, splits))
+    run.finish(export(cfg, run, model, network, targets, splits))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -140,7 +140,7 @@ DEMO = {
     "save_every": 250,
 }
 
-# Routing
+# Model: routing and its balance loss
 
 
 class CosineRouter(nn.Module):
@@ -189,7 +189,7 @@ def balance_loss(kind: str, logits: Tensor, noisy: Tensor, chosen: Tensor, sigma
     return (totals.var(dim=1) / (totals.mean(dim=1) ** 2 + 1e-10)).mean()
 
 
-# Experts and their exchange
+# Model: experts and their exchange
 
 
 @dataclass(frozen=True)
@@ -288,7 +288,7 @@ class MoE(nn.Module):
         copies = max(1, self.placement.ranks // cfg.experts)
         room = max(1, capacity(len(tokens), cfg.experts, k, cfg.capacity_factor, copies)) if limited else len(picked)
         self.counts = torch.stack([wanted, wanted.clamp(max=room)]).cpu()  # the layer's one wait for the device
-        picked = picked[torch.nonzero_static(place < room, size=int(self.counts[1].sum()))[:, 0]]
+        picked = picked[(place >= room).int().argsort(stable=True)[: int(self.counts[1].sum())]]
 
         # Copies of one MLP give that MLP's output if the gates sum to 1. A lone gate divided by itself would
         # teach the router nothing, so there the divisor counts as a constant.
@@ -314,7 +314,7 @@ class MoE(nn.Module):
         return Exchange.apply(outputs.index_select(0, order.argsort()), receive, send)
 
 
-# Model
+# Model: the classifier
 
 
 class Output(NamedTuple):
@@ -611,47 +611,48 @@ def train(cfg: Config, run: Run) -> None:
 
     run.reseed()
     placement = Placement(cfg.experts, accelerator.process_index, accelerator.num_processes)
-    classifier = build_model(cfg, splits.classes, placement, run.resumed)
-    freeze(classifier, cfg.freeze, within="net")
+    network = build_model(cfg, splits.classes, placement, run.resumed)
+    freeze(network, cfg.freeze, within="net")
     if accelerator.device.type == "cuda":
-        use_fused_attention(classifier)
-    model, optimizer = accelerator.prepare(classifier, make_optimizer(cfg, classifier))
-    forward = torch.compile(model) if cfg.compile else model
+        use_fused_attention(network)
+    model, optimizer = accelerator.prepare(network, make_optimizer(cfg, network))
+    forward = torch.compile(model) if cfg.compile else model  # evaluation stays uncompiled
     run.restore(model=model, optimizer=optimizer)
     if run.finished:
         return
     if run.needs_evaluation:
-        run.report(evaluate(run, model, classifier, splits.val))
+        say(f"evaluating at step {run.step}")
+        run.report(evaluate(run, model, network, splits.val))
 
     for micro_batches in run.steps():
         lr = learning_rate(cfg, run.step, run.total_steps)
         set_lr(optimizer, lr)
         losses, counts = [], []
         for batch in micro_batches:
-            x, targets = mix(classifier.normalize(batch["pixels"]), batch["label"])
+            x, targets = mix(network.normalize(batch["pixels"]), batch["label"])
             with nullcontext() if batch is micro_batches[-1] else accelerator.no_sync(model):
                 logits, _, balance = forward(x)
                 # Soft targets cover mixing, smoothing and plain labels alike.
                 parts = torch.stack([F.cross_entropy(logits.float(), targets), balance]) * len(x) / cfg.batch_size
                 accelerator.backward((parts[0] + cfg.balance_weight * parts[1]) * accelerator.num_processes)
             losses.append(parts.detach())
-            counts.append(classifier.counts().to(x.device, non_blocking=True))
+            counts.append(network.counts().to(x.device, non_blocking=True))
 
         (loss, balance), count = (sum_over_ranks(torch.stack(each).sum(dim=0)) for each in (losses, counts))
-        norm = finish_gradients(cfg, accelerator, classifier, placement)
+        norm = finish_gradients(cfg, accelerator, network, placement)
         sound = run.guard(optimizer, loss + balance, norm)
         optimizer.step()
         optimizer.zero_grad()
         if cfg.balance == "bias":  # nudge the choice towards the idle experts
-            for moe, (wanted, _) in zip(classifier.mixtures.values(), count, strict=True):
+            for moe, (wanted, _) in zip(network.mixtures.values(), count, strict=True):
                 moe.bias += sound * cfg.bias_rate * (wanted.sum() - cfg.experts * wanted).sign()
 
-        run.advance(partial(load_report, classifier, count), loss=loss, lr=lr, balance_loss=balance, grad_norm=norm)
+        run.advance(partial(load_report, network, count), loss=loss, lr=lr, balance_loss=balance, grad_norm=norm)
         if run.needs_evaluation:
-            run.report(evaluate(run, model, classifier, splits.val))
+            run.report(evaluate(run, model, network, splits.val))
         run.checkpoint()
 
-    run.finish(export(cfg, run, classifier.card, splits.val))
+    run.finish(export(cfg, run, network.card, splits.val))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -24,7 +24,7 @@ CONFIG = ROOT / "configs/asr/cpu.yaml"  # for the layers that stay fixed
 def fine_tuning(setup: Setup) -> Iterator[Comparison]:
     (folder, what), gpu = inputs.speech(setup), setup.device.type == "cuda"
     model = str(inputs.untrained_wav2vec2(setup.scratch / "wav2vec2"))
-    batch, warm, steps = (64, 15, 30) if gpu else (8, 1, 5)
+    batch, warm, steps = (64, 15, 30) if gpu else (8, 1, 8)  # the Trainer sorts AN4 in runs of 8 batches
     mean = sum(len(wave) for wave, _ in _recordings(folder)) / 16_000 / len(list(read_utterances(str(folder))))
     flags = ["--config", CONFIG, "--model", model, "--data", folder, "--val_share", 0.001, "--dev_share", 0]
     flags += ["--masks", 0, "--batch_seconds", batch * mean, "--batch_size", 1000, "--average_best", "none"]
@@ -69,6 +69,7 @@ def _recordings(folder: Path) -> Iterator[tuple[Any, str]]:
 
 def _trainer(name: str, folder: Path, batch: int, warm: int, steps: int, grouped: bool, seed: int) -> float:
     """As in transformers' CTC example. It is spared decoding: its audio is in memory before the clock starts."""
+    from datasets import Dataset
     from transformers import Trainer, TrainerCallback, TrainingArguments
 
     recordings, gpu = list(_recordings(folder)), torch.cuda.is_available()
@@ -82,12 +83,13 @@ def _trainer(name: str, folder: Path, batch: int, warm: int, steps: int, grouped
         }
         for wave, text in recordings
     ]
+    table = Dataset.from_list([row | {"length": len(row["input_values"])} for row in rows]).with_format("numpy")
     heard, times = [], []
 
     def collate(items: list[dict[str, Any]]) -> Any:
         heard.append(sum(len(item["input_values"]) for item in items) / 16_000)
         padded = extractor.pad([{"input_values": item["input_values"]} for item in items], return_tensors="pt")
-        labels = tokenizer.pad([{"input_ids": item["labels"]} for item in items], return_tensors="pt")
+        labels = tokenizer.pad([{"input_ids": item["labels"].tolist()} for item in items], return_tensors="pt")
         return {**padded, "labels": labels.input_ids.masked_fill(labels.attention_mask == 0, -100)}
 
     class Clock(TrainerCallback):
@@ -104,6 +106,6 @@ def _trainer(name: str, folder: Path, batch: int, warm: int, steps: int, grouped
         }
         options |= {"train_sampling_strategy": "group_by_length"} if grouped else {}
         quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "dataloader_pin_memory": gpu}
-        arguments = TrainingArguments(out, **options, **quiet)
-        Trainer(model, arguments, collate, rows, callbacks=[Clock()]).train()
+        arguments = TrainingArguments(out, remove_unused_columns=False, **options, **quiet)
+        Trainer(model, arguments, collate, table, callbacks=[Clock()]).train()
     return (times[1] - times[0]) / sum(heard[warm : warm + steps])

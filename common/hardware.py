@@ -41,7 +41,7 @@ def make_accelerator(cfg: RunConfig) -> Accelerator:
         accelerator.state.fsdp_plugin.mixed_precision_policy = MixedPrecisionPolicy()
     if accelerator.device.type == "cpu" and not _user_chose_threads():
         torch.set_num_threads(_cores_per_rank(physical=True))
-    if accelerator.device.type == "cuda" and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0":
+    if accelerator.device.type == "cuda":
         torch.set_float32_matmul_precision("high")  # TF32, which convolutions use by default
     if accelerator.device.type == "cpu":
         _keep_freed_memory()

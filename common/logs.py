@@ -165,6 +165,14 @@ class _Window:
         return share if self._warned else None
 
 
+def _listed(path: Path) -> dict[str, str]:
+    """The files in a skipped.csv, and their reasons."""
+    if not path.exists():
+        return {}
+    with path.open(encoding="utf-8", errors="replace", newline="") as file:
+        return {row[0]: row[1] for row in list(csv.reader(file))[1:] if len(row) == 2}
+
+
 class _Skipped:
     """skipped.csv, and the limit on how much of the data may be unreadable."""
 
@@ -193,9 +201,6 @@ class _Skipped:
 
     def write(self, reasons: Mapping[str, str], fresh: bool = False) -> None:
         """Add to the list. What training or an earlier prediction put there stays, unless `fresh`."""
-        listed: dict[str, str] = {}
-        if self._path.exists() and not fresh:
-            with self._path.open(encoding="utf-8", errors="replace", newline="") as file:
-                listed = {row[0]: row[1] for row in list(csv.reader(file))[1:] if len(row) == 2}
+        listed = {} if fresh else _listed(self._path)
         listed |= {as_text(name): reason for name, reason in reasons.items()}
         write_csv(self._path, ["file", "reason"], sorted(listed.items()))

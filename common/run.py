@@ -158,7 +158,8 @@ class Run:
     def reseed(self, *purpose: int | str) -> None:
         """Seed the global generators from --seed and `purpose`. `steps` does so for each step and rank."""
         seed = derive_seed(self.cfg.seed, *purpose)
-        torch.manual_seed(seed)
+        if self.accelerator.device.type != "cpu":  # it would cost a CPU step half a millisecond
+            torch.manual_seed(seed)
         _seed_host(seed)
 
     def expect(self, subject: str, facts: Mapping[str, Any]) -> None:

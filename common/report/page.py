@@ -1,6 +1,5 @@
 """The page itself: what every run has, around the recipe's own figures."""
 
-import csv
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 from markupsafe import Markup
 
 from ..files import write_text
+from ..logs import _listed
 from .charts import _chart
 from .markup import Figure, _table, _tag
 
@@ -113,8 +113,7 @@ def _curves(rows: Sequence[Mapping[str, Any]]) -> Figure:
 
 
 def _skipped(path: Path) -> Figure:
-    with path.open(encoding="utf-8", errors="replace", newline="") as file:
-        listed = list(csv.reader(file))[1:]
+    listed = sorted(_listed(path).items())
     if not listed:
         return Figure("Skipped files", "None.", "")
     more = f" These are the first {_MOST_SKIPPED}; skipped.csv has all." * (len(listed) > _MOST_SKIPPED)

@@ -1,0 +1,84 @@
+"""The benchmarks' own logic. Nothing here is timed."""
+
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import picture
+from PIL import Image
+
+import train_contrast
+from benchmarks import augmentation, check_gpu, drill
+from benchmarks.harness import Comparison, interleave
+from common import state
+
+
+def test_contestants_take_turns_and_ratios_pair_their_rounds():
+    calls = []
+    ours, theirs = interleave(
+        3, lambda n: calls.append("a") or [1, 2, 9][n], lambda n: calls.append("b") or [3, 4, 9][n]
+    )
+    assert "".join(calls) == "abbaab"
+    assert "2x (1 to 3) as fast as x; at least 2.5x: MISSED" in str(Comparison("w", "x", 2.5, ours, theirs))
+    assert "0.5x (0.333 to 1) the time of x; at most 0.6x: met" in str(Comparison("w", "x", 0.6, ours, theirs, True))
+
+
+@pytest.mark.parametrize("size", [(40, 30), (70, 150), (300, 260)])
+def test_a_window_gives_the_patches_of_the_whole_picture(tmp_path, monkeypatch, size):
+    """With every draw at its lowest, both cut the same places."""
+    monkeypatch.setattr(random, "randint", lambda low, high: low)
+    monkeypatch.setattr(random, "randrange", lambda first, end=None: 0 if end is None else first)
+    monkeypatch.setattr(random, "sample", lambda *_: ["darken"])
+    image = (
+        Image.open(picture(tmp_path / "x.png", size=size).as_posix()).reduce(8).resize(size, Image.Resampling.BICUBIC)
+    )
+    pairs = train_contrast.QualityPairs(train_contrast.Config(method="reiqa", image_size=32, distortions=1))
+    (queries, keys), (first, second, half_first, half_second) = (
+        pairs(image)["views"],
+        augmentation._whole_picture(pairs, image),
+    )
+    assert torch.equal(queries[:2], torch.stack([second[0], first[1]]))
+    assert torch.equal(keys[:2], torch.stack([first[0], second[1]]))
+    for ours, whole in [(queries[2], half_first[0]), (keys[2], half_second[0]), (queries[3], half_second[1])]:
+        assert (ours.float() - whole).abs().mean() < 1.5  # halving a window shifts it by under half a pixel
+
+
+def test_the_drill_kills_resumes_and_can_tell_a_difference(tmp_path, monkeypatch):
+    identical, phases = drill.drill("contrast", 2, 0, tmp_path)
+    assert identical == phases.total() == 2
+    flags = drill.make_flags("contrast", tmp_path)
+    drill.launch("contrast", [*flags, "--lr", "0.0301"], tmp_path / "other", 1)
+    assert drill.outcome(tmp_path / "other") != drill.outcome(tmp_path / "contrast-whole-1")
+
+
+@pytest.mark.parametrize("forgetful", [False, True])
+def test_the_gpu_check_notices_a_broken_resume(moe, tmp_path, monkeypatch, forgetful):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 0)
+    for name, value in {"ROW": 2, "WARM": 2, "TIMED": 4, "SAVED": 8, "LAST": 10}.items():
+        monkeypatch.setattr(check_gpu, name, value)
+    if forgetful:
+        monkeypatch.setattr(state, "_apply", lambda *_: None)
+    turns = check_gpu._Turns(threading, 1)
+    found = check_gpu._case("moe", "no", moe.flags(tmp_path, "--lr", 0.02), turns)
+    assert found.get("error") == ("the resumed run's loss differs" if forgetful else None)
+    assert found["samples_per_s"] > 0 and found["recompiles"] == 0
+
+
+def test_a_failed_case_does_not_hold_up_the_others():
+    barrier, lock, timed = threading.Barrier(3), threading.Lock(), []
+
+    def case(fails):
+        turns = check_gpu._Turns(SimpleNamespace(Barrier=lambda _: barrier, Lock=lambda: lock), 3)
+        if not fails:
+            turns.take()
+            timed.append(lock.locked())
+        turns.leave()
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(case, [False, True, False], timeout=30))
+    assert timed == [True, True] and not lock.locked()
