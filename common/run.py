@@ -337,7 +337,8 @@ class Run:
             raise RunError(f"found no readable file to fill a batch. The reasons are in {self.dir / 'skipped.csv'}.")
         if reason:
             self._leave(str(_REASONS[reason]))
-        device = self.accelerator.device
+        if (device := self.accelerator.device).type == "cpu":
+            return [batch for batch, _ in loaded if batch]
         return [send_to_device(batch, device, non_blocking=True, skip_keys="host") for batch, _ in loaded]
 
     # After each update
@@ -348,21 +349,21 @@ class Run:
         With a fused optimizer, the host does not wait for the answer: it finds out at the next logged row or
         checkpoint, and ends the run if that keeps happening.
         """
-        bad = self._updates.verdict = sum_over_ranks(self._poisoned(loss, grad_norm).float()) > 0
+        bad = self._updates.verdict = sum_over_ranks(self._zero_or_nan(loss, grad_norm)).isnan()
         _skip_if(optimizer, bad, scaled=self.accelerator.scaler is not None)
         return ~bad
 
     def should_update(self, loss: Tensor, grad_norm: Tensor) -> bool:
         """In place of `guard`, for a script that has to know at once. It waits for the device."""
         self._updates.read()
-        (bad,) = largest(bool(self._poisoned(loss, grad_norm)))
+        (bad,) = largest(bool(self._zero_or_nan(loss, grad_norm).isnan()))
         self._updates.count(self.step + 1, bool(bad))
         return self.accelerator.scaler is not None or not bad
 
-    def _poisoned(self, loss: Tensor, grad_norm: Tensor) -> Tensor:
+    def _zero_or_nan(self, loss: Tensor, grad_norm: Tensor) -> Tensor:
         # Under fp16, overflowing gradients are routine: the scaler must see them, and skips the step itself.
         total = loss + state.unsharded(grad_norm) if self.accelerator.scaler is None else loss
-        return ~total.detach().reshape(()).isfinite()
+        return (total.detach() * 0).reshape(())
 
     def _diverged(self, what: str) -> RunError:
         step = self._saved_step

@@ -205,3 +205,20 @@ def test_mistakes_get_a_clear_error(asr, tiny_teachers, tmp_path):
     write_wav(tmp_path / "bare/a.wav", np.zeros(100))
     with pytest.raises(UsageError, match="sound files with transcripts"):
         asr.run(tmp_path / "b", "--data", tmp_path / "bare")
+
+
+@pytest.mark.parametrize("family", ["Hubert", "WavLM", "Data2VecAudio", "Wav2Vec2Conformer", "Wav2Vec2Bert"])
+def test_other_ctc_families_learn_and_export(asr, tmp_path, family):
+    import transformers
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    stem = {"conv_dim": (8, 8), "conv_kernel": (80, 9), "conv_stride": (40, 8), "num_conv_pos_embeddings": 4}
+    spectrogram = family == "Wav2Vec2Bert"
+    config = getattr(transformers, f"{family}Config")(**sizes, **({} if spectrogram else stem))
+    transformers.AutoModel.from_config(config).save_pretrained(tmp_path / "model")
+    extractor = transformers.SeamlessM4TFeatureExtractor if spectrogram else transformers.Wav2Vec2FeatureExtractor
+    extractor().save_pretrained(tmp_path / "model")
+    out = asr.run(tmp_path / "run", "--model", tmp_path / "model", "--lr", 0.02, "--max_steps", 10, "--save_every", 0)
+    assert rows(out)[-1]["loss"] < 0.6 * rows(out)[1]["loss"]
+    recognise = transformers.pipeline("automatic-speech-recognition", str(out / "model"), device="cpu")
+    assert isinstance(recognise(torch.randn(8000).numpy())["text"], str)
