@@ -124,8 +124,8 @@ def test_neighbours_are_the_nearest_others(tmp_path):
     rows = {"index": torch.tensor([0, 2, 3]), "embedding": torch.tensor([[1.0, 0], [0, 2], [3, 4]])}
     assert Page(pictures.neighbours(samples, rows).body).inside("figcaption")[:3] == [
         "0.jpg",
-        "0.60 3.jpg",
-        "0.00 2.jpg",
+        "0.60: 3.jpg",
+        "0.00: 2.jpg",
     ]
 
 

@@ -53,7 +53,7 @@ def neighbours(samples: Sequence[Sample], rows: Mapping[str, Tensor]) -> Figure:
     for query in spread(known, _EXAMPLES):
         similarity = (x @ x[place[id(query)]]).index_fill(0, torch.tensor(place[id(query)]), -2)
         values, nearest = similarity.topk(min(_NEIGHBOURS, len(x) - 1))
-        lines.append([_photo(query), *(_photo(known[i], f"{v:.2f} ") for v, i in zip(values, nearest, strict=True))])
+        lines.append([_photo(query), *(_photo(known[i], f"{v:.2f}: ") for v, i in zip(values, nearest, strict=True))])
     caption = "Validation pictures, and the others with the most similar embeddings: their cosine, and class or name."
     return Figure("Nearest neighbours", caption, _table(["picture", "nearest"], lines, "pictures"))
 
@@ -61,7 +61,8 @@ def neighbours(samples: Sequence[Sample], rows: Mapping[str, Tensor]) -> Figure:
 def feature_maps(samples: Sequence[Sample], pixels: Tensor, maps: Mapping[str, tuple[Tensor, Tensor]]) -> Figure:
     """For each teacher, its patches and the student's prediction of them: [images, rows, columns, channels]."""
     columns = {"picture": [_picture(_image(x), name=s.name) for x, s in zip(pixels, samples, strict=True)]}
-    for name, both in maps.items():
+    single = [name for name, (target, _) in maps.items() if target.shape[1] == 1]
+    for name, both in ((name, both) for name, both in maps.items() if name not in single):
         target, predicted = ((x - x.mean(dim=(1, 2), keepdim=True)).float().cpu() for x in both)
         axes = F.pad(torch.linalg.svd(target.flatten(1, 2), full_matrices=False).Vh.mT, [0, 3])[:, None, :, :3]
         for title, x in [(name, target @ axes), (f"student as {name}", predicted @ axes)]:
@@ -72,6 +73,7 @@ def feature_maps(samples: Sequence[Sample], pixels: Tensor, maps: Mapping[str, t
         "The three directions in which a teacher's patches differ most within each picture, as red, green and blue. "
     )
     caption += "A good student shows the same pattern."
+    caption += f" Left out, with only one patch at this size: {', '.join(single)}." * bool(single)
     return Figure("Patch features", caption, _table(list(columns), zip(*columns.values(), strict=True), "pictures"))
 
 
