@@ -35,6 +35,8 @@ def load_recogniser(name: str, characters: Collection[str] = (), language: str |
     with _explained(f"cannot load {name}", "It must be a transformers CTC model or Whisper."):
         config = transformers.AutoConfig.from_pretrained(name)
         config.update({key: 0.0 for key in _SWITCHED_OFF if hasattr(config, key)} | {"apply_spec_augment": False})
+        if getattr(config, "vocab_size", 1) is None:  # only pre-trained: its head is made below
+            config.vocab_size = 1
         kind = transformers.WhisperForConditionalGeneration if whisper else transformers.AutoModelForCTC
         model, report = kind.from_pretrained(name, config=config, dtype=torch.float32, output_loading_info=True)
         if missing := [key for key in report["missing_keys"] if "_head" not in key]:
