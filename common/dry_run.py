@@ -47,8 +47,9 @@ class _DryRun:
 
     @staticmethod
     def shuffled(jobs: Iterable[_T]) -> list[_T]:
-        """So that the start of a pass is a fair sample of it."""
-        return random.Random(0).sample(jobs := list(jobs), len(jobs))
+        """So that the start of a pass is a fair sample of it. The last batch, which may be short, stays last."""
+        listed = list(jobs)
+        return random.Random(0).sample(listed[:-1], len(listed[:-1])) + listed[-1:]
 
     def shortened(self, batches: Iterator[_T], count: int, training_set: bool) -> Iterator[_T]:
         began, first = time.monotonic(), 0.0

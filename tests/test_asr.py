@@ -218,7 +218,8 @@ def test_other_ctc_families_learn_and_export(asr, tmp_path, family):
     transformers.AutoModel.from_config(config).save_pretrained(tmp_path / "model")
     extractor = transformers.SeamlessM4TFeatureExtractor if spectrogram else transformers.Wav2Vec2FeatureExtractor
     extractor().save_pretrained(tmp_path / "model")
-    out = asr.run(tmp_path / "run", "--model", tmp_path / "model", "--lr", 0.02, "--max_steps", 10, "--save_every", 0)
-    assert rows(out)[-1]["loss"] < 0.6 * rows(out)[1]["loss"]
+    flags = ["--model", tmp_path / "model", "--max_steps", 10, "--save_every", 0, "--log_every", 5]
+    out, control = (asr.run(tmp_path / f"lr-{lr}", *flags, "--lr", lr) for lr in (0.02, 0))
+    assert rows(out)[-1]["loss"] < 0.7 * rows(control)[-1]["loss"]  # on the same batches
     recognise = transformers.pipeline("automatic-speech-recognition", str(out / "model"), device="cpu")
     assert isinstance(recognise(torch.randn(8000).numpy())["text"], str)

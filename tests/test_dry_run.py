@@ -44,7 +44,7 @@ def test_its_figures_are_those_of_the_real_run(moe, tmp_path, capsys, monkeypatc
     assert float(re.match(r"[\d.]+", lines["checkpoint"])[0]) == pytest.approx(size / 1000, rel=0.03)
     minutes = {name: int(m) + int(s) / 60 for name, m, s in re.findall(r"(\w+) (\d+):(\d+)", lines["duration"])}
     assert 5 <= minutes["updates"] < 10
-    assert reads.count(9) < 5 and "102 evaluations" in lines["duration"] and 2.5 <= minutes["evaluations"] < 6
+    assert reads.count(9) == 4 and "102 evaluations" in lines["duration"] and 3 <= minutes["evaluations"] < 6
 
 
 def test_it_checks_an_existing_run_without_touching_it(moe, tmp_path, capsys):

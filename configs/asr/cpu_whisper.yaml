@@ -1,6 +1,7 @@
 # The decoder of whisper-tiny, on a quarter of an hour of speech: a few minutes on two cores.
 model: openai/whisper-tiny
 freeze: [encoder]
+batch_size: 8
 batch_seconds: 240
 speeds: [1.0]
 masks: 0
