@@ -12,6 +12,7 @@ import os
 import random
 import socket
 import tempfile
+import threading
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -19,10 +20,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
 from . import inputs
 
 RECIPES, STEPS = ("distill", "contrast", "moe", "av", "asr"), 12
+MARKS = "results.json", "checkpoints/step-*"  # they appear when training starts, and with its first save
 SHARED = f"--max_steps {STEPS} --save_every 2 --eval_every 6 --log_every 3 --keep 1 --workers 0"
 FLAGS = {
     "distill": "--student test_resnet --image_size 32 --batch_size 8 --reuse 2 --reuse_buffer 16 --drop_path 0.1",
@@ -67,11 +70,14 @@ def _be_a_rank(recipe: str, flags: list[str], environment: dict[str, str], log: 
         os.dup2(descriptor, stream)
     os.environ.update(environment)
     torch.set_num_threads(1)
+    tqdm.set_lock(threading.RLock())  # its own would be left behind by every kill
     importlib.import_module(f"train_{recipe}").main(flags)
 
 
-def launch(recipe: str, flags: Sequence[str], out: Path, processes: int, kill_after: float | None = None) -> float:
-    """Returns the seconds from the first file in `out` to the end. `kill_after` counts from the same moment."""
+def launch(
+    recipe: str, flags: Sequence[str], out: Path, processes: int, kill: tuple[str, float] | None = None
+) -> dict[str, float]:
+    """Returns the seconds from each of `MARKS` to the end. `kill` is one of those, and the seconds after it."""
     context = multiprocessing.get_context("forkserver")  # its children have the libraries imported already
     context.set_forkserver_preload(_PRELOADED)
     with socket.socket() as probe:
@@ -91,19 +97,19 @@ def launch(recipe: str, flags: Sequence[str], out: Path, processes: int, kill_af
         codes = [rank.exitcode for rank in ranks]
         return None in codes and not any(codes)
 
-    while running() and not (out / "results.json").exists():
-        time.sleep(0.002)
-    began = time.monotonic()
-    while running() and time.monotonic() - began < (600 if kill_after is None else kill_after):
-        time.sleep(0.002)
-    duration, codes = time.monotonic() - began, [rank.exitcode for rank in ranks]
+    seen, deadline = dict[str, float](), time.monotonic() + 600
+    while running() and (now := time.monotonic()) < deadline:
+        seen |= {mark: now for mark in MARKS if mark not in seen and any(out.glob(mark))}
+        deadline = seen[kill[0]] + kill[1] if kill and kill[0] in seen else deadline
+        time.sleep(0.003)
+    durations, codes = {mark: time.monotonic() - at for mark, at in seen.items()}, [rank.exitcode for rank in ranks]
     for each in ranks:
         each.kill()
     for each in ranks:
         each.join()
-    if any(codes) or (kill_after is None and None in codes):
+    if any(codes) or (kill is None and None in codes):
         raise SystemExit(f"train_{recipe}.py failed:\n{log.read_text()}")
-    return duration
+    return durations
 
 
 def outcome(out: Path) -> dict[str, Any]:
@@ -134,7 +140,8 @@ def drill(recipe: str, kills: int, seed: int, scratch: Path) -> tuple[int, Count
     durations = {count: launch(recipe, flags, out, count) for count, out in unbroken.items()}
     while (done := phases.total()) < kills:
         processes, out = 1 + done % 2, Path(tempfile.mkdtemp(dir=scratch)) / "run"
-        launch(recipe, flags, out, processes, kill_after=rng.uniform(0, durations[processes]))
+        mark = MARKS[done % 5 > 0]  # or warming up, which has nothing to resume, would get half of the kills
+        launch(recipe, flags, out, processes, (mark, rng.uniform(0, durations[processes][mark])))
         if (where := phase(out)) == "finished":  # too late to count
             continue
         launch(recipe, flags, out, processes)

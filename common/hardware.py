@@ -107,6 +107,12 @@ def _keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
 
 
+def _return_freed_memory() -> None:
+    """Before saving or exporting, whose large blocks would come on top of all that training has kept."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _cores_per_rank(physical: bool) -> int:
     from joblib import cpu_count  # unlike os.cpu_count, it heeds affinity masks and container quotas
 

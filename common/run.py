@@ -53,7 +53,7 @@ from .dry_run import _DryRun, _temporary_folder
 from .errors import RunError, UsageError, _lost_process, first_line
 from .files import write_text
 from .folder import _SCRATCH, _changed_facts, _Folder
-from .hardware import _feeding_advice, default_workers, describe
+from .hardware import _feeding_advice, _return_freed_memory, default_workers, describe
 from .logs import _finite_or_null, _Metrics, _Progress, _Skipped, _Window, format_table, say
 from .outputs import _check_version, export_folder
 from .parameters import summary
@@ -459,6 +459,7 @@ class Run:
         # While updates are being skipped, a new checkpoint could only push out a better one.
         if self._saved_step == self.step or (self._updates.non_finite and self.step < self.total_steps):
             return
+        _return_freed_memory()
         entries = state._own_share(self._state)
         on_each(lambda: self._refuse_nan(entries))
         records = {
@@ -497,6 +498,7 @@ class Run:
     def best_weights(self, name: str = "model") -> dict[str, Tensor]:
         """After the last step, the weights to export, with every rank's tensors: the last, or --average_best's mean."""
         folder, count = self.dir / "checkpoints", self.cfg.average_best
+        _return_freed_memory()
         steps, tensors = checkpoint._average(folder, name, count, self._ranking()) if count else ([], {})
         if count:
             chosen = f"the mean of steps {', '.join(map(str, sorted(steps)))}" if steps else "the last step"
