@@ -288,7 +288,8 @@ class MoE(nn.Module):
         copies = max(1, self.placement.ranks // cfg.experts)
         room = max(1, capacity(len(tokens), cfg.experts, k, cfg.capacity_factor, copies)) if limited else len(picked)
         self.counts = torch.stack([wanted, wanted.clamp(max=room)]).cpu()  # the layer's one wait for the device
-        picked = picked[(place >= room).int().argsort(stable=True)[: int(self.counts[1].sum())]]
+        if (kept := int(self.counts[1].sum())) < len(picked):
+            picked = picked[(place >= room).int().argsort(stable=True)[:kept]]
 
         # Copies of one MLP give that MLP's output if the gates sum to 1. A lone gate divided by itself would
         # teach the router nothing, so there the divisor counts as a constant.

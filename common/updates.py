@@ -50,13 +50,8 @@ class _Updates:
 def _skip_if(optimizer: Any, bad: Tensor, scaled: bool) -> None:
     """Make the next `optimizer.step()` change nothing if `bad`. With `scaled`, fp16's loss scaler sees to that."""
     optimizer = getattr(optimizer, "optimizer", optimizer)
-    if isinstance(optimizer, torch.optim.SGD) and not optimizer.state:
-        # If fused SGD skips its first step, it leaves its momentum uninitialised.
-        for group in (group for group in optimizer.param_groups if group["momentum"] and not group["dampening"]):
-            for parameter in group["params"]:
-                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     if isinstance(optimizer, torch.optim.SGD):
-        _unfuse_if_sharded(optimizer)
+        _ready_sgd(optimizer)
     if scaled:
         return
     if getattr(optimizer, "_step_supports_amp_scaling", False):
@@ -65,8 +60,13 @@ def _skip_if(optimizer: Any, bad: Tensor, scaled: bool) -> None:
         optimizer.zero_grad()
 
 
-def _unfuse_if_sharded(optimizer: Any) -> None:
-    """FSDP's tensors have no fused SGD, and an optimizer is made before they are."""
+def _ready_sgd(optimizer: Any) -> None:
+    fresh = not optimizer.state
     for group in optimizer.param_groups:
+        # If fused SGD skips its first step, it leaves its momentum uninitialised.
+        if fresh and group["momentum"] and not group["dampening"]:
+            for parameter in group["params"]:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        # FSDP's tensors have no fused SGD, and an optimizer is made before they are.
         if group["fused"] and group["params"] and hasattr(group["params"][0], "device_mesh"):
             group["fused"], optimizer._step_supports_amp_scaling = None, False
