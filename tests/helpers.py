@@ -178,7 +178,7 @@ class Launch:
         return Path(self._log.name).read_text(errors="replace")
 
     def family(self):
-        """The launcher, its ranks and their loader workers."""
+        """The launcher, its ranks and their loader workers. Orphans count only if an earlier call has seen them."""
         with suppress(psutil.NoSuchProcess):
             self._family.update(self.process.children(recursive=True))
         return [process for process in self._family if _alive(process)]

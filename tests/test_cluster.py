@@ -65,6 +65,7 @@ def test_two_machines_survive_whatever_dies(moe, tmp_path):
             for rank in "01"
         ]
         jobs[0].until(lambda: max(saved_steps(out), default=0) > start + 1)
+        assert all(len(job.family()) >= 3 for job in jobs), "each machine has a launcher, a rank and a loader worker"
         return jobs, [job.process.children()[0] for job in jobs]
 
     whole, out = tmp_path / "whole", tmp_path / "run"

@@ -26,6 +26,7 @@ def training(job, out, processes):
     ranks = job.process.children()
     assert len(ranks) == results(out)["processes"] == processes
     assert all(rank.children() for rank in ranks), "each rank should have a loader worker"
+    job.family()
     return ranks
 
 
@@ -64,6 +65,7 @@ def ctrl_c(job, out, ranks, rng):
 
 def kill_the_launcher(job, out, ranks, rng):
     job.process.kill()
+    job.process.wait()  # from here on, its ranks are nobody's children
 
 
 @pytest.mark.parametrize(
