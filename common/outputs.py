@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +15,7 @@ from torch import Tensor
 from .checkpoint import write_tensors
 from .config import to_dict
 from .errors import UsageError, first_line
-from .files import replacing, write_csv, write_json, write_text
+from .files import _could_be_hub_id, replacing, write_csv, write_json, write_text
 from .logs import format_table, say
 
 if TYPE_CHECKING:
@@ -77,7 +76,7 @@ def write_model_card(
     """
     models = [name for name in (*sources, run and run.cfg.init_from) if name]
     header: dict[str, Any] = {"library_name": library, "tags": ["plainloop", *["transformers"] * (library == "timm")]}
-    if on_the_hub := [name for name in models if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not os.path.exists(name)]:
+    if on_the_hub := [name for name in models if _could_be_hub_id(name) and not os.path.exists(name)]:
         header["base_model"] = on_the_hub
     table = format_table({**({"step 0": run._scores["initial"]} if run else {}), "validation": scores})
     sections = {

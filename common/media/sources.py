@@ -2,11 +2,11 @@
 
 import glob
 import os
-import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from ..errors import UsageError
+from ..files import _could_be_hub_id
 from ..logs import say
 from .manifests import _AUDIO_NAMES, _SUFFIXES, _VIDEO_NAMES, _Columns, _read_manifest
 from .samples import _SPLITS, Sample, _Files, _nfc
@@ -40,7 +40,7 @@ def read_source(
         root = os.path.commonpath([os.path.dirname(match) for match in matches])
         names = [os.path.relpath(match, root or ".") for match in matches]
         samples = _read_files(root, names, extensions, columns)
-    elif re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not path.parent.exists():
+    elif _could_be_hub_id(source) and not path.parent.exists():
         samples = _read_dataset(source, columns)
     else:
         raise UsageError(f"{source} does not exist. Give a folder, a manifest, shards, or a Hub id like owner/name.")
