@@ -60,6 +60,7 @@ class Config(RunConfig):
     model: str = setting("facebook/wav2vec2-base-960h", "A CTC model or Whisper: Hub id or folder", path=True)
     language: str | None = setting(None, "For a multilingual Whisper: a name or a code (default: English)")
     text_column: str | None = setting(None, "Column with the transcripts, if it has an unusual name", harmless=True)
+    label_column: str | None = setting(None, "The same as --text_column", harmless=True)
     batch_seconds: float = setting(120.0, "Padded audio per update, over all processes; Whisper pads to 30 s", low=0.1)
     max_seconds: float = setting(
         60.0, "Longer training utterances are listed and left out; Whisper: 30", low=1, high=600
@@ -160,7 +161,7 @@ def passes(items: Sequence[dict[str, Any]], budget: float, most: int) -> list[li
 
 def read_corpus(cfg: Config, run: Run, source: str, name: str, transcribed: bool = True) -> Corpus:
     def build() -> Corpus:
-        utterances = read_utterances(source, cfg.file_column, cfg.text_column, transcribed)
+        utterances = read_utterances(source, cfg.file_column, cfg.text_column or cfg.label_column, transcribed)
         corpus = Corpus.build(utterances, run.scratch / name, transcribed)
         corpus = corpus.measured() if transcribed else corpus
         if not len(corpus):

@@ -40,6 +40,13 @@ def run_snippet(out, wave):
     return names["text"].strip()
 
 
+@pytest.mark.parametrize("flag", ["--text_column", "--label_column"])
+def test_the_transcripts_may_be_in_any_column(asr, tmp_path, flag):
+    data = corpus(tmp_path / "data", dict.fromkeys("abcd", (1, "")))
+    write_csv(data / "metadata.csv", ["file_name", "said"], [(f"{name}.wav", name) for name in "abcd"])
+    assert results(asr.run(tmp_path / "run", "--data", data, flag, "said", "--max_steps", 1))["finished"]
+
+
 def test_error_rates_are_totals_over_the_corpus():
     rates = error_rates(
         ["Put the kettle on, please!", "No.", "it\u2019s 007"], ["PUT A KETTLE ON PLEASE", "", "It's 7"]
