@@ -45,7 +45,7 @@ from common.speech.corpus import Corpus
 from common.speech.generated import sung_words
 from common.speech.models import SCRATCH, letter_case, load_recogniser, save_recogniser
 from common.speech.sources import read_utterances
-from common.speed import send
+from common.speed import compile_layers, send
 from common.state import load_weights, unsharded, weights
 
 # Settings
@@ -323,7 +323,6 @@ class LatentMasks:
         self.cfg = cfg
         self.lengths: Tensor | None = None  # set only during a training pass
 
-    @torch.compiler.disable
     def __call__(self, _module: nn.Module, _inputs: Any, output: Any) -> Any:
         if self.lengths is None:
             return output
@@ -465,7 +464,8 @@ def train(cfg: Config, run: Run) -> None:
     # Ranks decode for different numbers of steps, which a sharded model cannot do.
     whole = copy.deepcopy(network) if accelerator.is_fsdp2 else network
     model, optimizer = accelerator.prepare(network, make_optimizer(cfg, network))
-    forward = torch.compile(model, dynamic=True) if cfg.compile else model  # evaluation stays uncompiled
+    if cfg.compile:
+        compile_layers(network)  # evaluation stays uncompiled
     run.restore(model=model, optimizer=optimizer)
     if run.finished:
         return
@@ -494,7 +494,7 @@ def train(cfg: Config, run: Run) -> None:
         total, count = torch.zeros((), device=accelerator.device), max(1, *largest(len(real)))
         for i in range(count):
             with nullcontext() if i == count - 1 else accelerator.no_sync(model):
-                loss = recipe.loss(forward, real[i] if i < len(real) else groups[-1][-1:], accelerator.device)
+                loss = recipe.loss(model, real[i] if i < len(real) else groups[-1][-1:], accelerator.device)
                 loss = loss * (i < len(real)) / tokens.clamp(min=1)
                 accelerator.backward(loss * accelerator.num_processes)  # ranks get averaged
             total += loss.detach()

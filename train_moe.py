@@ -43,6 +43,7 @@ from common.ranks import gather_rows, on_main, sum_over_ranks
 from common.report import mistakes, pictures
 from common.run import Run
 from common.schedules import cosine, set_lr
+from common.speed import compile_in_pieces
 from common.state import load_weights, subset, unsharded
 from common.vision.classifier import (
     Card,
@@ -495,7 +496,7 @@ def measure_throughput(cfg: Config, accelerator: Accelerator) -> None:
     if not views:
         raise UsageError("none of the first validation pictures can be read. Check the data.")
     x = model.to(device).eval().normalize(torch.stack((views * size)[:size]).to(device))
-    forward = torch.compile(model) if cfg.compile else model
+    forward = compile_in_pieces(model) if cfg.compile else model
     for passes in (50, 30):
         began = time.perf_counter()
         with accelerator.autocast():
@@ -617,7 +618,7 @@ def train(cfg: Config, run: Run) -> None:
     if accelerator.device.type == "cuda":
         use_fused_attention(network)
     model, optimizer = accelerator.prepare(network, make_optimizer(cfg, network))
-    forward = torch.compile(model) if cfg.compile else model  # evaluation stays uncompiled
+    forward = compile_in_pieces(model) if cfg.compile else model  # evaluation stays uncompiled
     run.restore(model=model, optimizer=optimizer)
     if run.finished:
         return

@@ -1,6 +1,7 @@
 """Ways to hold and move tensors that are faster, and change results by rounding at most."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,6 +30,30 @@ def use_low_precision(frozen: nn.Module, accelerator: Accelerator) -> None:
         parameter.data = parameter.data.to(dtype)
 
 
+def compile_layers(model: nn.Module) -> None:
+    """Compile the training pass of a transformer's repeated layers, in place, for inputs of any length.
+
+    They share one graph, so a deep model compiles as fast as a shallow one. Convolutions stay uncompiled:
+    Inductor would build their backward pass anew for every length.
+    """
+    for child in model.children():
+        if isinstance(model, nn.ModuleList) and any(isinstance(part, nn.Linear) for part in child.modules()):
+            _compile_training_pass(child)
+        else:
+            compile_layers(child)
+
+
+def compile_in_pieces(model: nn.Module) -> Callable[..., Any]:
+    """`torch.compile` for a model that has uncompiled layers inside its blocks.
+
+    Each block then becomes a variant of one function, and by default PyTorch gives up after eight of those.
+    """
+    from torch._dynamo import config
+
+    config.recompile_limit = max(config.recompile_limit, 128)
+    return torch.compile(model)
+
+
 class WorkingCopy:
     """Runs a frozen but changing model, such as a momentum encoder, on weights in autocast's precision.
 
@@ -49,6 +74,14 @@ class WorkingCopy:
     def refresh(self) -> None:
         if self._exact:
             torch._foreach_copy_(list(self._rounded), list(self._exact))
+
+
+def _compile_training_pass(layer: nn.Module) -> None:
+    for part in layer.modules():
+        if isinstance(part, nn.Conv1d | nn.Conv2d):
+            part.forward = torch.compiler.disable(part.forward)  # type: ignore[method-assign]
+    plain, compiled = layer.forward, torch.compile(layer.forward, dynamic=True)
+    layer.forward = lambda *args, **options: (compiled if layer.training else plain)(*args, **options)
 
 
 def _autocast_weights(model: nn.Module, accelerator: Accelerator) -> list[tuple[nn.Parameter, torch.dtype]]:
