@@ -218,7 +218,9 @@ class SeLaVi(nn.Module):
 
     def forward(self, batch: Batch, logits: bool = True) -> dict[str, Tensor]:
         """From a `ClipSet` batch. Logits are [clips, clusters, heads], the layout that cross-entropy takes."""
-        picture = self.video(self.pixels(batch["video"]))
+        # On a CPU, PyTorch 2.14 gets the bf16 gradients of some 3D convolutions wrong. A GPU's autocast stays on.
+        with torch.autocast("cpu", enabled=False):
+            picture = self.video(self.pixels(batch["video"]))
         sound = self.audio(self.spectrogram(batch["wave"], batch["hidden"]))
         out = {"map": picture, "video": picture.flatten(2).mean(dim=2), "audio": sound.flatten(2).mean(dim=2)}
         for name, heads in [("video", self.video_heads), ("audio", self.audio_heads)] if logits else []:

@@ -176,3 +176,17 @@ def test_someone_elses_clusters_are_not_overwritten(av, tmp_path):
     (tmp_path / "clusters.csv").write_text("mine")
     with pytest.raises(UsageError, match=r"holds clusters\.csv"):
         av.run(tmp_path)
+
+
+def test_bf16_on_a_cpu_gives_the_picture_encoder_its_true_gradients():
+    """Two frames are left after the first layer, which is where PyTorch's bf16 kernel goes wrong."""
+    model = train_av.SeLaVi(train_av.Config(video_model="small", audio_model="small", width=16, audio_mask=0))
+    batch = {"video": torch.randint(256, (7, 3, 4, 16, 16)), "wave": torch.randn(7, 8000), "hidden": None}
+
+    def gradients(low):
+        with torch.autocast("cpu", torch.bfloat16, enabled=low):
+            out = model(batch, logits=False)
+        return torch.autograd.grad(out["video"].float().square().sum(), list(model.video.parameters()))
+
+    for low, exact in zip(gradients(True), gradients(False), strict=True):
+        assert (low - exact).norm() < 0.3 * exact.norm()
