@@ -1,4 +1,4 @@
-# Small encoders on 0.4 s clips, from scratch: about ten minutes on two cores.
+# Small encoders on 0.4 s clips, from scratch: a few minutes on two cores.
 clusters: 10
 heads: 4
 head_groups: 1
