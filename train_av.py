@@ -266,34 +266,34 @@ def build_model(cfg: Config, run: Run) -> SeLaVi:
 def sinkhorn(log_p: Tensor, mass: Tensor, sharpness: float, limit: int = 2000) -> tuple[Tensor, bool]:
     """Labels for [videos, clusters] log-probabilities such that each cluster gets about its `mass`; and convergence.
 
-    The paper scales the rows and columns of p^(sharpness/2) in float64. Here the bulk of the column scales lives in
-    log-potentials, so that a float32 kernel is enough and nothing underflows; and the corrections overshoot.
+    The paper scales the rows and columns of p^(sharpness/2) in float64. Here the bulk of the scales is folded into
+    the log-scores, so that a float32 kernel is enough and nothing underflows; and the corrections overshoot.
     """
-    scores, mass = (sharpness / 2 * log_p.double()).T.contiguous(), mass.float()  # [clusters, videos]
-    potentials, videos = scores.new_zeros(len(scores), 1), len(log_p)
+    scores = log_p.new_empty(log_p.T.shape, dtype=torch.float64).copy_(log_p.T).mul_(sharpness / 2)
+    kernel, mass, videos = torch.empty_like(scores, dtype=torch.float32), mass.float(), len(log_p)  # [clusters, videos]
 
-    def rebuilt() -> tuple[Tensor, Tensor, Tensor]:
-        shifted = scores + potentials
-        kernel = shifted.sub_(shifted.amax(dim=0)).float().clamp_(min=-40).exp_()
-        return kernel.div_(kernel.sum(dim=0)), torch.ones_like(mass), kernel.new_full((videos,), 1 / videos)
+    def rebuild() -> tuple[Tensor, Tensor]:
+        kernel.copy_(scores.sub_(scores.amax(dim=0))).clamp_(min=-40).exp_()
+        kernel.div_(kernel.sum(dim=0))
+        return torch.ones_like(mass), kernel.new_full((videos,), 1 / videos)
 
     def overshot(correction: Tensor) -> Tensor:
         return torch.where(correction.log().abs() < 0.5, correction**1.9, correction)
 
-    (kernel, alpha, beta), converged = rebuilt(), False
+    (alpha, beta), converged = rebuild(), False
     for iteration in range(limit):
         plain = iteration < 10 or iteration % 10 == 0  # the stopping rule means nothing after an overshoot
         correction = mass / (alpha * (kernel @ beta))
         alpha = alpha * (correction if plain else overshot(correction))
         if alpha.log().abs().max() > 10:
-            potentials += alpha.log()[:, None]
-            kernel, alpha, beta = rebuilt()
+            scores.add_(alpha.log().double()[:, None])
+            alpha, beta = rebuild()
             continue
         correction = 1 / (videos * beta * (alpha @ kernel))
         if converged := iteration % 10 == 0 and bool((1 / correction - 1).abs().sum() <= 0.1):
             break
         beta = beta * (correction if plain else overshot(correction))
-    return (scores + potentials + alpha.log()[:, None]).argmax(dim=0), converged
+    return scores.add_(alpha.log().double()[:, None]).argmax(dim=0), converged
 
 
 def cluster_masses(log_p: Tensor, sizes: Tensor) -> Tensor:
