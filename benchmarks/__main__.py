@@ -3,7 +3,6 @@
 import argparse
 import importlib
 import os
-import platform
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
@@ -37,10 +36,10 @@ def main() -> None:
 
     from common.files import write_json
 
-    from .harness import Setup, Unavailable
+    from .harness import Setup, Unavailable, cpu_name
 
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
-    machine = {"gpu": gpu, "cpu": platform.machine(), "threads": torch.get_num_threads(), "torch": torch.__version__}
+    machine = {"gpu": gpu, "cpu": cpu_name(), "threads": torch.get_num_threads(), "torch": torch.__version__}
     print(machine, flush=True)
     results: list[dict[str, object]] = []
     args.json.parent.mkdir(parents=True, exist_ok=True)

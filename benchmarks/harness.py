@@ -5,11 +5,13 @@ import io
 import json
 import multiprocessing
 import os
+import platform
+import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
@@ -75,6 +77,14 @@ def interleave(rounds: int, *contestants: Callable[[int], _T]) -> list[list[_T]]
             who = (number + turn) % len(contestants)
             results[who].append(contestants[who](number))
     return results
+
+
+def cpu_name() -> str:
+    """The ratios differ from one processor to the next, so the results name theirs."""
+    with suppress(OSError):
+        if model := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return model[1]
+    return platform.processor() or platform.machine()
 
 
 def now() -> float:
