@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from .errors import Unreadable
+from .errors import Unreadable, _lost_worker
 
 Batch = dict[str, Any]
 # What one load decodes: an (index, seed) pair per sample. Index -1 asks for any sample, as padding.
@@ -144,8 +144,14 @@ def _load(
         batches = iter(loader)
     try:
         yield from batches
+    except (ConnectionError, EOFError) as error:
+        if not workers or "in DataLoader worker" in str(error):  # the data set's own
+            raise
+        raise _lost_worker() from None  # it died while handing a batch over
     finally:
-        del batches  # ends the workers now, even while a traceback keeps this frame alive
+        # A traceback keeps the loader alive. Python would then wait for ever at exit, as the workers ignore SIGTERM.
+        if workers:
+            batches._shutdown_workers()  # type: ignore[attr-defined]
 
 
 def _ignore_stop_signals(_worker: int) -> None:

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 _NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+_AGAIN = "The same command resumes the run."
 
 
 class UsageError(Exception):
@@ -34,13 +35,17 @@ def first_line(error: BaseException) -> str:
     return lines[0][:300] if lines else type(error).__name__
 
 
+def _lost_worker() -> RunError:
+    return RunError(f"a loader worker has died. If memory ran out, lower --workers. {_AGAIN}")
+
+
 def _lost_process(error: BaseException | None) -> RunError | None:
     """PyTorch reports the death of a loader worker or of another rank as a plain RuntimeError."""
-    text, again = str(error) if isinstance(error, RuntimeError) else "", "The same command resumes the run."
+    text = str(error) if isinstance(error, RuntimeError) else ""
     if re.match(r"DataLoader worker \(pid.*(is killed|exited unexpectedly)", text):
-        return RunError(f"a loader worker has died. If memory ran out, lower --workers. {again}")
+        return _lost_worker()
     if re.search(r"gloo.*(Connection (closed|reset) by peer|Broken pipe)", text):
-        return RunError(f"another process of this run has died; its own output may say why. {again}")
+        return RunError(f"another process of this run has died; its own output may say why. {_AGAIN}")
     return None
 
 

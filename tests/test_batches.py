@@ -1,11 +1,16 @@
+import multiprocessing
+import subprocess
+import sys
 from collections import Counter
 
+import pytest
 import torch
+from helpers import ROOT
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from common.batches import _Decoder, _single_pass_jobs, _training_jobs, steps_per_epoch
-from common.errors import Unreadable
+from common.batches import _Decoder, _load, _single_pass_jobs, _training_jobs, steps_per_epoch
+from common.errors import RunError, Unreadable
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None)
 
@@ -68,3 +73,43 @@ def test_training_substitutes_and_evaluation_leaves_out():
     assert torch.equal(_Decoder(OddOnesBroken(), substitute=True)[job][0]["noise"], batch["noise"])
     assert _Decoder(OddOnesBroken(), substitute=False)[job][0]["index"].tolist() == [0, 2]
     assert _Decoder(OddOnesBroken(), substitute=False)[[(1, 11)]][0]["index"].tolist() == [-1]
+
+
+def fail(kind):
+    raise kind("cut off")
+
+
+class Broken:
+    """It fails when it is read, or, like the tensors of a worker that has just died, when it is received."""
+
+    def __init__(self, kind, when):
+        self.kind, self.when = kind, when
+
+    def __getitem__(self, index):
+        return fail(self.kind) if self.when == "read" else {}
+
+    def collate(self, items):
+        return {"host": self}
+
+    def __reduce__(self):
+        return fail, (self.kind,)
+
+
+@pytest.mark.parametrize("kind", [ConnectionResetError, EOFError])
+def test_a_broken_hand_over_is_a_dead_worker_and_ends_the_loader(kind):
+    before = set(multiprocessing.active_children())
+    with pytest.raises(RunError, match="a loader worker has died") as kept:
+        next(_load(Broken(kind, "received"), [[(0, 0)]], True, workers=1, pin=False))
+    assert kept.traceback and set(multiprocessing.active_children()) <= before
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_data_sets_own_connection_error_stays_what_it_is(workers):
+    with pytest.raises(ConnectionResetError, match="cut off"):
+        next(_load(Broken(ConnectionResetError, "read"), [[(0, 0)]], True, workers, pin=False))
+
+
+def test_a_script_exits_after_an_error_in_a_worker():
+    program = "from common.batches import _load; next(_load([None], [[(0, 0)]], True, workers=2, pin=False))"
+    ended = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, timeout=120)
+    assert ended.returncode == 1 and "Caught TypeError in DataLoader worker" in ended.stderr
