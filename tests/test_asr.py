@@ -136,7 +136,9 @@ def test_wrong_stated_lengths_only_split_the_pass(asr, tmp_path, monkeypatch):
         return loss(recipe, model, items, device)
 
     monkeypatch.setattr(Recipe, "loss", noted)
-    out = asr.run(tmp_path / "run", "--data", tmp_path / "a.jsonl", "--max_steps", 1)
+    # Nothing is held out: which absolute paths those are would depend on the temporary folder's name.
+    manifest = tmp_path / "a.jsonl"
+    out = asr.run(tmp_path / "run", "--data", manifest, "--val_data", manifest, "--max_steps", 1)
     assert rows(out)[1]["audio_seconds"] > 15 and max(padded) <= 3.3
 
 
