@@ -1,10 +1,11 @@
 """Which samples a rank sees at a step, and loading them. Nothing here has state to save."""
 
+import gc
 import hashlib
 import random
 import signal
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Protocol
 
 import numpy as np
@@ -140,7 +141,7 @@ def _load(
         worker_init_fn=_ignore_stop_signals,
         generator=torch.Generator(),  # or starting the loader would draw from the global generator
     )
-    with _holding_stop_signals():
+    with _holding_stop_signals(), _keeping_garbage() if workers else nullcontext():
         batches = iter(loader)
     try:
         yield from batches
@@ -158,6 +159,19 @@ def _ignore_stop_signals(_worker: int) -> None:
     """Schedulers and terminals signal every process. Workers must live until the run has saved."""
     for number in _STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+
+
+@contextmanager
+def _keeping_garbage() -> Iterator[None]:
+    """Forked workers must not collect this process's garbage.
+
+    Freeing an inherited PyAV resampler waits for ever for threads that the worker does not have.
+    """
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 @contextmanager

@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import subprocess
 import sys
@@ -113,3 +114,32 @@ def test_a_script_exits_after_an_error_in_a_worker():
     program = "from common.batches import _load; next(_load([None], [[(0, 0)]], True, workers=2, pin=False))"
     ended = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, timeout=120)
     assert ended.returncode == 1 and "Caught TypeError in DataLoader worker" in ended.stderr
+
+
+class Litter:
+    """Only the garbage collector can free it."""
+
+    def __init__(self, freed):
+        self.itself, self.freed = self, freed
+
+    def __del__(self):
+        self.freed.append(True)
+
+
+def test_workers_leave_the_parents_garbage_alone():
+    freed = []
+
+    class Collecting:
+        def __getitem__(self, index):
+            gc.collect()
+            return {"freed": len(freed)}
+
+    gc.disable()
+    try:
+        Litter(freed)
+        ((batch, _),) = _load(Collecting(), [[(0, 0)]], True, workers=1, pin=False)
+    finally:
+        gc.enable()
+    assert batch["freed"].tolist() == [0]
+    gc.collect()
+    assert freed
