@@ -9,7 +9,6 @@ The same command again resumes the run. See docs/asr.md and docs/runs.md.
 """
 
 import copy
-import json
 import math
 import random
 from collections.abc import Sequence
@@ -27,21 +26,21 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from common import schedules
-from common.batches import Batch
 from common.checkpoint import read_weights
 from common.config import RunConfig, parse, setting
+from common.data.batches import Batch
 from common.errors import Unreadable, UsageError, exit_on_error
 from common.files import write_csv
 from common.hardware import make_accelerator
 from common.logs import say
 from common.media.sound import cut_at_pauses
-from common.outputs import export_folder, write_model_card
 from common.parameters import freeze
 from common.ranks import gather_objects, largest, on_main, sum_over_ranks, sync_buffers
-from common.report import mistakes
-from common.run import Run
+from common.run import Bucketed, Run
+from common.run.outputs import check_export, export_folder, write_model_card
 from common.speech.buckets import Buckets, pack
-from common.speech.corpus import Corpus
+from common.speech.corpus import Corpora, Corpus
+from common.speech.figures import transcripts
 from common.speech.generated import sung_words
 from common.speech.models import SCRATCH, letter_case, load_recogniser, save_recogniser
 from common.speech.sources import read_utterances
@@ -132,9 +131,8 @@ class Speech:
                 continue
             item = recipe.item(wave)
             try:
-                return {
-                    "pieces": [item | {"labels": recipe.labels(self.corpus[index].sample.text or "", item["length"])}]
-                }
+                item["labels"] = recipe.labels(self.corpus[index].sample.text or "", item["length"])
+                return {"pieces": [item]}
             except ValueError as error:
                 problem = str(error)
         raise Unreadable(self.corpus[index].file, problem)
@@ -163,7 +161,8 @@ def read_corpus(cfg: Config, run: Run, source: str, name: str, transcribed: bool
     def build() -> Corpus:
         utterances = read_utterances(source, cfg.file_column, cfg.text_column or cfg.label_column, transcribed)
         corpus = Corpus.build(utterances, run.scratch / name, transcribed)
-        corpus = corpus.measured() if transcribed else corpus
+        if transcribed:
+            corpus = corpus.measured()
         if not len(corpus):
             example = next((f": {file}: {why}" for file, why in corpus.left_out.items()), "")
             raise UsageError(f"{source} has no usable utterance{example}. It needs sound files with transcripts.")
@@ -177,27 +176,32 @@ def read_validation(cfg: Config, run: Run, source: str) -> Corpus:
     return corpus.split("val", "test") or corpus
 
 
-def load_data(cfg: Config, run: Run) -> tuple[Corpus, Corpus | None, Corpus]:
-    """The training split, the slice of it that ranks checkpoints (if any), and the validation split."""
+def load_data(cfg: Config, run: Run) -> Corpora:
     if not cfg.data:
         say(f"demo: this is generated audio, with a tone for each letter, in {run.dir / 'generated'}")
         on_main(lambda: sung_words(run.dir / "generated"))
     corpus = read_corpus(cfg, run, cfg.data or str(run.dir / "generated"), "data")
     train = corpus.split("train", None) or corpus
     val = None if train is corpus else corpus.split("val", "test")
-    val = read_validation(cfg, run, cfg.val_data) if cfg.val_data else val
-    if unused := len(corpus) - len(train) - (0 if cfg.val_data else len(val or ())):
+    unused = len(corpus) - len(train)
+    if cfg.val_data:
+        val = read_validation(cfg, run, cfg.val_data)
+    elif val:
+        unused -= len(val)
+    if unused:
         say(f"note: leaving out {unused} utterances that are in neither the training nor the validation split")
     # A test split is for the final score. Choosing checkpoints by it would flatter that score.
     only_test = bool(val) and not cfg.val_data and not corpus.split("val")
     if not val:
         train, val = train.hold_out(cfg.val_share)
         say(f"note: no validation split, so {len(val)} utterances are held out (--val_share)")
-    share = cfg.val_share * only_test if cfg.dev_share is None else cfg.dev_share
+    share = cfg.dev_share
+    if share is None and only_test:
+        share = cfg.val_share
     train, dev = train.hold_out(share) if share else (train, None)
     sizes = {"training": train, "dev": dev, "validation": val}
     say("data: " + ", ".join(f"{len(c)} {name} ({c.seconds.sum() / 60:.1f} min)" for name, c in sizes.items() if c))
-    return train, dev, val
+    return Corpora(train, dev, val)
 
 
 # Model
@@ -236,23 +240,28 @@ class Recipe:
         """Raises ValueError if the model could not write them for an input of that length."""
         if self.whisper:
             ids = self.tokenizer(" " + text).input_ids[1:]  # the decoder is given its start token
-            if len(ids) > (most := self.config.max_target_positions):
+            most = self.config.max_target_positions
+            if len(ids) > most:
                 raise ValueError(f"its transcript has {len(ids)} tokens, over the limit of {most}")
             return ids
         if delimiter := getattr(self.tokenizer, "word_delimiter_token", None):
             tokens = list(self.case(text).replace(" ", delimiter))  # letter by letter, even "<unk>"
         else:
             tokens = self.tokenizer.tokenize(self.case(text))
-        if self.tokenizer.unk_token_id in (ids := self.tokenizer.convert_tokens_to_ids(tokens)):
+        ids = self.tokenizer.convert_tokens_to_ids(tokens)
+        if self.tokenizer.unk_token_id in ids:
             raise ValueError("the model's vocabulary cannot spell its transcript")
         needed = len(ids) + sum(a == b for a, b in pairwise(ids))  # a blank separates a doubled letter
-        if needed > (frames := int(self.frames[length])):
+        frames = int(self.frames[length])
+        if needed > frames:
             raise ValueError(f"its transcript needs {needed} frames, and its sound gives {frames}")
         return ids
 
     def inputs(self, items: Sequence[dict[str, Any]], device: torch.device, augment: bool = False) -> dict[str, Tensor]:
-        x, lengths = send(pad_sequence([item["input"] for item in items], batch_first=True), device), lengths_of(items)
-        x = spec_augment(self.cfg, x, lengths) if augment and x.ndim == 3 else x
+        x = send(pad_sequence([item["input"] for item in items], batch_first=True), device)
+        lengths = lengths_of(items)
+        if augment and x.ndim == 3:  # a spectrogram
+            x = spec_augment(self.cfg, x, lengths)
         mask = {"attention_mask": within(lengths, x).long()} if self.masked else {}
         return {self.input_name: x.mT if self.whisper else x, **mask}
 
@@ -267,9 +276,17 @@ class Recipe:
         self.latent_masks.lengths = frames = self.frames[lengths_of(items)]
         log_p = model(**inputs).logits.float().log_softmax(dim=2).transpose(0, 1)
         self.latent_masks.lengths = None
-        log_p = log_p.cpu() if self.cfg.deterministic else log_p  # CUDA's CTC gradient does not repeat
+        if self.cfg.deterministic:  # CUDA's CTC gradient does not repeat
+            log_p = log_p.cpu()
         targets, blank = send(labels.clamp(min=0), log_p.device), self.config.pad_token_id
         return F.ctc_loss(log_p, targets, frames.long(), torch.tensor(counts), blank, reduction="sum").to(device)
+
+    def logits(self, network: Any, items: Sequence[dict[str, Any]], device: torch.device) -> Tensor:
+        """For each frame; for Whisper, for its first token."""
+        inputs = self.inputs(items, device)
+        if self.whisper:
+            inputs["decoder_input_ids"] = torch.full((len(items), 1), self.config.decoder_start_token_id, device=device)
+        return network(**inputs).logits
 
     def transcribe(self, network: Any, items: Sequence[dict[str, Any]], device: torch.device) -> list[str]:
         """Greedy decoding."""
@@ -293,18 +310,21 @@ def within(lengths: Tensor, x: Tensor) -> Tensor:
     return torch.arange(x.shape[1], device=x.device) < send(lengths, x.device)[:, None]
 
 
+def warp(x: Tensor, length: int, reach: int) -> Tensor:
+    """On [time, channels]: one frame moves by up to `reach`, and the frames on either side stretch to follow."""
+    if length <= 2 * reach:
+        return x
+    old = random.randrange(reach, length - reach)
+    new = random.randint(old - reach + 1, old + reach)
+    before = F.interpolate(x[None, None, :old], (new, x.shape[1]), mode="bicubic")
+    after = F.interpolate(x[None, None, old:length], (length - new, x.shape[1]), mode="bicubic")
+    return torch.cat([before[0, 0], after[0, 0], x[length:]])
+
+
 def spec_augment(cfg: Config, x: Tensor, lengths: Tensor) -> Tensor:
     """On [utterances, time, channels]: a warp, then masks of zeros, all within each utterance's true length."""
-    if (w := cfg.time_warp) > 0:
-        rows = list(x)
-        for i, length in enumerate(lengths.tolist()):
-            if length > 2 * w:
-                old = random.randrange(w, length - w)
-                new = random.randint(old - w + 1, old + w)
-                parts = zip((x[i, :old], x[i, old:length]), (new, length - new), strict=True)
-                warped = [F.interpolate(p[None, None], (n, x.shape[2]), mode="bicubic")[0, 0] for p, n in parts]
-                rows[i] = torch.cat([*warped, x[i, length:]])
-        x = torch.stack(rows)
+    if cfg.time_warp:
+        x = torch.stack([warp(row, length, cfg.time_warp) for row, length in zip(x, lengths.tolist(), strict=True)])
 
     def hidden(sizes: Tensor, share: float, axis: int) -> Tensor:
         widths = (torch.rand(len(x), cfg.masks) * (share * sizes[:, None] + 1).floor()).floor()
@@ -312,7 +332,8 @@ def spec_augment(cfg: Config, x: Tensor, lengths: Tensor) -> Tensor:
         offsets = torch.arange(x.shape[axis]) - starts[..., None]
         return send(((offsets >= 0) & (offsets < widths[..., None])).any(dim=1), x.device)
 
-    time, channels = hidden(lengths, cfg.time_mask, 1), hidden(torch.full((len(x),), x.shape[2]), cfg.channel_mask, 2)
+    time = hidden(lengths, cfg.time_mask, 1)
+    channels = hidden(torch.full((len(x),), x.shape[2]), cfg.channel_mask, 2)
     return x.masked_fill(time[:, :, None] | (channels[:, None] & within(lengths, x)[:, :, None]), 0)
 
 
@@ -363,9 +384,9 @@ def transcribe(cfg: Config, run: Run, network: Any, recipe: Recipe, corpus: Corp
                     item["text"] = text
         for index in batch["index"].tolist():
             texts[index] = " ".join(" ".join(item["text"] for item in batch["host"] if item["index"] == index).split())
-    return {
-        index: text for index, text in sorted(i for part in gather_objects(texts) for i in part.items()) if index >= 0
-    }
+    for part in gather_objects(texts):
+        texts |= part
+    return {index: texts[index] for index in sorted(texts) if index >= 0}  # a stand-in has index -1
 
 
 def evaluate(
@@ -379,9 +400,10 @@ def evaluate(
         if corpus:
             texts = transcribe(cfg, run, network, recipe, corpus)
             samples, written = [corpus[index].sample for index in texts], list(texts.values())
-            rates = error_rates(said := [sample.text or "" for sample in samples], written)
+            said = [sample.text or "" for sample in samples]
+            rates = error_rates(said, written)
             if name == "val" and final:
-                run.illustrate(partial(mistakes.transcripts, [sample.name for sample in samples], said, written))
+                run.illustrate(partial(transcripts, [sample.name for sample in samples], said, written))
             metrics |= {f"{name}_{key}".removeprefix("val_"): value for key, value in rates.items()}
     return metrics
 
@@ -402,18 +424,25 @@ def open_export(cfg: Config, run: Run) -> tuple[Any, Recipe]:
 
 
 def export(cfg: Config, run: Run, network: Any, recipe: Recipe, **corpora: Corpus | None) -> dict[str, float]:
-    """Write the model, read it back, and score it."""
-    folder = run.dir / "model"
+    """Write the model, read it back, check it against the live one, and score it."""
+    folder, device = run.dir / "model", run.accelerator.device
     on_main(lambda: save_recogniser(folder, network, recipe.extractor, recipe.tokenizer, run.best_weights()))
-    network, recipe = open_export(cfg, run)
-    metrics = evaluate(cfg, run, network, recipe, True, **corpora)
+    exported, exported_recipe = open_export(cfg, run)
+
+    def logits(model: Any, recipe: Recipe, batch: Batch) -> Tensor:
+        pieces = batch["host"][:1]  # silence has none
+        return recipe.logits(model, pieces, device) if pieces else torch.zeros(0)
+
+    if val := corpora.get("val"):
+        if cfg.average_best or run.accelerator.is_fsdp2:  # otherwise `network` has these weights already
+            load_weights(network.to(device), run.best_weights())
+        live, read_back = partial(logits, network, recipe), partial(logits, exported, exported_recipe)
+        check_export(run, Speech(val, recipe), network, live, read_back, batch_size=1)
+    metrics = evaluate(cfg, run, exported, exported_recipe, True, **corpora)
     summary = f"A speech recogniser, fine-tuned with plainloop from {Path(cfg.model).name}."
     title, sources = recipe.config.model_type, [None if cfg.model == SCRATCH else cfg.model]
-    on_main(
-        lambda: write_model_card(
-            folder, title, summary, metrics, LOADING_SNIPPET, "transformers", run=run, sources=sources
-        )
-    )
+    card = folder, title, summary, metrics, LOADING_SNIPPET, "transformers"
+    on_main(lambda: write_model_card(*card, run=run, sources=sources))
     return metrics
 
 
@@ -430,8 +459,10 @@ def predict(cfg: Config, run: Run, source: str) -> None:
 
 def make_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
     trained = [p for p in model.parameters() if p.requires_grad]
-    decays = {True: cfg.weight_decay, False: 0.0}
-    groups = [{"params": [p for p in trained if (p.ndim > 1) == big], "weight_decay": decays[big]} for big in decays]
+    groups = [
+        {"params": [p for p in trained if p.ndim > 1], "weight_decay": cfg.weight_decay},
+        {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
+    ]
     if cfg.optimizer == "adamw":
         return torch.optim.AdamW(groups, fused=True)
     return torch.optim.SGD(groups, momentum=0.9, fused=True)
@@ -449,33 +480,30 @@ def learning_rate(cfg: Config, step: int, total: int) -> float:
 
 
 def train(cfg: Config, run: Run) -> None:
-    accelerator, (corpus, dev, val) = run.accelerator, load_data(cfg, run)
-    run.expect("the training data", corpus.fingerprint())
-    run.expect("the validation data", val.fingerprint())
+    accelerator = run.accelerator
+    corpus, dev, val = corpora = load_data(cfg, run)
     run.reseed()
     network, recipe = build_model(cfg, run, corpus.characters)
-
     train_set = Speech(corpus.without_longer(recipe.limit), recipe, training=True)
-    left_out, buckets = train_set.corpus.left_out | val.left_out, make_buckets(cfg, train_set)
-    files = len(train_set) + len(dev or ()) + len(val) + len(left_out)
-    metric = "dev_wer" if dev else "wer"
-    run.plan(train_set, metric=metric, higher_is_better=False, files=files, batching=buckets)
+    order = Bucketed(train_set, make_buckets(cfg, train_set))
 
     # Ranks decode for different numbers of steps, which a sharded model cannot do.
     whole = copy.deepcopy(network) if accelerator.is_fsdp2 else network
     model, optimizer = accelerator.prepare(network, make_optimizer(cfg, network))
     if cfg.compile:
         compile_layers(network)  # evaluation stays uncompiled
-    run.restore(model=model, optimizer=optimizer)
+    metric = "dev_wer" if dev else "wer"
+    run.start(order, corpora, metric=metric, higher_is_better=False, state={"model": model, "optimizer": optimizer})
     if run.finished:
         return
-    run.skip(left_out)
+    run.skip(train_set.corpus.left_out | val.left_out)
 
     def score() -> None:
         sync_buffers(model)
         if whole is not network:
             load_weights(whole.to(accelerator.device), weights(model))
-        run.report(evaluate(cfg, run, whole.eval(), recipe, dev=dev, val=None if dev and run.step else val))
+        only_dev = dev is not None and run.step > 0  # beside it, `val` is for the first and the final score
+        run.report(evaluate(cfg, run, whole.eval(), recipe, dev=dev, val=None if only_dev else val))
         model.train()
 
     if run.needs_evaluation:
@@ -491,12 +519,16 @@ def train(cfg: Config, run: Run) -> None:
         tokens, seconds, padded = sum_over_ranks(send(torch.tensor(sizes).reshape(-1, 3).sum(0), accelerator.device))
 
         # The loss is the mean over the update's labels, however they are spread. All ranks make equally many passes.
-        total, count = torch.zeros((), device=accelerator.device), max(1, *largest(len(real)))
+        # Their number varies from update to update, which `accelerator.accumulate` cannot follow: hence `no_sync`.
+        count = max(1, *largest(len(real)))
+        total = torch.zeros((), device=accelerator.device)
         for i in range(count):
+            items, weight = (real[i], 1) if i < len(real) else (groups[-1][-1:], 0)
             with nullcontext() if i == count - 1 else accelerator.no_sync(model):
-                loss = recipe.loss(model, real[i] if i < len(real) else groups[-1][-1:], accelerator.device)
-                loss = loss * (i < len(real)) / tokens.clamp(min=1)
-                accelerator.backward(loss * accelerator.num_processes)  # ranks get averaged
+                with accelerator.autocast():
+                    loss = recipe.loss(model, items, accelerator.device)
+                loss = loss * weight / tokens.clamp(min=1)
+                accelerator.backward(loss * accelerator.num_processes)  # Accelerate averages over the ranks
             total += loss.detach()
 
         total = sum_over_ranks(total)
@@ -515,16 +547,18 @@ def train(cfg: Config, run: Run) -> None:
     run.finish(export(cfg, run, whole, recipe, dev=dev, val=val))
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     cfg = parse(Config, argv, demo=DEMO, description=__doc__)
     with Run(cfg, make_accelerator(cfg)) as run:
         if cfg.predict:
-            return predict(cfg, run, cfg.predict)
-        if not cfg.eval_only:
-            return train(cfg, run)
-        val = read_validation(cfg, run, cfg.val_data) if cfg.val_data else load_data(cfg, run)[2]
-        run.skip(val.left_out, len(val))
-        say(json.dumps(evaluate(cfg, run, *open_export(cfg, run), val=val)))
+            predict(cfg, run, cfg.predict)
+        elif cfg.eval_only:
+            val = read_validation(cfg, run, cfg.val_data) if cfg.val_data else load_data(cfg, run).val
+            run.skip(val.left_out, len(val))
+            run.print_scores(evaluate(cfg, run, *open_export(cfg, run), val=val))
+        else:
+            train(cfg, run)
+    return run.results
 
 
 if __name__ == "__main__":

@@ -10,14 +10,12 @@ recomputes the labels from time to time.
 The same command again resumes the run. See docs/av.md and docs/runs.md.
 """
 
-import json
 import math
 import os
 import random
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
@@ -26,27 +24,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import clustering
-from common.batches import Batch, derive_seed
 from common.checkpoint import read_weights
 from common.config import RunConfig, parse, setting
+from common.data.batches import Batch, derive_seed
+from common.data.sources import read_source
+from common.data.splits import Splits, load_splits
 from common.errors import RunError, UsageError, exit_on_error
 from common.files import write_csv
 from common.hardware import make_accelerator
 from common.logs import say
 from common.media.augment import Grey, Jitter
 from common.media.clips import ClipAugment, ClipCache, ClipFormat, ClipSet
-from common.media.generated import moving_dots
-from common.media.mel import MAX_RATE, hide, log_mel
 from common.media.recording import VIDEO_EXTENSIONS
-from common.media.samples import Sample
-from common.media.sources import read_source
-from common.media.splits import Splits, fingerprint, load_splits
-from common.outputs import export_folder, read_export, write_export, write_model_card, write_predictions
 from common.parameters import block_names, freeze, millions
-from common.ranks import gather_rows, on_each, on_main, sum_over_ranks, sync_buffers
-from common.report import pictures
-from common.run import Run
+from common.ranks import on_each, on_main, sum_over_ranks, sync_buffers
+from common.recipes.av import clustering
+from common.recipes.av.encoders import audio_encoder, trunk, video_encoder  # noqa: F401 (programs import trunk here)
+from common.recipes.av.figures import contact_sheets
+from common.recipes.av.generated import demo_videos
+from common.recipes.av.mel import MAX_RATE, hide, log_mel
+from common.recipes.av.retrieval import descriptors, retrieval  # noqa: F401 (and descriptors)
+from common.run import Run, Shuffled, outputs
 from common.schedules import set_lr
 from common.speed import use_channels_last
 from common.state import fits, load_weights, subset, weights
@@ -107,13 +105,13 @@ class Config(RunConfig):
 
     @property
     def augment(self) -> ClipAugment:
-        colours = Jitter(0.4, 0.4, 0.4, 0, p=0.8 * self.colour_jitter), Grey(self.grey)
+        colours = Jitter(0.4, 0.4, 0.4, 0, p=0.8 if self.colour_jitter else 0.0), Grey(self.grey)
         steps = tuple(step for step in colours if step.p)
         zoom = self.min_zoom, self.max_zoom
         return ClipAugment(zoom, self.flip, steps, self.volume_jitter, self.audio_shift, self.audio_mask)
 
 
-# What the export stores beside its weights: the networks, and what they are fed.
+# What config.json says of the networks and of their input. Loading uses all settings, so add nothing here.
 MODEL_SETTINGS = ("video_model", "audio_model", "width", "head", "heads", "clusters")
 INPUT_SETTINGS = ("frames", "fps", "image_size", "motion_only", "audio_seconds", "sample_rate", "mel_bands")
 NORMALISATION = {"video_mean": 0.45, "video_std": 0.225, "audio_mean": 1.93, "audio_std": 17.89}
@@ -149,64 +147,19 @@ DEMO = {
     "save_every": 150,
 }
 
-# Data
-
-
-def demo_videos(run: Run) -> list[Sample]:
-    say(f"demo: these are generated videos of moving dots with tones, in {run.dir / 'generated'}")
-    on_main(lambda: moving_dots(run.dir / "generated"))
-    return read_source(str(run.dir / "generated"), VIDEO_EXTENSIONS)
-
 
 # Model
 
 
-def video_encoder(cfg: Config) -> nn.Module:
-    """From [clips, 3, frames, height, width] to the last convolutional map."""
-    if cfg.video_model == "r2plus1d_18":
-        from torchvision.models.video import r2plus1d_18
-
-        return trunk(r2plus1d_18())
-    layers, widths = nn.Sequential(), [3, cfg.width // 4, cfg.width // 2, cfg.width]
-    shapes: Any = [((3, 4, 4), (2, 4, 4), (1, 0, 0)), (3, (1, 2, 2), 1), (3, 2, 1)]
-    for (before, after), (kernel, stride, padding) in zip(pairwise(widths), shapes, strict=True):
-        layers.extend([nn.Conv3d(before, after, kernel, stride, padding, bias=False), nn.BatchNorm3d(after), nn.ReLU()])
-    return layers
-
-
-def audio_encoder(cfg: Config) -> nn.Module:
-    """From [clips, 1, bands, time] to the last convolutional map."""
-    if cfg.audio_model != "small":
-        from torchvision.models.resnet import BasicBlock, ResNet
-
-        net = ResNet(BasicBlock, [1 if cfg.audio_model == "resnet9" else 2] * 4)
-        net.conv1 = nn.Conv2d(1, 64, 7, stride=2, padding=3, bias=False)
-        return trunk(net)
-    # The bands are the channels: unlike a place in a picture, a frequency means something by itself.
-    layers, before = nn.Sequential(nn.Flatten(1, 2), nn.BatchNorm1d(cfg.mel_bands)), cfg.mel_bands
-    for stride in (1, 2, 2):
-        layers.extend([nn.Conv1d(before, cfg.width, 5, stride, 2, bias=False), nn.BatchNorm1d(cfg.width), nn.ReLU()])
-        before = cfg.width
-    return layers
-
-
-def trunk(net: nn.Module) -> nn.Module:
-    """A torchvision ResNet without its pooling and classifier, under the same names."""
-    layers = nn.Sequential()
-    for name, layer in list(net.named_children())[:-2]:
-        layers.add_module(name, layer)
-    return layers
-
-
 def make_heads(cfg: Config, encoder: str) -> nn.ModuleList:
     width = cfg.width if encoder == "small" else 512
-
-    def head() -> nn.Module:
-        hidden = [nn.Dropout(cfg.dropout), nn.Linear(width, width, bias=False), nn.BatchNorm1d(width), nn.ReLU()]
-        hidden = [*hidden, nn.Dropout(cfg.dropout)] if cfg.head == "mlp" else []
-        return nn.Sequential(*hidden, nn.Linear(width, cfg.clusters))
-
-    return nn.ModuleList(head() for _ in range(cfg.heads))
+    heads = nn.ModuleList()
+    for _ in range(cfg.heads):
+        # Made for a linear head too, so that both kinds draw their other weights alike.
+        hidden = [nn.Linear(width, width, bias=False), nn.BatchNorm1d(width), nn.ReLU()]
+        layers = [nn.Dropout(cfg.dropout), *hidden, nn.Dropout(cfg.dropout)] if cfg.head == "mlp" else []
+        heads.append(nn.Sequential(*layers, nn.Linear(width, cfg.clusters)))
+    return heads
 
 
 class SeLaVi(nn.Module):
@@ -223,20 +176,23 @@ class SeLaVi(nn.Module):
             picture = self.video(self.pixels(batch["video"]))
         sound = self.audio(self.spectrogram(batch["wave"], batch["hidden"]))
         out = {"map": picture, "video": picture.flatten(2).mean(dim=2), "audio": sound.flatten(2).mean(dim=2)}
-        for name, heads in [("video", self.video_heads), ("audio", self.audio_heads)] if logits else []:
-            out[f"{name}_logits"] = torch.stack([head(out[name]) for head in heads], dim=2)
+        if logits:
+            out["video_logits"] = torch.stack([head(out["video"]) for head in self.video_heads], dim=2)
+            out["audio_logits"] = torch.stack([head(out["audio"]) for head in self.audio_heads], dim=2)
         return out
 
     def pixels(self, video: Tensor) -> Tensor:
         x = (video / 255 - NORMALISATION["video_mean"]) / NORMALISATION["video_std"]
-        x = x - x.mean(dim=2, keepdim=True) if self.cfg.motion_only else x
+        if self.cfg.motion_only:
+            x = x - x.mean(dim=2, keepdim=True)
         return x.contiguous(memory_format=torch.channels_last_3d)
 
     @torch.compiler.disable
     def spectrogram(self, wave: Tensor, hidden: Tensor) -> Tensor:
         with torch.autocast(wave.device.type, enabled=False):  # powers at int16 scale overflow float16
             x = log_mel(wave, self.cfg.sample_rate, self.cfg.mel_bands)
-        x = hide(x, hidden) if self.cfg.audio_mask else x
+        if self.cfg.audio_mask:
+            x = hide(x, hidden)
         return (x[:, None] - NORMALISATION["audio_mean"]) / NORMALISATION["audio_std"]
 
 
@@ -244,7 +200,7 @@ def build_model(cfg: Config, run: Run) -> SeLaVi:
     model, accelerator = SeLaVi(cfg), run.accelerator
     if cfg.init_from and not run.resumed:
         path = Path(cfg.init_from)
-        stored = read_weights(path) or read_export(export_folder(path))[1]
+        stored = read_weights(path) or outputs.read_export(outputs.export_folder(path))[1]
         for name, part in model.named_children():
             if name.endswith("heads") and not fits(part, subset(stored, name)):
                 say(f"note: the {name} of {path} have another shape; they start afresh")
@@ -270,7 +226,8 @@ def sinkhorn(log_p: Tensor, mass: Tensor, sharpness: float, limit: int = 2000) -
     the log-scores, so that a float32 kernel is enough and nothing underflows; and the corrections overshoot.
     """
     scores = log_p.new_empty(log_p.T.shape, dtype=torch.float64).copy_(log_p.T).mul_(sharpness / 2)
-    kernel, mass, videos = torch.empty_like(scores, dtype=torch.float32), mass.float(), len(log_p)  # [clusters, videos]
+    kernel = torch.empty_like(scores, dtype=torch.float32)  # [clusters, videos]
+    mass, videos = mass.float(), len(log_p)
 
     def rebuild() -> tuple[Tensor, Tensor]:
         kernel.copy_(scores.sub_(scores.amax(dim=0))).clamp_(min=-40).exp_()
@@ -280,7 +237,8 @@ def sinkhorn(log_p: Tensor, mass: Tensor, sharpness: float, limit: int = 2000) -
     def overshot(correction: Tensor) -> Tensor:
         return torch.where(correction.log().abs() < 0.5, correction**1.9, correction)
 
-    (alpha, beta), converged = rebuild(), False
+    alpha, beta = rebuild()  # the scales of the clusters and of the videos
+    converged = False
     for iteration in range(limit):
         plain = iteration < 10 or iteration % 10 == 0  # the stopping rule means nothing after an overshoot
         correction = mass / (alpha * (kernel @ beta))
@@ -290,7 +248,8 @@ def sinkhorn(log_p: Tensor, mass: Tensor, sharpness: float, limit: int = 2000) -
             alpha, beta = rebuild()
             continue
         correction = 1 / (videos * beta * (alpha @ kernel))
-        if converged := iteration % 10 == 0 and bool((1 / correction - 1).abs().sum() <= 0.1):
+        if iteration % 10 == 0 and (1 / correction - 1).abs().sum() <= 0.1:
+            converged = True
             break
         beta = beta * (correction if plain else overshot(correction))
     return scores.add_(alpha.log().double()[:, None]).argmax(dim=0), converged
@@ -298,7 +257,8 @@ def sinkhorn(log_p: Tensor, mass: Tensor, sharpness: float, limit: int = 2000) -
 
 def cluster_masses(log_p: Tensor, sizes: Tensor) -> Tensor:
     """Hand out the sizes, the largest to the cluster that the model favours most."""
-    return (sizes.sort().values / sizes.sum())[log_p.logsumexp(dim=0).argsort().argsort()]
+    rank_of_cluster = log_p.logsumexp(dim=0).argsort().argsort()
+    return (sizes.sort().values / sizes.sum())[rank_of_cluster]
 
 
 def alignment(video: Tensor, audio: Tensor) -> Tensor:
@@ -328,7 +288,8 @@ class Labels(nn.Module):
 
     def __init__(self, cfg: Config, videos: int) -> None:
         super().__init__()
-        spread = cfg.sigma * (cfg.marginals == "gaussian") * torch.randn(cfg.heads, cfg.clusters)
+        sigma = cfg.sigma if cfg.marginals == "gaussian" else 0.0
+        spread = sigma * torch.randn(cfg.heads, cfg.clusters)
         self.register_buffer("of_videos", torch.full((videos, cfg.heads), -1))  # -1: it could not be read
         self.register_buffer("sizes", ((1 + spread) * videos / cfg.clusters).clamp(min=1))
         self.register_buffer("rounds", torch.tensor(0))
@@ -347,11 +308,13 @@ def check_enough(cfg: Config, videos: int) -> None:
 @torch.no_grad()
 def warm_batch_norm(cfg: Config, run: Run, model: nn.Module, train_set: ClipSet) -> None:
     """From blank statistics, so that it can be done again after a stop."""
+    if not cfg.bn_warmup:
+        return
     for layer in model.modules():
-        if cfg.bn_warmup and isinstance(layer, nn.modules.batchnorm._BatchNorm):
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
             layer.reset_running_stats()
     drawn = random.Random(cfg.seed).choices(train_set.samples, k=cfg.bn_warmup * cfg.batch_size // cfg.grad_accum)
-    for number, batch in enumerate(run.batches(replace(train_set, samples=drawn)) if drawn else []):
+    for number, batch in enumerate(run.batches(replace(train_set, samples=drawn))):
         run.reseed("warm-up", number, run.accelerator.process_index)
         rows = torch.arange(max(2, len(batch["index"]))) % len(batch["index"])  # one clip has no statistics
         model({name: x[rows] for name, x in batch.items()})
@@ -369,15 +332,20 @@ def relabel(cfg: Config, run: Run, model: nn.Module, labels: Labels, train_set: 
     aligning = cfg.align and not labels.rounds
     solved: dict[int, tuple[Tensor, Tensor, bool]] = {}
 
+    def log_probabilities(head: nn.Module, x: Tensor) -> Tensor:
+        return torch.cat([head(chunk.to(device)) for chunk in x.split(8192)]).double().log_softmax(dim=1)
+
     def solve(head: int, rows: dict[str, Tensor]) -> tuple[Tensor, Tensor, bool]:
-        logits = ([heads[name][head](chunk.to(device)) for chunk in rows[name].split(8192)] for name in heads)
-        video, audio = (torch.cat(chunks).double().log_softmax(dim=1) for chunks in logits)
+        video = log_probabilities(heads["video"][head], rows["video"])
+        audio = log_probabilities(heads["audio"][head], rows["audio"])
         if not (video + audio).isfinite().all():
             raise RunError(f"the model's outputs are not finite at step {run.step}. Lower --lr and start again.")
         order = alignment(video.exp(), audio.exp()) if aligning else torch.arange(cfg.clusters)
         log_p = video + audio[:, order]
         chosen, converged = sinkhorn(log_p, cluster_masses(log_p, labels.sizes[head]), cfg.sharpness)
-        return torch.full((len(train_set),), -1).index_put_((rows["index"],), chosen.cpu()), order, converged
+        column = torch.full((len(train_set),), -1)
+        column[rows["index"]] = chosen.cpu()
+        return column, order, converged
 
     shuffled = random.Random(derive_seed(cfg.seed, "heads", run.step)).sample(range(cfg.heads), cfg.heads)
     for group in range(min(cfg.head_groups, cfg.heads)):
@@ -397,8 +365,11 @@ def relabel(cfg: Config, run: Run, model: nn.Module, labels: Labels, train_set: 
                 stored[key] = stored[key][order]
         load_weights(model, stored)
     if labels.rounds:
-        pairs = zip(columns, labels.of_videos.cpu().T, strict=True)
-        labels.stability.fill_(fmean(clustering.nmi(*(x[(a >= 0) & (b >= 0)] for x in (a, b))) for a, b in pairs))
+        agreements = []
+        for new, old in zip(columns, labels.of_videos.cpu().T, strict=True):
+            read = (new >= 0) & (old >= 0)
+            agreements.append(clustering.nmi(new[read], old[read]))
+        labels.stability.fill_(fmean(agreements))
     labels.of_videos.copy_(torch.stack(columns, dim=1))
     labels.rounds += 1
     labels.last_step.fill_(run.step)
@@ -417,14 +388,9 @@ def self_labelling_loss(out: dict[str, Tensor], targets: Tensor) -> Tensor:
 # Evaluation
 
 
-@torch.no_grad()
 def collect(run: Run, model: Any, clips: ClipSet, read: Any, *purpose: int | str) -> dict[str, Tensor]:
     """`read(model, batch)` for each readable video, once, with its `index` and `label`, on every rank."""
-    batches = []
-    for batch in run.batches(clips, purpose=purpose):
-        rows = read(model, batch) | {"index": batch["index"], "label": batch["label"]}
-        batches.append({name: x.to("cpu", copy=True) for name, x in rows.items()})
-    return gather_rows(batches)
+    return run.collect(clips, lambda batch: read(model, batch), purpose=purpose)
 
 
 def features(model: Any, batch: Batch) -> dict[str, Tensor]:
@@ -442,11 +408,6 @@ def assignments(model: Any, batch: Batch) -> dict[str, Tensor]:
     return rows | {"confidence": confidence[:, 0], "embedding": embedding}
 
 
-def descriptors(model: Any, batch: Batch) -> dict[str, Tensor]:
-    picture = model(batch, logits=False)["map"].float()
-    return {"descriptor": F.normalize(F.max_pool3d(picture, [min(2, side) for side in picture.shape[2:]]).flatten(1))}
-
-
 def evaluate(cfg: Config, run: Run, model: nn.Module, val: ClipSet) -> dict[str, float]:
     """Every score is the mean over the heads. Choosing a head by its score would use the true classes."""
     sync_buffers(model.eval())
@@ -454,38 +415,23 @@ def evaluate(cfg: Config, run: Run, model: nn.Module, val: ClipSet) -> dict[str,
     model.train()
     metrics: dict[str, float] = {}
     known = rows["label"] >= 0
-    for name in ("both", "video", "audio") if len(rows["label"][known].unique()) > 1 else ():
-        heads = [clustering.against_classes(clusters, rows["label"][known]) for clusters in rows[name][known].T]
-        metrics |= {f"{name}_{key}".removeprefix("both_"): fmean(head[key] for head in heads) for key in heads[0]}
-        metrics |= {"nmi_head0": heads[0]["nmi"]} if name == "both" else {}
+    classes = rows["label"][known]
+    if len(classes.unique()) > 1:
+        for name, prefix in [("both", ""), ("video", "video_"), ("audio", "audio_")]:
+            heads = [clustering.against_classes(clusters, classes) for clusters in rows[name][known].T]
+            metrics |= {prefix + key: fmean(head[key] for head in heads) for key in heads[0]}
+            if name == "both":
+                metrics["nmi_head0"] = heads[0]["nmi"]
     metrics["balance"] = fmean(clustering.balance(clusters, cfg.clusters) for clusters in rows["both"].T)
     metrics["agreement"] = fmean(map(clustering.ami, rows["video"].T, rows["audio"].T))
     return metrics
 
 
-def retrieval(cfg: Config, run: Run, model: nn.Module, splits: Splits, val: ClipSet) -> dict[str, float]:
-    """By the picture alone. Gallery clips are augmented; a query's are spread evenly over its video."""
-
-    def mean_descriptors(clips: ClipSet) -> tuple[Tensor, Tensor]:
-        total, classes = torch.zeros(()), torch.full((len(clips),), -1)
-        for j in range(cfg.retrieval_clips):
-            rows = collect(run, model.eval(), replace(clips, place=j / cfg.retrieval_clips), descriptors, "gallery", j)
-            total = total if j else torch.zeros(len(clips), rows["descriptor"].shape[1] + 1)
-            total[rows["index"]] += F.pad(rows["descriptor"], [0, 1], value=1)  # the last column counts the clips
-            classes[rows["index"]] = rows["label"]
-        return (total[:, :-1] / total[:, -1:])[classes >= 0], classes[classes >= 0]
-
-    if not (splits.labelled and cfg.retrieval_clips):
-        return {}
-    gallery = replace(val, samples=splits.probe_set(cfg.probe_samples), augment=cfg.augment)
-    return clustering.recall(*mean_descriptors(gallery), *mean_descriptors(val))
-
-
 # Export
 
 LOADING_SNIPPET = """\
+from common.data.sources import read_source
 from common.media.clips import ClipSet
-from common.media.sources import read_source
 from torch.utils.data import default_collate
 from train_av import VIDEO_EXTENSIONS, load_model  # `plainloop copy av .` puts it here
 
@@ -498,34 +444,45 @@ cluster = (out["video_logits"] + out["audio_logits"])[0, :, 0].argmax()
 
 def load_model(folder: str | os.PathLike[str]) -> SeLaVi:
     """An export, ready to evaluate. Its `cfg` says what it is fed."""
-    config, stored = read_export(Path(folder))
-    model = SeLaVi(Config(**config["model"], **{name: config["preprocessing"][name] for name in INPUT_SETTINGS}))
+    config, stored = outputs.read_export(Path(folder))
+    described = config["model"] | {name: config["preprocessing"][name] for name in INPUT_SETTINGS}
+    cfg = outputs.restore_settings(Config, config.get("plainloop_settings", described), Path(folder))
+    model = SeLaVi(replace(cfg, audio_mask=0.0))  # masks are for training
     load_weights(model, stored)
     return model.eval()
 
 
 def export(cfg: Config, run: Run, model: nn.Module, splits: Splits, val: ClipSet) -> dict[str, float]:
-    """Write the model, read it back, score it, and label the training videos with it."""
+    """Write the model, read it back, check it against the live one, score it, and label the training videos."""
     folder, stored = run.dir / "model", weights(model)
-    config = {"model": {name: getattr(cfg, name) for name in MODEL_SETTINGS}}
-    config["preprocessing"] = {name: getattr(cfg, name) for name in INPUT_SETTINGS} | NORMALISATION
-    on_main(lambda: write_export(folder, config, stored))
-    model = load_model(folder).to(run.accelerator.device)
-    metrics = evaluate(cfg, run, model, val) | retrieval(cfg, run, model, splits, val)
-    _, files, columns = label_videos(run, model.eval(), replace(val, samples=splits.train))
+    config = {
+        "model": {name: getattr(cfg, name) for name in MODEL_SETTINGS},
+        "preprocessing": {name: getattr(cfg, name) for name in INPUT_SETTINGS} | NORMALISATION,
+        "plainloop_settings": outputs.model_settings(cfg),
+    }
+    on_main(lambda: outputs.write_export(folder, config, stored))
+    exported = load_model(folder).to(run.accelerator.device)
+    outputs.check_export(run, val, model, live=partial(all_logits, model), exported=partial(all_logits, exported))
+    metrics = evaluate(cfg, run, exported, val) | retrieval(cfg, run, exported, splits, val)
+    _, files, columns = label_videos(run, exported.eval(), replace(val, samples=splits.train))
     table = zip(files, *columns.values(), strict=True)
     on_main(lambda: write_csv(run.dir / "clusters.csv", ["file", *columns], table))
     say(f"the labels of {len(files)} training videos are in {run.dir / 'clusters.csv'}")
     summary = f"Picture and sound encoders that sort videos into {cfg.clusters} clusters, trained with plainloop."
-    on_main(lambda: write_model_card(folder, "SeLaVi", summary, metrics, LOADING_SNIPPET, "plainloop", run=run))
+    on_main(lambda: outputs.write_model_card(folder, "SeLaVi", summary, metrics, LOADING_SNIPPET, "plainloop", run=run))
     return metrics
+
+
+def all_logits(model: nn.Module, batch: Batch) -> Tensor:
+    out = model(batch)
+    return torch.cat([out["video_logits"], out["audio_logits"]], dim=2)
 
 
 def label_videos(run: Run, model: SeLaVi, clips: ClipSet) -> tuple[Tensor, list[str], dict[str, list[Any]]]:
     rows = collect(run, model, clips, assignments)
     frames = replace(clips, format=replace(clips.format, size=112), cache=None)
     labels = rows["index"], rows["both"][:, 0], rows["confidence"]
-    run.illustrate(lambda: pictures.contact_sheets(frames, *labels, model.cfg.clusters))
+    run.illustrate(lambda: contact_sheets(frames, *labels, model.cfg.clusters))
     columns = {"cluster": rows["both"][:, 0].tolist(), "confidence": rows["confidence"].tolist()}
     return rows["embedding"], [clips.samples[i].file for i in rows["index"].tolist()], columns
 
@@ -534,7 +491,7 @@ def predict(cfg: Config, run: Run, source: str) -> None:
     samples, model = read_source(source, VIDEO_EXTENSIONS, file_column=cfg.file_column), load_model(run.dir / "model")
     clips = ClipSet(samples, model.cfg.clip, needs_sound=False)
     embeddings, files, columns = label_videos(run, model.to(run.accelerator.device), clips)
-    on_main(lambda: write_predictions(run.dir, files, embeddings, **columns))
+    on_main(lambda: outputs.write_predictions(run.dir, files, embeddings, **columns))
 
 
 # Training
@@ -555,21 +512,22 @@ def learning_rate(cfg: Config, epoch: int) -> float:
 
 
 def train(cfg: Config, run: Run, splits: Splits, val: ClipSet) -> None:
-    accelerator, train_set = run.accelerator, replace(val, samples=splits.train, augment=cfg.augment, classes=())
+    accelerator = run.accelerator
+    train_set = replace(val, samples=splits.train, augment=cfg.augment, classes=())
     check_enough(cfg, len(train_set))
-    run.expect("the training data", fingerprint(splits.train))
-    run.expect("the validation data", fingerprint(splits.val))
-    metric, passes = "nmi" if splits.labelled else "agreement", (cfg.rounds - 1) * min(cfg.head_groups, cfg.heads)
-    run.plan(train_set, metric=metric, files=len(train_set) + len(val), passes=passes)
-    due = set(relabelling_steps(run.total_steps, 1 if cfg.dry_run else cfg.rounds, cfg.round_power))
 
     run.reseed()
-    labels, network = Labels(cfg, len(train_set)).to(accelerator.device), build_model(cfg, run)
+    labels = Labels(cfg, len(train_set)).to(accelerator.device)
+    network = build_model(cfg, run)
     model, optimizer = accelerator.prepare(network, make_optimizer(cfg, network))
     forward = torch.compile(model) if cfg.compile else model  # evaluation stays uncompiled
-    run.restore(model=model, optimizer=optimizer, labels=labels)
+    metric = "nmi" if splits.labelled else "agreement"
+    state = {"model": model, "optimizer": optimizer, "labels": labels}
+    relabelling_passes = (cfg.rounds - 1) * min(cfg.head_groups, cfg.heads)
+    run.start(Shuffled(train_set), splits, metric=metric, state=state, passes=relabelling_passes)
     if run.finished:
         return
+    due = set(relabelling_steps(run.total_steps, 1 if cfg.dry_run else cfg.rounds, cfg.round_power))
     if not labels.rounds:
         warm_batch_norm(cfg, run, model, train_set)
     if run.needs_evaluation:
@@ -579,14 +537,17 @@ def train(cfg: Config, run: Run, splits: Splits, val: ClipSet) -> None:
         relabel(cfg, run, model, labels, train_set)
     stability = labels.report()
 
+    passes = accelerator.num_processes * accelerator.gradient_accumulation_steps  # Accelerate averages over these
     for micro_batches in run.steps():
         lr = learning_rate(cfg, run.step // run.steps_per_epoch)
         set_lr(optimizer, lr)
         total = torch.zeros((), device=accelerator.device)
         for batch in micro_batches:
-            with nullcontext() if batch is micro_batches[-1] else accelerator.no_sync(model):
-                loss = self_labelling_loss(forward(batch), labels.of_videos[batch["index"]]) / cfg.batch_size
-                accelerator.backward(loss * accelerator.num_processes)  # ranks get averaged
+            with accelerator.accumulate(model):
+                with accelerator.autocast():
+                    out = forward(batch)
+                loss = self_labelling_loss(out, labels.of_videos[batch["index"]]) / cfg.batch_size
+                accelerator.backward(loss * passes)
             total += loss.detach()
 
         total = sum_over_ranks(total)
@@ -607,17 +568,20 @@ def train(cfg: Config, run: Run, splits: Splits, val: ClipSet) -> None:
     run.finish(export(cfg, run, model, splits, val) | stability)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     cfg = parse(Config, argv, demo=DEMO, description=__doc__)
-    with Run(cfg, make_accelerator(cfg), writes=["clusters.csv"]) as run:
+    with Run(cfg, make_accelerator(cfg, accumulate=True), writes=["clusters.csv"]) as run:
         if cfg.predict:
-            return predict(cfg, run, cfg.predict)
+            predict(cfg, run, cfg.predict)
+            return run.results
         splits = load_splits(cfg, VIDEO_EXTENSIONS, demo=lambda: demo_videos(run))
         val = ClipSet(splits.val, cfg.clip, classes=splits.classes, cache=ClipCache())
         if cfg.eval_only:
             model = load_model(run.dir / "model").to(run.accelerator.device)
-            return say(json.dumps(evaluate(cfg, run, model, val) | retrieval(cfg, run, model, splits, val)))
-        train(cfg, run, splits, val)
+            run.print_scores(evaluate(cfg, run, model, val) | retrieval(cfg, run, model, splits, val))
+        else:
+            train(cfg, run, splits, val)
+    return run.results
 
 
 if __name__ == "__main__":

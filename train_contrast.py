@@ -10,11 +10,9 @@ The same command again resumes the run. See docs/contrast.md and docs/runs.md.
 """
 
 import copy
-import json
 import math
 import random
-from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -25,33 +23,35 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from common.batches import Batch, derive_seed
-from common.checkpoint import read_weights
 from common.config import RunConfig, parse, setting
+from common.data.batches import Batch, derive_seed
+from common.data.sources import read_source
+from common.data.splits import Splits, load_splits
 from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
+from common.hub import check_model_names
 from common.logs import say
-from common.media.augment import Augment, Blur, Grey, Jitter, RandAugment, Solarize, Step, resize, to_tensor
-from common.media.distortions import DISTORTIONS, distort
+from common.media.augment import Augment, Blur, Grey, Jitter, RandAugment, Solarize, Step, resize
 from common.media.images import IMAGE_EXTENSIONS, ImageSet, digits
-from common.media.sources import read_source
-from common.media.splits import Splits, fingerprint, load_splits
-from common.outputs import write_model_card, write_predictions
 from common.parameters import block_names, freeze, freeze_unreached, millions
-from common.probes import collapse_measures
 from common.ranks import concatenate, on_main, sum_over_ranks, sync_buffers
-from common.report import mistakes, pictures
-from common.run import Run
+from common.recipes.contrast import figures
+from common.recipes.contrast.distortions import DISTORTIONS
+from common.recipes.contrast.evaluation import evaluate
+from common.recipes.contrast.export import open_export, warm_start
+from common.recipes.contrast.halves import Halves
+from common.recipes.contrast.lars import LARS
+from common.recipes.contrast.pairs import QualityPairs
+from common.recipes.contrast.quality import QualityModel, Viewer
+from common.run import Run, Shuffled
+from common.run.outputs import check_export, write_model_card, write_predictions
 from common.schedules import cosine, set_lr, warmup_cosine
 from common.speed import WorkingCopy, use_channels_last
-from common.state import fits, load_weights, subset, unsharded, weights
+from common.state import subset, unsharded, weights
 from common.vision.backbone import create_backbone, small_image_stem
-from common.vision.embed import embed, probe
-from common.vision.export import LOADING_SNIPPET, load_encoder, read_encoder, save_encoder
+from common.vision.embed import CentreCrops, embed
+from common.vision.export import LOADING_SNIPPET, save_encoder
 from common.vision.features import Normalize
-from common.vision.halves import Halves
-from common.vision.hub import check_model_names
-from common.vision.quality import QualityModel, Viewer
 
 # Settings
 
@@ -108,9 +108,7 @@ class Config(RunConfig):
     ema: float | None = setting(None, "Momentum of the key encoder (default: 0.999; mocov3: 0.99 to 1)", low=0, high=1)
     bn_splits: int | None = setting(None, "Batch-norm groups per process (default: 4 for a queue on one)", low=1)
     jigsaw_weight: float = setting(0.5, "The jigsaw query's share of the loss", low=0, high=1)
-    min_crop: float | None = setting(
-        None, "Smallest share of the area in a crop (default: 0.08 or 0.2)", low=0.01, high=1
-    )
+    min_crop: float | None = setting(None, "A crop's smallest share of the area (default: 0.08, 0.2)", low=0.01, high=1)
     flip: bool = setting(True, "Mirror half of the views")
     distortions: int = setting(11, "Re-IQA: distorted copies of each picture", low=1, high=len(DISTORTIONS))
     scales: int = setting(2, "Re-IQA: 2 adds pairs at half size", low=1, high=2)
@@ -121,14 +119,13 @@ class Config(RunConfig):
     schedule: Literal["cosine", "epoch_cosine", "step"] = setting("cosine", "The last two are PyContrast's")
     warmup: float = setting(0.05, "Share of the run spent warming up", low=0, high=1)
     probe_samples: int = setting(50_000, "At most this many training pictures serve the probes and ridge", low=2)
-    content_model: str | None = setting(
-        None, "With ratings: a pretrained model whose features join in", path=True, export=True
-    )
+    content_model: str | None = setting(None, "With ratings: a pretrained model that joins in", path=True, export=True)
 
     @property
     def parts(self) -> Parts:
         preset = PRESETS[self.method]
-        return replace(preset, **{k: getattr(self, k) for k in asdict(preset) if getattr(self, k) is not None})
+        flags = {name: getattr(self, name) for name in asdict(preset)}
+        return replace(preset, **{name: value for name, value in flags.items() if value is not None})
 
     def check(self) -> None:
         super().check()
@@ -185,7 +182,8 @@ class Views:
     def __init__(self, cfg: Config) -> None:
         parts, self.size = cfg.parts, cfg.image_size
         area = cfg.min_crop or (0.08 if parts.memory in ("bank", "batch") else 0.2)
-        colours = (2 * COLOURS[parts.augment])[: 1 if parts.memory == "bank" else 2]
+        first, second = COLOURS[parts.augment][0], COLOURS[parts.augment][-1]
+        colours = [first] if parts.memory == "bank" else [first, second]
         self.augments = [Augment(area, steps, cfg.flip) for steps in colours]
         self.jigsaw = Augment(0.6, flip=cfg.flip) if parts.jigsaw else None
         self.min_side: int | None = self.augments[0].min_side(self.size * 255 // 224)
@@ -202,76 +200,6 @@ class Views:
 
     def finish(self, batch: Batch) -> list[Tensor]:
         return [a.colour(x, u) for a, x, u in zip(self.augments, batch["views"], batch["host"], strict=True)]
-
-
-class QualityPairs:
-    """Re-IQA: two overlapping patches of the picture, and of each distorted copy, at each scale."""
-
-    min_side = None  # the pixels are the point: never decode at a reduced size
-
-    def __init__(self, cfg: Config) -> None:
-        self.size, self.copies, self.scales, self.mix = cfg.image_size, cfg.distortions, cfg.scales, cfg.mix_distortions
-        self.pairs = (self.copies + 1) * self.scales
-
-    def offset(self) -> tuple[int, int]:
-        """Where the key starts, so that it shares 10 to 30% of the query."""
-        p = self.size
-        y = random.randrange(int(0.7 * p), int(0.9 * p))
-        first, end = max(0, int(p - 0.3 * p * p / (p - y))), int(p - 0.1 * p * p / (p - y))
-        return y, random.randrange(first, max(end, first + 1))
-
-    @staticmethod
-    def square(x: Tensor, side: int) -> Tensor:
-        """A random square. Where the picture is too small, it is centred on black."""
-        short = [max(0, side - length) for length in x.shape[-2:]]
-        x = F.pad(x, [short[1] // 2, (short[1] + 1) // 2, short[0] // 2, (short[0] + 1) // 2]) if any(short) else x
-        top, left = (random.randint(0, length - side) for length in x.shape[-2:])
-        return x[..., top : top + side, left : left + side]
-
-    def damaged(self, pixels: Tensor, kind: str, share: float) -> Tensor:
-        level = random.randrange(5)
-        if random.random() >= self.mix:
-            return distort(pixels, kind, level, share)
-        second = random.randint(0, level)
-        return distort(distort(pixels, kind, level - second, share), random.choice(list(DISTORTIONS)), second, share)
-
-    def window(self, length: int, offset: int, side: int) -> tuple[int, int, int]:
-        """Along one axis: the pixels that the coarsest patches come from, and the black before them."""
-        room = length // self.scales - side
-        if room < 0:  # their square is larger than the picture, which is centred in it
-            return 0, length, -room // 2
-        first = self.scales * random.randint(0, room)
-        return first, first + self.scales * (self.size + offset), 0
-
-    def __call__(self, image: Image.Image) -> dict[str, Any]:
-        p, offsets = self.size, [self.offset() for _ in range(self.scales)]
-        # Only a window that holds the patches of both scales is distorted. The original does the whole picture.
-        axes = zip((image.height, image.width), offsets[-1], strict=True)
-        (top, bottom, above), (left, right, before) = (self.window(n, d, p + max(offsets[-1])) for n, d in axes)
-        window = to_tensor(image.crop((left, top, right, bottom)))
-        share = window[0].numel() / math.prod(image.size)
-        window = window if min(window.shape) > 1 else F.pad(window, [0, 1, 0, 1])  # gradients need two pixels
-        kinds = random.sample(list(DISTORTIONS), self.copies)
-        stack = torch.stack([window, *(self.damaged(window, kind, share) for kind in kinds)])
-        queries, keys = [], []
-        for scale, (y, x) in enumerate(offsets):
-            if scale:
-                stack = stack.contiguous(memory_format=torch.channels_last)
-                stack = F.interpolate(stack, scale_factor=0.5, mode="bicubic", align_corners=True)
-            if scale == self.scales - 1:
-                square = F.pad(stack, [before, p + x - before - stack.shape[3], above, p + y - above - stack.shape[2]])
-            else:
-                square = self.square(stack, p + max(y, x))
-            first, second = square[..., :p, :p], square[..., y : y + p, x : x + p]
-            # Half of the copies swap their patches, so that content alone cannot find the key. `where` makes
-            # copies: the original swaps overlapping views in place, which corrupts them.
-            swap = ((torch.arange(len(stack)) < len(stack) // 2) != bool(scale))[:, None, None, None]
-            queries.append(torch.where(swap, second, first))
-            keys.append(torch.where(swap, first, second))
-        return {"views": [torch.cat(queries), torch.cat(keys)]}
-
-    def finish(self, batch: Batch) -> list[Tensor]:
-        return [x.flatten(0, 1) for x in batch["views"]]
 
 
 # Model
@@ -316,7 +244,8 @@ class Encoder(nn.Module):
             self.normalize = Normalize([0, 0, 0], [1, 1, 1], self.normalize.channels_last)
 
         vit, modalities = self.blueprint.tile is not None, range(2 if self.halves else 1)
-        hidden, self.width = (cfg.head_width or 4096, 256) if parts.head == "mocov3" else (cfg.head_width or width, 128)
+        hidden = cfg.head_width or (4096 if parts.head == "mocov3" else width)
+        self.width = 256 if parts.head == "mocov3" else 128
         self.heads = nn.ModuleList(make_head(parts.head, width, hidden, self.width, vit) for _ in modalities)
         self.predictors, self.jigsaw_heads, self.jigsaw_joins = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
         for _ in modalities:
@@ -335,8 +264,9 @@ class Encoder(nn.Module):
     def project(self, pixels: Tensor, heads: nn.ModuleList) -> list[Tensor]:
         pixels = resize(pixels, self.blueprint.tile or round(pixels.shape[-1] * self.enlarge))
         # Split batch norm: each group has statistics of its own, as if it were on a device of its own.
-        groups = [self.features(x) for x in pixels.tensor_split(max(1, min(self.splits, len(pixels) // 2)))]
-        return [head(x) for head, x in zip(heads, torch.cat(groups).chunk(len(heads), dim=1), strict=True)]
+        groups = max(1, min(self.splits, len(pixels) // 2))
+        features = torch.cat([self.features(x) for x in pixels.tensor_split(groups)])
+        return [head(x) for head, x in zip(heads, features.chunk(len(heads), dim=1), strict=True)]
 
     def forward(self, views: Sequence[Tensor], jigsaw: Tensor | None = None, output: str = "queries") -> list[Tensor]:
         """Vectors for each view, then for the jigsaw. With `output="features"`, the backbone's alone."""
@@ -344,16 +274,15 @@ class Encoder(nn.Module):
             return [self.features(pixels) for pixels in views]
         if self.joint:
             together = self.project(torch.cat(list(views)), self.heads)
-            vectors = [list(view) for view in zip(*(x.chunk(len(views)) for x in together), strict=True)]
+            by_modality = [x.chunk(len(views)) for x in together]
+            vectors = [list(view) for view in zip(*by_modality, strict=True)]
         else:
             vectors = [self.project(pixels, self.heads) for pixels in views]
         if self.predictors and output == "queries":
             vectors = [[predict(x) for predict, x in zip(self.predictors, view, strict=True)] for view in vectors]
         if jigsaw is not None:
-            patches = self.project(jigsaw.flatten(0, 1), self.jigsaw_heads)
-            vectors.append(
-                [join(x.reshape(len(jigsaw), -1)) for join, x in zip(self.jigsaw_joins, patches, strict=True)]
-            )
+            nines = [x.reshape(len(jigsaw), -1) for x in self.project(jigsaw.flatten(0, 1), self.jigsaw_heads)]
+            vectors.append([join(x) for join, x in zip(self.jigsaw_joins, nines, strict=True)])
         return [F.normalize(torch.stack(view).float(), dim=-1) for view in vectors]
 
 
@@ -379,19 +308,6 @@ def build_model(cfg: Config, run: Run, pairs: int) -> Encoder:
     return model.train()
 
 
-def warm_start(model: Encoder, path: Path) -> None:
-    """The backbone must fit. A checkpoint also has heads, which are taken if they fit too."""
-    if stored := read_weights(path):
-        if fits(model, stored):
-            return load_weights(model, stored)
-        backbone, normalize = subset(stored, "backbone") or subset(stored, "student"), subset(stored, "normalize")
-    else:
-        backbone, normalize = read_encoder(path)
-        backbone = model.halves.parted(backbone) if model.halves else backbone
-    load_weights(model.backbone, backbone)
-    load_weights(model.normalize, normalize)
-
-
 def make_key_encoder(model: Encoder) -> Encoder:
     """A copy in evaluation mode, except that batch norm uses the batch's statistics."""
     key_encoder = copy.deepcopy(model).requires_grad_(False).eval()
@@ -401,7 +317,7 @@ def make_key_encoder(model: Encoder) -> Encoder:
 
 
 @torch.no_grad()
-def follow(key_encoder: Encoder, model: Encoder, momentum: float) -> None:
+def update_momentum_encoder(key_encoder: Encoder, model: Encoder, momentum: float) -> None:
     torch._foreach_lerp_(list(key_encoder.parameters()), [unsharded(p) for p in model.parameters()], 1 - momentum)
 
 
@@ -480,8 +396,11 @@ def cap_negatives(cfg: Config, samples: int, pairs: int) -> int:
 
 def memory_loss(memory: Queue | Bank, queries: Tensor, positives: Tensor, temperature: float) -> Tensor:
     """InfoNCE. With two modalities, each one's query meets the other's positive and negatives."""
-    logits = [memory.similarities(q, positives, (m + 1) % len(queries)) / temperature for m, q in enumerate(queries)]
-    return torch.stack([-x.log_softmax(dim=1)[:, 0].mean() for x in logits]).sum()
+    losses = []
+    for modality, query in enumerate(queries):
+        logits = memory.similarities(query, positives, (modality + 1) % len(queries)) / temperature
+        losses.append(-logits.log_softmax(dim=1)[:, 0].mean())
+    return torch.stack(losses).sum()
 
 
 def momentum_loss(queries: Tensor, keys: Tensor, temperature: float) -> Tensor:
@@ -498,58 +417,43 @@ def batch_loss(first: Tensor, second: Tensor, temperature: float) -> Tensor:
     own = torch.arange(2 * mine.start, 2 * mine.stop, device=vectors.device)
     logits = vectors[:, 2 * mine.start : 2 * mine.stop] @ vectors.flip(0).mT / temperature
     logits = logits.masked_fill(own[:, None] == torch.arange(vectors.shape[1], device=own.device), -math.inf)
-    return torch.stack([F.cross_entropy(x, own ^ 1) for x in logits]).sum()
+    partners = own ^ 1  # 0 and 1, 2 and 3, ...
+    return torch.stack([F.cross_entropy(x, partners) for x in logits]).sum()
 
 
-def contrast(
-    cfg: Config, run: Run, model: Any, key_encoder: Any, memory: Any, views: list[Tensor], batch: Batch
-) -> tuple[Tensor, Tensor]:
-    """A micro-batch's mean loss, and the vectors that the memory will take after the update."""
+def encode(
+    cfg: Config, step: int, model: Any, key_encoder: Any, views: list[Tensor], batch: Batch
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The queries, of which the last may be the jigsaw's, and the keys. Without a key encoder, those are the same."""
+    kind = cfg.parts.memory
+    queries = model(views[:1] if kind in ("bank", "queue") else views, batch.get("jigsaw"))
+    if kind == "queue":
+        return queries, [shuffled_keys(key_encoder, views[1], derive_seed(cfg.seed, "shuffle", step))]
+    if kind == "momentum":
+        return queries, key_encoder(views, output="keys")
+    return queries, queries
+
+
+def contrastive_loss(cfg: Config, queries: list[Tensor], keys: list[Tensor], memory: Any, index: Tensor) -> Tensor:
+    """A micro-batch's mean loss. `index` says which training pictures it holds."""
     kind, temperature = cfg.parts.memory, cfg.parts.temperature
-    with run.accelerator.autocast():
-        queries = model(views[:1] if memory else views, batch.get("jigsaw"))
-        if kind == "queue":
-            keys = [shuffled_keys(key_encoder, views[1], derive_seed(cfg.seed, "shuffle", run.step))]
-        else:
-            keys = key_encoder(views, output="keys") if key_encoder else queries
-    if kind == "bank":
-        index = batch["index"][:, None]
-        drawn = torch.cat(
-            [index, torch.randint(memory.rows.shape[1], (len(index), cfg.negatives), device=index.device)], 1
-        )
+    positives = keys[0]
+    if kind == "bank":  # rows of the bank: each picture's own, then random ones
+        drawn = torch.randint(memory.rows.shape[1], (len(index), cfg.negatives), device=index.device)
+        positives = torch.cat([index[:, None], drawn], dim=1)
 
     def loss_for(query: Tensor) -> Tensor:  # the first view's, or the jigsaw's in its place
-        if memory:
-            return memory_loss(memory, query, drawn if kind == "bank" else keys[0], temperature)
+        if kind in ("bank", "queue"):
+            return memory_loss(memory, query, positives, temperature)
         if kind == "momentum":
             return momentum_loss(query, keys[1], temperature) + momentum_loss(queries[1], keys[0], temperature)
         return batch_loss(query, queries[1], temperature)
 
     loss = loss_for(queries[0])
-    if cfg.parts.jigsaw:
-        loss = torch.lerp(loss, loss_for(queries[-1]), cfg.jigsaw_weight)
-    return loss, keys[0].detach()
+    return torch.lerp(loss, loss_for(queries[-1]), cfg.jigsaw_weight) if cfg.parts.jigsaw else loss
 
 
-# Evaluation
-
-
-def evaluate(
-    cfg: Config, run: Run, viewer: Viewer, size: int, splits: Splits, quality: QualityModel, final: bool = False
-) -> dict[str, float]:
-    val = embed(run, viewer.embedder, size, splits.val, splits.classes)
-    metrics = quality.score(run, viewer, splits, cfg.probe_samples) if splits.rated else {}
-    if splits.labelled:
-        labelled = splits.probe_set(cfg.probe_samples)
-        metrics |= probe(run, embed(run, viewer.embedder, size, labelled, splits.classes), val, linear=final)
-    if final:
-        run.illustrate(lambda: pictures.neighbours(splits.val, val))
-    if final and splits.rated:
-        run.illustrate(lambda: mistakes.ratings(*quality.scored))
-    metrics |= collapse_measures(val["embedding"])
-    if run.step and len(val["embedding"]) >= 8 and (metrics["spread"] < 0.01 or metrics["effective_rank"] < 2):
-        say("warning: the features have collapsed: pictures get much the same embedding. Lower --lr or augment less.")
-    return metrics
+# Evaluation and export
 
 
 def evaluate_live(cfg: Config, run: Run, model: nn.Module, encoder: Encoder, splits: Splits) -> dict[str, float]:
@@ -560,25 +464,26 @@ def evaluate_live(cfg: Config, run: Run, model: nn.Module, encoder: Encoder, spl
     return metrics
 
 
-# Export
-
-
-def open_export(run: Run) -> tuple[Viewer, int]:
-    encoder, blueprint = load_encoder(run.dir / "model")
-    return Viewer(encoder.to(run.accelerator.device), blueprint.tile), blueprint.image_size
-
-
 def export(
     cfg: Config, run: Run, model: nn.Module, encoder: Encoder, splits: Splits, quality: QualityModel | None = None
 ) -> dict[str, float]:
-    """Write the backbone, then read it back and score it. The regressor is fitted on what was read."""
+    """Write the backbone, read it back, check it against the live one, and score it. The regressor is fitted on it."""
     folder, backbone = run.dir / "model", subset(weights(model), "backbone")
-    backbone = encoder.halves.joined(backbone) if encoder.halves else backbone
+    if encoder.halves:
+        backbone = encoder.halves.joined(backbone)
     on_main(lambda: save_encoder(folder, encoder.blueprint, backbone, encoder.normalize))
+    viewer, size = open_export(run)
+    check_export(
+        run,
+        ImageSet(splits.val, CentreCrops([size])),
+        model,
+        live=lambda batch: model([batch["pixels"][size]], output="features")[0],
+        exported=lambda batch: viewer.embedder(batch["pixels"][size]),
+    )
     quality = quality or QualityModel(cfg.content_model)
-    metrics = evaluate(cfg, run, *open_export(run), splits, quality, final=True)
+    metrics = evaluate(cfg, run, viewer, size, splits, quality, final=True)
     on_main(lambda: quality.save(folder))
-    summary = f"An image encoder for {encoder.blueprint.image_size} px, pre-trained with plainloop's {cfg.method}."
+    summary = f"An image encoder for {size} px, pre-trained with plainloop's {cfg.method}."
     title, sources = encoder.blueprint.architecture, [cfg.backbone if cfg.pretrained else None, cfg.content_model]
     on_main(lambda: write_model_card(folder, title, summary, metrics, LOADING_SNIPPET, run=run, sources=sources))
     return metrics
@@ -586,7 +491,8 @@ def export(
 
 def predict(cfg: Config, run: Run, source: str) -> None:
     samples = read_source(source, IMAGE_EXTENSIONS, file_column=cfg.file_column)
-    (viewer, size), quality = open_export(run), QualityModel.load(run.dir / "model", cfg.content_model)
+    viewer, size = open_export(run)
+    quality = QualityModel.load(run.dir / "model", cfg.content_model)
     rows = embed(run, viewer.embedder, size, samples)
     readable = [samples[i] for i in rows["index"].tolist()]
     columns = {"score": quality.predict(run, viewer, readable)} if quality.fitted else {}
@@ -594,31 +500,6 @@ def predict(cfg: Config, run: Run, source: str) -> None:
 
 
 # Training
-
-
-class LARS(torch.optim.Optimizer):
-    """SGD with momentum, in which each weight matrix's step is scaled to the matrix's own norm."""
-
-    _step_supports_amp_scaling = True  # like a fused optimizer, it skips a step when `found_inf` is set
-
-    def __init__(self, parameters: Iterable[Tensor], weight_decay: float) -> None:
-        super().__init__(parameters, {"lr": 0.0, "weight_decay": weight_decay})
-
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        skip = getattr(self, "found_inf", torch.tensor(0)) != 0
-        for group in self.param_groups:
-            for p in (p for p in group["params"] if p.grad is not None):
-                update = p.grad
-                if p.ndim > 1:
-                    update = update + group["weight_decay"] * p
-                    size, step = unsharded(p.norm()), unsharded(update.norm())
-                    update = update * torch.where((size > 0) & (step > 0), 0.001 * size / step, 1.0)
-                if "velocity" not in self.state[p]:
-                    self.state[p]["velocity"] = torch.zeros_like(p)
-                velocity = self.state[p]["velocity"]
-                velocity.copy_(torch.where(skip, velocity, update.add(velocity, alpha=0.9)))
-                p.sub_(velocity * ~skip, alpha=group["lr"])
 
 
 def make_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
@@ -636,7 +517,8 @@ def learning_rate(cfg: Config, step: int, total: int, per_epoch: int) -> float:
         return warmup_cosine(step, total, warmup, peak)
     epochs, epoch = math.ceil(total / per_epoch), max(step, warmup - 1) // per_epoch + 1  # PyContrast counts from 1
     if cfg.schedule == "step":
-        lr = peak * 0.1 ** ((epoch - 1 >= 0.6 * epochs) + (epoch - 1 >= 0.8 * epochs))
+        passed = [milestone for milestone in (0.6, 0.8) if epoch - 1 >= milestone * epochs]
+        lr = peak * 0.1 ** len(passed)
     else:
         lr = cosine(epoch, epochs, peak, peak * 0.1**3)
     start = min(0.01, lr / 3)  # the original always starts at 0.01, which may be above an AdamW rate
@@ -651,45 +533,47 @@ def key_momentum(cfg: Config, step: int, total: int) -> float:
 
 def train(cfg: Config, run: Run, splits: Splits) -> None:
     accelerator, kind = run.accelerator, cfg.parts.memory
-    run.expect("the training data", fingerprint(splits.train))
-    run.expect("the validation data", fingerprint(splits.val))
     check_model_names(cfg.backbone)
     quality = QualityModel(cfg.content_model)  # only needed at the end, so find out now whether it loads
     view = QualityPairs(cfg) if cfg.parts.augment == "reiqa" else Views(cfg)
     train_set = ImageSet(splits.train, view, min_side=view.min_side)
-    metric = "srcc" if splits.rated else "knn_top1" if splits.labelled else "effective_rank"
-    run.plan(train_set, metric=metric, files=len(train_set) + len(splits.val))
     cfg = replace(cfg, negatives=cap_negatives(cfg, len(train_set), view.pairs))
 
     run.reseed()  # the same on every rank, so all start with one model and one memory
     network = build_model(cfg, run, view.pairs)
     key_encoder = make_key_encoder(network).to(accelerator.device) if kind in ("queue", "momentum") else None
     memory: Bank | Queue | None = None
-    if kind in ("bank", "queue"):
-        shape = len(network.heads), len(train_set) if kind == "bank" else cfg.negatives, network.width
-        memory = (Bank(*shape) if kind == "bank" else Queue(*shape)).to(accelerator.device)
+    if kind == "bank":
+        memory = Bank(len(network.heads), len(train_set), network.width).to(accelerator.device)
+    elif kind == "queue":
+        memory = Queue(len(network.heads), cfg.negatives, network.width).to(accelerator.device)
     model, optimizer = accelerator.prepare(network, make_optimizer(cfg, network))
     forward = torch.compile(model) if cfg.compile else model  # evaluation stays uncompiled
-    run.restore(model=model, optimizer=optimizer, key_encoder=key_encoder, memory=memory)
+    metric = "knn_top1" if splits.labelled else "effective_rank"
+    state = {"model": model, "optimizer": optimizer, "key_encoder": key_encoder, "memory": memory}
+    run.start(Shuffled(train_set), splits, metric="srcc" if splits.rated else metric, state=state)
     if run.finished:
         return
     encode_keys = WorkingCopy(key_encoder, accelerator, cfg.compile) if key_encoder else None
-
     if run.needs_evaluation:
         say(f"evaluating at step {run.step}")
         run.report(evaluate_live(cfg, run, model, network, splits))
 
+    passes = accelerator.num_processes * accelerator.gradient_accumulation_steps  # Accelerate averages over these
     for micro_batches in run.steps():
         lr = learning_rate(cfg, run.step, run.total_steps, run.steps_per_epoch)
         set_lr(optimizer, lr)
-        total, written = torch.zeros((), device=accelerator.device), []
+        total, new_keys = torch.zeros((), device=accelerator.device), []
         for batch in micro_batches:
-            with nullcontext() if batch is micro_batches[-1] else accelerator.no_sync(model):
-                loss, vectors = contrast(cfg, run, forward, encode_keys, memory, view.finish(batch), batch)
-                loss = loss * len(batch["index"]) / cfg.batch_size
-                accelerator.backward(loss * accelerator.num_processes)  # ranks get averaged
+            views = view.finish(batch)
+            with accelerator.accumulate(model):
+                with accelerator.autocast():
+                    queries, keys = encode(cfg, run.step, forward, encode_keys, views, batch)
+                loss = contrastive_loss(cfg, queries, keys, memory, batch["index"])
+                loss = loss * len(batch["index"]) / cfg.batch_size  # micro-batches may be uneven
+                accelerator.backward(loss * passes)
             total += loss.detach()
-            written.append(vectors)
+            new_keys.append(keys[0].detach())
 
         total = sum_over_ranks(total)
         accelerator.unscale_gradients()
@@ -699,10 +583,10 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
 
         # Once per update and after its backward passes, so that accumulation changes nothing.
         if key_encoder and encode_keys:
-            follow(key_encoder, network, key_momentum(cfg, run.step + 1, run.total_steps))
+            update_momentum_encoder(key_encoder, network, key_momentum(cfg, run.step + 1, run.total_steps))
             encode_keys.refresh()
         if memory:
-            vectors, _ = concatenate(torch.cat(written, dim=1), dim=1)
+            vectors, _ = concatenate(torch.cat(new_keys, dim=1), dim=1)
             if isinstance(memory, Bank):
                 index, _ = concatenate(torch.cat([batch["index"] for batch in micro_batches]))
                 memory.write(vectors, index, cfg.bank_momentum)
@@ -715,22 +599,38 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
         run.checkpoint()
 
     run.load_best()
-    run.illustrate(lambda: pictures.pairs(splits.train, view))
+    run.illustrate(lambda: figures.pairs(splits.train, view))
     run.finish(export(cfg, run, model, network, splits, quality))
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     cfg = parse(Config, argv, demo=DEMO, description=__doc__)
-    with Run(cfg, make_accelerator(cfg)) as run:
+    with Run(cfg, make_accelerator(cfg, accumulate=True)) as run:
         if cfg.predict:
-            return predict(cfg, run, cfg.predict)
+            predict(cfg, run, cfg.predict)
+            return run.results
         splits = load_splits(cfg, IMAGE_EXTENSIONS, demo=digits, rating_column="mos")
         if cfg.content_model and not splits.rated:
             raise UsageError("--content_model helps to predict ratings, but the data has no `mos` column. Drop it.")
         if cfg.eval_only:
             quality = QualityModel.load(run.dir / "model", cfg.content_model)
-            return say(json.dumps(evaluate(cfg, run, *open_export(run), splits, quality, final=True)))
-        train(cfg, run, splits)
+            run.print_scores(evaluate(cfg, run, *open_export(run), splits, quality, final=True))
+        else:
+            train(cfg, run, splits)
+    return run.results
+
+
+# For programs that import these from an earlier release. A copy of this script can drop them.
+
+follow = update_momentum_encoder
+
+
+def contrast(
+    cfg: Config, run: Run, model: Any, key_encoder: Any, memory: Any, views: list[Tensor], batch: Batch
+) -> tuple[Tensor, Tensor]:
+    with run.accelerator.autocast():
+        queries, keys = encode(cfg, run.step, model, key_encoder, views, batch)
+    return contrastive_loss(cfg, queries, keys, memory, batch.get("index", torch.empty(0))), keys[0].detach()
 
 
 if __name__ == "__main__":

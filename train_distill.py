@@ -8,12 +8,8 @@ UNIC (Sariyildiz et al., ECCV 2024), with DUNE's transformer projector and RADIO
 The same command again resumes the run. See docs/distill.md and docs/runs.md.
 """
 
-import itertools
-import json
 import math
-import re
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -21,37 +17,36 @@ from typing import Any, Literal
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from common.batches import Batch
-from common.checkpoint import read_weights, write_tensors
 from common.config import RunConfig, parse, setting
+from common.data.batches import Batch
+from common.data.samples import Sample
+from common.data.sources import read_source
+from common.data.splits import Splits, load_splits, spread
 from common.errors import UsageError, exit_on_error
-from common.files import replacing
 from common.hardware import make_accelerator
+from common.hub import check_model_names
 from common.logs import say
 from common.media.augment import Augment, Blur, Grey, Jitter, Solarize, resize
 from common.media.images import IMAGE_EXTENSIONS, ImageSet, digits
-from common.media.samples import Sample
-from common.media.sources import read_source
-from common.media.splits import Splits, fingerprint, load_splits, spread
-from common.outputs import export_folder, write_model_card, write_predictions
 from common.parameters import block_names, freeze, freeze_unreached, millions
-from common.ranks import gather_rows, on_main, sum_over_ranks, sync_buffers
-from common.report import pictures
-from common.report.markup import Figure
-from common.reuse import Reuse
-from common.run import Run
+from common.ranks import on_main, sum_over_ranks, sync_buffers
+from common.recipes.distill.export import read_export, warm_start, write_export
+from common.recipes.distill.figures import patch_figure
+from common.recipes.distill.hadamard import hadamard
+from common.recipes.distill.teachers import load_teachers
+from common.run import Reuse, Reused, Run, Shuffled
+from common.run.outputs import check_export, write_model_card, write_predictions
 from common.schedules import cosine, set_lr, warmup_cosine
-from common.speed import use_channels_last, use_low_precision
-from common.state import fits, load_weights, subset, weights
+from common.speed import use_channels_last
+from common.state import load_weights, subset, weights
 from common.vision.backbone import BlockReader, create_backbone
 from common.vision.embed import CentreCrops, embed, probe
-from common.vision.export import LOADING_SNIPPET, load_encoder, read_encoder, save_encoder
+from common.vision.export import LOADING_SNIPPET, load_encoder
 from common.vision.features import Features
-from common.vision.hub import check_model_names
-from common.vision.teachers import Teacher, load_teacher
+from common.vision.figures import neighbours
+from common.vision.teachers import Teacher
 
 # Settings
 
@@ -126,7 +121,8 @@ class TrainingView:
         p = cfg.color_augment
         colours = Jitter(0.4, 0.4, 0.2, 0.1, 0.8 * p), Grey(0.2 * p), Blur(0.2 * p, (0.1, 5), taps=9), Solarize(0.2 * p)
         self.augment = Augment(cfg.min_crop, colours, cfg.flip, Image.Resampling.BICUBIC)
-        self.sizes, self.teachers, self.min_side = set(sizes), len(cfg.teachers), self.augment.min_side(max(sizes))
+        self.sizes, self.teachers = set(sizes), len(cfg.teachers)
+        self.min_side = self.augment.min_side(max(sizes))
 
     def __call__(self, image: Image.Image) -> dict[str, Any]:
         # Teacher dropping draws here, with the sample, so that it does not depend on the process count.
@@ -139,23 +135,6 @@ class TrainingView:
 
 
 # Data: the teachers' targets
-
-
-def hadamard(width: int) -> Tensor:
-    """An orthonormal matrix with entries of equal size, where Sylvester or Paley give one; else a random one."""
-    q = width - 1
-    if width == 1:
-        return torch.ones(1, 1, dtype=torch.float64)
-    if width & q and q % 4 == 3 and all(q % divisor for divisor in range(3, math.isqrt(q) + 1)):
-        is_square = torch.zeros(q, dtype=torch.bool).index_fill_(0, torch.arange(q) ** 2 % q, True)
-        paley = torch.ones(width, width, dtype=torch.float64)
-        paley[1:, 0] = -1
-        paley[1:, 1:] = torch.where(is_square[(torch.arange(q)[:, None] - torch.arange(q)) % q], 1.0, -1.0)
-        return paley / math.sqrt(width)
-    if width % 2 == 0:
-        pair = torch.tensor([[1, 1], [1, -1]], dtype=torch.float64) / math.sqrt(2)
-        return torch.kron(pair, hadamard(width // 2).contiguous())
-    return torch.linalg.qr(torch.randn(width, width, dtype=torch.float64, generator=torch.Generator().manual_seed(0))).Q
 
 
 class Standardizer(nn.Module):
@@ -183,7 +162,8 @@ class Standardizer(nn.Module):
             mean, std = self._mean_and_std(sum_over_ranks(self._sums(x))) if training else (self.mean, self.std)
             return (x - mean) / std.clamp_min(1e-3)
         # Without a floor, a channel that was silent (ReLU makes many) would come back a million times too large.
-        return (x - self.mean) / (self.std + self.EPS).clamp_min((0.05 * self.std.mean()).clamp_min(1e-3))
+        floor = (0.05 * self.std.mean()).clamp_min(1e-3)
+        return (x - self.mean) / (self.std + self.EPS).clamp_min(floor)
 
     def observe(self, x: Tensor) -> None:
         self._seen = self._sums(x) if self._seen is None else self._seen + self._sums(x)
@@ -226,8 +206,8 @@ class Targets(nn.Module):
     def __init__(self, teachers: Mapping[str, Teacher], method: str, run: Run) -> None:
         super().__init__()
         self.teachers, self.autocast = dict(teachers), run.accelerator.autocast
-        self.cls = nn.ModuleDict({name: Standardizer(t.widths[0], method) for name, t in teachers.items()})
-        self.patch = nn.ModuleDict({name: Standardizer(t.widths[1], method) for name, t in teachers.items()})
+        self.cls: Any = nn.ModuleDict({name: Standardizer(t.widths[0], method) for name, t in teachers.items()})
+        self.patch: Any = nn.ModuleDict({name: Standardizer(t.widths[1], method) for name, t in teachers.items()})
 
     def raw(self, pixels: Mapping[int, Tensor]) -> dict[str, Features]:
         with self.autocast():
@@ -237,35 +217,18 @@ class Targets(nn.Module):
         return [Features(self.cls[k](x.cls, training), self.patch[k](x.patch, training)) for k, x in raw.items()]
 
     def update(self, momentum: float) -> None:
-        for standardizer in self._standardizers():
-            standardizer.update(momentum)
+        for name in self.teachers:
+            self.cls[name].update(momentum)
+            self.patch[name].update(momentum)
 
     def calibrate(self, run: Run, samples: Sequence[Sample], view: TrainingView) -> None:
         """UNIC starts from mean 0 and deviation 1. Measuring first spares the student a moving target."""
         for batch in run.batches(ImageSet(samples, view, min_side=view.min_side)):
-            tokens = [getattr(x, kind) for x in self.raw(view.finish(batch)).values() for kind in Features._fields]
-            for standardizer, x in zip(self._standardizers(), tokens, strict=True):
-                standardizer.observe(x[batch["index"] >= 0])
+            real = batch["index"] >= 0  # not a stand-in
+            for name, features in self.raw(view.finish(batch)).items():
+                self.cls[name].observe(features.cls[real])
+                self.patch[name].observe(features.patch[real])
         self.update(momentum=1.0)
-
-    def _standardizers(self) -> list[Any]:
-        return [kind[name] for name in self.teachers for kind in (self.cls, self.patch)]
-
-
-def load_teachers(cfg: Config, run: Run) -> dict[str, Teacher]:
-    """By short name, in name order, which also settles ties in teacher dropping."""
-    teachers = {}
-    for source, size in zip(cfg.teachers, itertools.cycle(cfg.teacher_sizes or [cfg.image_size])):
-        name = re.sub(r"[^\w-]", "_", Path(source).name)
-        while name in teachers or hasattr(nn.ModuleDict(), name):
-            name += "_"
-        teacher = teachers[name] = load_teacher(source, size)
-        run.expect(f"the teacher {name}", {"px": teacher.size, "weights": teacher.response})
-        grid = f"{teacher.grid}x{teacher.grid}x{teacher.widths[1]}"
-        say(f"teacher {name}: {millions(teacher)} parameters, {teacher.size} px to {grid}")
-        use_low_precision(teacher, run.accelerator)
-        use_channels_last(teacher.to(run.accelerator.device), run.accelerator)
-    return dict(sorted(teachers.items()))
 
 
 # Model
@@ -282,7 +245,8 @@ class Ladder(nn.Module):
 
     def __init__(self, widths: Sequence[tuple[int, int]], out: tuple[int, int], hidden: int, grid: int) -> None:
         super().__init__()
-        self.grid, hiddens = grid, [hidden] * (len(widths) - 1) + [4 * hidden]
+        self.grid = grid
+        hiddens = [hidden] * (len(widths) - 1) + [4 * hidden]
         self.cls = nn.ModuleList(self.rung(w, h, out[0]) for (w, _), h in zip(widths, hiddens, strict=True))
         self.patch = nn.ModuleList(self.rung(w, h, out[1]) for (_, w), h in zip(widths, hiddens, strict=True))
 
@@ -299,7 +263,8 @@ class Ladder(nn.Module):
         by_grid: dict[int, Tensor] = {}  # summed before resizing, which is linear
         for rung, (_, patch) in zip(self.patch, levels, strict=True):
             # A CNN's early maps are far finer than any target, and would cost more than the student itself.
-            if (factor := patch.shape[1] // max(self.grid, levels[-1].patch.shape[1])) > 1:
+            factor = patch.shape[1] // max(self.grid, levels[-1].patch.shape[1])
+            if factor > 1:
                 patch = F.avg_pool2d(patch.permute(0, 3, 1, 2), factor, ceil_mode=True).permute(0, 2, 3, 1)
             by_grid[patch.shape[1]] = by_grid.get(patch.shape[1], 0) + rung(patch).float()
         return Features(cls, torch.stack([resize_grid(x, self.grid) for x in by_grid.values()]).sum(dim=0))
@@ -362,7 +327,8 @@ class Distiller(nn.Module):
 
     def forward(self, pixels: Tensor, project: bool = True) -> tuple[Tensor, list[Features]]:
         embedding, levels = self.read(self.student, self.normalize(pixels))
-        return embedding.detach(), [projector(levels) for projector in self.projectors.values() if project]
+        predictions = [projector(levels) for projector in self.projectors.values()] if project else []
+        return embedding.detach(), predictions
 
 
 def build_model(cfg: Config, run: Run, teachers: Mapping[str, Teacher]) -> Distiller:
@@ -372,7 +338,8 @@ def build_model(cfg: Config, run: Run, teachers: Mapping[str, Teacher]) -> Disti
     if model.read.raw_class_token:
         # The final norm is applied to embeddings but gets no gradient, so pretrained values would go stale.
         for norm in (model.student.norm, getattr(model.student, "fc_norm", None)):
-            getattr(norm, "reset_parameters", lambda: None)()
+            if norm is not None and hasattr(norm, "reset_parameters"):
+                norm.reset_parameters()
     _, predictions = model.eval()(torch.zeros(2, 3, cfg.image_size, cfg.image_size, dtype=torch.uint8))
     freeze_unreached(model, torch.stack([x.sum() for prediction in predictions for x in prediction]).sum())
     freeze(model, cfg.freeze, within="student")
@@ -382,19 +349,6 @@ def build_model(cfg: Config, run: Run, teachers: Mapping[str, Teacher]) -> Disti
     say(f"student {cfg.student}: {millions(model.student)} parameters, and {millions(model.projectors)} in projectors")
     use_channels_last(model, run.accelerator)
     return model.train()
-
-
-def warm_start(model: Distiller, path: Path) -> None:
-    """The student must fit. Each stored projector is taken if it fits too."""
-    stored = read_weights(path) or read_export(export_folder(path))
-    for name, part in [("student", model.student), ("normalize", model.normalize)]:
-        load_weights(part, subset(stored, name))
-    for name, projector in model.projectors.items():
-        own = subset(stored, f"projectors.{name}")
-        if fits(projector, own):
-            load_weights(projector, own)
-        else:
-            say(f"note: {path} has no matching projector for {name}; it starts afresh")
 
 
 # Loss
@@ -410,10 +364,12 @@ def token_loss(prediction: Tensor, target: Tensor) -> Tensor:
 
 def teacher_losses(predictions: Sequence[Features], targets: Sequence[Features]) -> Tensor:
     """[teachers, images]: the mean of the class loss and the mean patch loss."""
-    pairs = zip(predictions, targets, strict=True)
-    return (
-        torch.stack([token_loss(p.cls, t.cls) + token_loss(p.patch, t.patch).flatten(1).mean(1) for p, t in pairs]) / 2
-    )
+    losses = []
+    for prediction, target in zip(predictions, targets, strict=True):
+        cls_loss = token_loss(prediction.cls, target.cls)
+        patch_loss = token_loss(prediction.patch, target.patch).flatten(1).mean(dim=1)
+        losses.append(cls_loss + patch_loss)
+    return torch.stack(losses) / 2
 
 
 def keep_teachers(losses: Tensor, draws: Tensor, drop: float) -> Tensor:
@@ -425,71 +381,48 @@ def keep_teachers(losses: Tensor, draws: Tensor, drop: float) -> Tensor:
 # Evaluation
 
 
-@torch.no_grad()
 def evaluate(
     cfg: Config, run: Run, model: nn.Module, targets: Targets, splits: Splits, *, teachers: bool, linear: bool = False
 ) -> tuple[dict[str, float], dict[str, dict[str, float]]]:
     """The student's metrics and, if `teachers`, each teacher's own kNN score. No teacher is dropped."""
-    names = list(targets.teachers)
     sizes = [cfg.image_size, *(teacher.size for teacher in targets.teachers.values())]
 
-    def describe(batch: Batch, compare: bool) -> dict[str, Tensor]:
-        embedding, predictions = model(batch["pixels"][cfg.image_size], project=compare)
-        rows = {"index": batch["index"], "label": batch["label"], "embedding": embedding}
-        raw = targets.raw(batch["pixels"]) if compare or teachers else {}
-        rows |= {f"embedding/{name}": x.cls for name, x in raw.items() if teachers}
-        if compare:
-            wanted = targets(raw)
-            rows["val_loss"] = teacher_losses(predictions, wanted).mean(dim=0)
-            for name, p, t in zip(names, predictions, wanted, strict=True):
-                rows[f"cls_similarity/{name}"] = F.cosine_similarity(p.cls, t.cls, dim=-1)
-                rows[f"patch_similarity/{name}"] = F.cosine_similarity(p.patch, t.patch, dim=-1).mean(dim=(1, 2))
-        return {name: x.to("cpu", copy=True) for name, x in rows.items()}
+    def embeddings(batch: Batch) -> dict[str, Tensor]:
+        rows = {"embedding": model(batch["pixels"][cfg.image_size], project=False)[0]}
+        if teachers:
+            rows |= {f"embedding/{name}": x.cls for name, x in targets.raw(batch["pixels"]).items()}
+        return rows
+
+    def comparisons(batch: Batch) -> dict[str, Tensor]:
+        embedding, predictions = model(batch["pixels"][cfg.image_size])
+        raw = targets.raw(batch["pixels"])
+        wanted = targets(raw)
+        rows = {"embedding": embedding, "val_loss": teacher_losses(predictions, wanted).mean(dim=0)}
+        for name, p, t in zip(raw, predictions, wanted, strict=True):
+            rows[f"embedding/{name}"] = raw[name].cls
+            rows[f"cls_similarity/{name}"] = F.cosine_similarity(p.cls, t.cls, dim=-1)
+            rows[f"patch_similarity/{name}"] = F.cosine_similarity(p.patch, t.patch, dim=-1).mean(dim=(1, 2))
+        return rows
 
     sync_buffers(model.eval())
-    held_out = ImageSet(splits.val, CentreCrops(sizes), splits.classes)
-    val = gather_rows([describe(batch, compare=True) for batch in run.batches(held_out)])
+    val = run.collect(ImageSet(splits.val, CentreCrops(sizes), splits.classes), comparisons)
     if linear:  # the final evaluation
-        run.illustrate(lambda: pictures.neighbours(splits.val, val))
-    each = {name: x.double().mean().item() for name, x in val.items() if "similarity" in name}
+        run.illustrate(lambda: neighbours(splits.val, val))
     metrics, baselines = {}, {}
     if splits.labelled:
-        labelled = splits.probe_set(cfg.probe_samples)
-        known = ImageSet(labelled, CentreCrops(sizes if teachers else sizes[:1]), splits.classes)
-        bank = gather_rows([describe(batch, compare=False) for batch in run.batches(known)])
-        metrics = probe(run, bank, val, linear=linear)
-        baselines = {name: probe(run, bank, val, f"embedding/{name}") for name in names if teachers}
+        crops = CentreCrops(sizes if teachers else [cfg.image_size])
+        known = run.collect(ImageSet(splits.probe_set(cfg.probe_samples), crops, splits.classes), embeddings)
+        metrics = probe(run, known, val, linear=linear)
+        if teachers:
+            baselines = {name: probe(run, known, val, f"embedding/{name}") for name in targets.teachers}
     model.train()
-    summary = {"val_loss": val["val_loss"].double().mean().item(), "similarity": sum(each.values()) / len(each)}
-    return metrics | summary | each, baselines
-
-
-@torch.no_grad()
-def patch_figure(cfg: Config, run: Run, model: nn.Module, targets: Targets, samples: Sequence[Sample]) -> Figure:
-    sizes = [cfg.image_size, *(teacher.size for teacher in targets.teachers.values())]
-    chosen, batch = pictures.examples(samples, CentreCrops(sizes))
-    pixels = {size: x.to(run.accelerator.device) for size, x in batch["pixels"].items()}
-    both = zip(targets.teachers, targets(targets.raw(pixels)), model.eval()(pixels[cfg.image_size])[1], strict=True)
-    return pictures.feature_maps(chosen, pixels[max(sizes)], {name: (t.patch, p.patch) for name, t, p in both})
+    similarities = {name: x.double().mean().item() for name, x in val.items() if "_similarity/" in name}
+    metrics["val_loss"] = val["val_loss"].double().mean().item()
+    metrics["similarity"] = sum(similarities.values()) / len(similarities)
+    return metrics | similarities, baselines
 
 
 # Export
-
-
-def write_export(folder: Path, model: Distiller, trained: Mapping[str, Tensor], targets: Targets) -> None:
-    """The student for anyone; beside it the projectors and statistics, which --eval_only needs."""
-    save_encoder(folder, model.blueprint, subset(trained, "student"), model.normalize)
-    extras = {name: x for name, x in trained.items() if name.startswith("projectors.")}
-    with replacing(folder / "projectors.safetensors") as temporary:
-        write_tensors(temporary, extras | {f"targets.{name}": x for name, x in weights(targets).items()})
-
-
-def read_export(folder: Path) -> dict[str, Tensor]:
-    student, normalize = read_encoder(folder)
-    extras = load_file(folder / "projectors.safetensors") if (folder / "projectors.safetensors").is_file() else {}
-    return (
-        extras | {f"student.{k}": x for k, x in student.items()} | {f"normalize.{k}": x for k, x in normalize.items()}
-    )
 
 
 def score_export(cfg: Config, run: Run, splits: Splits, targets: Targets) -> dict[str, float]:
@@ -506,11 +439,19 @@ def score_export(cfg: Config, run: Run, splits: Splits, targets: Targets) -> dic
 def export(
     cfg: Config, run: Run, model: nn.Module, distiller: Distiller, targets: Targets, splits: Splits
 ) -> dict[str, float]:
-    """Write the model, read it back, and score it."""
-    folder, trained = run.dir / "model", weights(model)
+    """Write the model, read it back, check it against the live one, and score it."""
+    folder, trained, size = run.dir / "model", weights(model), cfg.image_size
     on_main(lambda: write_export(folder, distiller, trained, targets))
+    encoder = load_encoder(folder)[0].to(run.accelerator.device)
+    check_export(
+        run,
+        ImageSet(splits.val, CentreCrops([size])),
+        model,
+        live=lambda batch: model(batch["pixels"][size], project=False)[0],
+        exported=lambda batch: encoder(batch["pixels"][size]),
+    )
     metrics = score_export(cfg, run, splits, targets)
-    summary = f"An image encoder for {cfg.image_size} px, distilled with plainloop from {', '.join(targets.teachers)}."
+    summary = f"An image encoder for {size} px, distilled with plainloop from {', '.join(targets.teachers)}."
     title, sources = distiller.blueprint.architecture, [*cfg.teachers, cfg.student if cfg.pretrained else None]
     on_main(lambda: write_model_card(folder, title, summary, metrics, LOADING_SNIPPET, run=run, sources=sources))
     return metrics
@@ -527,11 +468,13 @@ def predict(cfg: Config, run: Run, source: str) -> None:
 
 
 def make_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
-    trained = [(p, p.ndim > 1 and not name.endswith("bias")) for name, p in model.named_parameters() if p.requires_grad]
-    groups = [
-        {"params": [p for p, decays in trained if decays], "weight_decay": cfg.weight_decay},
-        {"params": [p for p, decays in trained if not decays], "weight_decay": 0.0},
-    ]
+    decayed, spared = [], []
+    for name, p in model.named_parameters():
+        if p.requires_grad and p.ndim > 1 and not name.endswith("bias"):
+            decayed.append(p)
+        elif p.requires_grad:
+            spared.append(p)
+    groups = [{"params": decayed, "weight_decay": cfg.weight_decay}, {"params": spared, "weight_decay": 0.0}]
     return torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=1e-8, fused=True)
 
 
@@ -543,24 +486,24 @@ def learning_rate(cfg: Config, step: int, total: int) -> float:
 def train(cfg: Config, run: Run, splits: Splits) -> None:
     accelerator = run.accelerator
     check_model_names(cfg.student, *cfg.teachers)
-    run.expect("the training data", fingerprint(splits.train))
-    run.expect("the validation data", fingerprint(splits.val))
     teachers = load_teachers(cfg, run)
     targets = Targets(teachers, cfg.standardize, run).to(accelerator.device)
     view = TrainingView(cfg, [cfg.image_size, *(teacher.size for teacher in teachers.values())])
     train_set = ImageSet(splits.train, view, min_side=view.min_side)
-    layout = accelerator.process_index, accelerator.num_processes
-    reuse = Reuse(cfg.reuse, cfg.reuse_buffer, cfg.batch_size, cfg.seed, *layout) if cfg.reuse > 1 else None
-    metric = "knn_top1" if splits.labelled else "similarity"
-    run.plan(train_set, metric=metric, files=len(train_set) + len(splits.val), reuse=reuse)
+    order, reuse = Shuffled(train_set), None
+    if cfg.reuse > 1:
+        rank, ranks = accelerator.process_index, accelerator.num_processes
+        reuse = Reuse(cfg.reuse, cfg.reuse_buffer, cfg.batch_size, cfg.seed, rank, ranks)
+        order = Reused(train_set, reuse)
 
     run.reseed()  # loading a teacher draws random numbers, and how many is up to its library
     network = build_model(cfg, run, teachers)
     model, optimizer = accelerator.prepare(network, make_optimizer(cfg, network))
     forward = torch.compile(model) if cfg.compile else model  # evaluation stays uncompiled
-    teach = torch.compile(targets.raw) if cfg.compile else targets.raw
+    run_teachers = torch.compile(targets.raw) if cfg.compile else targets.raw
     parameters = [p for p in model.parameters() if p.requires_grad]
-    run.restore(model=model, optimizer=optimizer, targets=targets)
+    metric = "knn_top1" if splits.labelled else "similarity"
+    run.start(order, splits, metric=metric, state={"model": model, "optimizer": optimizer, "targets": targets})
     if run.finished:
         return
 
@@ -571,25 +514,29 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
         say(f"evaluating at step {run.step}")
         run.report(*evaluate(cfg, run, model, targets, splits, teachers=run.step == 0))
 
-    def lesson(batch: Batch) -> tuple[Tensor, dict[str, Features], Tensor]:
+    def teacher_pass(batch: Batch) -> tuple[Tensor, dict[str, Features], Tensor]:
         pixels = view.finish(batch)
-        return pixels[cfg.image_size], teach(pixels), batch["draws"]
+        return pixels[cfg.image_size], run_teachers(pixels), batch["draws"]
 
+    passes = accelerator.num_processes * accelerator.gradient_accumulation_steps  # Accelerate averages over these
     for loaded in run.steps():
         lr = learning_rate(cfg, run.step, run.total_steps)
         set_lr(optimizer, lr)
+        micro_batches: Iterable[Any] = map(teacher_pass, loaded)
+        if reuse:
+            micro_batches = reuse.mix(run.step, micro_batches, cfg.grad_accum)
         sums = torch.zeros(2, device=accelerator.device)  # of the kept losses, and of their count
-        micro_batches = reuse.mix(run.step, map(lesson, loaded), cfg.grad_accum) if reuse else map(lesson, loaded)
-        for part, (pixels, raw, draws) in enumerate(micro_batches, 1):
+        for pixels, raw, draws in micro_batches:
             wanted = targets(raw, training=True)
-            draws = (draws + run.step * _GOLDEN % 1) % 1 if reuse else draws  # so that each use drops other teachers
-            with nullcontext() if part == cfg.grad_accum else accelerator.no_sync(model):
+            if reuse:  # so that each use of a view drops other teachers
+                draws = (draws + run.step * _GOLDEN % 1) % 1
+            with accelerator.accumulate(model):
                 with accelerator.autocast():
                     _, predictions = forward(pixels)
                 losses = teacher_losses(predictions, wanted)
                 keep = keep_teachers(losses.detach(), draws.T, cfg.teacher_drop)
                 kept_loss = (keep * losses).sum()
-                accelerator.backward(kept_loss * accelerator.num_processes / cfg.batch_size)  # ranks get averaged
+                accelerator.backward(kept_loss * passes / cfg.batch_size)
             sums += torch.stack([kept_loss.detach(), keep.sum()])
         targets.update(momentum=cosine(run.step, run.total_steps, cfg.stats_momentum, 0.001))
 
@@ -600,8 +547,9 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
         gradients = [p.grad for p in parameters if p.grad is not None]
         torch._foreach_mul_(gradients, cfg.batch_size / kept)
         run.guard(optimizer, total, nn.utils.get_total_norm(gradients))
-        for parameter in parameters if cfg.clip_grad else []:
-            nn.utils.clip_grad_norm_(parameter, cfg.clip_grad)
+        if cfg.clip_grad:
+            for parameter in parameters:  # each tensor by its own norm, as in UNIC
+                nn.utils.clip_grad_norm_(parameter, cfg.clip_grad)
         optimizer.step()
         optimizer.zero_grad()
 
@@ -614,16 +562,18 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
     run.finish(export(cfg, run, model, network, targets, splits))
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     cfg = parse(Config, argv, demo=DEMO, description=__doc__)
-    with Run(cfg, make_accelerator(cfg)) as run:
+    with Run(cfg, make_accelerator(cfg, accumulate=True)) as run:
         if cfg.predict:
-            return predict(cfg, run, cfg.predict)
-        splits = load_splits(cfg, IMAGE_EXTENSIONS, demo=digits)
-        if cfg.eval_only:
+            predict(cfg, run, cfg.predict)
+        elif cfg.eval_only:
+            splits = load_splits(cfg, IMAGE_EXTENSIONS, demo=digits)
             targets = Targets(load_teachers(cfg, run), cfg.standardize, run).to(run.accelerator.device)
-            return say(json.dumps(score_export(cfg, run, splits, targets)))
-        train(cfg, run, splits)
+            run.print_scores(score_export(cfg, run, splits, targets))
+        else:
+            train(cfg, run, load_splits(cfg, IMAGE_EXTENSIONS, demo=digits))
+    return run.results
 
 
 if __name__ == "__main__":

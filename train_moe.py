@@ -9,15 +9,12 @@ The same command again resumes the run. See docs/moe.md and docs/runs.md.
 """
 
 import copy
-import json
 import math
 import os
 import re
-import time
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -27,21 +24,23 @@ import torch.nn.functional as F
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from common.batches import derive_seed
 from common.config import RunConfig, parse, setting
-from common.errors import Unreadable, UsageError, exit_on_error
+from common.data.batches import Batch, derive_seed
+from common.data.samples import Sample
+from common.data.sources import read_source
+from common.data.splits import labelled, load_splits, load_validation, with_labels
+from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
 from common.logs import say
 from common.media.images import IMAGE_EXTENSIONS, ImageSet, digits
-from common.media.samples import Sample
-from common.media.sources import read_source
-from common.media.splits import fingerprint, labelled, load_splits, load_validation, with_labels
 from common.media.supervised import TINY, Mixer, TrainingView
-from common.outputs import write_model_card, write_predictions
 from common.parameters import block_names, freeze
-from common.ranks import gather_rows, on_main, sum_over_ranks
-from common.report import mistakes, pictures
-from common.run import Run
+from common.ranks import on_main, sum_over_ranks
+from common.recipes.moe.costs import print_costs, time_forward
+from common.recipes.moe.figures import show_routing
+from common.recipes.moe.placement import Exchange, Placement, dispatch  # noqa: F401 (programs import Exchange here)
+from common.run import Run, Shuffled
+from common.run.outputs import check_export, model_settings, restore_settings, write_model_card, write_predictions
 from common.schedules import cosine, set_lr
 from common.speed import compile_in_pieces
 from common.state import load_weights, subset, unsharded
@@ -55,7 +54,7 @@ from common.vision.classifier import (
     use_fused_attention,
     warm_start_weights,
 )
-from common.vision.grouped import run_each
+from common.vision.figures import confusion
 
 # Settings
 
@@ -118,7 +117,7 @@ class Config(RunConfig):
             raise UsageError("--freeze cannot single out an expert. End the prefix at `mlp.experts`.")
 
 
-# What it takes, beside timm's own config, to build the trained model again.
+# How the model departs from timm's, for config.json to say. Loading uses all settings, so add nothing here.
 LAYER_SETTINGS = ("position_bias", "mlp_out_bias", "experts", "moe_blocks", "top_k", "router", "normalize_gates")
 
 DEMO = {
@@ -170,7 +169,8 @@ def queue_up(chosen: Tensor, wanted: Tensor, priority: Tensor | None) -> tuple[T
 
     `chosen` is [tokens, k], and `wanted` counts each expert in it. All first choices queue before any second one.
     """
-    (count, k), device = chosen.shape, chosen.device
+    count, k = chosen.shape
+    device = chosen.device
     tokens = torch.arange(count, device=device) if priority is None else priority.argsort(descending=True, stable=True)
     arrivals = (k * tokens + torch.arange(k, device=device)[:, None]).flatten()
     expert, order = chosen.flatten()[arrivals].sort(stable=True)
@@ -185,57 +185,13 @@ def balance_loss(kind: str, logits: Tensor, noisy: Tensor, chosen: Tensor, sigma
     clean, threshold = logits.softmax(dim=1), noisy.gather(1, chosen[:, -1:])
     # The chance that an expert would be chosen under fresh noise. Tutel compares a probability with a logit here.
     # Past 8 deviations only denormal numbers are left, which a CPU is slow at.
-    load = torch.special.ndtr((((clean if kind == "tutel" else logits) - threshold) / sigma).clamp(-8, 8))
+    margin = (clean if kind == "tutel" else logits) - threshold
+    load = torch.special.ndtr((margin / sigma).clamp(-8, 8))
     totals = torch.stack([clean.sum(dim=0), load.sum(dim=0)])
     return (totals.var(dim=1) / (totals.mean(dim=1) ** 2 + 1e-10)).mean()
 
 
-# Model: experts and their exchange
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Which rank stores which expert. With more ranks than experts, neighbouring ranks hold copies of one."""
-
-    experts: int
-    rank: int = 0
-    ranks: int = 1
-
-    def holders(self, expert: int) -> range:
-        first = expert * self.ranks // self.experts
-        return range(first, max(first + 1, (expert + 1) * self.ranks // self.experts))
-
-    @cached_property
-    def local(self) -> list[int]:
-        return [expert for expert in range(self.experts) if self.rank in self.holders(expert)]
-
-    @cached_property
-    def destinations(self) -> Tensor:
-        """[sender, expert]: the rank that gets those rows. Copies share the senders between them."""
-        holders = [self.holders(expert) for expert in range(self.experts)]
-        return torch.tensor([[ranks[sender % len(ranks)] for ranks in holders] for sender in range(self.ranks)])
-
-    @cached_property
-    def copies(self) -> Any:
-        """The process group that holds this rank's expert, if there are copies. First use is collective."""
-        if not 1 < self.experts < self.ranks:
-            return None
-        return dist.new_subgroups_by_enumeration([list(self.holders(expert)) for expert in range(self.experts)])[0]
-
-
-class Exchange(torch.autograd.Function):
-    """All-to-all with unpadded rows. Gradients travel back the way the rows came."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, send: list[int], receive: list[int]) -> Tensor:
-        ctx.sizes = send, receive
-        received = rows.new_empty(sum(receive), rows.shape[1])
-        dist.all_to_all_single(received, rows.contiguous(), receive, send)
-        return received
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return Exchange.apply(gradient, *reversed(ctx.sizes)), None, None
+# Model: the expert layer
 
 
 class MoE(nn.Module):
@@ -248,8 +204,10 @@ class MoE(nn.Module):
         super().__init__()
         self.cfg, self.placement = cfg, placement
         width = next(layer.in_features for layer in mlp.children() if isinstance(layer, nn.Linear))
-        linear = cfg.router == "linear"
-        self.router = nn.Linear(width, cfg.experts, bias=False) if linear else CosineRouter(width, cfg.experts)
+        if cfg.router == "linear":
+            self.router: nn.Module = nn.Linear(width, cfg.experts, bias=False)
+        else:
+            self.router = CosineRouter(width, cfg.experts)
         self.experts = nn.ModuleDict({str(expert): copy.deepcopy(mlp) for expert in placement.local})
         for expert in self.experts.values():
             setattr(expert, "drop1" if hasattr(expert, "drop1") else "drop", nn.Dropout(cfg.expert_dropout))
@@ -267,7 +225,7 @@ class MoE(nn.Module):
         owners = picked // gates.shape[1]
         if torch.is_autocast_enabled(device):
             tokens = tokens.to(torch.get_autocast_dtype(device))  # half the bytes to send
-        outputs = self.consult(tokens.index_select(0, owners), self.counts[1]) * gates.flatten()[picked, None]
+        outputs = self.run_experts(tokens.index_select(0, owners), self.counts[1]) * gates.flatten()[picked, None]
         # A token that was dropped gets zero, and keeps its residual.
         return outputs.new_zeros(tokens.shape).index_add_(0, owners, outputs).view(x.shape)
 
@@ -289,7 +247,8 @@ class MoE(nn.Module):
         copies = max(1, self.placement.ranks // cfg.experts)
         room = max(1, capacity(len(tokens), cfg.experts, k, cfg.capacity_factor, copies)) if limited else len(picked)
         self.counts = torch.stack([wanted, wanted.clamp(max=room)]).cpu()  # the layer's one wait for the device
-        if (kept := int(self.counts[1].sum())) < len(picked):
+        kept = int(self.counts[1].sum())
+        if kept < len(picked):  # those within the room come first, still in order
             picked = picked[(place >= room).int().argsort(stable=True)[:kept]]
 
         # Copies of one MLP give that MLP's output if the gates sum to 1. A lone gate divided by itself would
@@ -298,22 +257,11 @@ class MoE(nn.Module):
         unit = gates / (total if k > 1 else total.detach())
         return torch.where(self.upcycled | (cfg.normalize_gates and k > 1), unit, gates), picked
 
-    def consult(self, rows: Tensor, counts: Tensor) -> Tensor:
-        """Each row through its expert, wherever that is. An idle expert runs too: all ranks must exchange."""
-        place, experts = self.placement, list(self.experts.values())
-        if place.ranks == 1:
-            return run_each(experts, rows, counts.tolist())
-        table = F.pad(counts[None], [0, 0, place.rank, place.ranks - 1 - place.rank])
-        table = sum_over_ranks(table.to(rows.device, non_blocking=True)).cpu()  # [sender, expert]
-        send = table.new_zeros(place.ranks).index_add_(0, place.destinations[place.rank], table[place.rank]).tolist()
-        arriving = (table * (place.destinations == place.rank))[:, place.local]  # [sender, local expert]
-        receive = arriving.sum(dim=1).tolist()
-        # Rows arrive sender by sender, and the experts need them expert by expert.
-        expert_of_row = torch.arange(len(experts)).repeat(place.ranks).repeat_interleave(arriving.flatten())
-        order = expert_of_row.to(rows.device, non_blocking=True).argsort(stable=True)
-        arrived = Exchange.apply(rows, send, receive).index_select(0, order)
-        outputs = run_each(experts, arrived, arriving.sum(dim=0).tolist())
-        return Exchange.apply(outputs.index_select(0, order.argsort()), receive, send)
+    def run_experts(self, rows: Tensor, counts: Tensor) -> Tensor:
+        """`rows` are sorted by expert, and `counts` says how many each gets. They come back in the same order."""
+        return dispatch(self.placement, list(self.experts.values()), rows, counts)
+
+    consult = run_experts  # its name in earlier releases
 
 
 # Model: the classifier
@@ -349,11 +297,12 @@ class Classifier(nn.Module):
     def add_experts(self, cfg: Config, placement: Placement) -> None:
         blocks = transformer_blocks(self.net)
         stages = list(dict.fromkeys(name.rpartition(".")[0] for name in blocks))
-        usual = [name for name in blocks if name.rpartition(".")[0] in stages[-2:] and int(name[-1]) % 2]
+        odd = [name for name in blocks if name.rpartition(".")[0] in stages[-2:] and int(name[-1]) % 2 == 1]
+        chosen = cfg.moe_blocks or odd or list(blocks)[-1:]
         if unknown := [name for name in cfg.moe_blocks if name not in blocks]:
             raise UsageError(f"--moe_blocks {unknown[0]}: there is no such block. Choose from {' '.join(blocks)}.")
         for name, block in blocks.items():
-            if cfg.experts > 1 and name in (cfg.moe_blocks or usual or list(blocks)[-1:]):
+            if cfg.experts > 1 and name in chosen:
                 block.mlp = self.mixtures[name] = MoE(cfg, block.mlp, placement)
         # DDP would overwrite these with rank 0's at the start, and average the gradients of different experts.
         own = set(self.expert_parameters())
@@ -367,11 +316,12 @@ class Classifier(nn.Module):
 
 def apply_swin_moe_changes(cfg: Config, net: nn.Module) -> None:
     if cfg.position_bias == "mlp":
-        from common.vision.position_bias import use_mlp_position_bias
+        from common.recipes.moe.position_bias import use_mlp_position_bias
 
         use_mlp_position_bias(net)
-    for block in [] if cfg.mlp_out_bias else transformer_blocks(net).values():
-        block.mlp.fc2.bias = None
+    if not cfg.mlp_out_bias:
+        for block in transformer_blocks(net).values():
+            block.mlp.fc2.bias = None
 
 
 @torch.no_grad()
@@ -396,7 +346,8 @@ def build_model(cfg: Config, labels: Sequence[str], placement: Placement, resume
         initialise(net, cfg.init_std, derive_seed(cfg.seed, "shared"))
     stock = cfg.experts == 1 and cfg.position_bias == "table" and cfg.mlp_out_bias
     changes = {} if stock else {name: getattr(cfg, name) for name in LAYER_SETTINGS}
-    model = Classifier(net, Card(blueprint, normalize, 1.0 if cfg.image_size <= TINY else 0.875, labels, changes))
+    crop = 1.0 if cfg.image_size <= TINY else 0.875
+    model = Classifier(net, Card(blueprint, normalize, crop, labels, changes, model_settings(cfg)))
 
     stored = warm_start_weights(Path(cfg.init_from), net, model.card) if cfg.init_from and not resumed else {}
     dense_start = bool(stored) and not any(".experts." in name for name in stored)
@@ -406,27 +357,20 @@ def build_model(cfg: Config, labels: Sequence[str], placement: Placement, resume
     for name, moe in model.mixtures.items():
         initialise(moe.router, cfg.init_std, derive_seed(cfg.seed, "router", name))
         moe.upcycled.fill_(pretrained or dense_start)
-        for number, expert in {} if moe.upcycled else moe.experts.items():
-            initialise(expert, cfg.init_std, derive_seed(cfg.seed, "expert", name, number))
+        if not moe.upcycled:
+            for number, expert in moe.experts.items():
+                initialise(expert, cfg.init_std, derive_seed(cfg.seed, "expert", name, number))
     if stored and not dense_start:
         model.load(stored)
-
-    own = sum(p.numel() for p in model.expert_parameters())
-    shared, one = sum(p.numel() for p in model.parameters()) - own, own // len(placement.local)
-    rows = min(cfg.top_k, cfg.experts) * (abs(cfg.capacity_factor) or 1)  # for each token, at full capacity
-    work += round((rows - 1) * sum(mlp_work[name] for name in model.mixtures))
-    counts = f"{(shared + one) / 1e6:.2f}M single and {(shared + one * cfg.experts) / 1e6:.2f}M whole parameters"
-    say(f"{blueprint.architecture}: {counts}, {work / 1e9:.4g} GFLOPs for each picture")
-    if model.mixtures:
-        origin = ", upcycled" if pretrained or dense_start else ""
-        say(f"{cfg.experts} experts in blocks {' '.join(model.mixtures)}{origin}; {len(placement.local)} on rank 0")
+    print_costs(cfg, model, placement, work, mlp_work)
     return model
 
 
 def load_classifier(folder: str | os.PathLike[str], rank: int = 0, ranks: int = 1) -> Classifier:
     """An export, ready to evaluate: by default with all its experts, on the CPU."""
     card, weights = read_classifier(Path(folder))
-    cfg, model = Config(**{"experts": 1, **card.changes}), Classifier(card.build(), card)
+    cfg = restore_settings(Config, card.settings or {"experts": 1, **card.changes}, Path(folder))
+    model = Classifier(card.build(), card)
     apply_swin_moe_changes(cfg, model.net)
     model.add_experts(cfg, Placement(cfg.experts, rank, ranks))
     model.load(weights)
@@ -436,31 +380,24 @@ def load_classifier(folder: str | os.PathLike[str], rank: int = 0, ranks: int = 
 # Evaluation
 
 
-@torch.no_grad()
 def classify(
     run: Run, model: Any, classifier: Classifier, samples: Sequence[Sample]
 ) -> tuple[dict[str, Tensor], Tensor]:
     """One row for each readable sample, and the tokens that each expert got: [layer, expert]."""
-    card, batches, loads = classifier.card, [], []
-    for batch in run.batches(ImageSet(samples, card.view, card.labels)):
+    card, loads = classifier.card, []
+
+    def compute(batch: Batch) -> dict[str, Tensor]:
         logits, embedding, _ = model(classifier.normalize(batch["pixels"]))
-        log_p, label = logits.float().log_softmax(dim=1), batch["label"]
+        real = batch["index"][0] >= 0  # not a stand-in
+        loads.append(classifier.counts()[:, 0].to(logits.device) * real)
+        log_p = logits.float().log_softmax(dim=1)
         best = log_p.topk(min(5, len(card.labels)), dim=1)
-        rows = {"index": batch["index"], "label": label, "best": best.indices, "confidence": best.values[:, 0].exp()}
-        rows |= {"loss": F.nll_loss(log_p, label, ignore_index=-1, reduction="none")}
-        rows |= {"embedding": embedding.float()} if run.cfg.predict else {}
-        batches.append({name: x.to("cpu", copy=True) for name, x in rows.items()})
-        loads.append(classifier.counts()[:, 0].to(label.device) * (batch["index"][0] >= 0))  # not a stand-in's
-    return gather_rows(batches), sum_over_ranks(torch.stack(loads).sum(dim=0))
+        loss = F.nll_loss(log_p, batch["label"], ignore_index=-1, reduction="none")
+        rows = {"best": best.indices, "confidence": best.values[:, 0].exp(), "loss": loss}
+        return rows | {"embedding": embedding.float()} if run.cfg.predict else rows
 
-
-@torch.no_grad()
-def show_routing(run: Run, model: Classifier, samples: Sequence[Sample]) -> None:
-    chosen, batch = on_main(lambda: pictures.examples(samples, model.card.view))
-    if chosen and model.mixtures:
-        model(model.normalize(batch["pixels"].to(run.accelerator.device)))  # on all ranks: they hold the experts
-        choices = {name: moe.chosen[:, 0].view(len(chosen), -1) for name, moe in model.mixtures.items()}
-        run.illustrate(lambda: pictures.routing(chosen, batch["pixels"], choices, model.counts().shape[2]))
+    rows = run.collect(ImageSet(samples, card.view, card.labels), compute)
+    return rows, sum_over_ranks(torch.stack(loads).sum(dim=0))
 
 
 def evaluate(
@@ -469,42 +406,21 @@ def evaluate(
     rows, load = classify(run, model.eval(), classifier, samples)
     if final:
         show_routing(run, classifier, samples)
-        run.illustrate(lambda: mistakes.confusion(classifier.card.labels, rows["label"], rows["best"][:, 0]))
+        run.illustrate(lambda: confusion(classifier.card.labels, rows["label"], rows["best"][:, 0]))
     model.train()
     hits = (rows["best"] == rows["label"][:, None]).double()  # a class without training samples has label -1
-    metrics = {
-        "top1": hits[:, 0].mean(),
-        "top5": hits.sum(1).mean(),
-        "val_loss": rows["loss"][rows["label"] >= 0].mean(),
-    }
+    val_loss = rows["loss"][rows["label"] >= 0].mean()
+    metrics = {"top1": hits[:, 0].mean(), "top5": hits.sum(dim=1).mean(), "val_loss": val_loss}
     if len(load):
         metrics["min_load"] = (load / load.double().mean(dim=1, keepdim=True)).min()
     return {name: value.item() for name, value in metrics.items()}
 
 
-@torch.no_grad()
-def measure_throughput(cfg: Config, accelerator: Accelerator) -> None:
-    """50 passes to warm up and 30 timed ones, on one batch. Nothing is written."""
-    splits, device = with_labels(load_splits(cfg, IMAGE_EXTENSIONS, demo=digits)), accelerator.device
+def measure_throughput(cfg: Config, accelerator: Accelerator) -> dict[str, float]:
+    splits = with_labels(load_splits(cfg, IMAGE_EXTENSIONS, demo=digits))
     torch.manual_seed(cfg.seed)
     placement = Placement(cfg.experts, accelerator.process_index, accelerator.num_processes)
-    model, size = build_model(cfg, splits.classes, placement), max(1, cfg.batch_size // placement.ranks)
-    samples, views = ImageSet(splits.val, model.card.view), []
-    for index in range(min(size, len(samples))):
-        with suppress(Unreadable):
-            views.append(samples[(placement.rank * size + index) % len(samples)]["pixels"])
-    if not views:
-        raise UsageError("none of the first validation pictures can be read. Check the data.")
-    x = model.to(device).eval().normalize(torch.stack((views * size)[:size]).to(device))
-    forward = compile_in_pieces(model) if cfg.compile else model
-    for passes in (50, 30):
-        began = time.perf_counter()
-        with accelerator.autocast():
-            for _ in range(passes):
-                logits = forward(x).logits
-        logits.cpu()  # waits for the device
-    say(json.dumps({"images_per_s_per_process": round(30 * size / (time.perf_counter() - began), 1), "batch": size}))
-    accelerator.end_training()
+    return time_forward(cfg, accelerator, build_model(cfg, splits.classes, placement), splits.val)
 
 
 # Export
@@ -524,22 +440,25 @@ def open_export(run: Run) -> Classifier:
     return model.to(run.accelerator.device)
 
 
-def export(cfg: Config, run: Run, card: Card, val: Sequence[Sample]) -> dict[str, float]:
-    """Only checkpoints have every rank's experts. Write them to one file, read that back, and score it."""
+def export(cfg: Config, run: Run, card: Card, val: Sequence[Sample], trained: Any = None) -> dict[str, float]:
+    """Only checkpoints have every rank's experts. Write them to one file, read it back, check it, and score it."""
     folder = run.dir / "model"
     on_main(lambda: save_classifier(folder, card, subset(run.best_weights(), "net")))
     model = open_export(run)
+    if trained is not None:
+        check_export(
+            run,
+            ImageSet(val, card.view),
+            trained,
+            live=lambda batch: trained(card.normalize(batch["pixels"])).logits,
+            exported=lambda batch: model(model.normalize(batch["pixels"])).logits,
+        )
     metrics = evaluate(run, model, model, val, final=True)
     layers = f"{cfg.experts} experts in each of {len(model.mixtures)} blocks" if model.mixtures else "no experts"
-    summary = (
-        f"A classifier for {len(card.labels)} classes at {cfg.image_size} px with {layers}, trained with plainloop."
-    )
-    title, sources = card.blueprint.architecture, [cfg.model if cfg.starts_pretrained else None]
-    on_main(
-        lambda: write_model_card(
-            folder, title, summary, metrics, LOADING_SNIPPET, "plainloop", run=run, sources=sources
-        )
-    )
+    about = f"A classifier for {len(card.labels)} classes at {cfg.image_size} px with {layers}, trained with plainloop."
+    title, base = card.blueprint.architecture, [cfg.model if cfg.starts_pretrained else None]
+    library = "plainloop"
+    on_main(lambda: write_model_card(folder, title, about, metrics, LOADING_SNIPPET, library, run=run, sources=base))
     return metrics
 
 
@@ -561,7 +480,7 @@ def make_optimizer(cfg: Config, model: Classifier) -> torch.optim.Optimizer:
     for name, p in model.net.named_parameters():
         if p.requires_grad:
             decayed = p.ndim > 1 and not any(f".{part}." in f".{name}." for part in spared)
-            groups.setdefault(cfg.weight_decay * decayed, []).append(p)
+            groups.setdefault(cfg.weight_decay if decayed else 0.0, []).append(p)
     return torch.optim.AdamW([{"params": ps, "weight_decay": decay} for decay, ps in groups.items()], fused=True)
 
 
@@ -574,22 +493,25 @@ def learning_rate(cfg: Config, step: int, total: int) -> float:
 
 def finish_gradients(cfg: Config, accelerator: Accelerator, model: Classifier, placement: Placement) -> Tensor:
     """Bring expert gradients to the scale of the shared ones, and clip all by their true norm, which it returns."""
-    parameters, own = [p for p in model.parameters() if p.grad is not None], set(model.expert_parameters())
-    shared, experts = ([p.grad for p in parameters if p.grad is not None and (p in own) == x] for x in (False, True))
-    for gradient in experts if placement.copies else []:
-        dist.all_reduce(gradient, group=placement.copies)
+    own = set(model.expert_parameters())
+    shared = [p.grad for p in model.parameters() if p.grad is not None and p not in own]
+    experts = [p.grad for p in model.parameters() if p.grad is not None and p in own]
+    if placement.copies:
+        for gradient in experts:
+            dist.all_reduce(gradient, group=placement.copies)
     if experts and placement.ranks > 1:
         torch._foreach_div_(experts, placement.ranks)  # an expert got the ranks' sum, where DDP takes their mean
 
     # Each tensor counts once. Accelerate's clipping would use this rank's norm, and the ranks would drift apart.
-    squares = [unsharded(nn.utils.get_total_norm(part)) ** 2 for part in (shared, experts)]
-    first_copy = placement.holders(placement.local[0])[0] == placement.rank
-    norm = sum_over_ranks(squares[0] * (placement.rank == 0) + squares[1] * first_copy).sqrt()
+    shared_weight = 1 if placement.rank == 0 else 0
+    expert_weight = 1 if placement.rank == placement.holders(placement.local[0])[0] else 0
+    shared_norm, expert_norm = unsharded(nn.utils.get_total_norm(shared)), nn.utils.get_total_norm(experts)
+    norm = sum_over_ranks(shared_weight * shared_norm**2 + expert_weight * expert_norm**2).sqrt()
     # Under fp16 the gradients are still scaled. If they overflowed on any rank, the NaN norm turns them to NaN on
     # every rank, and so every scaler skips the step.
     scale = accelerator.scaler.scale(torch.ones_like(norm)) if accelerator.scaler else 1
     norm = norm.masked_fill(~norm.isfinite(), math.nan) / scale
-    nn.utils.clip_grads_with_norm_(parameters, cfg.clip_grad or math.inf, norm)
+    nn.utils.clip_grads_with_norm_(model.parameters(), cfg.clip_grad or math.inf, norm)
     return norm
 
 
@@ -603,13 +525,11 @@ def load_report(model: Classifier, counts: Tensor) -> dict[str, float]:
 
 
 def train(cfg: Config, run: Run) -> None:
-    accelerator, splits = run.accelerator, with_labels(load_splits(cfg, IMAGE_EXTENSIONS, demo=digits))
-    run.expect("the training data", fingerprint(splits.train))
-    run.expect("the validation data", fingerprint(splits.val))
+    accelerator = run.accelerator
+    splits = with_labels(load_splits(cfg, IMAGE_EXTENSIONS, demo=digits))
     view = TrainingView(cfg.image_size, cfg.min_crop, cfg.shift, cfg.flip, cfg.rand_augment)
     mix = Mixer(len(splits.classes), cfg.mixup, cfg.cutmix, cfg.smoothing, cfg.erasing)
     train_set = ImageSet(splits.train, view, splits.classes, view.min_side)
-    run.plan(train_set, metric="top1", files=len(train_set) + len(splits.val))
 
     run.reseed()
     placement = Placement(cfg.experts, accelerator.process_index, accelerator.num_processes)
@@ -619,58 +539,64 @@ def train(cfg: Config, run: Run) -> None:
         use_fused_attention(network)
     model, optimizer = accelerator.prepare(network, make_optimizer(cfg, network))
     forward = compile_in_pieces(model) if cfg.compile else model  # evaluation stays uncompiled
-    run.restore(model=model, optimizer=optimizer)
+    run.start(Shuffled(train_set), splits, metric="top1", state={"model": model, "optimizer": optimizer})
     if run.finished:
         return
     if run.needs_evaluation:
         say(f"evaluating at step {run.step}")
         run.report(evaluate(run, model, network, splits.val))
 
+    passes = accelerator.num_processes * accelerator.gradient_accumulation_steps  # Accelerate averages over these
     for micro_batches in run.steps():
         lr = learning_rate(cfg, run.step, run.total_steps)
         set_lr(optimizer, lr)
         losses, counts = [], []
         for batch in micro_batches:
             x, targets = mix(network.normalize(batch["pixels"]), batch["label"])
-            with nullcontext() if batch is micro_batches[-1] else accelerator.no_sync(model):
-                logits, _, balance = forward(x)
-                # Soft targets cover mixing, smoothing and plain labels alike.
-                parts = torch.stack([F.cross_entropy(logits.float(), targets), balance]) * len(x) / cfg.batch_size
-                accelerator.backward((parts[0] + cfg.balance_weight * parts[1]) * accelerator.num_processes)
-            losses.append(parts.detach())
+            with accelerator.accumulate(model):
+                with accelerator.autocast():
+                    logits, _, balance = forward(x)
+                loss = F.cross_entropy(logits.float(), targets)  # soft targets cover mixing and smoothing alike
+                both = torch.stack([loss, balance]) * len(x) / cfg.batch_size  # micro-batches may be uneven
+                accelerator.backward((both[0] + cfg.balance_weight * both[1]) * passes)
+            losses.append(both.detach())
             counts.append(network.counts().to(x.device, non_blocking=True))
 
-        (loss, balance), count = (sum_over_ranks(torch.stack(each).sum(dim=0)) for each in (losses, counts))
+        loss, balance = sum_over_ranks(torch.stack(losses).sum(dim=0))
+        count = sum_over_ranks(torch.stack(counts).sum(dim=0))
         norm = finish_gradients(cfg, accelerator, network, placement)
-        sound = run.guard(optimizer, loss + balance, norm)
+        finite = run.guard(optimizer, loss + balance, norm)
         optimizer.step()
         optimizer.zero_grad()
         if cfg.balance == "bias":  # nudge the choice towards the idle experts
             for moe, (wanted, _) in zip(network.mixtures.values(), count, strict=True):
-                moe.bias += sound * cfg.bias_rate * (wanted.sum() - cfg.experts * wanted).sign()
+                moe.bias += torch.where(finite, cfg.bias_rate * (wanted.sum() - cfg.experts * wanted).sign(), 0)
 
         run.advance(partial(load_report, network, count), loss=loss, lr=lr, balance_loss=balance, grad_norm=norm)
         if run.needs_evaluation:
             run.report(evaluate(run, model, network, splits.val))
         run.checkpoint()
 
-    run.finish(export(cfg, run, network.card, splits.val))
+    run.load_best()
+    run.finish(export(cfg, run, network.card, splits.val, model))
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     cfg = parse(Config, argv, demo=DEMO, description=__doc__)
-    accelerator = make_accelerator(cfg)
+    accelerator = make_accelerator(cfg, accumulate=True)
     if accelerator.is_fsdp2 and cfg.experts > 1 and not (cfg.eval_only or cfg.predict):
         raise UsageError("FSDP cannot shard experts that differ between ranks. Choose DDP in `accelerate config`.")
     if cfg.throughput:
         return measure_throughput(cfg, accelerator)
     with Run(cfg, accelerator) as run:
         if cfg.predict:
-            return predict(cfg, run, cfg.predict)
-        if cfg.eval_only:
+            predict(cfg, run, cfg.predict)
+        elif cfg.eval_only:
             model, val = open_export(run), load_validation(cfg, IMAGE_EXTENSIONS, demo=digits)
-            return say(json.dumps(evaluate(run, model, model, labelled(val, "validation"))))
-        train(cfg, run)
+            run.print_scores(evaluate(run, model, model, labelled(val, "validation")))
+        else:
+            train(cfg, run)
+    return run.results
 
 
 if __name__ == "__main__":

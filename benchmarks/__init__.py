@@ -1,4 +1,4 @@
-"""Speed comparisons, the GPU check and the kill drill. See docs/performance.md."""
+"""Speed comparisons, the GPU check and the kill drill. See README.md in this folder."""
 
 import os
 

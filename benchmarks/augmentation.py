@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from PIL import Image
 from torch.utils.data import default_collate
 
-from common.batches import _Decoder
-from common.hardware import _keep_freed_memory
+from common._host import keep_freed_memory
+from common.data._loader import Decoder
+from common.data.sources import read_source
 from common.media.augment import to_tensor
-from common.media.distortions import DISTORTIONS, distort
 from common.media.images import IMAGE_EXTENSIONS, ImageSet
-from common.media.sources import read_source
+from common.recipes.contrast.distortions import DISTORTIONS, distort
 from common.vision.features import IMAGENET_MEAN, IMAGENET_STD, Normalize
 from train_contrast import Config, QualityPairs, Views
 
@@ -39,7 +39,7 @@ def two_views(setup: Setup) -> Iterator[Comparison]:
 
 
 def _compare_views(folder: Path, size: int, count: int, decoded: bool, rounds: int) -> list[list[float]]:
-    _keep_freed_memory()  # as in a run; here it serves both sides
+    keep_freed_memory()  # as in a run; here it serves both sides
     theirs = _their_views(folder, peer("lightly.transforms").MoCoV2Transform(input_size=size), count, decoded)
     with one_thread():
         return interleave(rounds, timed(_our_views(folder, size, count, decoded)), timed(theirs))
@@ -52,7 +52,7 @@ def _our_views(folder: Path, size: int, count: int, decoded: bool) -> Callable[[
 
     def batch() -> object:
         pictures = kept if decoded else ImageSet(samples, views, min_side=views.min_side)
-        loaded, _ = _Decoder(pictures, substitute=True)[[(index, random.getrandbits(32)) for index in range(count)]]
+        loaded, _ = Decoder(pictures, substitute=True)[[(index, random.getrandbits(32)) for index in range(count)]]
         return [normalize(x) for x in views.finish(loaded or {})]
 
     return batch
@@ -76,7 +76,7 @@ def quality_pairs(setup: Setup) -> Iterator[Comparison]:
 
 
 def _compare_pairs(folder: Path, patch: int, rounds: int) -> list[list[float]]:
-    _keep_freed_memory()
+    keep_freed_memory()
     pictures = [Image.open(file).convert("RGB") for file in sorted(folder.rglob("*.jpg"))]
     pairs = QualityPairs(Config(method="reiqa", image_size=patch, distortions=11, scales=2))
     with one_thread():

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, RandomSampler
 
 from common.config import RunConfig
 from common.hardware import make_accelerator
-from common.run import Run
+from common.run import Run, Shuffled
 from common.schedules import set_lr, warmup_cosine
 
 from .harness import Comparison, Setup, apart, now
@@ -39,14 +39,13 @@ def _measure(rounds: int) -> tuple[list[float], list[float]]:
     """The two loops alternate step by step, because a shared machine drifts by more than 2% within a second."""
     with tempfile.TemporaryDirectory() as out:
         cfg = RunConfig(output_dir=out, batch_size=BATCH, max_steps=10**6, workers=0, log_every=BLOCK, eval_every=0)
-        with Run(cfg, accelerator := make_accelerator(cfg)) as run:
+        with Run(cfg, accelerator := make_accelerator(cfg, accumulate=True)) as run:
             data, device = _Noise(), accelerator.device
             layers = [part for _ in range(4) for part in (nn.Linear(512, 512), nn.GELU())]
             plain_model = nn.Sequential(*layers).to(device)
             plain_optimizer = torch.optim.AdamW(plain_model.parameters(), fused=True)
             model, optimizer = accelerator.prepare(plain_model, plain_optimizer)
-            run.plan(data, metric="none")
-            run.restore(model=model, optimizer=optimizer)
+            run.start(Shuffled(data), metric="none", state={"model": model, "optimizer": optimizer})
             steps, copies = run.steps(), 1
             loader = iter(
                 DataLoader(
@@ -63,7 +62,9 @@ def _measure(rounds: int) -> tuple[list[float], list[float]]:
             def kept() -> None:
                 (batch,) = next(steps)
                 set_lr(optimizer, lr := warmup_cosine(run.step, run.total_steps, 0, 1e-5))
-                accelerator.backward(loss := model(batch["x"].repeat(copies, 1)).square().mean())
+                with accelerator.accumulate(model):
+                    loss = model(batch["x"].repeat(copies, 1)).square().mean()
+                    accelerator.backward(loss)
                 run.guard(optimizer, loss, nn.utils.get_total_norm([p.grad for p in model.parameters()]))
                 optimizer.step()
                 optimizer.zero_grad()

@@ -42,7 +42,7 @@ _PRELOADED += ["transformers.models.wav2vec2.modeling_wav2vec2"]
 
 
 def make_flags(recipe: str, scratch: Path) -> list[str]:
-    from common.media.generated import moving_dots
+    from common.recipes.av.generated import moving_dots
     from common.speech.generated import sung_words
 
     data, extra = scratch / recipe, list[str]()

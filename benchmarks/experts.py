@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import nn
 
-from common.hardware import _keep_freed_memory
+from common._host import keep_freed_memory
 from train_moe import Config, MoE, Placement
 
 from .harness import Comparison, Setup, apart, interleave, timed
@@ -25,7 +25,7 @@ def expert_layer(setup: Setup) -> Iterator[Comparison]:
 def _measure(setup: Setup, tokens: int, width: int, experts: int) -> tuple[list[float], list[float], int]:
     from timm.layers import Mlp
 
-    _keep_freed_memory()  # as in a run. Without it, the dense MLP's large blocks would cost it page faults
+    keep_freed_memory()  # as in a run. Without it, the dense MLP's large blocks would cost it page faults
     torch.manual_seed(0)
     device, dense = setup.device, Mlp(width, 4 * width)
     # Room for every token and no dropout, so that both do the same work.

@@ -95,10 +95,10 @@ def now() -> float:
 
 def timed(work: Callable[[], object], repeats: int = 1, warm: bool = True) -> Callable[[int], float]:
     """A contestant: seconds for one call. It is seeded by the round, and warmed up here."""
-    from common.batches import _seed_host
+    from common.data._loader import seed_host
 
     def contestant(number: int) -> float:
-        _seed_host(number)
+        seed_host(number)
         began = now()
         for _ in range(repeats):
             work()

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from common.data.sources import read_source
 from common.media.images import IMAGE_EXTENSIONS
-from common.media.sources import read_source
 
 from .harness import Setup
 

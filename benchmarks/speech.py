@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from common.config import parse
+from common.data._stores import located
 from common.media.sound import decode_sound
 from common.parameters import freeze
 from common.speech.models import load_recogniser
-from common.speech.sources import _located, read_utterances
+from common.speech.sources import read_utterances
 from train_asr import Config
 
 from . import inputs
@@ -63,7 +64,7 @@ def _our_rows(flags: list[object]) -> list[dict[str, Any]]:
 
 def _recordings(folder: Path) -> Iterator[tuple[Any, str]]:
     for utterance in read_utterances(str(folder)):
-        with _located(utterance.sample).open() as file:
+        with located(utterance.sample).open() as file:
             yield decode_sound(file, 16_000, 60), utterance.sample.text or ""
 
 

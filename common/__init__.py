@@ -1,9 +1,16 @@
-"""What the training scripts share: position, files and data. It never calls the training step."""
+"""What the training scripts share: position, files and data. It never calls the training step.
+
+docs/common.md is the map of this package.
+"""
 
 import os
+
+from ._moved import forward_old_paths
 
 __version__ = "0.1.0"
 
 # Set before the Hub libraries are imported: both report usage unless told otherwise.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+
+forward_old_paths(__name__)

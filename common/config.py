@@ -15,8 +15,10 @@ from typing import Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin,
 
 import yaml
 
+from ._launcher import accumulation_steps
 from .errors import UsageError
 from .files import read_text
+from .logs import say
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _NOTHING = ("", "~", "null", "none")
@@ -60,7 +62,9 @@ class RunConfig:
     epochs: int = setting(100, "Passes over the training data", low=1, harmless=True)
     max_steps: int | None = setting(None, "Length of the run in updates; wins over --epochs", low=1, harmless=True)
     batch_size: int = setting(64, "Samples per update, over all processes", low=1)
-    grad_accum: int = setting(1, "Split each process's share of the batch into this many parts", low=1, harmless=True)
+    grad_accum: int = setting(
+        1, "Split each process's batch into this many parts, or as Accelerate is set to", low=1, harmless=True
+    )
     lr: float = setting(1e-3, "Peak learning rate", low=0)
     seed: int = setting(0, "Decides initial weights, sample order, augmentation and dropout", low=0)
     workers: int | None = setting(None, "Loader processes per rank (default: from the cores)", low=0, harmless=True)
@@ -123,7 +127,22 @@ def parse(
         fallback = _read_yaml(cls, saved) | {"output_dir": folder}
     cfg = cls(**(fallback | values))
     cfg.check()
-    return cfg
+    return cfg if "grad_accum" in fallback | values else _with_launchers_accumulation(cfg)
+
+
+def _with_launchers_accumulation(cfg: _Config) -> _Config:
+    """Accelerate's setting is only a default, so it gives way where the recipe's own settings forbid it."""
+    steps = accumulation_steps()
+    if steps == 1:
+        return cfg
+    accumulating = copy(cfg)
+    accumulating.grad_accum = steps
+    try:
+        accumulating.check()
+    except UsageError as error:
+        say(f"note: Accelerate's gradient_accumulation_steps does not suit this run: {error}")
+        return cfg
+    return accumulating
 
 
 def to_dict(cfg: RunConfig) -> dict[str, Any]:
@@ -140,11 +159,6 @@ def differences(cfg: RunConfig, saved: Mapping[str, Any]) -> list[str]:
         if before != now and not field.metadata.get("harmless"):
             found.append(f"--{field.name} was {before}, now {now}")
     return found
-
-
-def _export_settings(cfg: RunConfig) -> dict[str, Any]:
-    names = [field.name for field in dataclasses.fields(cfg) if field.metadata.get("export")]
-    return {name: getattr(cfg, name) for name in names if getattr(cfg, name) is not None}
 
 
 def seconds(duration: str) -> float:

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import re
 import sys
 import time
 from collections.abc import Iterator
@@ -10,7 +9,6 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 _NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
-_AGAIN = "The same command resumes the run."
 
 
 class UsageError(Exception):
@@ -33,20 +31,6 @@ def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
-
-
-def _lost_worker() -> RunError:
-    return RunError(f"a loader worker has died. If memory ran out, lower --workers. {_AGAIN}")
-
-
-def _lost_process(error: BaseException | None) -> RunError | None:
-    """PyTorch reports the death of a loader worker or of another rank as a plain RuntimeError."""
-    text = str(error) if isinstance(error, RuntimeError) else ""
-    if re.match(r"DataLoader worker \(pid.*(is killed|exited unexpectedly)", text):
-        return _lost_worker()
-    if re.search(r"gloo.*(Connection (closed|reset) by peer|Broken pipe)", text):
-        return RunError(f"another process of this run has died; its own output may say why. {_AGAIN}")
-    return None
 
 
 @contextmanager

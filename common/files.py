@@ -15,10 +15,6 @@ from charset_normalizer import from_bytes
 from .errors import UsageError
 
 
-def _could_be_hub_id(name: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name))
-
-
 def read_text(path: Path) -> str:
     """Decode UTF-8, UTF-16 or Windows-1252, with any byte-order mark removed and "\\n" line ends."""
     try:

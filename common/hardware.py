@@ -1,21 +1,24 @@
 """Creating the Accelerator, with the checks and defaults that `accelerate launch` leaves out."""
 
-import ctypes
 import os
-import platform
-from contextlib import suppress
 
-import psutil
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType
 from accelerate.tracking import get_available_trackers
 
+from ._host import cores_per_rank, keep_freed_memory
+from ._launcher import accumulation_steps, under_launcher, user_chose_threads
 from .config import RunConfig
 from .errors import UsageError
 from .logs import say
 
+__all__ = ["default_workers", "describe", "make_accelerator", "under_launcher"]
 
-def make_accelerator(cfg: RunConfig) -> Accelerator:
+_made_deterministic = False  # by an earlier run of this program
+
+
+def make_accelerator(cfg: RunConfig, accumulate: bool = False) -> Accelerator:
+    """With `accumulate`, `accelerator.accumulate` counts --grad_accum passes, and `backward` divides by that."""
     installed = sorted(str(tracker) for tracker in get_available_trackers())
     for name in cfg.log_with:
         if name not in installed:  # Accelerate would only warn, and log nothing
@@ -32,38 +35,29 @@ def make_accelerator(cfg: RunConfig) -> Accelerator:
         project_dir=cfg.output_dir,
         kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=pin_buckets)],
     )
-    accelerator.gradient_accumulation_steps = 1  # scripts weight their own micro-batches
+    accelerator.gradient_accumulation_steps = cfg.grad_accum if accumulate else 1
+    accelerator.sync_gradients = True  # Accelerators share this, and an earlier run may have failed in mid-update
+    _announce_accumulation(cfg)
     _check_layout(cfg, accelerator, launched)
     if accelerator.is_fsdp2:
         from torch.distributed.fsdp import MixedPrecisionPolicy
 
         # Autocast sets the precision, as it does without FSDP. Casting whole parameters breaks batch norm.
         accelerator.state.fsdp_plugin.mixed_precision_policy = MixedPrecisionPolicy()
-    if accelerator.device.type == "cpu" and not _user_chose_threads():
-        torch.set_num_threads(_cores_per_rank(physical=True))
+    if accelerator.device.type == "cpu" and not user_chose_threads():
+        torch.set_num_threads(cores_per_rank(physical=True))
     if accelerator.device.type == "cuda":
         torch.set_float32_matmul_precision("high")  # TF32, which convolutions use by default
     if accelerator.device.type == "cpu":
-        _keep_freed_memory()
-    if cfg.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
+        keep_freed_memory()
+    _set_deterministic(cfg.deterministic)
     return accelerator
 
 
 def default_workers(accelerator: Accelerator) -> int:
     """A GPU needs feeding. On a CPU, workers compete with the model for the same cores."""
-    cores = _cores_per_rank(physical=False)
+    cores = cores_per_rank(physical=False)
     return min(4, cores // 4) if accelerator.device.type == "cpu" else min(12, cores - 1)
-
-
-def _feeding_advice(workers: int) -> str:
-    cores = _cores_per_rank(physical=False)
-    if workers < cores - 1:
-        return (
-            f"Raise --workers from {workers} towards {cores - 1}. If that does not help, copy the data to a local disk."
-        )
-    return "Give each process more cores and --workers, store smaller files, or copy the data to a local disk."
 
 
 def describe(accelerator: Accelerator) -> str:
@@ -99,37 +93,23 @@ def _check_layout(cfg: RunConfig, accelerator: Accelerator, launched: int) -> No
         )
 
 
-def _keep_freed_memory() -> None:
-    """glibc returns large blocks to the system at once, so every step would fault its activations in anew."""
-    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
-        trim_threshold, mmap_max = -1, -4
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
-        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+def _announce_accumulation(cfg: RunConfig) -> None:
+    steps = accumulation_steps()
+    if steps == 1 or cfg.eval_only or cfg.predict:
+        return
+    if steps == cfg.grad_accum:
+        say(
+            f"note: Accelerate's gradient_accumulation_steps gives --grad_accum {steps}. "
+            f"It splits --batch_size {cfg.batch_size} into parts, and does not enlarge it"
+        )
+    else:
+        say(f"note: Accelerate's gradient_accumulation_steps is {steps}, but --grad_accum {cfg.grad_accum} applies")
 
 
-def _return_freed_memory() -> None:
-    """Before saving or exporting, whose large blocks would come on top of all that training has kept."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
-def _cores_per_rank(physical: bool) -> int:
-    from joblib import cpu_count  # unlike os.cpu_count, it heeds affinity masks and container quotas
-
-    return max(1, cpu_count(only_physical_cores=physical) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
-
-
-def _user_chose_threads() -> bool:
-    """Launchers set OMP_NUM_THREADS=1 unasked. Only the launcher's own environment shows who set it."""
-    threads = os.environ.get("OMP_NUM_THREADS")
-    if threads == "1" and under_launcher():
-        with suppress(psutil.Error):
-            launcher = psutil.Process(os.getppid())
-            flags = " ".join(launcher.cmdline()).replace("-", "_")
-            return "OMP_NUM_THREADS" in launcher.environ() or "num_cpu_threads_per_process" in flags
-    return threads is not None
-
-
-def under_launcher() -> bool:
-    """Whether `accelerate launch` or `torchrun` started this process."""
-    return "ACCELERATE_DYNAMO_BACKEND" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
+def _set_deterministic(wanted: bool) -> None:
+    global _made_deterministic
+    if wanted:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if wanted or _made_deterministic:
+        torch.use_deterministic_algorithms(wanted)
+    _made_deterministic = wanted

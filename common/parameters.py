@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from ._tensors import unwrap
 from .errors import UsageError
 from .ranks import gather_objects
-from .state import _unwrap
 
 
 def freeze(model: nn.Module, prefixes: Sequence[str], within: str = "") -> None:
@@ -39,7 +39,7 @@ def block_names(model: nn.Module) -> list[str]:
 
 def summary(model: nn.Module) -> str:
     """Counts over all ranks, each parameter once. Call it on all of them."""
-    own = {name: (p.numel(), p.requires_grad) for name, p in _unwrap(model).named_parameters()}
+    own = {name: (p.numel(), p.requires_grad) for name, p in unwrap(model).named_parameters()}
     sizes = {name: size for rank in gather_objects(own) for name, size in rank.items()}.values()
     total, trainable = sum(size for size, _ in sizes), sum(size for size, trained in sizes if trained)
     return f"model: {total:,} parameters, {trainable:,} trainable ({trainable / max(total, 1):.1%})"

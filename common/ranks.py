@@ -1,36 +1,21 @@
 """Agreement between processes. Every rank must make the same calls in the same order."""
 
 from collections.abc import Callable, Mapping, Sequence
-from datetime import timedelta
-from functools import cache
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ._processes import host_group, several
 from .errors import RunError, UsageError
 
 _T = TypeVar("_T")
 
 
-def _several() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-
-
-def _rank() -> int:
-    return dist.get_rank() if _several() else 0
-
-
-@cache
-def _host_group() -> Any:
-    """Bookkeeping travels between CPUs, so that it never waits for a GPU's queue."""
-    return dist.new_group(backend="gloo", timeout=timedelta(hours=1))
-
-
 def on_main(action: Callable[[], _T]) -> _T:
     """Run `action` on rank 0 alone. All ranks wait for it, then return its result or raise its error."""
-    if not _several():
+    if not several():
         return action()
     outcome: list[Any] = [None, None]
     if dist.get_rank() == 0:
@@ -38,7 +23,7 @@ def on_main(action: Callable[[], _T]) -> _T:
             outcome[0] = action()
         except (UsageError, RunError, OSError) as error:
             outcome[1] = error
-    dist.broadcast_object_list(outcome, src=0, group=_host_group())
+    dist.broadcast_object_list(outcome, src=0, group=host_group())
     if outcome[1] is not None:
         raise outcome[1]
     return outcome[0]
@@ -58,26 +43,26 @@ def on_each(action: Callable[[], _T]) -> list[_T]:
 
 
 def gather_objects(value: _T) -> list[_T]:
-    if not _several():
+    if not several():
         return [value]
     values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value, group=_host_group())
+    dist.all_gather_object(values, value, group=host_group())
     return values
 
 
 def largest(*values: int) -> list[int]:
     """The maximum of each value over all ranks."""
-    if not _several():
+    if not several():
         return list(values)
     tensor = torch.tensor(values, dtype=torch.int64)
-    dist.all_reduce(tensor, dist.ReduceOp.MAX, group=_host_group())
+    dist.all_reduce(tensor, dist.ReduceOp.MAX, group=host_group())
     return tensor.tolist()
 
 
 def sum_over_ranks(tensor: Tensor) -> Tensor:
     """The sum over all ranks, without gradient."""
     tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
-    if _several():
+    if several():
         dist.all_reduce(tensor)
     return tensor
 
@@ -97,7 +82,7 @@ def concatenate(tensor: Tensor, dim: int = 0) -> tuple[Tensor, slice]:
 
     Unlike `accelerator.gather`, it lets each rank's loss send gradients back to every other rank.
     """
-    if not _several():
+    if not several():
         return tensor, slice(0, tensor.shape[dim])
     rank, ranks = dist.get_rank(), range(dist.get_world_size())
     lengths = largest(*(tensor.shape[dim] * (other == rank) for other in ranks))
@@ -108,7 +93,7 @@ def concatenate(tensor: Tensor, dim: int = 0) -> tuple[Tensor, slice]:
 
 def sync_buffers(module: nn.Module) -> None:
     """Give every rank the buffers of rank 0, which are the ones that get saved."""
-    if _several():
+    if several():
         for buffer in module.buffers():
             dist.broadcast(buffer, src=0)
 

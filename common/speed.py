@@ -8,6 +8,8 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from ._tensors import crashes_channels_last
+
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """From the host to `device`, without waiting for the work that is queued there."""
@@ -16,7 +18,7 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
 
 def use_channels_last(model: nn.Module, accelerator: Accelerator) -> None:
     """Store convolutions as their input is stored, so that no call has to reorder them. Call it before `prepare`."""
-    if accelerator.is_fsdp2 or any(map(_crashes_channels_last, model.modules())):  # FSDP takes no other layout
+    if accelerator.is_fsdp2 or any(map(crashes_channels_last, model.modules())):  # FSDP takes no other layout
         return
     for layer in model.modules():
         if isinstance(layer, nn.Conv2d | nn.Conv3d):
@@ -91,13 +93,3 @@ def _autocast_weights(model: nn.Module, accelerator: Accelerator) -> list[tuple[
         dtype = torch.get_autocast_dtype(accelerator.device.type)
     layers = [layer for layer in model.modules() if type(layer) in (nn.Linear, nn.Conv2d)]
     return [(parameter, dtype) for layer in layers for parameter in layer.parameters(recurse=False)]
-
-
-def _crashes_channels_last(layer: nn.Module) -> bool:
-    """On a CPU, PyTorch 2.14 corrupts memory in this layer's backward pass. RepVGG and FastViT begin with one."""
-    return (
-        isinstance(layer, nn.Conv2d | nn.Conv3d)
-        and max(layer.kernel_size) == 1
-        and max(layer.stride) > 1
-        and layer.in_channels < 8
-    )

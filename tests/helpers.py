@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import zipfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -137,7 +138,7 @@ class AsrRecipe(Recipe):
 
 
 def call(*flags, script=SCRIPT):
-    importlib.import_module(script.stem).main([str(flag) for flag in flags])
+    return importlib.import_module(script.stem).main([str(flag) for flag in flags])
 
 
 def table(path):
@@ -302,3 +303,10 @@ def snapshot(folder):
     return {
         str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file() and p.suffix != ".lock"
     }
+
+
+def released_scripts(folder):
+    """The five scripts of release 0dc087b, unchanged. Whatever runs them has to supply `common`."""
+    with zipfile.ZipFile(ROOT / "tests/released/scripts.zip") as archive:
+        archive.extractall(folder)
+    return folder

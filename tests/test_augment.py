@@ -9,6 +9,7 @@ from torchvision.transforms import RandomResizedCrop
 from torchvision.transforms.v2 import functional as TF
 
 from common.media import augment
+from common.media._boxes import random_box
 from common.media.augment import Augment, Blur, Grey, Jitter, RandAugment, Solarize, resize, to_tensor
 
 
@@ -100,7 +101,7 @@ def test_shear_has_the_stated_slope():
 
 @pytest.mark.parametrize("size", [(100, 80), (300, 40)])
 def test_crops_are_distributed_like_torchvisions(size):
-    ours = np.array([augment._random_box(*size, 0.2) for _ in range(1500)])
+    ours = np.array([random_box(*size, 0.2) for _ in range(1500)])
     image = Image.new("RGB", size)
     top, left, height, width = np.array([RandomResizedCrop.get_params(image, (0.2, 1), (3 / 4, 4 / 3)) for _ in ours]).T
     for mine, theirs in zip(ours.T, (left, top, left + width, top + height), strict=True):

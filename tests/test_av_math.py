@@ -10,8 +10,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from common import clustering
-from common.media.mel import hide, log_mel
+from common.recipes.av import clustering
+from common.recipes.av.mel import hide, log_mel
 from train_av import (
     Config,
     Labels,

@@ -10,7 +10,9 @@ from helpers import ROOT
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from common.batches import _Decoder, _load, _single_pass_jobs, _training_jobs, steps_per_epoch
+from common.data._loader import Decoder, load
+from common.data._orders import single_pass_jobs, training_jobs
+from common.data.batches import steps_per_epoch
 from common.errors import RunError, Unreadable
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None)
@@ -18,7 +20,7 @@ seeded = settings(derandomize=True, max_examples=60, deadline=None)
 
 def batches(samples, batch, steps, ranks=1, accum=1, seed=0):
     """Each step's (index, seed) pairs, joined over ranks and micro-batches."""
-    per_rank = [list(_training_jobs(samples, batch, seed, steps, rank, ranks, accum)) for rank in range(ranks)]
+    per_rank = [list(training_jobs(samples, batch, seed, steps, rank, ranks, accum)) for rank in range(ranks)]
     assert all(len(jobs) == len(steps) * accum and all(jobs) for jobs in per_rank)
     return [
         [pair for jobs in per_rank for job in jobs[i * accum : (i + 1) * accum] for pair in job]
@@ -52,7 +54,7 @@ def test_order_and_augmentation_change_with_the_epoch_and_the_seed():
 @seeded
 @given(st.integers(1, 50), st.integers(1, 9), st.integers(1, 4))
 def test_a_single_pass_counts_each_sample_once_in_equally_many_batches(samples, batch, ranks):
-    per_rank = [list(_single_pass_jobs(samples, batch, 0, rank, ranks)) for rank in range(ranks)]
+    per_rank = [list(single_pass_jobs(samples, batch, 0, rank, ranks)) for rank in range(ranks)]
     assert len({len(jobs) for jobs in per_rank}) == 1
     assert sorted(i for jobs in per_rank for job in jobs for i, _ in job if i >= 0) == list(range(samples))
 
@@ -69,11 +71,11 @@ class OddOnesBroken:
 
 def test_training_substitutes_and_evaluation_leaves_out():
     job = [(0, 10), (1, 11), (2, 12)]
-    batch, skipped = _Decoder(OddOnesBroken(), substitute=True)[job]
+    batch, skipped = Decoder(OddOnesBroken(), substitute=True)[job]
     assert len(batch["index"]) == 3 and (batch["index"] % 2 == 0).all() and skipped["1.jpg"] == "broken"
-    assert torch.equal(_Decoder(OddOnesBroken(), substitute=True)[job][0]["noise"], batch["noise"])
-    assert _Decoder(OddOnesBroken(), substitute=False)[job][0]["index"].tolist() == [0, 2]
-    assert _Decoder(OddOnesBroken(), substitute=False)[[(1, 11)]][0]["index"].tolist() == [-1]
+    assert torch.equal(Decoder(OddOnesBroken(), substitute=True)[job][0]["noise"], batch["noise"])
+    assert Decoder(OddOnesBroken(), substitute=False)[job][0]["index"].tolist() == [0, 2]
+    assert Decoder(OddOnesBroken(), substitute=False)[[(1, 11)]][0]["index"].tolist() == [-1]
 
 
 def fail(kind):
@@ -100,18 +102,18 @@ class Broken:
 def test_a_broken_hand_over_is_a_dead_worker_and_ends_the_loader(kind):
     before = set(multiprocessing.active_children())
     with pytest.raises(RunError, match="a loader worker has died") as kept:
-        next(_load(Broken(kind, "received"), [[(0, 0)]], True, workers=1, pin=False))
+        next(load(Broken(kind, "received"), [[(0, 0)]], True, workers=1, pin=False))
     assert kept.traceback and set(multiprocessing.active_children()) <= before
 
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_data_sets_own_connection_error_stays_what_it_is(workers):
     with pytest.raises(ConnectionResetError, match="cut off"):
-        next(_load(Broken(ConnectionResetError, "read"), [[(0, 0)]], True, workers, pin=False))
+        next(load(Broken(ConnectionResetError, "read"), [[(0, 0)]], True, workers, pin=False))
 
 
 def test_a_script_exits_after_an_error_in_a_worker():
-    program = "from common.batches import _load; next(_load([None], [[(0, 0)]], True, workers=2, pin=False))"
+    program = "from common.data._loader import load; next(load([None], [[(0, 0)]], True, workers=2, pin=False))"
     ended = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, timeout=120)
     assert ended.returncode == 1 and "Caught TypeError in DataLoader worker" in ended.stderr
 
@@ -137,7 +139,7 @@ def test_workers_leave_the_parents_garbage_alone():
     gc.disable()
     try:
         Litter(freed)
-        ((batch, _),) = _load(Collecting(), [[(0, 0)]], True, workers=1, pin=False)
+        ((batch, _),) = load(Collecting(), [[(0, 0)]], True, workers=1, pin=False)
     finally:
         gc.enable()
     assert batch["freed"].tolist() == [0]

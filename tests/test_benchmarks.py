@@ -13,7 +13,7 @@ from PIL import Image
 import train_contrast
 from benchmarks import augmentation, check_gpu, drill
 from benchmarks.harness import Comparison, interleave
-from common import state
+from common.run import _saver
 
 
 def test_contestants_take_turns_and_ratios_pair_their_rounds():
@@ -62,7 +62,7 @@ def test_the_gpu_check_notices_a_broken_resume(moe, tmp_path, monkeypatch, forge
     for name, value in {"ROW": 2, "WARM": 2, "TIMED": 4, "SAVED": 8, "LAST": 10}.items():
         monkeypatch.setattr(check_gpu, name, value)
     if forgetful:
-        monkeypatch.setattr(state, "_apply", lambda *_: None)
+        monkeypatch.setattr(_saver, "load_entry", lambda *_: None)
     turns = check_gpu._Turns(threading, 1)
     found = check_gpu._case("moe", "no", moe.flags(tmp_path, "--lr", 0.02), turns)
     assert found.get("error") == ("the resumed run's loss differs" if forgetful else None)

@@ -11,12 +11,12 @@ import pytest
 import torch
 from videos import write_video
 
+from common.data.sources import read_source
 from common.errors import Unreadable
+from common.media._hdr import to_sdr
 from common.media.augment import Jitter
 from common.media.clips import ClipAugment, ClipCache, ClipFormat, ClipSet
-from common.media.hdr import _to_sdr
 from common.media.recording import VIDEO_EXTENSIONS, Recording
-from common.media.sources import read_source
 
 SECOND = ClipFormat(frames=25, fps=25, size=24, audio_seconds=1, sample_rate=8000)
 
@@ -169,7 +169,7 @@ def test_augmentation_is_one_draw_for_a_clip_and_the_cache_changes_nothing(tmp_p
 def test_hdr_levels(transfer, paper_white):
     frame = type("Frame", (), {"color_trc": transfer, "color_primaries": 9})
     greys = np.repeat((65535 * np.array([[[0], [paper_white], [1]]])).astype(np.uint16), 3, axis=2)
-    assert np.abs(_to_sdr(greys, frame)[0] - np.array([[0], [189], [255]])).max() <= 2  # 203 cd/m2 shows as 0.52
+    assert np.abs(to_sdr(greys, frame)[0] - np.array([[0], [189], [255]])).max() <= 2  # 203 cd/m2 shows as 0.52
 
 
 def test_real_files_match_a_plain_decode(real_data):

@@ -13,9 +13,9 @@ from PIL import Image
 
 import train_distill as distill
 from common.config import parse
-from common.probes import knn_predict
 from common.schedules import cosine, warmup_cosine
 from common.vision.features import Features
+from common.vision.probes import knn_predict
 
 CASES = json.loads((Path(__file__).parent / "vectors/distill.json").read_text())["cases"]
 

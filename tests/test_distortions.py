@@ -7,9 +7,9 @@ from helpers import picture
 from PIL import Image
 from scipy import ndimage
 
-from common.media import distortions
 from common.media.augment import to_tensor
-from common.media.distortions import DISTORTIONS, distort
+from common.recipes.contrast import distortions
+from common.recipes.contrast.distortions import DISTORTIONS, distort
 
 GREY = torch.full((3, 200, 200), 128, dtype=torch.uint8)
 

@@ -11,6 +11,7 @@ def test_the_least_recipe_learns_and_resumes_on_two_processes(tmp_path):
     script = tmp_path / "train_sine.py"
     script.write_text(re.search(r"```python\n(.*?)```", (ROOT / "docs/your-own.md").read_text(), re.DOTALL)[1])
     flags = ["--max_steps", 120, "--lr", 0.05, "--eval_every", 40, "--average_best", 2, "--workers", 0]
+    flags += ["--grad_accum", 3]
     for name, extra in [("whole", []), ("broken", ["--stop_at", 50]), ("broken", []), ("broken", [])]:
         fork([*flags, "--output_dir", tmp_path / name, *extra], 2, script=script)
     assert results(tmp_path / "whole")["final"]["error"] < 0.3 * results(tmp_path / "whole")["initial"]["error"]

@@ -6,9 +6,9 @@ import pytest
 from helpers import fork, snapshot
 
 import train_moe
-from common import dry_run
 from common.errors import UsageError
 from common.media.images import ImageSet
+from common.run import _dry_run
 
 
 def summary(output):
@@ -17,12 +17,13 @@ def summary(output):
 
 @pytest.mark.parametrize("name", ["recipe", "contrast", "moe", "av", "asr"])
 def test_it_prints_its_estimates_and_leaves_nothing(request, tmp_path, capsys, monkeypatch, name):
-    monkeypatch.setattr(dry_run, "_PASS_S", 0)  # as if every pass were too long to finish
+    monkeypatch.setattr(_dry_run, "PASS_SECONDS", 0)  # as if every pass were too long to finish
     flags = ["--dry_run", "--max_steps", 1000, "--log_with", "tensorboard", "--time_limit", "9h"]
     request.getfixturevalue(name).run(tmp_path / "new/run", *flags)
     lines = summary(capsys.readouterr().out)
     assert list(lines) == ["data", "batch", "steps", "memory", "checkpoint", "duration", "launches"]
-    assert lines["steps"].startswith("1000 to go") and ("passes over the data" in lines["duration"]) <= (name == "av")
+    assert lines["steps"].startswith("1000 to go")
+    assert ("passes over the data" in lines["duration"]) == (name == "av")  # only video relabels
     assert list(tmp_path.iterdir()) == []
 
 
@@ -37,7 +38,7 @@ def test_its_figures_are_those_of_the_real_run(moe, tmp_path, capsys, monkeypatc
     real = moe.run(tmp_path / "real", "--stop_at", 1)
     monkeypatch.setattr(train_moe, "finish_gradients", lambda *args: time.sleep(0.3) or finish(*args))
     monkeypatch.setattr(ImageSet, "__getitem__", slow_read)
-    monkeypatch.setattr(dry_run, "_PASS_S", 0)
+    monkeypatch.setattr(_dry_run, "PASS_SECONDS", 0)
     moe.run(tmp_path / "dry", "--dry_run", "--max_steps", 1001, "--eval_every", 10, "--batch_size", 2)
     lines = summary(capsys.readouterr().out)
     size = sum(file.stat().st_size for file in real.glob("checkpoints/step-1/*"))

@@ -73,7 +73,7 @@ def reads_in_step_2(recipe, out, monkeypatch, *flags):
             if run.step != 2:
                 yield batches
                 continue
-            watch.mark([thing.state_dict() for thing in run._state.values()])
+            watch.mark([thing.state_dict() for thing in run._saver.state.values()])
             watch.mark([{name: x for name, x in batch.items() if name != "host"} for batch in batches])
             with watch, Copies(watch):
                 yield batches

@@ -8,10 +8,10 @@ import pytest
 from helpers import picture
 from PIL import Image
 
+from common.data.sources import read_source
 from common.errors import Unreadable
 from common.media import images
 from common.media.images import IMAGE_EXTENSIONS, ImageSet, decode_image
-from common.media.sources import read_source
 
 
 def read(path):

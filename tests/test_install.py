@@ -1,5 +1,6 @@
 """The wheel, in an environment of its own that borrows only the dependencies, beside a foreign `common`."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -9,11 +10,24 @@ import zipfile
 
 import pytest
 import yaml
-from helpers import ROOT, results
+from helpers import ROOT, released_scripts, results
 
 import cli
 
 SHIPPED = ["train_*.py", "cli.py", "common/**/*.py", "configs/*/*", "docs/*.md", "requirements.txt", "LICENSE"]
+
+RELEASED_PROGRAM = """
+import importlib, json, sys
+
+for script, flags in json.loads(sys.argv[1]).items():
+    importlib.import_module(script).main(flags)
+for name in sys.argv[2:]:
+    importlib.import_module(f"plainloop.{name}")
+from plainloop.common.media.splits import Splits
+from plainloop.common.report.pictures import routing
+assert Splits.__module__ == "plainloop.common.data.splits" and routing.__module__.startswith("plainloop.")
+assert sys.modules["common"].__file__ == sys.modules["plainloop.common"].__file__
+"""
 
 
 def run(*command, cwd, status=0):
@@ -23,7 +37,7 @@ def run(*command, cwd, status=0):
     return done.stdout + done.stderr
 
 
-def test_the_wheel_runs_and_copies_a_recipe(moe, tmp_path):
+def test_the_wheel_runs_and_copies_a_recipe(moe, request, tmp_path):
     ignored = shutil.ignore_patterns(".*", "runs", "build", "dist", "*.egg-info", "__pycache__")
     source, work = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored), tmp_path / "work"
     run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, cwd=source)
@@ -58,14 +72,26 @@ def test_the_wheel_runs_and_copies_a_recipe(moe, tmp_path):
         python, script.name, *moe.flags("run", "--config", "configs/moe/cpu.yaml"), cwd=script.parent
     )
 
+    # The released scripts, beside the installed package's `common`; and its old paths under their long names.
+    released_scripts(site / "plainloop")
+    recipes = [request.getfixturevalue(name) for name in ("recipe", "contrast", "moe", "av", "asr")]
+    runs = {r.script.stem: r.flags(work / r.script.stem, "--max_steps", 2) for r in recipes}
+    modules = (ROOT / "tests/released/modules.txt").read_text().split()
+    (site / "plainloop/released.py").write_text(RELEASED_PROGRAM)
+    run(python, site / "plainloop/released.py", json.dumps(runs), *modules, cwd=work)
+    assert all(results(work / name)["finished"] for name in runs)
+
 
 def test_copy_overwrites_nothing(tmp_path, capsys):
     cli.main(["copy", "av", str(tmp_path)])
     cli.main(["copy", "asr", str(tmp_path)])
-    (tmp_path / "common/run.py").write_text("mine")
+    (tmp_path / "common/config.py").write_text("mine")
     with pytest.raises(SystemExit, match="2"):
         cli.main(["copy", "moe", str(tmp_path)])
-    assert "run.py exists and differs" in capsys.readouterr().err and (tmp_path / "common/run.py").read_text() == "mine"
+    assert (
+        "config.py exists and differs" in capsys.readouterr().err
+        and (tmp_path / "common/config.py").read_text() == "mine"
+    )
     assert sorted(path.name for path in tmp_path.glob("train_*")) == ["train_asr.py", "train_av.py"]
 
 

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from common.data.sources import read_source
 from common.errors import UsageError
 from common.media.images import IMAGE_EXTENSIONS
-from common.media.sources import read_source
 
 CLEAN = "file_name,label\nimg/a.jpg,NA\nimg/é b.jpg,007\nimg/c.jpg,2\n"
 EXPECTED = [("img/a.jpg", "NA"), ("img/é b.jpg", "007"), ("img/c.jpg", "2")]

@@ -211,6 +211,6 @@ def test_a_mixture_is_no_timm_model_and_keeps_its_expert_count(moe, trained, tmp
 
 
 def test_fsdp_is_refused(moe, tmp_path, monkeypatch):
-    monkeypatch.setattr(train_moe, "make_accelerator", lambda _: type("Sharding", (), {"is_fsdp2": True}))
+    monkeypatch.setattr(train_moe, "make_accelerator", lambda *_, **__: type("Sharding", (), {"is_fsdp2": True}))
     with pytest.raises(UsageError, match="Choose DDP"):
         moe.run(tmp_path)

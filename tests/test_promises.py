@@ -1,128 +1,83 @@
-"""What a release offered and stored keeps working.
+"""What a release wrote keeps working: its scripts on today's `common`, and its runs with today's scripts.
 
-promises.json lists the public names and flags. `PYTHONPATH=. python tests/test_promises.py` adds new ones to it.
-stored/ holds tiny runs that were written with format 1. Never write them again: add others for a new format.
+released/ holds the code of release 0dc087b, and stored/ tiny runs of format 1: finished ones, and under stopped/ those
+that the release itself stopped half-way. Never write them again: add others for a new release or format.
 """
 
-import ast
-import dataclasses
-import importlib
-import inspect
 import json
 import shutil
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, call, results, rows, snapshot, table
+from helpers import ROOT, assert_same_weights, call, fork, released_scripts, results, rows, snapshot, table
 from safetensors.torch import load_file
 
-from common import state
-from common.config import RunConfig
+from common.checkpoint import read_weights
 from common.errors import UsageError
-from common.run import Run
+from common.run._saver import Saver
+from common.run._snapshot import own_share
 
-PINNED, STORED = Path(__file__).with_name("promises.json"), Path(__file__).with_name("stored")
+STORED, RELEASED = Path(__file__).with_name("stored"), Path(__file__).with_name("released")
 RECIPES = ("distill", "contrast", "moe", "av", "asr")
 
 
-def parameters(function):
-    """As text: "a b= *c d=". A `=` marks a default, and a `*` the keyword-only ones and those that collect."""
-    marks = {
-        inspect.Parameter.KEYWORD_ONLY: "*",
-        inspect.Parameter.VAR_POSITIONAL: "*",
-        inspect.Parameter.VAR_KEYWORD: "*",
-    }
-    found = inspect.signature(function).parameters.values()
-    optional = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
-    return " ".join(
-        f"{marks.get(p.kind, '')}{p.name}{'=' * (p.default is not p.empty or p.kind in optional)}" for p in found
-    )
+@pytest.fixture(scope="module")
+def old_scripts(tmp_path_factory):
+    folder = released_scripts(tmp_path_factory.mktemp("released"))
+    (folder / "common").symlink_to(ROOT / "common")
+    return folder
 
 
-def members(cls):
-    if issubclass(cls, RunConfig):
-        yield from ((f" --{name}", json.dumps(value)) for name, value in dataclasses.asdict(cls()).items())
-    for name, member in vars(cls).items():
-        member = getattr(member, "__func__", member)
-        wanted = not name.startswith("_") or (name in ("__init__", "__call__") and not issubclass(cls, RunConfig))
-        if wanted and inspect.isfunction(member) and not member.__module__.startswith("typing"):
-            yield f".{name}", parameters(member)
-        elif wanted and isinstance(member, property | cached_property):
-            yield f".{name}", ""
+@pytest.mark.parametrize("name", ["recipe", "contrast", "moe", "av", "asr"])
+def test_a_released_script_runs_and_ends_where_todays_does(name, request, old_scripts, tmp_path):
+    """The two also take turns on one run, so each resumes what the other stopped."""
+    recipe = request.getfixturevalue(name)
+    old = old_scripts / recipe.script.name
+    fork(recipe.flags(tmp_path / "today"), script=recipe.script)
+    for script, flags in [(old, ["--stop_at", 2]), (recipe.script, ["--stop_at", 3]), (old, [])]:
+        output = fork(recipe.flags(tmp_path / "turns", *flags), script=script)
+    assert "lacks a figure" not in output
+    assert_same_weights(tmp_path / "today", tmp_path / "turns")
+    assert rows(tmp_path / "today") == rows(tmp_path / "turns")
+    assert results(tmp_path / "today") == results(tmp_path / "turns")
 
 
-def defined(path):
-    for node in ast.parse(path.read_text()).body:
-        targets = (
-            node.targets if isinstance(node, ast.Assign) else [node.target] if isinstance(node, ast.AnnAssign) else []
-        )
-        names = [part.id for target in targets for part in ast.walk(target) if isinstance(part, ast.Name)]
-        yield from (name for name in names or [getattr(node, "name", "_")] if not name.startswith("_"))
+def test_a_released_loop_keeps_the_size_of_its_gradients(old_scripts, tmp_path):
+    """It weights its own micro-batches, so Accelerate must not divide them again, whatever it is set to."""
+    script = shutil.copy(RELEASED / "loop.py", old_scripts)
+    flags = ["--max_steps", 3, "--lr", 0.05, "--workers", 0]
+    fork([*flags, "--output_dir", tmp_path / "whole"], script=script)
+    env = {"ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "4"}
+    assert "--grad_accum 4" in fork([*flags, "--output_dir", tmp_path / "parts"], 2, script=script, env=env)
+    # Adam's update hides the gradient's scale, and its moments do not.
+    moments = [read_weights(tmp_path / name, "optimizer") for name in ("whole", "parts")]
+    torch.testing.assert_close(*moments, atol=1e-6, rtol=1e-4)
 
 
-def interface():
-    found = {}
-    for path in sorted([*ROOT.glob("train_*.py"), *ROOT.glob("common/**/[a-z]*.py")]):
-        module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
-        for name in defined(path):
-            thing, key = getattr(module, name), f"{module.__name__}.{name}"
-            found[key] = parameters(thing) if callable(thing) and inspect.isfunction(inspect.unwrap(thing)) else ""
-            if inspect.isclass(thing) and thing.__module__ == module.__name__:
-                found |= {key + suffix: value for suffix, value in members(thing)}
-    return found
+def test_a_loop_that_asks_whether_to_update(old_scripts, tmp_path):
+    """The released loop in its other form, with a loss that is not finite in the third update."""
+    text = (RELEASED / "loop.py").read_text()
+    guarded = text[text.index("            run.guard(") : text.index("            optimizer.zero_grad()")]
+    asking = """\
+            total = total * (float("nan") if run.step == 2 else 1)
+            if run.should_update(total, accelerator.clip_grad_norm_(model.parameters(), 1.0)):
+                optimizer.step()
+"""
+    (old_scripts / "asking.py").write_text(text.replace(guarded, asking))
+    flags = ["--output_dir", tmp_path, "--max_steps", 5, "--log_every", 1, "--save_every", 1, "--keep", 9]
+    output = fork([*flags, "--workers", 0], script=old_scripts / "asking.py")
+    assert "not finite at step 3" in output
+    assert [row["loss"] is not None for row in rows(tmp_path)[1:]] == [True, True, False, True, True]
+    counts = {step: read_weights(tmp_path / f"checkpoints/step-{step}", "optimizer") for step in (2, 4, 5)}
+    assert [int(state["model.0.weight/step"]) for state in counts.values()] == [2, 3, 4]  # Adam's own count
 
 
-def still_works(name, old, new):
-    if new is None or " --" in name:
-        return new == old
-    old, new = ({p.strip("*="): p for p in text.split()} for text in (old, new))
-    positional = [[key for key, p in each.items() if "*" not in p] for each in (old, new)]
-    required = [{key for key, p in each.items() if "=" not in p} for each in (old, new)]
-    return (
-        old.keys() <= new.keys() and positional[1][: len(positional[0])] == positional[0] and required[1] <= required[0]
-    )
-
-
-def broken():
-    now = interface()
-    return [name for name, old in json.loads(PINNED.read_text()).items() if not still_works(name, old, now.get(name))]
-
-
-def test_no_public_name_or_flag_has_gone_or_changed():
-    assert broken() == []
-
-
-def test_every_public_name_is_pinned():
-    assert interface() == json.loads(PINNED.read_text()), "underscore it, or pin it as this file's first lines say"
-
-
-@pytest.mark.parametrize(
-    ("new", "works"),
-    [("a b= *c=", True), ("a= b= d= *c= *e=", True), ("b= a *c=", False), ("a b *c=", False), ("a b=", False)],
-)
-def test_what_counts_as_a_change(new, works):
-    assert still_works("f", "a b= *c=", new) == works
-
-
-def test_a_loop_that_asks_whether_to_update(recipe, tmp_path, monkeypatch):
-    def ask(run, optimizer, loss, norm):
-        answers.append(run.should_update(loss * (float("nan") if run.step == 2 else 1), norm))
-
-    answers = []
-    monkeypatch.setattr(Run, "guard", ask)
-    recipe.run(tmp_path)
-    assert answers == [row["loss"] is not None for row in rows(tmp_path)[1:]] == [True, True, False, True, True, True]
-
-
-def stored_run(name, folder):
-    """A finished run of 4 steps, whose one checkpoint is of step 2; and the flags that open it here."""
-    out, data = (
-        shutil.copytree(STORED / name, folder / name),
-        STORED / {"av": "videos", "asr": "speech"}.get(name, "photos"),
-    )
+def stored_run(name, folder, source=STORED):
+    """A run of 4 steps, whose one checkpoint is of step 2; and the flags that open it here."""
+    out = shutil.copytree(source / name, folder / name)
+    data = STORED / {"av": "videos", "asr": "speech"}.get(name, "photos")
     flags = ["--output_dir", out, "--data", data, *["--teachers", STORED / "teacher"] * (name == "distill")]
     return out, data, lambda *more: call(*flags, *more, script=ROOT / f"train_{name}.py")
 
@@ -143,10 +98,8 @@ def test_a_stored_export_predicts_what_it_did(name, tmp_path):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_stored_checkpoint_opens_whole_and_goes_on(name, tmp_path, monkeypatch):
-    (out, _, run), restore, live = stored_run(name, tmp_path), Run.restore, {}
-    monkeypatch.setattr(
-        Run, "restore", lambda r, **things: restore(r, **things) or live.update(state._own_share(r._state))
-    )
+    (out, _, run), restore, live = stored_run(name, tmp_path), Saver.restore, {}
+    monkeypatch.setattr(Saver, "restore", lambda saver, c: restore(saver, c) or live.update(own_share(saver.state)))
     run("--config", out / "config.yaml")
     stored = {file.stem: load_file(file) for file in STORED.glob(f"{name}/checkpoints/step-2/*.safetensors")}
     torch.testing.assert_close({entry: tensors for entry, (tensors, _) in live.items()}, stored, atol=0, rtol=0)
@@ -172,7 +125,13 @@ def test_a_newer_format_gets_a_clear_message(name, tmp_path):
     assert snapshot(out) == before
 
 
-if __name__ == "__main__":
-    if PINNED.exists() and (names := broken()):
-        raise SystemExit(f"these would break a released program: {names}")
-    PINNED.write_text(json.dumps(interface(), indent=0) + "\n")
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_run_that_the_release_stopped_goes_on_as_it_did_there(name, tmp_path, capsys):
+    """unbroken.jsonl is the release's own continuation. Another processor may round differently."""
+    out, _, run = stored_run(name, tmp_path, STORED / "stopped")
+    assert results(out)["stopped_by"] == "--stop_at"
+    run("--config", out / "config.yaml")
+    assert "resuming from step 2 of 4" in capsys.readouterr().out and results(out)["finished"]
+    expected = [json.loads(line) for line in (out / "unbroken.jsonl").read_text().splitlines()]
+    assert [row["step"] for row in rows(out)] == [row["step"] for row in expected]
+    assert [row["loss"] for row in rows(out)[1:]] == pytest.approx([row["loss"] for row in expected[1:]], rel=0.03)

@@ -12,10 +12,13 @@ import yaml
 from helpers import make_photos, picture, results, table
 from PIL import Image
 
+from common.data._stores import Files
+from common.data.samples import Sample
 from common.files import write_csv
-from common.media.samples import Sample, _Files
-from common.report import mistakes, pictures
-from common.report.charts import _chart
+from common.recipes.moe.figures import routing
+from common.report._charts import chart
+from common.speech.figures import transcripts
+from common.vision.figures import confusion, neighbours
 
 
 class Page(HTMLParser):
@@ -99,18 +102,18 @@ def test_a_stopped_run_has_a_report_and_another_report_is_spared(moe, tmp_path):
 
 
 def test_a_figure_that_fails_does_not_cost_the_run(moe, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(mistakes, "confusion", lambda *_: 1 / 0)
+    monkeypatch.setattr("train_moe.confusion", lambda *_: 1 / 0)
     assert results(moe.run(tmp_path))["finished"] and "lacks a figure: ZeroDivisionError" in capsys.readouterr().out
 
 
 def test_the_confusion_matrix_has_true_classes_as_rows():
-    page = Page(mistakes.confusion(["a", "b"], torch.tensor([0, 0, 0, 1, -1]), torch.tensor([0, 1, 1, 1, 0])).body)
+    page = Page(confusion(["a", "b"], torch.tensor([0, 0, 0, 1, -1]), torch.tensor([0, 1, 1, 1, 0])).body)
     assert [text for tag, text in page.texts if tag in ("td", "b")] == ["a", "1", "2", "b", "\xa0", "1"]
 
 
 def test_transcripts_come_worst_first_with_their_differences():
     said, heard = ["a b c d", "One, two", "same"], ["a c d e", "won", "Same."]
-    figure = mistakes.transcripts(["1.wav", "2.wav", "3.wav"], said, heard)
+    figure = transcripts(["1.wav", "2.wav", "3.wav"], said, heard)
     page = Page(figure.body)
     assert figure.caption.startswith("2 of 3") and page.inside("td")[:2] == ["2.wav", "2 in 2"]
     assert re.findall(r"<del>(.*?)</del>", figure.body)[-1] == "b" and re.findall("<ins>(.*?)<", figure.body) == [
@@ -120,9 +123,9 @@ def test_transcripts_come_worst_first_with_their_differences():
 
 
 def test_neighbours_are_the_nearest_others(tmp_path):
-    samples = [Sample(picture(tmp_path / f"{i}.jpg").name, _Files(str(tmp_path))) for i in range(4)]
+    samples = [Sample(picture(tmp_path / f"{i}.jpg").name, Files(str(tmp_path))) for i in range(4)]
     rows = {"index": torch.tensor([0, 2, 3]), "embedding": torch.tensor([[1.0, 0], [0, 2], [3, 4]])}
-    assert Page(pictures.neighbours(samples, rows).body).inside("figcaption")[:3] == [
+    assert Page(neighbours(samples, rows).body).inside("figcaption")[:3] == [
         "0.jpg",
         "0.60: 3.jpg",
         "0.00: 2.jpg",
@@ -131,14 +134,14 @@ def test_neighbours_are_the_nearest_others(tmp_path):
 
 def test_patches_are_tinted_in_place():
     choices = {"1": torch.tensor([[1, 0, 1, 0, 0]])}  # a class token, then a 2x2 grid
-    figure = pictures.routing([Sample("x", _Files(""))], torch.zeros(1, 3, 8, 8, dtype=torch.uint8), choices, 2)
+    figure = routing([Sample("x", Files(""))], torch.zeros(1, 3, 8, 8, dtype=torch.uint8), choices, 2)
     tinted = Page(figure.body).images()[1]
     assert [tinted.getpixel(xy)[0] > 100 for xy in [(0, 0), (7, 0), (0, 7), (7, 7)]] == [False, True, False, False]
 
 
 @pytest.mark.parametrize("values", [[0, 0], [5, 5], [1e-9, 3e-9], [-2, 1e30], list(range(5000))])
 def test_a_chart_keeps_any_values_inside_its_frame(values):
-    page = Page(_chart("x", {"x": list(enumerate(values))}))
+    page = Page(chart("x", {"x": list(enumerate(values))}))
     (line,) = [attributes["points"].split() for tag, attributes in page.tags if tag == "polyline"]
     points = [tuple(map(float, point.split(","))) for point in line]
     assert 2 <= len(points) <= 400 and all(0 < x < 340 and 0 < y < 200 for x, y in points)

@@ -23,7 +23,8 @@ from helpers import (
 )
 
 import train_distill
-from common import checkpoint
+from common import _checkpoints
+from common.checkpoint import read_weights
 from common.errors import RunError, UsageError
 
 
@@ -143,7 +144,7 @@ def test_with_no_checkpoint_left_it_never_starts_afresh(recipe, out):
 
 
 def test_a_newer_format_is_not_mistaken_for_damage(recipe, out, monkeypatch):
-    monkeypatch.setattr(checkpoint, "FORMAT_VERSION", 0)
+    monkeypatch.setattr(_checkpoints, "FORMAT_VERSION", 0)
     with pytest.raises(UsageError, match="Upgrade plainloop"):
         recipe.run(out)
 
@@ -230,7 +231,7 @@ def test_the_loop_steps_on_the_gradient_of_the_mean_kept_loss(recipe, tmp_path, 
     for name, limit in [("free", 0), ("clipped", 1e-4)]:
         built.clear()
         out = recipe.run(tmp_path / name, "--max_steps", 1, "--clip_grad", limit)
-        moment = checkpoint.read_weights(out, "optimizer")["model.student.pos_embed/exp_avg"]
+        moment = read_weights(out, "optimizer")["model.student.pos_embed/exp_avg"]
         factor = limit / (seen["grad"].norm() + 1e-6) if limit else 1
         assert factor <= 1 and rows(out)[1]["loss"] == pytest.approx(seen["mean"])
         torch.testing.assert_close(moment / factor, 0.1 * seen["grad"], atol=1e-7, rtol=1e-3)

@@ -11,10 +11,10 @@ import pytest
 from helpers import make_photos, picture
 
 from common.config import RunConfig
+from common.data.sources import read_source
+from common.data.splits import fingerprint, load_splits
 from common.errors import UsageError
 from common.media.images import IMAGE_EXTENSIONS, ImageSet
-from common.media.sources import read_source
-from common.media.splits import fingerprint, load_splits
 
 
 def tree(root, *names):

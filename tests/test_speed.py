@@ -17,12 +17,11 @@ from torch import nn
 
 import train_contrast
 import train_distill
-from common.logs import _Window
+from common.data._reuse import Reuse
 from common.media.images import ImageSet
-from common.reuse import Reuse
+from common.recipes.moe.grouped import _batched
+from common.run._updates import Window, skip_if
 from common.speed import WorkingCopy, use_channels_last, use_low_precision
-from common.updates import _skip_if
-from common.vision.grouped import _batched
 
 BF16 = SimpleNamespace(device=torch.device("cpu"), autocast=lambda: torch.autocast("cpu", torch.bfloat16))
 
@@ -130,7 +129,7 @@ def test_a_skipped_update_is_as_if_it_had_never_been(name):
         for value in gradients:
             weight.grad = torch.full_like(weight, value)
             if guarded:
-                _skip_if(optimizer, torch.tensor(math.isnan(value)), scaled=False)
+                skip_if(optimizer, torch.tensor(math.isnan(value)), scaled=False)
             optimizer.step()
         return weight.detach()
 
@@ -155,7 +154,7 @@ def test_a_bad_update_between_logged_rows_is_skipped_and_reported(contrast, tmp_
 @pytest.mark.parametrize("delay", [0, 0.02])
 def test_a_run_that_waits_for_data_says_so_once(recipe, tmp_path, monkeypatch, capsys, delay):
     read, losses = ImageSet.__getitem__, train_distill.teacher_losses
-    monkeypatch.setattr(_Window, "_JUDGED_AFTER_S", 0)
+    monkeypatch.setattr(Window, "_JUDGED_AFTER_S", 0)
     monkeypatch.setattr(ImageSet, "__getitem__", lambda *args: time.sleep(delay) or read(*args))
     monkeypatch.setattr(train_distill, "teacher_losses", lambda *args: time.sleep(0.2 * (not delay)) or losses(*args))
     monkeypatch.setattr(train_distill, "evaluate", lambda *_, **__: ({"knn_top1": 0.0}, {}))

@@ -1,1 +1,1 @@
-"""Sources of samples, and decoding them."""
+"""Decoding and augmenting pictures, sound and video."""

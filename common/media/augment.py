@@ -20,6 +20,8 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from ._boxes import random_box
+
 _FILL = [124.0, 116.0, 104.0]
 _CHUNK_VALUES = 1 << 20  # a CPU works on this many at a time, so that they stay in its cache
 _ALONE_FROM = 1 << 17  # values in a picture that fills that cache well enough by itself, and needs no sorting
@@ -50,7 +52,7 @@ class Augment:
 
     def crop(self, image: Image.Image, size: int) -> Tensor:
         """A random resized crop, perhaps mirrored, as uint8 [3, size, size]."""
-        image = image.resize((size, size), self.resample, box=_random_box(*image.size, self.min_area))
+        image = image.resize((size, size), self.resample, box=random_box(*image.size, self.min_area))
         pixels = np.frombuffer(image.tobytes(), np.uint8).reshape(size, size, -1)
         if self.flip and random.random() < 0.5:
             pixels = pixels[:, ::-1]
@@ -242,18 +244,6 @@ def _operate(x: Tensor, name: str, t: float, sign: int) -> Tensor:
         "translate_x": lambda: warp(shift=(move, 0)),
         "translate_y": lambda: warp(shift=(0, move)),
     }[name]()
-
-
-def _random_box(width: int, height: int, min_area: float) -> tuple[int, int, int, int]:
-    """torchvision's RandomResizedCrop, at a tenth of the cost of drawing each number as a tensor."""
-    for _ in range(10):
-        area, aspect = width * height * random.uniform(min_area, 1), (4 / 3) ** random.uniform(-1, 1)
-        w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
-        if 0 < w <= width and 0 < h <= height:
-            left, top = random.randint(0, width - w), random.randint(0, height - h)
-            return left, top, left + w, top + h
-    w, h = min(width, round(height * 4 / 3)), min(height, round(width * 4 / 3))
-    return (width - w) // 2, (height - h) // 2, (width - w) // 2 + w, (height - h) // 2 + h
 
 
 def _take(x: Tensor, rows: Tensor) -> Tensor:

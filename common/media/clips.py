@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..data.samples import Sample
 from ..errors import Unreadable, first_line
 from .augment import Augment, Step
 from .recording import Recording
-from .samples import Sample
 
 _CACHE_BYTES = 1 << 29  # for each process
 

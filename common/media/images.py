@@ -10,8 +10,9 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
+from ..data._stores import Memory
+from ..data.samples import Sample
 from ..errors import Unreadable, first_line
-from .samples import Sample, _Memory
 
 IMAGE_EXTENSIONS = (
     *(".jpg", ".png", ".webp", ".tif", ".jpeg", ".jpe", ".jfif", ".mpo", ".apng", ".gif", ".bmp", ".tiff"),
@@ -92,7 +93,7 @@ def digits() -> list[Sample]:
         buffer = io.BytesIO()
         Image.fromarray((255 - pixels * 255 / 16).astype(np.uint8)).save(buffer, "BMP")
         contents.append(buffer.getvalue())
-    store = _Memory("digits", contents)
+    store = Memory("digits", contents)
     return [Sample(f"{i}.bmp", store, str(label), None, len(contents[i]), i) for i, label in enumerate(data.target)]
 
 

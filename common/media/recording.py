@@ -12,7 +12,8 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-from .hdr import _is_hdr, _to_sdr
+from ._ffmpeg import VIDEO_OPTIONS
+from ._hdr import is_hdr, to_sdr
 
 VIDEO_EXTENSIONS = (
     *(".mp4", ".mov", ".mkv", ".avi", ".webm", ".m4v", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".3gp"),
@@ -20,8 +21,6 @@ VIDEO_EXTENSIONS = (
 )
 MAX_FRAME_PIXELS = 36_000_000  # 8K
 MAX_FRAME_ASPECT = 20
-# A playlist can carry any extension, and would make FFmpeg open other files and addresses.
-_OPTIONS = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,mxf", "protocol_whitelist": "none"}
 _PRE_ROLL_S = 0.15  # sound decoders need some earlier packets to settle
 _CLOCK_S = 1e-3  # Matroska rounds its times to this
 
@@ -67,9 +66,9 @@ class Recording:
                     current, following, pixels = following, next(frames, None), None
                 if pixels is None:  # only frames that are used get converted, and at the small size
                     size = size or self._scaled_size(current, short_side)
-                    hdr = _is_hdr(current)
+                    hdr = is_hdr(current)
                     small = scaler.reformat(current, *size, "rgb48le" if hdr else "rgb24", threads=1).to_ndarray()
-                    pixels = _to_sdr(small, current) if hdr else small
+                    pixels = to_sdr(small, current) if hdr else small
                 shown.append(pixels)
         return np.ascontiguousarray(np.rot90(np.stack(shown), round(current.rotation / 90), axes=(1, 2)))
 
@@ -99,7 +98,7 @@ class Recording:
     def _open(self) -> None:
         self._close()
         self._file.seek(0)
-        self._container = av.open(self._file, "r", container_options=dict(_OPTIONS), metadata_errors="ignore")
+        self._container = av.open(self._file, "r", container_options=dict(VIDEO_OPTIONS), metadata_errors="ignore")
         self._at_start = True
         self._streams = {kind: self._container.streams.best(kind) for kind in ("video", "audio")}
         video, audio = self._streams.values()

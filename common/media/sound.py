@@ -9,13 +9,13 @@ from typing import Any, BinaryIO
 import av
 import numpy as np
 
-from .recording import _OPTIONS, VIDEO_EXTENSIONS
+from ._ffmpeg import SOUND_OPTIONS
+from .recording import VIDEO_EXTENSIONS
 
 AUDIO_EXTENSIONS = (
     *(".wav", ".flac", ".mp3", ".m4a", ".ogg", ".oga", ".opus", ".aac", ".aif", ".aiff", ".au", ".sph", ".wma"),
     *(".amr", ".caf", ".mka", ".w64", *VIDEO_EXTENSIONS),
 )
-_FORMATS = "wav,w64,flac,mp3,aac,aiff,au,nistsphere,amr,caf"
 _EXACT_LENGTH = ("flac", "mov")  # other formats' lengths are FFmpeg's estimate
 
 
@@ -28,8 +28,7 @@ def _opened(file: BinaryIO) -> Iterator[tuple[Any, Any]]:
     if not file.seek(0, io.SEEK_END):
         raise ValueError("empty file")
     file.seek(0)
-    options = _OPTIONS | {"format_whitelist": f"{_FORMATS},{_OPTIONS['format_whitelist']}"}
-    with av.open(file, "r", container_options=options, metadata_errors="ignore") as container:
+    with av.open(file, "r", container_options=dict(SOUND_OPTIONS), metadata_errors="ignore") as container:
         if (stream := container.streams.best("audio")) is None:
             raise ValueError("no audio track")
         yield container, stream

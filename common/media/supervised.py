@@ -9,7 +9,8 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from ..errors import UsageError
-from .augment import _random_box, to_tensor
+from ._boxes import random_box
+from .augment import to_tensor
 
 TINY = 32  # up to this size, pictures are shifted rather than cropped
 
@@ -39,7 +40,7 @@ class TrainingView:
             image = image if image.size == (size, size) else ImageOps.fit(image, (size, size))
             image = image.crop((left, top, left + size, top + size))  # pads with black
         else:
-            image = image.resize((size, size), Image.Resampling.BICUBIC, box=_random_box(*image.size, self._min_area))
+            image = image.resize((size, size), Image.Resampling.BICUBIC, box=random_box(*image.size, self._min_area))
         if self._flip and random.random() < 0.5:
             image = ImageOps.mirror(image)
         return {"pixels": to_tensor(self._rand_augment(image) if self._rand_augment else image)}

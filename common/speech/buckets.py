@@ -7,7 +7,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from ..batches import derive_seed
+from ..data.batches import derive_seed
 
 _GRAIN = 1.02  # lengths within this ratio count as equal, and so trade places from epoch to epoch
 _PADDING = 0.08  # with the grain, under a tenth
@@ -27,7 +27,7 @@ def pack(lengths: Sequence[float], budget: float, most: int, padding: float = _P
 
 
 class Buckets:
-    """A `Batching` for `Run.plan`. An epoch walks `parts` consecutive parts, each shuffled within itself."""
+    """A `Batching`, for `Bucketed`. An epoch walks `parts` consecutive parts, each shuffled within itself."""
 
     def __init__(self, seconds: np.ndarray, budget: float, most: int, seed: int, parts: int = 1) -> None:
         self._seconds, self._budget, self._most, self._seed = seconds, budget, most, seed

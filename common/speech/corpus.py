@@ -9,20 +9,22 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.recfunctions import unstructured_to_structured
 
+from ..data._split_names import SPLITS
+from ..data._stores import located
+from ..data.samples import Sample
 from ..errors import Unreadable, UsageError, first_line
 from ..logs import say
-from ..media.samples import Sample, _Store
 from ..media.sound import decode_sound, sound_seconds
-from .sources import Utterance, _located
+from .sources import Utterance
 
 MEASURED = 20_000  # up to this many files have their length read from their header
 _MAX_HELD_OUT = 500  # some thousands of words, and quick to transcribe
-_SPLITS = (None, "train", "val", "test")
+_CODES = (None, *SPLITS)  # by their number in the index
 _ROW = np.dtype([("start", "i8"), ("end", "i8"), ("seconds", "f4"), ("name", "u4"), ("content", "u4"), ("split", "u1")])
 
 
@@ -32,14 +34,14 @@ class Corpus:
 
     path: Path
     _rows: np.ndarray
-    _stores: list[_Store]
+    _stores: list[Any]
     characters: frozenset[str]  # of the transcripts
     left_out: dict[str, str]  # file: reason
 
     @classmethod
     def build(cls, utterances: Iterable[Utterance], path: Path, transcribed: bool = True) -> "Corpus":
         """Write the index. Lengths that are not stated are NaN until `measured`."""
-        stores: dict[int, tuple[int, _Store]] = {}
+        stores: dict[int, tuple[int, Any]] = {}
         characters: set[str] = set()
         left_out, numbers, position = {}, array("d"), 0
         with path.open("wb") as file:
@@ -49,12 +51,12 @@ class Corpus:
                     left_out[utterance.file] = problem
                     continue
                 characters.update(text)
-                store = stores.setdefault(id(sample._store), (len(stores), sample._store))[0]
-                size = file.write(marshal.dumps((store, sample.name, sample._key, sample.size, text, utterance.span)))
+                store = stores.setdefault(id(sample.store), (len(stores), sample.store))[0]
+                size = file.write(marshal.dumps((store, sample.name, sample.key, sample.size, text, utterance.span)))
                 name = zlib.crc32(f"{sample.name}{utterance.span}".encode("utf-8", "replace"))
                 content = zlib.crc32(text.encode("utf-8", "replace"), name)
                 numbers.extend(
-                    (position, position + size, utterance.seconds, name, content, _SPLITS.index(sample.split))
+                    (position, position + size, utterance.seconds, name, content, _CODES.index(sample.split))
                 )
                 position += size
         rows = unstructured_to_structured(np.asarray(numbers).reshape(-1, len(_ROW.descr)), _ROW)
@@ -84,7 +86,7 @@ class Corpus:
     def split(self, *names: str | None) -> "Corpus":
         """The first of these splits that has utterances; otherwise an empty corpus."""
         return next(
-            filter(None, (self.select(self._rows["split"] == _SPLITS.index(n)) for n in names)),
+            filter(None, (self.select(self._rows["split"] == _CODES.index(n)) for n in names)),
             self.select(np.arange(0)),
         )
 
@@ -116,7 +118,7 @@ class Corpus:
     def wave(self, index: int, rate: int, limit: float) -> np.ndarray:
         utterance = self[index]
         try:
-            with _located(utterance.sample).open() as file:
+            with located(utterance.sample).open() as file:
                 return decode_sound(file, rate, limit, utterance.span)
         except Exception as error:  # decoders fail on damaged files in every way imaginable
             raise Unreadable(utterance.file, _reason(error)) from None
@@ -137,7 +139,7 @@ class Corpus:
                 left_out |= {self[index].file: problem} if problem else {}
         if len(probed) < len(unknown):
             say(f"note: {len(unknown)} utterances state no length, so it is estimated from their file sizes")
-            sizes = np.fromiter((_located(each.sample).size for each in self._read(rows[unknown])), float)
+            sizes = np.fromiter((located(each.sample).size for each in self._read(rows[unknown])), float)
             known = np.isin(unknown, probed[usable[probed]]) & (sizes > 0)
             rate = np.median(rows["seconds"][unknown[known]] / sizes[known]) if known.any() else 1 / 32_000
             rows["seconds"][unknown] = np.maximum(sizes * rate, 0.1)
@@ -146,10 +148,26 @@ class Corpus:
     def _measure(self, index: int) -> tuple[float, str | None]:
         utterance = self[index]
         try:
-            with _located(utterance.sample).open() as file:
+            with located(utterance.sample).open() as file:
                 return (utterance.seconds if utterance.span else sound_seconds(file)), None
         except Exception as error:
             return math.nan, _reason(error)
+
+
+class Corpora(NamedTuple):
+    """A run's splits. `dev` is the slice of the training split that ranks checkpoints, if there is one."""
+
+    train: Corpus
+    dev: Corpus | None
+    val: Corpus
+
+    @property
+    def files(self) -> int:
+        return len(self.train) + len(self.dev or ()) + len(self.val) + len(self.train.left_out | self.val.left_out)
+
+    def fingerprints(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Of the training and of the validation data, for `Run.start`."""
+        return self.train.fingerprint(), self.val.fingerprint()
 
 
 def _reason(error: Exception) -> str:

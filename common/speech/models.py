@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._exports import EXPORT_VERSION, VERSION_KEY
+from .._hub import explained, model_config
 from ..errors import UsageError
 from ..files import sync
 from ..logs import say
-from ..outputs import _VERSION_KEY, EXPORT_VERSION
-from ..vision.hub import _explained, _model_config
 
 SCRATCH = "scratch"  # a tiny Wav2Vec2 with random weights and no vocabulary
 # The script masks features itself, within each utterance's true length. Dropped layers would stall DDP.
@@ -31,8 +31,8 @@ def load_recogniser(name: str, characters: Collection[str] = (), language: str |
     if name == SCRATCH:
         model, extractor = _scratch()
         return model, extractor, _fit_vocabulary(model, None, characters)
-    whisper = _model_config(name).get("model_type") == "whisper"
-    with _explained(f"cannot load {name}", "It must be a transformers CTC model or Whisper."):
+    whisper = model_config(name).get("model_type") == "whisper"
+    with explained(f"cannot load {name}", "It must be a transformers CTC model or Whisper."):
         config = transformers.AutoConfig.from_pretrained(name)
         config.update({key: 0.0 for key in _SWITCHED_OFF if hasattr(config, key)} | {"apply_spec_augment": False})
         if getattr(config, "vocab_size", 1) is None:  # only pre-trained: its head is made below
@@ -128,7 +128,7 @@ def save_recogniser(folder: Path, model: Any, extractor: Any, tokenizer: Any, we
     untied = {
         name: x for name, x in weights.items() if name != "proj_out.weight" or not model.config.tie_word_embeddings
     }
-    setattr(model.config, _VERSION_KEY, EXPORT_VERSION)
+    setattr(model.config, VERSION_KEY, EXPORT_VERSION)
     model.save_pretrained(partial, state_dict=untied, max_shard_size="10TB")
     extractor.save_pretrained(partial)
     tokenizer.save_pretrained(partial)

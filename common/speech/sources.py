@@ -2,29 +2,20 @@
 
 import math
 import os
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from ..data._cells import as_number, as_transcript
+from ..data._manifests import AUDIO_NAMES, MANIFEST_SUFFIXES, METADATA_FILES, TEXT_NAMES, Columns, Manifest, find_column
+from ..data._split_names import split_named
+from ..data._stores import Files, located
+from ..data.samples import Sample
+from ..data.sources import read_source
 from ..errors import UsageError
 from ..files import read_lines
-from ..media.manifests import (
-    _AUDIO_NAMES,
-    _SPLIT_VALUES,
-    _SUFFIXES,
-    _TEXT_NAMES,
-    _Columns,
-    _file_name,
-    _first,
-    _locate,
-    _rows,
-    _split,
-)
-from ..media.samples import Sample, _Files, _transcript
 from ..media.sound import AUDIO_EXTENSIONS
-from ..media.sources import _METADATA, read_source
 
 _SECONDS_PER_UNIT = {"source_len": 0.01, "duration": 1.0}  # FunASR's and NeMo's
 
@@ -41,20 +32,14 @@ class Utterance:
         return self.sample.file + (f"#t={self.span[0]:g},{self.span[1]:g}" if self.span else "")
 
 
-def _located(sample: Sample) -> Sample:
-    """Find a listed file. That costs a look at the disk, so it waits until the file is needed."""
-    if not isinstance(sample._store, _Files) or sample.size:
-        return sample
-    found = _locate(sample._store, "", sample.name)
-    # Kaldi's and FunASR's own tools resolve paths from the working directory.
-    return found if found.size or not os.path.isfile(sample.name) else _Files("").sample(sample.name)
-
-
 def read_utterances(
     source: str, file_column: str | None = None, text_column: str | None = None, transcribed: bool = True
 ) -> Iterator[Utterance]:
-    path, texts = Path(source), ([text_column] if text_column else _TEXT_NAMES) if transcribed else ()
-    columns = _Columns(file_column, media=_AUDIO_NAMES, text=texts)
+    path = Path(source)
+    texts: Sequence[str] = ()
+    if transcribed:
+        texts = [text_column] if text_column else TEXT_NAMES
+    columns = Columns(file_column, media=AUDIO_NAMES, text=texts)
     parts = _parts(path) if path.is_dir() else {}
     if path.name == "wav.scp" or (path / "wav.scp").is_file():
         yield from _kaldi(path if path.is_dir() else path.parent, transcribed)
@@ -66,7 +51,7 @@ def read_utterances(
     elif path.is_file() and (listed := _listed_manifests(path)):
         for manifest in listed:
             yield from _manifest(manifest, columns)
-    elif path.is_file() and path.suffix.lower() in _SUFFIXES:
+    elif path.is_file() and path.suffix.lower() in MANIFEST_SUFFIXES:
         yield from _manifest(path, columns)
     else:
         yield from map(Utterance, read_source(source, AUDIO_EXTENSIONS, file_column=file_column, text_columns=texts))
@@ -75,11 +60,11 @@ def read_utterances(
 def _parts(folder: Path) -> dict[Path, str | None]:
     """train/ and dev/ in Kaldi's form, or train.jsonl and val.jsonl in FunASR's."""
     entries = sorted(folder.iterdir())
-    if any(entry.name.lower() in _METADATA for entry in entries):
+    if any(entry.name.lower() in METADATA_FILES for entry in entries):
         return {}
-    named = [entry for entry in entries if entry.stem.lower() in _SPLIT_VALUES]
+    named = [entry for entry in entries if split_named(entry.stem)]
     parts = [entry for entry in named if (entry / "wav.scp").is_file() or entry.suffix.lower() == ".jsonl"]
-    return {part: _SPLIT_VALUES[part.stem.lower()] for part in parts}
+    return {part: split_named(part.stem) for part in parts}
 
 
 def _listed_manifests(path: Path) -> list[Path]:
@@ -92,39 +77,36 @@ def _listed_manifests(path: Path) -> list[Path]:
 
     if not any(line.lower().endswith((".jsonl", ".json")) for line in islice(lines(), 1)):
         return []
-    return [Path(_located(Sample(line, _Files(str(path.parent)))).file) for line in lines()]
+    return [Path(located(Sample(line, Files(str(path.parent)))).file) for line in lines()]
 
 
-def _manifest(path: Path, columns: _Columns) -> Iterator[Utterance]:
-    header, rows = _rows(path, columns)
-    file, text, split = columns.find_file(header, path), columns.find_text(header, path), _first(["split"], header)
-    files, length = _Files(os.path.dirname(path)), _first(list(_SECONDS_PER_UNIT), header)
-    for number, row in rows:
-        cell = row.get(file)
-        name = _file_name(cell.get("path") if isinstance(cell, dict) else cell, path, number)
-        sample = Sample(name, files, text=_transcript(row.get(text)) if text else None)
-        sample.split = _split(row.get(split), path, number) if split else None
-        utterance = Utterance(sample, _number(row.get(length)) * _SECONDS_PER_UNIT[length] if length else math.nan)
-        if "://" in name:
+def _manifest(path: Path, columns: Columns) -> Iterator[Utterance]:
+    manifest = Manifest(path, columns, Files(os.path.dirname(path)))
+    length = find_column(list(_SECONDS_PER_UNIT), manifest.header)
+    for sample, row in manifest:
+        utterance = Utterance(sample)
+        if length:
+            utterance.seconds = as_number(row.get(length)) * _SECONDS_PER_UNIT[length]
+        if "://" in sample.name:
             utterance.problem = "an address, not a file: download it first"
-        elif length == "duration" and (offset := _number(row.get("offset"))) >= 0 and utterance.seconds > 0:
+        elif length == "duration" and (offset := as_number(row.get("offset"))) >= 0 and utterance.seconds > 0:
             utterance.span = offset, offset + utterance.seconds
         yield utterance
 
 
 def _kaldi(folder: Path, transcribed: bool) -> Iterator[Utterance]:
     """wav.scp, text, and perhaps segments, joined on their keys."""
-    files, recordings = _Files(str(folder)), _keyed(folder / "wav.scp")
+    files, recordings = Files(str(folder)), _keyed(folder / "wav.scp")
     texts = _keyed(folder / "text") if transcribed else {}
     segments = _keyed(folder / "segments") if (folder / "segments").is_file() else None
     keys = recordings if segments is None else segments
     for key in keys:
         recording, *times = [key] if segments is None else segments[key].split() or [""]
         name = recordings.get(recording, "")
-        sample = Sample(name or f"wav.scp: {key}", files, text=_transcript(texts.get(key)) if transcribed else None)
+        sample = Sample(name or f"wav.scp: {key}", files, text=as_transcript(texts.get(key)) if transcribed else None)
         utterance = Utterance(sample)
         if segments is not None:
-            start, end = map(_number, [*times, "", ""][:2])
+            start, end = map(as_number, [*times, "", ""][:2])
             if not 0 <= start < end:
                 raise UsageError(
                     f"{folder / 'segments'}: {key} needs a recording, a start and a later end. Correct it."
@@ -151,10 +133,3 @@ def _keyed(path: Path) -> dict[str, str]:
                 raise UsageError(f"{path}, line {number}: the key {fields[0]} comes twice. Remove one.")
             table[fields[0]] = "".join(fields[1:]).strip()
     return table
-
-
-def _number(cell: object) -> float:
-    with suppress(ValueError):
-        if math.isfinite(number := float(str(cell).replace(",", "."))):
-            return number
-    return math.nan

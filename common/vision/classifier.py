@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,53 +13,29 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from .._exports import export_folder, read_export, write_export
+from .._hub import explained, model_config
 from ..checkpoint import read_weights
 from ..errors import UsageError
-from ..outputs import export_folder, read_export, write_export
 from ..state import load_weights, subset
-from . import transformers_vit
-from .backbone import Blueprint, _check_patches, _model_arguments
-from .export import _timm_config, centre_crop
-from .features import IMAGENET_MEAN, IMAGENET_STD, Normalize
-from .hub import _explained, _is_timm, _model_config, _timm_name
-from .teachers import _measure_processor
+from ._timm import Blueprint, build_timm, read_timm_config, timm_config
+from .export import centre_crop
+from .features import Normalize
 
 
 def create_classifier(
     name: str, image_size: int, classes: int, *, pretrained: bool, drop_path: float = 0.0, args: Sequence[str] = ()
 ) -> tuple[Any, Normalize, Blueprint]:
     """By timm name, Hub id or folder. A plain transformers ViT is converted. `args` are `key=value`."""
-    import timm
-
-    config = _model_config(name)
-    if config.get("plainloop"):
+    if model_config(name).get("plainloop"):
         raise UsageError(f"{name} has layers that timm cannot build. Give it as --init_from, with its run's settings.")
-    native = _is_timm(config)
-    architecture = config["architecture"] if native else transformers_vit._ARCHITECTURE
-    stored = (config.get("model_args") or {}) if native else transformers_vit._timm_arguments(name, config)
-    model_args = _model_arguments(stored, args) | {"img_size": image_size}
-
     remedy = "It must be a Swin or a ViT that suits the size and --model_args."
-    with _explained(f"cannot build {name} for {image_size} px", remedy):
-        source = _timm_name(name) if native else architecture
-        model = timm.create_model(source, pretrained=pretrained and native, drop_path_rate=drop_path, **model_args)
-        if model.num_classes != classes:
-            model.reset_classifier(classes)
-        pixels = model.pretrained_cfg if pretrained else {"mean": IMAGENET_MEAN, "std": IMAGENET_STD}
-        normalize: Any = Normalize(pixels["mean"], pixels["std"])
-        if pretrained and not native:
-            from transformers import AutoImageProcessor
-
-            transformers_vit._load_into(model, name)
-            normalize = _measure_processor(AutoImageProcessor.from_pretrained(name))[0]
-        with torch.no_grad():
-            model.eval()(torch.zeros(1, 3, image_size, image_size))
-    _check_patches(model, name, image_size)
-    if not transformer_blocks(model):
-        raise UsageError(f"{name} has no transformer blocks with an MLP. Choose a Swin or a ViT.")
+    model, normalize, blueprint = build_timm(name, image_size, classes, pretrained, drop_path, args, remedy)
+    if blueprint.tile is None or not transformer_blocks(model):
+        raise UsageError(f"{name} has no transformer blocks with an MLP. It must be a Swin or a ViT.")
     if not isinstance(model.get_classifier(), nn.Linear):
         raise UsageError(f"{name} does not end in one linear head. Choose a model without a distillation token.")
-    return model.train(), normalize, Blueprint(architecture, model_args, image_size)
+    return model, normalize, blueprint
 
 
 def transformer_blocks(model: nn.Module) -> dict[str, Any]:
@@ -102,7 +78,8 @@ class Card:
     normalize: Normalize
     crop_pct: float
     labels: Sequence[str]
-    changes: Mapping[str, Any]  # the script's settings for what it did to timm's model
+    changes: Mapping[str, Any]  # how it departs from timm's model
+    settings: Mapping[str, Any] = field(default_factory=dict)  # all of the script's, which build it again
 
     def view(self, image: Image.Image) -> dict[str, Any]:
         """What evaluation sees of a picture."""
@@ -116,18 +93,17 @@ class Card:
 
 
 def save_classifier(folder: Path, card: Card, weights: Mapping[str, Tensor]) -> None:
-    config = _timm_config(card.blueprint, card.normalize, len(card.labels), card.crop_pct)
-    write_export(folder, config | {"label_names": list(card.labels), "plainloop": dict(card.changes)}, weights)
+    config = timm_config(card.blueprint, card.normalize, len(card.labels), card.crop_pct)
+    config |= {"label_names": list(card.labels), "plainloop": dict(card.changes)}
+    write_export(folder, config | {"plainloop_settings": dict(card.settings)}, weights)
 
 
 def read_classifier(folder: Path) -> tuple[Card, dict[str, Tensor]]:
-    with _explained(f"cannot read the classifier in {folder}", "Give the model folder of a finished run."):
+    with explained(f"cannot read the classifier in {folder}", "Give the model folder of a finished run."):
         config, weights = read_export(folder)
-        pixels = config["pretrained_cfg"]
-        blueprint = Blueprint(config["architecture"], config["model_args"], pixels["input_size"][-1])
-        normalize = Normalize(pixels["mean"], pixels["std"])
-        card = Card(blueprint, normalize, pixels["crop_pct"], config["label_names"], config["plainloop"])
-        return card, weights
+        blueprint, normalize = read_timm_config(config)
+        crop_pct, settings = config["pretrained_cfg"]["crop_pct"], config.get("plainloop_settings", {})
+        return Card(blueprint, normalize, crop_pct, config["label_names"], config["plainloop"], settings), weights
 
 
 def warm_start_weights(path: Path, model: Any, card: Card) -> dict[str, Tensor]:

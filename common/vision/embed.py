@@ -4,16 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from PIL import Image
 from torch import Tensor
 
+from ..data.samples import Sample
 from ..media.images import ImageSet
-from ..media.samples import Sample
-from ..probes import knn_top1, linear_top1
-from ..ranks import gather_rows
 from ..run import Run
 from .export import centre_crop
+from .probes import knn_top1, linear_top1
 
 # From uint8 [images, 3, height, width] to [images, channels].
 Embedder = Callable[[Tensor], Tensor]
@@ -29,16 +27,12 @@ class CentreCrops:
         return {"pixels": {size: centre_crop(image, size) for size in set(self.sizes)}}
 
 
-@torch.no_grad()
 def embed(
     run: Run, embedder: Embedder, size: int, samples: Sequence[Sample], classes: Sequence[str] = ()
 ) -> dict[str, Tensor]:
     """`index`, `label` and `embedding` of each readable sample, on the CPU of every rank."""
-    batches = []
-    for batch in run.batches(ImageSet(samples, CentreCrops([size]), classes)):
-        rows = {"index": batch["index"], "label": batch["label"], "embedding": embedder(batch["pixels"][size]).float()}
-        batches.append({name: x.to("cpu", copy=True) for name, x in rows.items()})
-    return gather_rows(batches)
+    pictures = ImageSet(samples, CentreCrops([size]), classes)
+    return run.collect(pictures, lambda batch: {"embedding": embedder(batch["pixels"][size]).float()})
 
 
 def probe(

@@ -1,8 +1,7 @@
 """The shape in which every image model, ViT or CNN, hands over its features."""
 
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -37,26 +36,3 @@ class Normalize(nn.Module):
         scale, shift = factors.expand(-1, -1, -1, pixels.shape[-1]).contiguous(memory_format=layout)
         x = pixels.contiguous(memory_format=layout).to(scale.dtype, copy=True)
         return x.mul_(scale).sub_(shift)
-
-
-def _square(tokens: Tensor) -> Tensor:
-    """[images, patches, channels] as a grid."""
-    side = math.isqrt(tokens.shape[1])
-    if side * side != tokens.shape[1]:
-        raise ValueError(f"its {tokens.shape[1]} tokens do not form a square grid")
-    return tokens.unflatten(1, (side, side))
-
-
-def _timm_grid(model: Any, output: Tensor) -> Tensor:
-    """The patches in the result of timm's `forward_features`, whichever layout the model uses."""
-    if not isinstance(output, Tensor) or (
-        output.ndim == 3 and output.shape[1] <= getattr(model, "num_prefix_tokens", 0)
-    ):
-        raise ValueError("its output is not one grid of patches")
-    if output.ndim == 3:
-        count = output.shape[1]
-        return _square(output[:, getattr(model, "num_prefix_tokens", count - math.isqrt(count) ** 2) :])
-    channels_last = (
-        getattr(model, "output_fmt", "") == "NHWC" or output.shape[1] != model.num_features == output.shape[3]
-    )
-    return output if channels_last else output.permute(0, 2, 3, 1)

@@ -5,11 +5,12 @@ import math
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
-from .features import Features, Normalize, _square, _timm_grid
-from .hub import _explained, _is_timm, _model_config, _timm_name
+from .._hub import explained, is_timm, model_config, timm_name
+from ._grids import square_grid, timm_grid
+from ._processors import measure_processor
+from .features import Features, Normalize
 
 _MAX_PREFIX_TOKENS = 16  # class, distillation and register tokens
 
@@ -46,9 +47,9 @@ def load_teacher(name: str, size: int) -> Teacher:
     The size moves to the nearest whole number of patches, since a ViT would silently ignore the
     rest, or to the model's own size if it takes no other.
     """
-    is_timm = _is_timm(_model_config(name))
-    with _explained(f"cannot load the teacher {name}", "It must be a pretrained transformers or timm vision model."):
-        teacher = _TimmTeacher(name) if is_timm else _TransformersTeacher(name)
+    from_timm = is_timm(model_config(name))
+    with explained(f"cannot load the teacher {name}", "It must be a pretrained transformers or timm vision model."):
+        teacher = _TimmTeacher(name) if from_timm else _TransformersTeacher(name)
         try:
             teacher._measure(max(1, math.floor(size / teacher.patch_size + 0.5)) * teacher.patch_size)
         except Exception:
@@ -61,9 +62,9 @@ class _TimmTeacher(Teacher):
         import timm
 
         super().__init__()
-        model: Any = timm.create_model(_timm_name(name), pretrained=True, num_classes=0)
+        model: Any = timm.create_model(timm_name(name), pretrained=True, num_classes=0)
         if hasattr(model, "dynamic_img_size") and not model.dynamic_img_size:  # lets it resample its positions
-            model = timm.create_model(_timm_name(name), pretrained=True, num_classes=0, dynamic_img_size=True)
+            model = timm.create_model(timm_name(name), pretrained=True, num_classes=0, dynamic_img_size=True)
         self.model = model
         pixels = timm.data.resolve_model_data_config(model)
         self.normalize, self.native_size = Normalize(pixels["mean"], pixels["std"]), pixels["input_size"][-1]
@@ -72,7 +73,7 @@ class _TimmTeacher(Teacher):
 
     def _features(self, x: Tensor) -> Features:
         output = self.model.forward_features(x)
-        patch = _timm_grid(self.model, output)
+        patch = timm_grid(self.model, output)
         if output.ndim == 4:
             self.any_shape = not self.model.pretrained_cfg.get("fixed_input_size") and self.patch_size == 1
             return Features(patch.mean(dim=(1, 2)), patch)
@@ -104,7 +105,7 @@ class _TransformersTeacher(Teacher):
             "pooler" in k for k in report["missing_keys"]
         )
         self._pooled |= config.model_type.startswith("siglip") and getattr(self.model, "use_head", False)
-        self.normalize, self.native_size = _measure_processor(transformers.AutoImageProcessor.from_pretrained(name))
+        self.normalize, self.native_size = measure_processor(transformers.AutoImageProcessor.from_pretrained(name))
 
     def _features(self, x: Tensor) -> Features:
         patches = (x.shape[-1] // self.patch_size) ** 2
@@ -120,23 +121,7 @@ class _TransformersTeacher(Teacher):
         if not 0 <= prefix <= _MAX_PREFIX_TOKENS:  # a hierarchy, such as Swin, has merged its patches
             prefix = 0
         cls = output.pooler_output if self._pooled else tokens[:, 0] if prefix else tokens.mean(dim=1)
-        return Features(cls, _square(tokens[:, prefix:]))
-
-
-class _ToBGR(nn.Module):
-    def forward(self, pixels: Tensor) -> Tensor:
-        return pixels.flip(1)
-
-
-def _measure_processor(processor: Any) -> tuple[nn.Module, int]:
-    """Its pixel statistics and size, found by showing it plain colours. Their settings are not uniform."""
-    cards = [Image.new("RGB", (64, 64), colour) for colour in ("black", "white", "red")]
-    outputs = processor(images=cards, return_tensors="pt")["pixel_values"]
-    size = outputs.shape[-1]
-    black, white, red = outputs[:, :, size // 2, size // 2].double()
-    std = 1 / (white - black)
-    normalize = Normalize((-black * std).tolist(), std.tolist())
-    return (nn.Sequential(_ToBGR(), normalize) if (red - black).abs().argmax() == 2 else normalize), size
+        return Features(cls, square_grid(tokens[:, prefix:]))
 
 
 def _one(size: int | tuple[int, ...] | list[int]) -> int:

@@ -16,8 +16,8 @@ finish_gradients, make_accelerator, route = train_moe.finish_gradients, train_mo
 advance, seen = Run.advance, {"gradients": [], "weights": []}
 
 
-def with_a_scaler(cfg):
-    accelerator = make_accelerator(cfg)
+def with_a_scaler(cfg, **options):
+    accelerator = make_accelerator(cfg, **options)
     accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=1024)
     return accelerator
 
@@ -37,7 +37,7 @@ def noted_gradients(cfg, accelerator, model, placement):
 
 def noted_advance(run, *deferred, **values):
     advance(run, *deferred, **values)
-    model, state = run.accelerator.unwrap_model(run._state["model"]), run._state["optimizer"].state
+    model, state = run.accelerator.unwrap_model(run._saver.state["model"]), run._saver.state["optimizer"].state
     seen["weights"].append({name: p.detach().clone() for name, p in model.named_parameters()})
     held = [x for p in model.expert_parameters() for x in (p, *state.get(p, {}).values())]
     seen["expert_bytes"] = sum(x.untyped_storage().nbytes() for x in held)

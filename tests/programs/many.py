@@ -8,17 +8,16 @@ import json
 import os
 import sys
 
-import torch.distributed as dist
 from sharding import shard_on_a_cpu_mesh
 
 import train_contrast
 from common.run import Run
 
-finish, destroy = Run.finish, dist.destroy_process_group
+finish = Run.finish
 
 
 def noted_finish(run, metrics):
-    state = run._state
+    state = run._saver.state
     tensors = [*state["memory"].buffers()] if "memory" in state else []
     tensors += state["key_encoder"].parameters() if "key_encoder" in state else []
     digest = hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors)).hexdigest()
@@ -26,9 +25,8 @@ def noted_finish(run, metrics):
     finish(run, metrics)
 
 
-Run.finish, dist.destroy_process_group = noted_finish, lambda: None
+Run.finish = noted_finish
 if os.environ.get("SHARD"):
     shard_on_a_cpu_mesh()
 for flags in json.loads(sys.argv[1]):
     train_contrast.main(flags)
-destroy()

@@ -12,8 +12,8 @@ from common import hardware
 make_accelerator = hardware.make_accelerator
 
 
-def sharding_accelerator(cfg):
-    accelerator = make_accelerator(cfg)
+def sharding_accelerator(cfg, **options):
+    accelerator = make_accelerator(cfg, **options)
     Accelerator.is_fsdp2 = True
     Accelerator.no_sync = lambda *_: nullcontext()
     return accelerator

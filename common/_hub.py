@@ -1,0 +1,73 @@
+"""Finding out what a model name refers to."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ._exports import check_version
+from .errors import UsageError, first_line
+
+
+def model_config(name: str) -> dict[str, Any]:
+    """The config.json of a folder or Hub id. For a name in timm's registry, just its architecture."""
+    if os.path.isdir(name):
+        check_version(Path(name))
+        path = Path(name, "config.json")
+    elif "/" not in name:
+        import timm
+
+        if timm.is_model(name):
+            return {"architecture": name.split(".")[0]}
+        import difflib
+
+        close = difflib.get_close_matches(name, timm.list_models(), n=1)
+        hint = f"Did you mean {close[0]}?" if close else "Hub ids look like owner/name."
+        raise UsageError(f"{name} is neither a folder nor a timm model. {hint}")
+    else:
+        from huggingface_hub import constants, hf_hub_download
+
+        logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+        try:
+            path = Path(hf_hub_download(name, "config.json"))
+        except Exception as error:
+            if constants.HF_HUB_OFFLINE:
+                raise UsageError(
+                    f"{name} is neither a folder nor in the cache, and HF_HUB_OFFLINE is set. "
+                    "Run the same command once with --dry_run where the Hub is in reach."
+                ) from None
+            raise UsageError(
+                f"{name} is not a folder, and the Hub did not serve it ({type(error).__name__}). "
+                "Check the name, the connection and, for a gated model, `hf auth login`."
+            ) from None
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        raise UsageError(f"{name} has no readable config.json. Give a folder saved by transformers or timm.") from None
+
+
+def is_timm(config: dict[str, Any]) -> bool:
+    return "architecture" in config and config.get("model_type", "timm_wrapper") == "timm_wrapper"
+
+
+def timm_name(name: str) -> str:
+    return f"local-dir:{name}" if os.path.isdir(name) else f"hf-hub:{name}" if "/" in name else name
+
+
+@contextmanager
+def explained(problem: str, remedy: str) -> Iterator[None]:
+    """Model libraries reject a wrong name, size or argument with every kind of exception."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(f"{problem}: {first_line(error).rstrip('.')}. {remedy}") from None
+
+
+def could_be_hub_id(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name))

@@ -1,0 +1,66 @@
+"""What the launcher was told, and does not pass on to the script."""
+
+import os
+import re
+from contextlib import suppress
+
+import psutil
+
+from .errors import UsageError
+
+_ACCUMULATION = "ACCELERATE_GRADIENT_ACCUMULATION_STEPS"
+
+
+def under_launcher() -> bool:
+    """Whether `accelerate launch` or `torchrun` started this process."""
+    return "ACCELERATE_DYNAMO_BACKEND" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def user_chose_threads() -> bool:
+    """Launchers set OMP_NUM_THREADS=1 unasked. Only the launcher's own environment shows who set it."""
+    threads = os.environ.get("OMP_NUM_THREADS")
+    if threads == "1" and under_launcher():
+        with suppress(psutil.Error):
+            launcher = psutil.Process(os.getppid())
+            flags = " ".join(launcher.cmdline()).replace("-", "_")
+            return "OMP_NUM_THREADS" in launcher.environ() or "num_cpu_threads_per_process" in flags
+    return threads is not None
+
+
+def accumulation_steps() -> int:
+    """Accelerate's `gradient_accumulation_steps`: from its variable, the launcher's flag or its configuration."""
+    steps = str(os.environ.get(_ACCUMULATION) or _launchers_accumulation() or 1)
+    if not steps.isdecimal() or int(steps) < 1:
+        raise UsageError(f"Accelerate's gradient_accumulation_steps is {steps!r}. Make it a whole number from 1 up.")
+    return int(steps)
+
+
+def _launchers_accumulation() -> object:
+    """`accelerate launch` hands this setting on only under DeepSpeed, so its own command line has to be read."""
+    words = _launch_arguments()
+    if not words:
+        return None
+    from accelerate.commands.config.config_args import default_config_file, load_config_from_file
+    from accelerate.commands.launch import launch_command_parser
+
+    given, _ = launch_command_parser().parse_known_args(words)
+    if given.gradient_accumulation_steps is not None:
+        return str(given.gradient_accumulation_steps)
+    file = given.config_file or (None if given.cpu else default_config_file)
+    if not file or not os.path.isfile(file):
+        return None
+    section = getattr(load_config_from_file(file), "deepspeed_config", None) or {}  # its only place in that file
+    return section.get("gradient_accumulation_steps")
+
+
+def _launch_arguments() -> list[str]:
+    """What follows `accelerate launch`, in any of its spellings, in the command that started this process."""
+    if not under_launcher():
+        return []
+    with suppress(psutil.Error):
+        for process in psutil.Process().parents():
+            words = process.cmdline()
+            for end in range(1, len(words)):
+                if re.search(r"accelerate(\.exe)?( |-|\.commands\.)launch(\.exe)?$", " ".join(words[:end])):
+                    return words[end:]
+    return []

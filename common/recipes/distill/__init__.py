@@ -1,0 +1,1 @@
+"""What only train_distill.py needs."""

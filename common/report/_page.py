@@ -1,0 +1,148 @@
+"""The page itself: what every run has, around the recipe's own figures."""
+
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from markupsafe import Markup
+
+from ..files import write_text
+from ._charts import chart
+from ._html import table, tag
+from .markup import Figure
+
+_MOST_SKIPPED = 200
+_HEAD = """<!doctype html>
+<meta charset="utf-8">
+<meta name="generator" content="plainloop">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<style>
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 1100px; margin: 2em auto; padding: 0 1em; color: #1c1e21 }
+h1 { margin-bottom: 0; overflow-wrap: anywhere } h2 { margin: 1.6em 0 0 } h3 { margin: 0; font-size: 14px }
+p { margin: .2em 0 .8em; color: #555 }
+.wide { overflow-x: auto }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { padding: 3px 14px 3px 0; text-align: left; vertical-align: top; border-bottom: 1px solid #e6e6e6 }
+.numbers :is(th, td):not(:first-child) { text-align: right }
+.pictures :is(th, td) { padding: 3px; border: 0; font-size: 12px }
+.pictures th { max-width: 112px; overflow-wrap: anywhere; font-weight: normal; vertical-align: bottom }
+.matrix :is(th, td) { padding: 1px; border: 0; font-size: 12px; text-align: right; vertical-align: middle }
+.matrix th { writing-mode: sideways-lr; text-align: left } .matrix td:first-child { padding-right: 8px }
+.matrix b { display: block; min-width: 34px; padding: 7px 0; text-align: center; font-weight: normal }
+figure { margin: 0 } figcaption { font-size: 12px; width: 0; min-width: 100%; overflow-wrap: anywhere }
+img { display: block; image-rendering: pixelated } figure { width: min-content }
+.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(300px, 1fr)); gap: 18px }
+svg text { font-size: 11px; fill: #555 } svg line { stroke: #e6e6e6 } svg polyline { fill: none; stroke-width: 1.5 }
+.legend { font-size: 12px } .legend span { display: inline-block; margin-right: 10px }
+.legend i { display: inline-block; width: 10px; height: 10px; margin-right: 4px }
+del { background: #ffd9d4 } ins { background: #d2ecff }
+.settings { columns: 300px; font-size: 13px } .settings div { overflow-wrap: anywhere }
+</style>
+"""
+
+
+class Report:
+    """Used by rank 0 only."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._next = folder, 0.0
+        self.figures: list[Figure] = []
+
+    @property
+    def path(self) -> Path:
+        """A report.html that something else has written is left alone."""
+        usual = self._folder / "report.html"
+        try:
+            with usual.open("rb") as file:
+                ours = b'content="plainloop"' in file.read(200)
+        except OSError:
+            ours = not usual.exists()
+        return usual if ours else self._folder / "report.plainloop.html"
+
+    @property
+    def due(self) -> bool:
+        """While a run goes on, its report may take a hundredth of its time."""
+        return time.monotonic() >= self._next
+
+    def write(
+        self,
+        results: Mapping[str, Any],
+        rows: Sequence[Mapping[str, Any]],
+        settings: Mapping[str, Any],
+        skipped: Mapping[str, str],
+    ) -> None:
+        began, name = time.monotonic(), self._folder.resolve().name
+        sections = [
+            _scores(results, rows),
+            *self.figures,
+            _curves(rows),
+            _skipped(skipped),
+            _settings(settings),
+        ]
+        page = [tag("title", name), tag("h1", name), tag("p", _status(results))]
+        page += [tag("section", tag("h2", s.title), tag("p", s.caption), s.body) for s in sections]
+        write_text(self.path, _HEAD + "\n".join(page) + "\n")
+        self._next = began + 100 * (time.monotonic() - began)
+
+
+def _status(results: Mapping[str, Any]) -> str:
+    if results["finished"]:
+        state = "Finished"
+    elif "stopped_by" in results:
+        state = f"Unfinished: stopped by {results['stopped_by']}"
+    else:
+        state = "Unfinished: last saved"
+    return f"{state} at step {results['step']} of {results['total_steps']}."
+
+
+def _scores(results: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> Figure:
+    columns = {"before": results["initial"]}
+    if results["finished"]:
+        columns["after"] = results["final"]
+    elif scored := [row for row in rows if row["step"] and row.keys() & results["initial"].keys()]:
+        columns[f"step {scored[-1]['step']}"] = {name: scored[-1].get(name) for name in results["initial"]}
+    columns |= results["baselines"]
+    names = dict.fromkeys(name for scores in columns.values() for name in scores)
+    cells = ([name, *("" if (v := c.get(name)) is None else f"{v:.3f}" for c in columns.values())] for name in names)
+    return Figure("Scores", "At step 0, and for the export.", table(["", *columns], cells, "numbers"))
+
+
+def _curves(rows: Sequence[Mapping[str, Any]]) -> Figure:
+    """Names that agree up to their last slash share a chart."""
+    columns: dict[str, list[tuple[float, float]]] = {"loss": []}
+    for row in rows:
+        for name, value in row.items():
+            if name != "step" and value is not None:
+                columns.setdefault(name, []).append((row["step"], value))
+    groups: dict[str, dict[str, list[tuple[float, float]]]] = {}
+    for name, points in columns.items():
+        if len(points) > 1 or (points and name == "loss"):
+            group, _, own = name.rpartition("/")
+            groups.setdefault(group or own, {})[own] = points
+    charts = (chart(title, series, from_zero=_are_shares(series)) for title, series in groups.items())
+    return Figure("Curves", "metrics.jsonl, by step.", tag("div", *charts, class_="charts"))
+
+
+def _are_shares(series: Mapping[str, Sequence[tuple[float, float]]]) -> bool:
+    """Lines that sum to 1 are drawn from zero, or a slight imbalance would look like a large one."""
+    latest = [points[-1][1] for points in series.values()]
+    return len(latest) > 1 and min(latest) >= 0 and abs(sum(latest) - 1) < 1e-6
+
+
+def _skipped(reasons: Mapping[str, str]) -> Figure:
+    listed = sorted(reasons.items())
+    if not listed:
+        return Figure("Skipped files", "None.", "")
+    more = f" These are the first {_MOST_SKIPPED}; skipped.csv has all." if len(listed) > _MOST_SKIPPED else ""
+    body = table(["file", "reason"], listed[:_MOST_SKIPPED])
+    return Figure("Skipped files", f"{len(listed)} could not be used.{more}", body)
+
+
+def _settings(settings: Mapping[str, Any]) -> Figure:
+    def shown(value: Any) -> str:
+        return " ".join(map(str, value)) if isinstance(value, list) else str(value)
+
+    lines = (tag("div", tag("b", name), Markup(" "), shown(v)) for name, v in settings.items() if v not in (None, []))
+    return Figure("Settings", "As in config.yaml.", tag("div", *lines, class_="settings"))

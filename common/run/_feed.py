@@ -1,0 +1,133 @@
+"""A run's batches: their order, loading them, and the files that had to be skipped."""
+
+import math
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import Any, NoReturn
+
+from accelerate.utils import send_to_device
+
+from ..data._loader import Job, Loaded, load
+from ..data._orders import Layout, Shuffled, single_pass_jobs
+from ..data.batches import Batch, Samples, derive_seed
+from ..errors import RunError
+from ..hardware import default_workers
+from ..logs import say
+from ..ranks import gather_objects, largest, on_main
+from ._folder import Folder
+from ._position import Position
+from ._skipped import Skipped
+from ._stopping import REASONS, StopRequests
+
+
+class Feed:
+    """Each delivery is a moment at which all ranks can stop together. `stop` is called then, and does not return."""
+
+    def __init__(self, run: Position, folder: Folder, stop: Callable[[str], NoReturn]) -> None:
+        cfg, accelerator = run.cfg, run.accelerator
+        self._run, self._folder, self._stop = run, folder, stop
+        self._layout = Layout(
+            cfg.batch_size, cfg.seed, accelerator.process_index, accelerator.num_processes, cfg.grad_accum
+        )
+        self._workers = default_workers(accelerator) if cfg.workers is None else cfg.workers
+        self._skipped = Skipped(folder.path / "skipped.csv", 1.0 if cfg.predict else cfg.max_skipped)
+        self._requests = StopRequests(cfg.time_limit)
+        self._stop_at = cfg.stop_at
+
+    def plan(self, order: Shuffled, files: int, passes: int) -> int:
+        """Returns the steps in an epoch. `files` counts all splits."""
+        self._order, self._passes = order, passes
+        self._skipped.files = max(files, len(order.samples))
+        return order.steps_per_epoch(self._layout)
+
+    def announce(self) -> None:
+        samples, batch_size, total = len(self._order.samples), self._layout.batch_size, self._run.total_steps
+        epochs = total / self._order.steps_per_epoch(self._layout)
+        about = "" if self._order.full_batches else "about "
+        say(f"plan: {total} updates of {about}{self._usual_batch()} samples, {epochs:.3g} epochs")
+        if self._order.full_batches and samples < batch_size:
+            say(f"note: only {samples} training samples, so each batch of {batch_size} repeats some")
+
+    def _usual_batch(self) -> int:
+        if self._order.full_batches:
+            return self._layout.batch_size
+        return round(len(self._order.samples) / self._order.steps_per_epoch(self._layout))
+
+    def records(self) -> dict[str, Any]:
+        return {"skipped": sorted(self._skipped.known)}
+
+    def restore(self, records: Mapping[str, Any]) -> None:
+        self._skipped.known = set(records["skipped"])
+
+    def open(self) -> None:
+        """From here on there is something to save, so a signal no longer ends the process."""
+        on_main(lambda: self._skipped.write({}, fresh=not self._run.resumed))
+        self._requests.listen(self._folder.path / "STOP" if self._run.accelerator.is_main_process else None)
+
+    def stop_listening(self) -> None:
+        self._requests.close()
+
+    def steps(self) -> Generator[list[Batch], None, None]:
+        order, layout = self._order, self._layout
+        steps = range(self._run.step, self._run.total_steps)
+        with closing(self._load(order.samples, order.jobs(layout, steps), order.full_batches)) as loader:
+            for step in steps:
+                if step == self._stop_at and step > steps.start:  # so that the same command again goes on
+                    self._leave("--stop_at")
+                yield self._deliver([next(loader) for _ in range(order.jobs_at(layout, step, steps.start))])
+
+    def samples_at(self, step: int) -> int:
+        return self._order.samples_at(self._layout, step)
+
+    def batches(self, samples: Samples, size: int | None, purpose: Sequence[int | str]) -> Iterator[Batch]:
+        layout = self._layout
+        size = size or math.ceil(layout.batch_size / (layout.ranks * layout.grad_accum))
+        if not self._folder.training:
+            self._skipped.files += len(samples)
+        seed = derive_seed(layout.seed, *purpose) if purpose else layout.seed
+        jobs = single_pass_jobs(len(samples), size, seed, layout.rank, layout.ranks)
+        with closing(self._load_pass(samples, jobs)) as loader:
+            for loaded in loader:
+                yield self._deliver([loaded])[0]
+
+    def skip(self, reasons: Mapping[str, str], among: int) -> None:
+        if not self._folder.training:
+            self._skipped.files += len(reasons) + among
+        if new := self._unknown(reasons):
+            self._skipped.add(new)
+
+    def skipped_files(self) -> int:
+        return len(self._skipped.known)
+
+    def _unknown(self, reasons: Mapping[str, str]) -> dict[str, str]:
+        return {file: why for file, why in reasons.items() if file not in self._skipped.known}
+
+    def _load_pass(self, samples: Samples, jobs: Iterator[Job]) -> Generator[Loaded, None, None]:
+        return self._load(samples, jobs, substitute=False)
+
+    def _load(self, samples: Samples, jobs: Iterator[Job], substitute: bool) -> Generator[Loaded, None, None]:
+        return load(samples, jobs, substitute, self._workers, pin=self._run.accelerator.device.type == "cuda")
+
+    def _deliver(self, loaded: list[Loaded]) -> list[Batch]:
+        """The one place where ranks compare notes, so that all of them stop, or fail, together."""
+        batches = [batch for batch, _ in loaded if batch is not None]
+        new: dict[str, str] = {}
+        for _, failed in loaded:
+            new |= self._unknown(failed)
+        reason, any_new, any_empty = largest(self._requests.reason(), bool(new), len(batches) < len(loaded))
+        if any_new:
+            self._skipped.add({file: why for part in gather_objects(new) for file, why in part.items()})
+        if any_empty:
+            listed = self._folder.path / "skipped.csv"
+            raise RunError(f"found no readable file to fill a batch. The reasons are in {listed}.")
+        if reason:
+            self._leave(REASONS[reason])
+        device = self._run.accelerator.device
+        if device.type == "cpu":
+            return batches
+        return [send_to_device(batch, device, non_blocking=True, skip_keys="host") for batch in batches]
+
+    def _leave(self, reason: str) -> NoReturn:
+        if not self._folder.training:
+            raise RunError(f"stopped by {reason} before the end. Run the same command again.")
+        self._stop(reason)

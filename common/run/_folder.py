@@ -1,0 +1,216 @@
+"""A run's folder: whose it is, who is using it, and whether this launch continues what it holds."""
+
+import dataclasses
+import json
+import math
+import shutil
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from .. import __version__, _checkpoints
+from .._exports import WEIGHTS, check_version, export_folder
+from ..config import RunConfig, differences, to_dict
+from ..errors import RunError, UsageError
+from ..files import write_json, write_text
+from ..ranks import gather_objects, on_main
+from ._position import trains
+
+_OUR_NAMES = (
+    "config.yaml",
+    "metrics.jsonl",
+    "results.json",
+    "checkpoints",
+    "model",
+    "predictions.csv",
+    "embeddings.npy",
+    "skipped.csv",
+)
+_SCRATCH = ".plainloop.scratch"
+_LIBRARIES = (
+    "torch",
+    "torchvision",
+    "accelerate",
+    "transformers",
+    "timm",
+    "datasets",
+    "safetensors",
+    "pillow",
+    "numpy",
+)
+# Long enough for the ranks of a killed launcher to save and leave.
+_LOCK_WAIT_S = 10
+
+
+class Folder:
+    """Every rank calls its methods, and rank 0 does the work. `names` are the script's own files."""
+
+    def __init__(self, cfg: RunConfig, names: Sequence[str] = ()) -> None:
+        self._cfg, self._names = cfg, (*_OUR_NAMES, *names)
+        self._output_dir = Path(cfg.output_dir)
+        self.path = self._writing_place()
+        self._lock = FileLock(self.path / ".plainloop.lock", timeout=_LOCK_WAIT_S)
+        self.training = trains(cfg)
+        self.resume_point: _checkpoints.Checkpoint | None = None
+        self.saved_step: int | None = None  # of the checkpoint that this launch has last loaded or written
+        self.facts: dict[str, Mapping[str, Any]] = {}
+        self.results: dict[str, Any] = {}
+
+    def _writing_place(self) -> Path:
+        return self._output_dir
+
+    def open(self) -> None:
+        on_main(self._refuse_if_foreign)
+        on_main(self._claim)
+        try:
+            if not all(gather_objects(self.path.is_dir())):
+                raise UsageError(f"not every machine sees {self.path}. Put --output_dir on a shared file system.")
+            self.results = on_main(lambda: _read_results(self.path))
+            if self.training:
+                self._find_start()
+            else:
+                self._require_export()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if self._lock.is_locked:
+            shutil.rmtree(self.path / _SCRATCH, ignore_errors=True)
+        self._lock.release()
+
+    def make_scratch(self) -> Path:
+        (self.path / _SCRATCH).mkdir(exist_ok=True)
+        return self.path / _SCRATCH
+
+    def _refuse_if_foreign(self) -> None:
+        folder = self._output_dir
+        taken = [name for name in self._names if (folder / name).exists()]
+        if taken and not _read_results(folder) and not any(folder.glob("checkpoints/step-*/manifest.json")):
+            raise UsageError(
+                f"{folder} holds {', '.join(taken)} from something other than a plainloop run, "
+                "which a run would overwrite. Choose another --output_dir."
+            )
+
+    def _claim(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        except Timeout:
+            raise UsageError(
+                f"another run is using {self.path}. Wait for it, stop it, or choose another --output_dir."
+            ) from None
+        except OSError as error:
+            raise UsageError(f"cannot write to {self.path}: {error.strerror}. Choose another --output_dir.") from None
+
+    def _require_export(self) -> None:
+        check_version(export_folder(self.path))
+        if not (self.path / "model" / WEIGHTS).is_file():
+            raise UsageError(f"{self.path} has no export yet. Run the training command again to finish the run.")
+
+    # What a resume must match
+
+    def _find_start(self) -> None:
+        self.resume_point = on_main(self._latest_checkpoint)
+        if self.resume_point:
+            self._refuse(differences(self._cfg, self.resume_point.manifest["settings"]))
+        elif source := self._cfg.init_from:
+            if not Path(source).is_dir():
+                raise UsageError(f"--init_from {source} is not a folder. Give a run or its model folder.")
+            check_version(export_folder(Path(source)))
+
+    def _latest_checkpoint(self) -> _checkpoints.Checkpoint | None:
+        folder = self._output_dir
+        latest = _checkpoints.find_latest(folder / "checkpoints")
+        reached = _read_results(folder).get("step", 0)
+        if latest is None and reached > 0:
+            raise RunError(
+                f"the run in {folder} reached step {reached}, but its checkpoints are gone. Restore them, "
+                f"or use a new --output_dir (with --init_from {folder / 'model'} if it was exported)."
+            )
+        return latest
+
+    def expect(self, subject: str, facts: Mapping[str, Any]) -> None:
+        self.facts[subject] = facts
+        if self.resume_point:
+            self._refuse(_changed_facts(subject, self.resume_point.manifest["facts"].get(subject), facts))
+
+    def refuse_missing_inputs(self) -> None:
+        before = self.resume_point.manifest["facts"] if self.resume_point else {}
+        self._refuse([f"{subject} is missing" for subject in sorted(before.keys() - self.facts.keys())])
+
+    def refuse_if_shortened(self, total_steps: int) -> None:
+        before = self.resume_point.manifest["total_steps"] if self.resume_point else 0
+        if total_steps < before:
+            self._refuse([f"--epochs and --max_steps gave {before} steps, now only {total_steps}"])
+
+    def _refuse(self, changes: list[str]) -> None:
+        if changes:
+            raise UsageError(
+                f"{self._cfg.output_dir} holds a different run: {'; '.join(changes)}. "
+                f"Undo that, or use a new --output_dir (--init_from {self._cfg.output_dir} keeps the weights)."
+            )
+
+    def has_finished(self, step: int, total_steps: int) -> bool:
+        """Whether neither an update nor the export is left to do."""
+        results, exported = self.results, on_main((self.path / "model" / WEIGHTS).exists)
+        if not exported or results.get("export_settings", {}) != export_settings(self._cfg):
+            return False
+        return bool(results.get("finished")) and results["step"] == step == total_steps
+
+    # Writing
+
+    def prepare(self, step: int) -> None:
+        """To go on from `step`."""
+        settings = yaml.safe_dump(to_dict(self._cfg), sort_keys=False)
+        on_main(lambda: write_text(self.path / "config.yaml", settings))
+        on_main(lambda: _checkpoints.tidy(self.path / "checkpoints", step))
+
+    def write_results(self, results: Mapping[str, Any]) -> None:
+        self.results = on_main(lambda: _write_results(self.path, results))
+
+
+def export_settings(cfg: RunConfig) -> dict[str, Any]:
+    """Those that affect only what is written at the end."""
+    names = [field.name for field in dataclasses.fields(cfg) if field.metadata.get("export")]
+    return {name: getattr(cfg, name) for name in names if getattr(cfg, name) is not None}
+
+
+def _read_results(folder: Path) -> dict[str, Any]:
+    """results.json, or nothing if it is missing, damaged or not ours."""
+    try:
+        results = json.loads((folder / "results.json").read_bytes())
+        return results if "plainloop" in results["versions"] else {}
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
+
+
+def _write_results(folder: Path, results: Mapping[str, Any]) -> dict[str, Any]:
+    versions = {"plainloop": __version__}
+    for name in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    write_json(folder / "results.json", {**results, "versions": versions})
+    return _read_results(folder)
+
+
+def _changed_facts(subject: str, before: Mapping[str, Any] | None, now: Mapping[str, Any]) -> list[str]:
+    if before is None:
+        return [f"{subject} is new"]
+    changed = [name for name in now if name in before and not _same(before[name], now[name])]
+    # Counts say the most, so they come alone. Digests and measurements can only say what differs.
+    counts = [f"{subject} had {before[name]} {name}, now {now[name]}" for name in changed if isinstance(now[name], int)]
+    return counts or [f"{subject} has different {name}" for name in changed[:1]]
+
+
+def _same(before: Any, now: Any) -> bool:
+    if isinstance(now, list) and isinstance(before, list):
+        return len(before) == len(now) and all(map(_same, before, now))
+    if isinstance(now, float):  # measured, perhaps on other hardware
+        return math.isclose(before, now, rel_tol=1e-2, abs_tol=1e-2)
+    return bool(before == now)

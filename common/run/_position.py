@@ -1,0 +1,25 @@
+"""What the parts of a run may know of it."""
+
+from typing import Protocol
+
+from accelerate import Accelerator
+
+from ..config import RunConfig
+
+
+class Position(Protocol):
+    """`Run` is one. Its parts read it, and only `Run` changes it."""
+
+    cfg: RunConfig
+    accelerator: Accelerator
+    step: int
+    total_steps: int
+    resumed: bool
+    finished: bool
+
+    def due(self, every: int) -> bool: ...
+
+
+def trains(cfg: RunConfig) -> bool:
+    """Otherwise this launch only uses the export."""
+    return not (cfg.eval_only or cfg.predict)

@@ -1,0 +1,375 @@
+"""`Run` keeps the books of a training loop: where it is, what to save and log, and when to stop.
+
+    with Run(cfg, accelerator) as run:
+        run.start(Shuffled(train_set), splits, metric="top1", state={"model": model, "optimizer": optimizer})
+        if run.needs_evaluation:
+            run.report(evaluate())
+        for micro_batches in run.steps():
+            ...forward and backward...
+            run.guard(optimizer, loss, grad_norm)
+            optimizer.step()
+            run.advance(loss=loss, lr=lr)
+            if run.needs_evaluation:
+                run.report(evaluate())
+            run.checkpoint()
+        run.load_best()
+        run.finish(evaluate())
+
+An early stop saves, then leaves the `with` block from inside `steps` or `batches`.
+"""
+
+import json
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import cached_property
+from pathlib import Path
+from types import TracebackType
+from typing import Any, NoReturn, Protocol, Self
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+
+from .._processes import begin_together, end_together
+from ..config import RunConfig
+from ..data._loader import seed_host
+from ..data._orders import Bucketed, Shuffled
+from ..data._reuse import Reuse, Reused
+from ..data.batches import Batch, Batching, Samples, derive_seed
+from ..errors import RunError
+from ..hardware import describe
+from ..logs import say
+from ..parameters import summary
+from ..ranks import gather_rows
+from ..report.markup import Figure
+from ._calls import CallOrder
+from ._dry_run import DryFeed, DryFolder, DryJournal
+from ._feed import Feed
+from ._folder import Folder
+from ._journal import Journal
+from ._saver import Saver
+from ._stopping import Stopped, lost_process
+from ._updates import Updates
+from ._upload import check_upload, upload
+
+
+class Data(Protocol):
+    """A run's splits, such as `Splits` or speech's `Corpora`."""
+
+    @property
+    def files(self) -> int: ...
+    def fingerprints(self) -> tuple[Mapping[str, Any], Mapping[str, Any]]: ...
+
+
+class Run:
+    """One launch on one output folder. Every rank makes the same calls.
+
+    `writes` names further files that the script puts there, so that nobody else's get overwritten.
+    """
+
+    def __init__(self, cfg: RunConfig, accelerator: Accelerator, writes: Sequence[str] = ()) -> None:
+        self.cfg, self.accelerator = cfg, accelerator
+        self.step = 0  # updates done so far
+        self.total_steps = self.steps_per_epoch = 0
+        self.resumed = self.finished = False
+
+        self._calls = CallOrder()
+        self._updates = Updates(self, self._diverged)
+        if cfg.dry_run:
+            self._folder: Folder = DryFolder(cfg, writes)
+            journal = DryJournal(self, self._folder, self._updates)
+            self._journal: Journal = journal
+            self._feed: Feed = DryFeed(self, self._folder, journal, self._save)
+        else:
+            self._folder = Folder(cfg, writes)
+            self._journal = Journal(self, self._folder, self._updates)
+            self._feed = Feed(self, self._folder, self._stop)
+        self._saver = Saver(self, self._folder, self._diverged)
+        self.dir = self._folder.path
+        self._open_steps: Generator[list[Batch], None, None] | None = None
+
+    def __enter__(self) -> Self:
+        begin_together()
+        check_upload(self.cfg)
+        self._folder.open()
+        self._calls.make("with")
+        self.resumed = self._folder.resume_point is not None
+        self.reseed()
+        say(describe(self.accelerator))
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> bool:
+        if self._open_steps:
+            self._open_steps.close()
+        self._journal.close()
+        self._folder.close()
+        self._feed.stop_listening()
+        self._calls.end()
+        if lost := lost_process(error):
+            raise lost from None
+        if kind in (None, Stopped):
+            end_together()
+        return kind is Stopped
+
+    # Starting
+
+    def start(
+        self,
+        order: Shuffled,
+        splits: Data | None = None,
+        *,
+        metric: str,
+        state: Mapping[str, Any],
+        higher_is_better: bool = True,
+        passes: int = 0,
+    ) -> None:
+        """Fix the run's length and resume it, if there is anything to resume. Call after `accelerator.prepare`.
+
+        `splits` must be the same on a resume. `metric` ranks checkpoints, and `state` names what they hold: modules,
+        optimizers, or objects with a flat `state_dict` of tensors and JSON values; None stands for a part that this
+        run lacks. `passes` tells --dry_run how often the script goes over the training set again between updates.
+        """
+        self._calls.make("start")
+        if splits is not None:
+            for name, facts in zip(("training", "validation"), splits.fingerprints(), strict=True):
+                self._folder.expect(f"the {name} data", facts)
+        self._plan(order, metric, higher_is_better, 0 if splits is None else splits.files, passes)
+        self._restore(state)
+
+    def expect(self, subject: str, facts: Mapping[str, Any]) -> None:
+        """Before `start`: describe a further input, such as a teacher, and refuse to resume if it was different."""
+        self._calls.make("expect")
+        self._folder.expect(subject, facts)
+
+    def plan(
+        self,
+        train_set: Samples,
+        *,
+        metric: str,
+        higher_is_better: bool = True,
+        files: int = 0,
+        batching: Batching | None = None,
+        reuse: Reuse | None = None,
+        passes: int = 0,
+    ) -> None:
+        """The first half of `start`, for a script that needs `total_steps` before it can build its model."""
+        self._calls.make("plan")
+        order = Shuffled(train_set)
+        if batching:
+            order = Bucketed(train_set, batching)
+        elif reuse:
+            order = Reused(train_set, reuse)
+        self._plan(order, metric, higher_is_better, files, passes)
+
+    def restore(self, **objects: Any) -> None:
+        """The second half of `start`. `objects` are its `state`."""
+        self._calls.make("restore")
+        self._restore(objects)
+
+    def _plan(self, order: Shuffled, metric: str, higher_is_better: bool, files: int, passes: int) -> None:
+        self.steps_per_epoch = self._feed.plan(order, files, passes)
+        self.total_steps = self.cfg.max_steps or self.cfg.epochs * self.steps_per_epoch
+        self._folder.refuse_if_shortened(self.total_steps)
+        self._journal.rank_by(metric, higher_is_better)
+        self._feed.announce()
+
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        self._saver.track(state)
+        if isinstance(state.get("model"), torch.nn.Module):
+            say(summary(state["model"]))
+        if checkpoint := self._folder.resume_point:
+            self._folder.refuse_missing_inputs()
+            self._saver.restore(checkpoint)
+            self.step = checkpoint.manifest["step"]
+            for part in (self._journal, self._updates, self._feed):
+                part.restore(checkpoint.manifest)
+            self.finished = self._folder.has_finished(self.step, self.total_steps)
+        if self.finished:
+            self._journal.show_finished()
+            self._upload()
+        else:
+            self._journal.open()
+            self._folder.prepare(self.step)
+            self._feed.open()
+
+    @cached_property
+    def scratch(self) -> Path:
+        """A folder that all ranks see, for files that this launch alone needs. It goes when the launch ends."""
+        return self._folder.make_scratch()
+
+    def reseed(self, *purpose: int | str) -> None:
+        """Seed the global generators from --seed and `purpose`. `steps` does so for each step and rank."""
+        seed = derive_seed(self.cfg.seed, *purpose)
+        if self.accelerator.device.type != "cpu":  # it would cost a CPU step half a millisecond
+            torch.manual_seed(seed)
+        seed_host(seed)
+
+    # Data
+
+    def steps(self) -> Iterator[list[Batch]]:
+        """For each remaining update, this rank's micro-batches, on its device."""
+        self._calls.make("steps")
+        self._open_steps = self._steps()
+        return self._open_steps
+
+    def _steps(self) -> Generator[list[Batch], None, None]:
+        window = self._updates.window
+        with self._journal.progress_bar(), closing(self._feed.steps()) as steps:
+            window.start_step()
+            for micro_batches in steps:
+                window.data_arrived()
+                self.reseed("step", self.step, self.accelerator.process_index)
+                with self._calls.update():
+                    yield micro_batches
+                window.start_step()
+
+    def batches(
+        self, samples: Samples, batch_size: int | None = None, purpose: Sequence[int | str] = ()
+    ) -> Iterator[Batch]:
+        """One pass over `samples`, shared between the ranks, leaving out what cannot be read.
+
+        A rank with nothing to do gets a stand-in whose `index` is -1. `batch_size` is for each rank; the default is
+        that of a training pass. Passes with the same `purpose` augment alike.
+        """
+        return self._feed.batches(samples, batch_size, purpose)
+
+    @torch.no_grad()
+    def collect(
+        self,
+        samples: Samples,
+        compute: Callable[[Batch], Mapping[str, Tensor]],
+        batch_size: int | None = None,
+        purpose: Sequence[int | str] = (),
+    ) -> dict[str, Tensor]:
+        """What `compute` gives for each of the `batches`, joined: one row for each readable sample, in order.
+
+        The rows are on the CPU of every rank. They include each sample's `index`, and its `label` if it has one.
+        """
+        parts = []
+        for batch in self.batches(samples, batch_size, purpose):
+            rows = {name: batch[name] for name in ("index", "label") if name in batch} | dict(compute(batch))
+            parts.append({name: x.to("cpu", copy=True) for name, x in rows.items()})
+        return gather_rows(parts)
+
+    def skip(self, reasons: Mapping[str, str], among: int = 0) -> None:
+        """List files that the script leaves out beforehand. Call it with the same on all ranks.
+
+        In training, call it after `start`. Otherwise `among` says how many usable files there are.
+        """
+        if self._folder.training:
+            self._calls.make("skip")
+        self._feed.skip(reasons, among)
+
+    # After each update
+
+    def guard(self, optimizer: torch.optim.Optimizer, loss: Tensor, grad_norm: Tensor) -> Tensor:
+        """Make the next `optimizer.step()` do nothing if it would poison the weights. Returns whether it is sound.
+
+        With a fused optimizer, the host does not wait for the answer: it finds out at the next logged row or
+        checkpoint, and ends the run if that keeps happening.
+        """
+        self._calls.make("guard")
+        return self._updates.guard(optimizer, loss, grad_norm)
+
+    def should_update(self, loss: Tensor, grad_norm: Tensor) -> bool:
+        """In place of `guard`, for a script that has to know at once. It waits for the device."""
+        self._calls.make("should_update")
+        return self._updates.should_update(loss, grad_norm)
+
+    def advance(
+        self, deferred: Callable[[], Mapping[str, float]] = dict, /, *, lr: float, **values: Tensor | float
+    ) -> None:
+        """Count the update as done. A logged row holds the mean of each of `values` since the last row.
+
+        Tensors are not read until then. Likewise `deferred`, which returns further values, is not called until then.
+        """
+        self._calls.make("advance")
+        samples = self._feed.samples_at(self.step)
+        self.step += 1
+        self._updates.hold(values, deferred, samples)
+        self._journal.note_update(list(values), lr, samples)
+
+    def due(self, every: int) -> bool:
+        """True every `every` updates, and after the last."""
+        return self.step == self.total_steps or (every > 0 and self.step % every == 0)
+
+    @property
+    def needs_evaluation(self) -> bool:
+        """True at step 0 and every --eval_every, until reported. The last step is usually left to `finish`."""
+        self._calls.make("needs_evaluation")
+        return self._journal.needs_evaluation()
+
+    def report(self, metrics: Mapping[str, float], baselines: Mapping[str, Mapping[str, float]] | None = None) -> None:
+        """Record an evaluation. `baselines` are other models' scores, shown beside it from now on."""
+        self._calls.make("report")
+        self._journal.note_evaluation(metrics, baselines or {})
+
+    def illustrate(self, draw: Callable[[], Figure]) -> None:
+        """Add a figure to report.html. Only rank 0 calls `draw`, which must not talk to the other ranks."""
+        self._journal.illustrate(draw)
+
+    # Saving and ending
+
+    def checkpoint(self) -> None:
+        """Save if it is time to."""
+        self._calls.make("checkpoint")
+        if self._journal.needs_checkpoint():
+            self._save()
+
+    def _save(self) -> None:
+        self._updates.read()
+        # While updates are being skipped, a new checkpoint could only push out a better one.
+        if self._folder.saved_step == self.step or (self._updates.non_finite and self.step < self.total_steps):
+            return
+        self._journal.sync()
+        self._saver.save(self._journal.records() | self._updates.records() | self._feed.records())
+        self._journal.note_save()
+        self._saver.prune(self._journal.ranking())
+
+    def best_weights(self, name: str = "model") -> dict[str, Tensor]:
+        """After the last step, the weights to export, with every rank's tensors: the last, or --average_best's mean."""
+        return self._saver.best_weights(name, self._journal.ranking())
+
+    def load_best(self, name: str = "model") -> None:
+        """Put `best_weights` into the live module. Without --average_best it has them already."""
+        self._calls.make("load_best")
+        if self.cfg.average_best:
+            self._saver.load_weights(name, self.best_weights(name))
+
+    def finish(self, metrics: Mapping[str, float]) -> None:
+        """Mark the run as finished, with the scores of its export. Then upload that, if asked to."""
+        self._calls.make("finish")
+        self.finished = True
+        self._journal.finish(metrics, self._feed.skipped_files())
+        self._upload()
+
+    def print_scores(self, metrics: Mapping[str, float]) -> None:
+        """For --eval_only: print them as JSON, and make them the `final` of `results`. Nothing is written."""
+        say(json.dumps(metrics))
+        self._folder.results = self._folder.results | {"final": dict(metrics)}
+
+    @property
+    def results(self) -> dict[str, Any]:
+        """What results.json holds, on every rank, also after the `with` block."""
+        return self._folder.results
+
+    @property
+    def inputs(self) -> Mapping[str, Mapping[str, Any]]:
+        """The facts about its data and other inputs that a resume must match, by subject."""
+        return self._folder.facts
+
+    def _stop(self, reason: str) -> NoReturn:
+        if self.step > 0 or self._journal.scores["initial"]:  # earlier, the script may still be setting its state up
+            self._save()
+        self._journal.note_stop(reason)
+        raise Stopped
+
+    def _upload(self) -> None:
+        if self.cfg.push_to_hub:
+            self._feed.stop_listening()  # nothing is left to save, so a signal may end this at once
+            upload(self.cfg, self.dir)
+
+    def _diverged(self, what: str) -> RunError:
+        step = self._folder.saved_step
+        kept = "Nothing was saved" if step is None else f"The checkpoint of step {step} is intact"
+        return RunError(f"{what}. {kept}. Lower --lr, or prefer bf16 to fp16, and start in a new --output_dir.")

@@ -1,0 +1,116 @@
+"""What a run hands over: the export, its model card, and predictions."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import yaml
+from torch import Tensor
+
+from .._exports import EXPORT_VERSION, export_folder, read_export, write_export
+from .._hub import could_be_hub_id
+from ..config import RunConfig, to_dict
+from ..errors import UsageError
+from ..files import replacing, write_csv, write_text
+from ..logs import format_table, say
+from ._export_check import check_export
+from ._run import Run
+
+__all__ = [
+    "EXPORT_VERSION",
+    "check_export",
+    "export_folder",
+    "model_settings",
+    "read_export",
+    "restore_settings",
+    "write_export",
+    "write_model_card",
+    "write_predictions",
+]
+
+_Config = TypeVar("_Config", bound=RunConfig)
+
+
+def model_settings(cfg: RunConfig) -> dict[str, Any]:
+    """Every setting that a model could depend on, for its export to store.
+
+    Left out are those shared flags that may change on a resume, which say where and how a run was made. An export
+    may be published, so a local path to a `model` appears by its last part only.
+    """
+    incidental = {field.name for field in dataclasses.fields(RunConfig) if field.metadata["harmless"]}
+    settings = {name: value for name, value in to_dict(cfg).items() if name not in incidental}
+    return {name: _shareable(value) if name == "model" else value for name, value in settings.items()}
+
+
+def restore_settings(cls: type[_Config], settings: Mapping[str, Any], folder: Path) -> _Config:
+    """The reverse of `model_settings`. A script that lacks one of them might build another model, so it is refused."""
+    known = {field.name for field in dataclasses.fields(cls)}
+    if unknown := [f"--{name}" for name in settings if name not in known]:
+        raise UsageError(
+            f"{folder} was trained with {', '.join(unknown)}, which this script does not have. "
+            "Open it with the script that trained it."
+        )
+    return cls(**settings)
+
+
+def write_model_card(
+    folder: Path,
+    title: str,
+    summary: str,
+    scores: Mapping[str, float],
+    snippet: str,
+    library: str = "timm",
+    *,
+    run: Run | None = None,
+    sources: Sequence[str | None] = (),
+) -> None:
+    """`library` is the one that loads the folder. `run` adds its data and settings, `sources` the pretrained models.
+
+    The card may be published, so local paths appear by their last part only.
+    """
+    models = [name for name in (*sources, run and run.cfg.init_from) if name]
+    tags = ["plainloop", "transformers"] if library == "timm" else ["plainloop"]
+    header: dict[str, Any] = {"library_name": library, "tags": tags}
+    if on_the_hub := [name for name in models if could_be_hub_id(name) and not os.path.exists(name)]:
+        header["base_model"] = on_the_hub
+    before = {"step 0": run.results.get("initial", {})} if run else {}
+    table = format_table({**before, "validation": scores})
+    sections = {
+        "Use": f"`folder` is a local copy of this model.\n\n```python\n{snippet}```",
+        "Scores": f"```\n{table}\n```",
+        "Source models": "\n".join(f"- `{_shareable(name)}`" for name in models)
+        or "None: it was trained from scratch.",
+    }
+    if run:
+        settings = {name: _shareable(value) for name, value in to_dict(run.cfg).items() if name != "output_dir"}
+        sections["Data"] = _data_sources(run)
+        sections["Settings"] = f"{run.total_steps} updates.\n\n```yaml\n{yaml.safe_dump(settings, sort_keys=False)}```"
+    body = "".join(f"\n## {name}\n\n{text}\n" for name, text in sections.items())
+    write_text(folder / "README.md", f"---\n{yaml.safe_dump(header)}---\n# {title}\n\n{summary}\n{body}")
+
+
+def _data_sources(run: Run) -> str:
+    lines, data = [], run.cfg.data
+    for split, source in [("training", data), ("validation", run.cfg.val_data or data)]:
+        facts = run.inputs.get(f"the {split} data", {})
+        counts = "".join(f", {facts[name]} {name}" for name in ("files", "classes") if facts.get(name))
+        lines.append(f"- {split.title()}: {f'`{_shareable(source)}`' if source else 'the built-in demo data'}{counts}")
+    return "\n".join(lines)
+
+
+def _shareable(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_shareable, value))
+    return Path(value).name if isinstance(value, str) and os.path.isabs(value) else value
+
+
+def write_predictions(folder: Path, files: Sequence[str], embeddings: Tensor, **columns: Sequence[object]) -> None:
+    """predictions.csv and embeddings.npy, row for row."""
+    with replacing(folder / "embeddings.npy") as temporary:
+        with temporary.open("wb") as file:
+            np.save(file, embeddings.numpy())
+        write_csv(folder / "predictions.csv", ["file", *columns], zip(files, *columns.values(), strict=True))
+    say(f"wrote {len(files)} rows to {folder / 'predictions.csv'} and {folder / 'embeddings.npy'}")
