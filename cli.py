@@ -72,9 +72,8 @@ def _run(words: Sequence[str]) -> NoReturn:
 
 
 def _copy(recipe: str, target: Path) -> None:
-    patterns = [f"train_{recipe}.py", "common/**/*.py", "requirements.txt", "LICENSE"]
+    patterns = [f"train_{recipe}.py", "common/**/*.py", "docs/*.md", "requirements.txt", "LICENSE"]
     patterns += [f"configs/{folder}/*" for folder in (recipe, "accelerate", "slurm")]
-    patterns += [f"docs/{page}.md" for page in (recipe, "runs", "cluster", "your-own")]
     files = {path: target / path.relative_to(_HOME) for pattern in patterns for path in _HOME.glob(pattern)}
     try:
         if taken := [new for old, new in files.items() if new.exists() and new.read_bytes() != old.read_bytes()]:
