@@ -121,7 +121,7 @@ def test_collapse_is_called_out(contrast, tmp_path, capsys, monkeypatch):
     contrast.run(tmp_path / "sound")
     assert "collapsed" not in capsys.readouterr().out
     monkeypatch.setattr(train_contrast.Encoder, "features", lambda self, x: self.backbone(self.normalize(x * 0)))
-    contrast.run(tmp_path / "blind", "--eval_every", 3)
+    contrast.run(tmp_path / "blind", "--eval_every", 3, "--stop_at", 4)
     assert "warning: the features have collapsed" in capsys.readouterr().out
 
 

@@ -267,7 +267,7 @@ def test_the_jigsaw_has_one_patch_from_each_cell_in_its_own_order():
 
 def test_reiqa_pairs_overlap_swap_and_keep_their_pixels(monkeypatch):
     marks = iter(range(1, 10**6))
-    monkeypatch.setattr(reiqa, lambda x, *_: torch.stack([x[0], x[1], x[2] + next(marks) % 200]))
+    monkeypatch.setattr(reiqa, "distort", lambda x, *_: torch.stack([x[0], x[1], x[2] + next(marks) % 200]))
     pairs = contrast.QualityPairs(contrast.Config(method="reiqa", image_size=60, distortions=5))
     for _ in range(30):
         queries, keys = (x.int() for x in pairs(coordinates(250))["views"])

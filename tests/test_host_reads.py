@@ -107,4 +107,4 @@ def test_routing_reads_once_in_each_layer(moe, tmp_path, monkeypatch):
 
 
 def test_a_logged_step_does_read(recipe, tmp_path, monkeypatch):
-    assert "read" in reads_in_step_2(recipe, tmp_path, monkeypatch, "--log_every", 3)
+    assert "_add_unread" in reads_in_step_2(recipe, tmp_path, monkeypatch, "--log_every", 3)

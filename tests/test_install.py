@@ -67,8 +67,8 @@ def test_the_wheel_runs_and_copies_a_recipe(moe, request, tmp_path):
 
     run(plainloop, "copy", "moe", "mine", cwd=work)
     script = work / "mine/train_moe.py"
-    script.write_text(script.read_text().replace("GFLOPs", "edited FLOPs"))
-    assert "edited FLOPs" in run(
+    script.write_text(script.read_text().replace("evaluating at", "edited: evaluating at"))
+    assert "edited: evaluating at" in run(
         python, script.name, *moe.flags("run", "--config", "configs/moe/cpu.yaml"), cwd=script.parent
     )
 
