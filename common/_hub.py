@@ -12,12 +12,16 @@ from typing import Any
 from ._exports import check_version
 from .errors import UsageError, first_line
 
+_WEIGHTS = (".pth", ".pt", ".bin", ".ckpt", ".safetensors")
+
 
 def model_config(name: str) -> dict[str, Any]:
     """The config.json of a folder or Hub id. For a name in timm's registry, just its architecture."""
     if os.path.isdir(name):
         check_version(Path(name))
         path = Path(name, "config.json")
+    elif ("/" in name or name.lower().endswith(_WEIGHTS)) and (os.path.isfile(name) or not could_be_hub_id(name)):
+        raise _no_folder(name)
     elif "/" not in name:
         import timm
 
@@ -35,19 +39,35 @@ def model_config(name: str) -> dict[str, Any]:
         try:
             path = Path(hf_hub_download(name, "config.json"))
         except Exception as error:
+            if name.lower().endswith(_WEIGHTS):
+                raise _no_folder(name) from None
             if constants.HF_HUB_OFFLINE:
                 raise UsageError(
                     f"{name} is neither a folder nor in the cache, and HF_HUB_OFFLINE is set. "
                     "Run the same command once with --dry_run where the Hub is in reach."
                 ) from None
-            raise UsageError(
-                f"{name} is not a folder, and the Hub did not serve it ({type(error).__name__}). "
-                "Check the name, the connection and, for a gated model, `hf auth login`."
-            ) from None
+            cause = type(error).__name__
+            if cause == "GatedRepoError":
+                remedy = "Accept its terms on the Hub, and run `hf auth login`."
+            else:
+                remedy = "Check the path or, for a Hub id, the name, the connection and your access to it."
+            raise UsageError(f"{name} is not a folder, and the Hub did not serve it ({cause}). {remedy}") from None
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError):
         raise UsageError(f"{name} has no readable config.json. Give a folder saved by transformers or timm.") from None
+
+
+def _no_folder(name: str) -> UsageError:
+    """The file is never opened: unpickling it could run code."""
+    if os.path.isfile(name) and Path(name).with_name("config.json").is_file():
+        return UsageError(f"{name} is a file. Give the folder that transformers or timm saved: see docs/distill.md.")
+    if name.lower().endswith(_WEIGHTS):
+        return UsageError(
+            f"{name} names a weights file, which does not say what model it fits. "
+            "Save the model as a transformers or timm folder, and give that: docs/distill.md shows how."
+        )
+    return UsageError(f"{name} is not a folder. Check the path: it must lead to a model saved by transformers or timm.")
 
 
 def is_timm(config: dict[str, Any]) -> bool:
