@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from .._hub import explained, is_timm, model_config, timm_name
-from ._grids import square_grid, timm_grid
+from ._dense_encoders import DENSE_ENCODERS, DenseEncoder
+from ._grids import hiera_grid, square_grid, timm_grid
 from ._processors import measure_processor
 from .features import Features, Normalize
 
@@ -47,9 +48,13 @@ def load_teacher(name: str, size: int) -> Teacher:
     The size moves to the nearest whole number of patches, since a ViT would silently ignore the
     rest, or to the model's own size if it takes no other.
     """
-    from_timm = is_timm(model_config(name))
+    config = model_config(name)
     with explained(f"cannot load the teacher {name}", "It must be a pretrained transformers or timm vision model."):
-        teacher = _TimmTeacher(name) if from_timm else _TransformersTeacher(name)
+        if config.get("model_type") in DENSE_ENCODERS:
+            dense = _DenseTeacher(name, DENSE_ENCODERS[config["model_type"]], size)
+            dense._measure(dense.encoder.size)
+            return dense
+        teacher = _TimmTeacher(name) if is_timm(config) else _TransformersTeacher(name)
         try:
             teacher._measure(max(1, math.floor(size / teacher.patch_size + 0.5)) * teacher.patch_size)
         except Exception:
@@ -83,29 +88,22 @@ class _TimmTeacher(Teacher):
 
 class _TransformersTeacher(Teacher):
     def __init__(self, name: str) -> None:
-        import transformers
-
         super().__init__()
-        transformers.logging.set_verbosity_error()  # what matters in its load report is checked below
-        transformers.logging.disable_progress_bar()
-        model, report = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
+        model, missing = _load_transformers(name)
         self.model: Any = getattr(model, "vision_model", model)  # the picture half of CLIP and its kin
         config, arguments = self.model.config, inspect.signature(self.model.forward).parameters
         if "pixel_values" not in arguments or getattr(config, "is_encoder_decoder", False):
             raise ValueError(f"{type(model).__name__} is not an image encoder")
-        if missing := [key for key in report["missing_keys"] if "pooler" not in key and "mask_token" not in key]:
-            raise ValueError(f"its checkpoint lacks {len(missing)} weights, such as {missing[0]}")
+        _refuse_missing([key for key in missing if "pooler" not in key and "mask_token" not in key])
         self.patch_size = _one(getattr(config, "patch_size", None) or 1)
         self._options = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in arguments else {}
         self._masks = "noise" in arguments  # MAE hides and shuffles patches, even in evaluation mode
         if self._masks:
             config.mask_ratio = 0.0
         # A pooler is used only where it is known to be trained: ViT's is random after AutoModel loads it.
-        self._pooled = getattr(config, "use_mean_pooling", False) and not any(
-            "pooler" in k for k in report["missing_keys"]
-        )
+        self._pooled = getattr(config, "use_mean_pooling", False) and not any("pooler" in key for key in missing)
         self._pooled |= config.model_type.startswith("siglip") and getattr(self.model, "use_head", False)
-        self.normalize, self.native_size = measure_processor(transformers.AutoImageProcessor.from_pretrained(name))
+        self.normalize, self.native_size = _load_processor(name)
 
     def _features(self, x: Tensor) -> Features:
         patches = (x.shape[-1] // self.patch_size) ** 2
@@ -115,13 +113,56 @@ class _TransformersTeacher(Teacher):
         if tokens.ndim == 4:
             self.any_shape = True
             return Features(tokens.mean(dim=(2, 3)), tokens.permute(0, 2, 3, 1))
-        if "clip" in self.model.config.model_type:  # CLIP applies its final norm to the pooled token only
+        config = self.model.config
+        if config.model_type == "hiera":
+            levels = len(config.depths) - 1 - config.num_query_pool
+            return Features(tokens.mean(dim=1), hiera_grid(tokens, _one(config.query_stride), levels))
+        if "clip" in config.model_type:  # CLIP applies its final norm to the pooled token only
             tokens = self.model.post_layernorm(tokens)
         prefix = tokens.shape[1] - patches
         if not 0 <= prefix <= _MAX_PREFIX_TOKENS:  # a hierarchy, such as Swin, has merged its patches
             prefix = 0
         cls = output.pooler_output if self._pooled else tokens[:, 0] if prefix else tokens.mean(dim=1)
         return Features(cls, square_grid(tokens[:, prefix:]))
+
+
+class _DenseTeacher(Teacher):
+    """The image encoder of a segmenter or a detector. It has no class token."""
+
+    def __init__(self, name: str, encoder: type[DenseEncoder], size: int) -> None:
+        super().__init__()
+        model, missing = _load_transformers(name)
+        weights = model.state_dict(keep_vars=True)
+        self.encoder = encoder(model, size)
+        kept = {id(weight) for weight in self.encoder.state_dict(keep_vars=True).values()}
+        # What was dropped, such as a mask decoder, may be missing. A weight that the encoder resampled may not.
+        _refuse_missing([key for key in missing if id(weights.get(key)) in kept or key.endswith(".pos_embed")])
+        self.normalize, _ = _load_processor(name)
+
+    def _features(self, x: Tensor) -> Features:
+        feature_map = self.encoder(x)
+        return Features(feature_map.mean(dim=(2, 3)), feature_map.permute(0, 2, 3, 1))
+
+
+def _load_transformers(name: str) -> tuple[Any, list[str]]:
+    """The model, and the names of the weights that its checkpoint lacks."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()  # what matters in its load report is checked by the caller
+    transformers.logging.disable_progress_bar()
+    model, report = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
+    return model, list(report["missing_keys"])
+
+
+def _load_processor(name: str) -> tuple[nn.Module, int]:
+    import transformers
+
+    return measure_processor(transformers.AutoImageProcessor.from_pretrained(name))
+
+
+def _refuse_missing(missing: list[str]) -> None:
+    if missing:
+        raise ValueError(f"its checkpoint lacks {len(missing)} weights, such as {missing[0]}")
 
 
 def _one(size: int | tuple[int, ...] | list[int]) -> int:
