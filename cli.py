@@ -2,12 +2,14 @@
 
     plainloop run [LAUNCHER OPTIONS] RECIPE [FLAGS]    `accelerate launch` with your configuration
     plainloop copy RECIPE DIR                          the script, common/ and its configs, ready to edit
+    plainloop compare RUN...                           the settings that differ between runs, and their scores
 
 With `run`, `--config NAME` may name a packaged config, and so may the launcher's `--config_file NAME`.
 """
 
 # This imports nothing from `common`: that name may belong to another package here. A script that is run by its
 # path finds its own sibling first.
+import importlib
 import os
 import shutil
 import sys
@@ -28,8 +30,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         _run(words)
     elif command == "copy" and len(words) == 2:
         _copy(_recipe(words[:1]), Path(words[1]).expanduser())
+    elif command == "compare" and words:
+        _compare(words)
     else:
-        _fail("write `plainloop run RECIPE [FLAGS]` or `plainloop copy RECIPE DIR`. See `plainloop --help`.")
+        _fail("write `plainloop run RECIPE [FLAGS]`, `copy RECIPE DIR` or `compare RUN...`. See `plainloop --help`.")
 
 
 def _fail(message: str) -> NoReturn:
@@ -85,6 +89,15 @@ def _copy(recipe: str, target: Path) -> None:
     except OSError as error:
         _fail(f"cannot copy to {target}: {error.strerror}. Choose another folder.")
     print(f"copied {len(files)} files. In {target}, start with: accelerate launch train_{recipe}.py")
+
+
+def _compare(folders: Sequence[str]) -> None:
+    # Installed, this file is part of a package. In a clone it is a script.
+    comparison = importlib.import_module(f"{__package__}._compare" if __package__ else "_compare")
+    try:
+        print(comparison.compare(folders))
+    except comparison.NoRun as error:
+        _fail(comparison.printable(str(error)))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,16 @@ from helpers import ROOT, released_scripts, results
 
 import cli
 
-SHIPPED = ["train_*.py", "cli.py", "common/**/*.py", "configs/*/*", "docs/*.md", "requirements.txt", "LICENSE"]
+SHIPPED = [
+    "train_*.py",
+    "cli.py",
+    "_compare.py",
+    "common/**/*.py",
+    "configs/*/*",
+    "docs/*.md",
+    "requirements.txt",
+    "LICENSE",
+]
 
 RELEASED_PROGRAM = """
 import importlib, json, sys
