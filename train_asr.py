@@ -393,7 +393,7 @@ def evaluate(
     cfg: Config, run: Run, network: Any, recipe: Recipe, final: bool = False, **corpora: Corpus | None
 ) -> dict[str, float]:
     """`wer` and `cer` for `val`; `dev_wer` and `dev_cer` for `dev`."""
-    from common.speech.scores import error_rates
+    from common.speech.scores import error_rates, note_evidence
 
     metrics: dict[str, float] = {}
     for name, corpus in corpora.items():
@@ -403,6 +403,7 @@ def evaluate(
             said = [sample.text or "" for sample in samples]
             rates = error_rates(said, written)
             if name == "val" and final:
+                note_evidence(run, said, written)
                 run.illustrate(partial(transcripts, [sample.name for sample in samples], said, written))
             metrics |= {f"{name}_{key}".removeprefix("val_"): value for key, value in rates.items()}
     return metrics
@@ -450,8 +451,9 @@ def predict(cfg: Config, run: Run, source: str) -> None:
     corpus = read_corpus(cfg, run, source, "predict", transcribed=False)
     run.skip(corpus.left_out, len(corpus))
     rows = [(corpus[index].file, text) for index, text in transcribe(cfg, run, *open_export(cfg, run), corpus).items()]
-    on_main(lambda: write_csv(run.dir / "predictions.csv", ["file", "text"], rows))
-    say(f"wrote {len(rows)} rows to {run.dir / 'predictions.csv'}")
+    path = run.predictions_dir / "predictions.csv"
+    on_main(lambda: write_csv(path, ["file", "text"], rows))
+    say(f"wrote {len(rows)} rows to {path}")
 
 
 # Training
@@ -496,6 +498,7 @@ def train(cfg: Config, run: Run) -> None:
     run.start(order, corpora, metric=metric, higher_is_better=False, state={"model": model, "optimizer": optimizer})
     if run.finished:
         return
+    run.advise(config=None if accelerator.device.type == "cuda" else "configs/asr/cpu.yaml")
     run.skip(train_set.corpus.left_out | val.left_out)
 
     def score() -> None:

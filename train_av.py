@@ -413,6 +413,7 @@ def evaluate(cfg: Config, run: Run, model: nn.Module, val: ClipSet) -> dict[str,
     sync_buffers(model.eval())
     rows = collect(run, model, val, assignments)
     model.train()
+    clustering.note_evidence(run, rows)
     metrics: dict[str, float] = {}
     known = rows["label"] >= 0
     classes = rows["label"][known]
@@ -491,7 +492,7 @@ def predict(cfg: Config, run: Run, source: str) -> None:
     samples, model = read_source(source, VIDEO_EXTENSIONS, file_column=cfg.file_column), load_model(run.dir / "model")
     clips = ClipSet(samples, model.cfg.clip, needs_sound=False)
     embeddings, files, columns = label_videos(run, model.to(run.accelerator.device), clips)
-    on_main(lambda: outputs.write_predictions(run.dir, files, embeddings, **columns))
+    on_main(lambda: outputs.write_predictions(run.predictions_dir, files, embeddings, **columns))
 
 
 # Training
@@ -527,6 +528,7 @@ def train(cfg: Config, run: Run, splits: Splits, val: ClipSet) -> None:
     run.start(Shuffled(train_set), splits, metric=metric, state=state, passes=relabelling_passes)
     if run.finished:
         return
+    run.advise(config=None if accelerator.device.type == "cuda" else "configs/av/cpu.yaml")
     due = set(relabelling_steps(run.total_steps, 1 if cfg.dry_run else cfg.rounds, cfg.round_power))
     if not labels.rounds:
         warm_batch_norm(cfg, run, model, train_set)

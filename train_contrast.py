@@ -29,15 +29,15 @@ from common.data.sources import read_source
 from common.data.splits import Splits, load_splits
 from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
-from common.hub import check_model_names
+from common.hub import check_model_names, note_random_start
 from common.logs import say
 from common.media.augment import Augment, Blur, Grey, Jitter, RandAugment, Solarize, Step, resize
 from common.media.images import IMAGE_EXTENSIONS, ImageSet, digits
-from common.parameters import block_names, freeze, freeze_unreached, millions
+from common.parameters import block_names, fix_batch_norm, freeze, freeze_unreached, millions
 from common.ranks import concatenate, on_main, sum_over_ranks, sync_buffers
 from common.recipes.contrast import figures
 from common.recipes.contrast.distortions import DISTORTIONS
-from common.recipes.contrast.evaluation import evaluate
+from common.recipes.contrast.evaluation import advise, evaluate
 from common.recipes.contrast.export import open_export, warm_start
 from common.recipes.contrast.halves import Halves
 from common.recipes.contrast.lars import LARS
@@ -49,7 +49,7 @@ from common.schedules import cosine, set_lr, warmup_cosine
 from common.speed import WorkingCopy, use_channels_last
 from common.state import subset, unsharded, weights
 from common.vision.backbone import create_backbone, small_image_stem
-from common.vision.embed import CentreCrops, embed
+from common.vision.embed import CentreCrops, embed, predicted_labels
 from common.vision.export import LOADING_SNIPPET, save_encoder
 from common.vision.features import Normalize
 
@@ -120,6 +120,7 @@ class Config(RunConfig):
     warmup: float = setting(0.05, "Share of the run spent warming up", low=0, high=1)
     probe_samples: int = setting(50_000, "At most this many training pictures serve the probes and ridge", low=2)
     content_model: str | None = setting(None, "With ratings: a pretrained model that joins in", path=True, export=True)
+    fixed_batch_norm: bool = setting(False, "Keep the batch-norm statistics that the backbone starts with")
 
     @property
     def parts(self) -> Parts:
@@ -132,6 +133,8 @@ class Config(RunConfig):
         parts = self.parts
         if parts.augment == "reiqa" and (parts.memory == "bank" or parts.jigsaw):
             raise UsageError("Re-IQA's pairs have no bank row and no jigsaw. Use --memory queue and --jigsaw false.")
+        if self.fixed_batch_norm and not (self.pretrained or self.init_from):
+            raise UsageError("--fixed_batch_norm needs statistics to keep. Add --pretrained or --init_from.")
         if parts.memory in ("batch", "momentum") and (self.grad_accum > 1 or self.batch_size < 2):
             raise UsageError(
                 f"--memory {parts.memory} finds its negatives in the batch, so it needs --batch_size 2 or more, "
@@ -290,6 +293,8 @@ def build_model(cfg: Config, run: Run, pairs: int) -> Encoder:
     model, parts, ranks = Encoder(cfg), cfg.parts, run.accelerator.num_processes
     if cfg.init_from and not run.resumed:
         warm_start(model, Path(cfg.init_from))
+    elif not (cfg.pretrained or run.resumed):
+        note_random_start(cfg.backbone)
     blank = torch.zeros(2, 9, 3, cfg.image_size, cfg.image_size, dtype=torch.uint8)
     freeze_unreached(model, torch.stack(model.eval()([blank[:, 0]], blank if parts.jigsaw else None)).sum())
     freeze(model, cfg.freeze, within="backbone")
@@ -301,6 +306,8 @@ def build_model(cfg: Config, run: Run, pairs: int) -> Encoder:
             from timm.layers import convert_sync_batchnorm
 
             convert_sync_batchnorm(model)
+    if cfg.fixed_batch_norm:
+        fix_batch_norm(model.backbone)
     say(f"{cfg.method}: " + ", ".join(f"{name} {value}" for name, value in asdict(parts).items()))
     say(f"backbone {cfg.backbone}: {millions(model.backbone)} parameters, {model.blueprint.image_size} px input")
     if model.normalize.channels_last:
@@ -496,7 +503,9 @@ def predict(cfg: Config, run: Run, source: str) -> None:
     rows = embed(run, viewer.embedder, size, samples)
     readable = [samples[i] for i in rows["index"].tolist()]
     columns = {"score": quality.predict(run, viewer, readable)} if quality.fitted else {}
-    on_main(lambda: write_predictions(run.dir, [sample.file for sample in readable], rows["embedding"], **columns))
+    columns |= predicted_labels(run.dir / "model", rows["embedding"])
+    files = [sample.file for sample in readable]
+    on_main(lambda: write_predictions(run.predictions_dir, files, rows["embedding"], **columns))
 
 
 # Training
@@ -554,6 +563,7 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
     run.start(Shuffled(train_set), splits, metric="srcc" if splits.rated else metric, state=state)
     if run.finished:
         return
+    advise(cfg, run, splits)
     encode_keys = WorkingCopy(key_encoder, accelerator, cfg.compile) if key_encoder else None
     if run.needs_evaluation:
         say(f"evaluating at step {run.step}")

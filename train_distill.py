@@ -3,7 +3,7 @@
 UNIC (Sariyildiz et al., ECCV 2024), with DUNE's transformer projector and RADIO's PHI-S as options.
 
     accelerate launch train_distill.py                      # a two-minute demo on digits
-    accelerate launch train_distill.py --config configs/distill/cpu.yaml --data photos --output_dir runs/photos
+    accelerate launch train_distill.py --config configs/distill/adapt.yaml --data photos --output_dir runs/photos
 
 The same command again resumes the run. See docs/distill.md and docs/runs.md.
 """
@@ -26,15 +26,17 @@ from common.data.sources import read_source
 from common.data.splits import Splits, load_splits, spread
 from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
-from common.hub import check_model_names
+from common.hub import check_model_names, note_random_start
 from common.logs import say
 from common.media.augment import Augment, Blur, Grey, Jitter, Solarize, resize
 from common.media.images import IMAGE_EXTENSIONS, ImageSet, digits
-from common.parameters import block_names, freeze, freeze_unreached, millions
+from common.parameters import block_names, fix_batch_norm, freeze, freeze_unreached, millions
 from common.ranks import on_main, sum_over_ranks, sync_buffers
-from common.recipes.distill.export import read_export, warm_start, write_export
+from common.recipes.distill.comparison import advise, compare_costs, score_download
+from common.recipes.distill.export import check_exportable, loading_snippet, read_export, warm_start, write_export
 from common.recipes.distill.figures import patch_figure
 from common.recipes.distill.hadamard import hadamard
+from common.recipes.distill.ridge import start_by_ridge
 from common.recipes.distill.teachers import load_teachers
 from common.run import Reuse, Reused, Run, Shuffled
 from common.run.outputs import check_export, write_model_card, write_predictions
@@ -42,8 +44,8 @@ from common.schedules import cosine, set_lr, warmup_cosine
 from common.speed import use_channels_last
 from common.state import load_weights, subset, weights
 from common.vision.backbone import BlockReader, create_backbone
-from common.vision.embed import CentreCrops, embed, probe
-from common.vision.export import LOADING_SNIPPET, load_encoder
+from common.vision.embed import CentreCrops, embed, predicted_labels, probe
+from common.vision.export import load_encoder
 from common.vision.features import Features
 from common.vision.figures import neighbours
 from common.vision.teachers import Teacher
@@ -82,6 +84,9 @@ class Config(RunConfig):
     weight_decay: float = setting(0.03, "AdamW's decay; none on biases and 1-D tensors", low=0)
     clip_grad: float = setting(0.0, "Largest gradient norm of each tensor; 0: no clipping", low=0)
     probe_samples: int = setting(50_000, "At most this many training pictures serve the kNN and linear probes", low=1)
+    ridge_start: bool = setting(False, "Fit linear projectors in closed form before step 0, on --calibration_samples")
+    fixed_batch_norm: bool = setting(False, "Keep the batch-norm statistics that the student starts with")
+    embedding: Literal["backbone", "projector"] = setting("backbone", "Whose output the exported model gives")
 
     def check(self) -> None:
         super().check()
@@ -91,8 +96,12 @@ class Config(RunConfig):
             raise UsageError(
                 f"--teacher_sizes needs one size for each of the {len(self.teachers)} teachers, or one for all."
             )
-        if self.standardize == "phi_s" and self.calibration_samples < 2:
-            raise UsageError("--standardize phi_s is fitted before training. Raise --calibration_samples.")
+        if (self.standardize == "phi_s" or self.ridge_start) and self.calibration_samples < 2:
+            raise UsageError("PHI-S and --ridge_start are fitted before training. Raise --calibration_samples.")
+        if (self.ridge_start or self.embedding == "projector") and self.projector != "linear":
+            raise UsageError("--ridge_start and --embedding projector need --projector linear. Add that.")
+        if self.fixed_batch_norm and not (self.pretrained or self.init_from):
+            raise UsageError("--fixed_batch_norm needs statistics to keep. Add --pretrained or --init_from.")
 
 
 DEMO = {
@@ -312,6 +321,9 @@ class Distiller(nn.Module):
             cfg.student, cfg.image_size, pretrained=cfg.pretrained, drop_path=cfg.drop_path, args=cfg.student_args
         )
         self.read = BlockReader(self.student, cfg.image_size)
+        self.embeds_through_projector = cfg.embedding == "projector"
+        if self.embeds_through_projector:  # it has to read what a timm model's head reads: after the final norm
+            self.read.raw_class_token = False
         self.projectors = nn.ModuleDict({name: self.projector(cfg, teacher) for name, teacher in teachers.items()})
         self._no_split_modules = block_names(self)
 
@@ -327,14 +339,21 @@ class Distiller(nn.Module):
 
     def forward(self, pixels: Tensor, project: bool = True) -> tuple[Tensor, list[Features]]:
         embedding, levels = self.read(self.student, self.normalize(pixels))
-        predictions = [projector(levels) for projector in self.projectors.values()] if project else []
+        if not project and not self.embeds_through_projector:
+            return embedding.detach(), []
+        predictions = [projector(levels) for projector in self.projectors.values()]
+        if self.embeds_through_projector:
+            embedding = torch.cat([prediction.cls for prediction in predictions], dim=1)
         return embedding.detach(), predictions
 
 
 def build_model(cfg: Config, run: Run, teachers: Mapping[str, Teacher]) -> Distiller:
     model = Distiller(cfg, teachers)
+    check_exportable(model)
     if cfg.init_from and not run.resumed:
         warm_start(model, Path(cfg.init_from))
+    elif not (cfg.pretrained or run.resumed):
+        note_random_start(cfg.student)
     if model.read.raw_class_token:
         # The final norm is applied to embeddings but gets no gradient, so pretrained values would go stale.
         for norm in (model.student.norm, getattr(model.student, "fc_norm", None)):
@@ -344,7 +363,9 @@ def build_model(cfg: Config, run: Run, teachers: Mapping[str, Teacher]) -> Disti
     freeze_unreached(model, torch.stack([x.sum() for prediction in predictions for x in prediction]).sum())
     freeze(model, cfg.freeze, within="student")
     per_pass = cfg.batch_size // (run.accelerator.num_processes * cfg.grad_accum)
-    if per_pass < 2 and any(hasattr(module, "running_mean") for module in model.modules()):
+    if cfg.fixed_batch_norm:
+        fix_batch_norm(model.student)
+    elif per_pass < 2 and any(hasattr(module, "running_mean") for module in model.modules()):
         raise UsageError(f"{cfg.student} uses batch norm, which needs 2 pictures in each pass. Raise --batch_size.")
     say(f"student {cfg.student}: {millions(model.student)} parameters, and {millions(model.projectors)} in projectors")
     use_channels_last(model, run.accelerator)
@@ -409,14 +430,18 @@ def evaluate(
     if linear:  # the final evaluation
         run.illustrate(lambda: neighbours(splits.val, val))
     metrics, baselines = {}, {}
-    if splits.labelled:
+    if splits.labelled or (linear and splits.has_classes):  # the export keeps the linear probe
         crops = CentreCrops(sizes if teachers else [cfg.image_size])
         known = run.collect(ImageSet(splits.probe_set(cfg.probe_samples), crops, splits.classes), embeddings)
-        metrics = probe(run, known, val, linear=linear)
+        scores = probe(run, known, val, linear=linear, classes=splits.classes)
+        metrics = scores if splits.labelled else {}
         if teachers:
             baselines = {name: probe(run, known, val, f"embedding/{name}") for name in targets.teachers}
     model.train()
-    similarities = {name: x.double().mean().item() for name, x in val.items() if "_similarity/" in name}
+    cosines = {name: x for name, x in val.items() if "_similarity/" in name}
+    caveat = "Without labels, only likeness to the teachers was checked, not how useful the embedding is."
+    run.note_evidence("similarity", torch.stack(list(cosines.values())).mean(dim=0), chance=0.0, caveat=caveat)
+    similarities = {name: x.double().mean().item() for name, x in cosines.items()}
     metrics["val_loss"] = val["val_loss"].double().mean().item()
     metrics["similarity"] = sum(similarities.values()) / len(similarities)
     return metrics | similarities, baselines
@@ -451,9 +476,11 @@ def export(
         exported=lambda batch: encoder(batch["pixels"][size]),
     )
     metrics = score_export(cfg, run, splits, targets)
+    compare_costs(cfg, run, targets.teachers, metrics)
     summary = f"An image encoder for {size} px, distilled with plainloop from {', '.join(targets.teachers)}."
     title, sources = distiller.blueprint.architecture, [*cfg.teachers, cfg.student if cfg.pretrained else None]
-    on_main(lambda: write_model_card(folder, title, summary, metrics, LOADING_SNIPPET, run=run, sources=sources))
+    snippet = loading_snippet(distiller)
+    on_main(lambda: write_model_card(folder, title, summary, metrics, snippet, run=run, sources=sources))
     return metrics
 
 
@@ -461,7 +488,9 @@ def predict(cfg: Config, run: Run, source: str) -> None:
     samples = read_source(source, IMAGE_EXTENSIONS, file_column=cfg.file_column)
     encoder, blueprint = load_encoder(run.dir / "model")
     rows = embed(run, encoder.to(run.accelerator.device), blueprint.image_size, samples)
-    on_main(lambda: write_predictions(run.dir, [samples[i].file for i in rows["index"].tolist()], rows["embedding"]))
+    files = [samples[i].file for i in rows["index"].tolist()]
+    columns = predicted_labels(run.dir / "model", rows["embedding"])
+    on_main(lambda: write_predictions(run.predictions_dir, files, rows["embedding"], **columns))
 
 
 # Training
@@ -506,13 +535,19 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
     run.start(order, splits, metric=metric, state={"model": model, "optimizer": optimizer, "targets": targets})
     if run.finished:
         return
+    advise(cfg, run, splits)
 
     if cfg.calibration_samples and not run.resumed:
         say("measuring the teachers' statistics")
         targets.calibrate(run, spread(splits.train, cfg.calibration_samples), view)
+    if cfg.ridge_start and not run.resumed:
+        say("fitting the projectors")
+        start_by_ridge(run, model, targets, spread(splits.train, cfg.calibration_samples), view)
     if run.needs_evaluation:
         say(f"evaluating at step {run.step}")
-        run.report(*evaluate(cfg, run, model, targets, splits, teachers=run.step == 0))
+        download = score_download(cfg, run, splits) if run.step == 0 else {}
+        metrics, baselines = evaluate(cfg, run, model, targets, splits, teachers=run.step == 0)
+        run.report(metrics, download | baselines)
 
     def teacher_pass(batch: Batch) -> tuple[Tensor, dict[str, Features], Tensor]:
         pixels = view.finish(batch)
@@ -564,7 +599,7 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
 
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     cfg = parse(Config, argv, demo=DEMO, description=__doc__)
-    with Run(cfg, make_accelerator(cfg, accumulate=True)) as run:
+    with Run(cfg, make_accelerator(cfg, accumulate=True), writes=["costs.json"]) as run:
         if cfg.predict:
             predict(cfg, run, cfg.predict)
         elif cfg.eval_only:

@@ -409,6 +409,8 @@ def evaluate(
         run.illustrate(lambda: confusion(classifier.card.labels, rows["label"], rows["best"][:, 0]))
     model.train()
     hits = (rows["best"] == rows["label"][:, None]).double()  # a class without training samples has label -1
+    commonest = int(rows["label"][rows["label"] >= 0].bincount(minlength=1).max())
+    run.note_evidence("top1", hits[:, 0].bool(), chance=commonest / len(hits))
     val_loss = rows["loss"][rows["label"] >= 0].mean()
     metrics = {"top1": hits[:, 0].mean(), "top5": hits.sum(dim=1).mean(), "val_loss": val_loss}
     if len(load):
@@ -467,7 +469,9 @@ def predict(cfg: Config, run: Run, source: str) -> None:
     rows, _ = classify(run, model, model, samples)
     files = [samples[i].file for i in rows["index"].tolist()]
     labels, confidence = [model.card.labels[i] for i in rows["best"][:, 0]], rows["confidence"].tolist()
-    on_main(lambda: write_predictions(run.dir, files, rows["embedding"], label=labels, confidence=confidence))
+    on_main(
+        lambda: write_predictions(run.predictions_dir, files, rows["embedding"], label=labels, confidence=confidence)
+    )
 
 
 # Training
@@ -542,6 +546,7 @@ def train(cfg: Config, run: Run) -> None:
     run.start(Shuffled(train_set), splits, metric="top1", state={"model": model, "optimizer": optimizer})
     if run.finished:
         return
+    run.advise(config=None if accelerator.device.type == "cuda" else "configs/moe/cpu.yaml")
     if run.needs_evaluation:
         say(f"evaluating at step {run.step}")
         run.report(evaluate(run, model, network, splits.val))

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, ClassVar, Literal, NoReturn, TypeVar, Union, get_args, get_origin, get_type_hints
 
 import yaml
 
@@ -23,7 +23,7 @@ from .logs import say
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _NOTHING = ("", "~", "null", "none")
 # These describe one launch rather than the run, so config.yaml leaves them out.
-_PER_LAUNCH = ("stop_at", "time_limit", "eval_only", "predict", "dry_run", "push_to_hub", "public")
+_PER_LAUNCH = ("stop_at", "time_limit", "eval_only", "predict", "predict_to", "dry_run", "push_to_hub", "public")
 
 
 def setting(
@@ -85,11 +85,16 @@ class RunConfig:
     dry_run: bool = setting(False, "Check the data, take a few steps, print estimates and keep nothing", harmless=True)
     push_to_hub: str | None = setting(None, "Upload the finished model to this Hub repository", harmless=True)
     public: bool = setting(False, "Let --push_to_hub use a public repository", harmless=True)
+    predict_to: str | None = setting(None, "Where --predict writes (default: the run's folder)", harmless=True)
+
+    config_file: ClassVar[str | None] = None  # no setting: `parse` notes the --config that it was given
 
     def check(self) -> None:
         """Reject combinations of values. A script extends this with its own."""
         if self.time_limit is not None:
             seconds(self.time_limit)
+        if self.predict_to and not self.predict:
+            raise UsageError("--predict_to only says where --predict writes. Add --predict SOURCE.")
         if self.eval_only and self.predict:
             raise UsageError("--eval_only and --predict cannot be combined. Run them one after the other.")
         if (self.eval_only or self.predict) and (self.dry_run or self.push_to_hub):
@@ -126,6 +131,7 @@ def parse(
             raise UsageError(f"{folder} holds no run. Point --output_dir at the folder of a finished one.")
         fallback = _read_yaml(cls, saved) | {"output_dir": folder}
     cfg = cls(**(fallback | values))
+    cfg.config_file = file  # type: ignore[misc]
     cfg.check()
     return cfg if "grad_accum" in fallback | values else _with_launchers_accumulation(cfg)
 

@@ -48,7 +48,7 @@ def test_every_method_learns(contrast, patterns, tmp_path, method):
         out = contrast.run(tmp_path / name, *flags, "--save_every", 0, *SLOW_LEARNERS.get(method, []), *more)
         return np.mean([row["loss"] for row in rows(out)[-12:]])
 
-    assert final_loss("trained") < 0.94 * final_loss("still", "--lr", 0, "--max_steps", 24)
+    assert final_loss("trained") < 0.92 * final_loss("still", "--lr", 0, "--max_steps", 24)
 
 
 def test_knn_rises_on_real_digits(contrast, tmp_path):
@@ -85,7 +85,7 @@ def test_export_gives_the_features_that_training_saw(contrast, tmp_path, monkeyp
         torch.testing.assert_close(model(**processor(Image.open(photo))).pooler_output, seen, atol=1e-4, rtol=1e-4)
     call("--output_dir", out, "--predict", photo, script=contrast.script)
     np.testing.assert_allclose(np.load(out / "embeddings.npy"), seen, atol=1e-4, rtol=1e-4)
-    assert list(table(out / "predictions.csv")[0]) == ["file"]
+    assert list(table(out / "predictions.csv")[0]) == ["file", "label", "confidence"]
 
     for source in (out, out / "model"):
         warm = contrast.run(tmp_path / f"from {source.name}", *flags, "--init_from", source, "--stop_at", 1)

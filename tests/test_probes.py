@@ -5,7 +5,7 @@ from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
 from sklearn.neighbors import KNeighborsClassifier
 
-from common.vision import probes
+from common.vision import _logistic, probes
 
 
 @pytest.fixture(scope="module")
@@ -24,9 +24,9 @@ def test_knn_in_chunks_agrees_with_scikit_learn(digits, monkeypatch):
 
 def test_the_logistic_fit_is_scikit_learns(digits):
     train, labels, val, _ = digits
-    weights = probes._fit_logistic(train, labels, 0.5, torch.zeros(65, 10), iterations=2000)
+    weights = _logistic.fit_logistic(train, labels, 0.5, torch.zeros(65, 10), iterations=2000)
     expected = LogisticRegression(C=0.5, tol=1e-8, max_iter=2000).fit(train.double(), labels).predict_proba(val)
-    np.testing.assert_allclose(probes._logits(val, weights).softmax(dim=1), expected, atol=5e-3)
+    np.testing.assert_allclose(_logistic.logits(val, weights).softmax(dim=1), expected, atol=5e-3)
 
 
 @pytest.mark.filterwarnings("ignore")

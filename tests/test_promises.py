@@ -41,7 +41,9 @@ def test_a_released_script_runs_and_ends_where_todays_does(name, request, old_sc
     assert "lacks a figure" not in output
     assert_same_weights(tmp_path / "today", tmp_path / "turns")
     assert rows(tmp_path / "today") == rows(tmp_path / "turns")
-    assert results(tmp_path / "today") == results(tmp_path / "turns")
+    today, turns = results(tmp_path / "today"), results(tmp_path / "turns")
+    assert today.pop("verdict")["final"] == turns.pop("verdict")["final"]  # a released script may not say its noise
+    assert today == turns
 
 
 def test_a_released_loop_keeps_the_size_of_its_gradients(old_scripts, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 import timm
 import torch
 import transformers as hf
-from helpers import picture, save_timm
+from helpers import assert_same_weights, picture, save_timm
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from torchvision.transforms.functional import pil_to_tensor
@@ -344,3 +344,15 @@ def test_only_a_gated_model_suggests_logging_in(hub, tmp_path):
         message = refusal(load_teacher, name, 32)
         assert "Check the path" in message and "login" not in message
     assert "hf auth login" in refusal(load_teacher, "owner/gated", 32)
+
+
+def test_a_resumed_run_keeps_the_teacher_size_that_it_began_with(recipe, tmp_path, monkeypatch):
+    """As after an upgrade that lets a teacher come closer to the size asked for."""
+    flags = "--teacher_sizes", 48, "--max_steps", 3
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(
+            "common.recipes.distill.teachers.load_teacher", lambda name, size: load_teacher(name, 32)
+        )
+        unbroken = recipe.run(tmp_path / "unbroken", *flags)
+        recipe.run(tmp_path / "resumed", *flags, "--stop_at", 1)
+    assert_same_weights(recipe.run(tmp_path / "resumed", *flags), unbroken)

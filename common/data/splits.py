@@ -24,7 +24,12 @@ class Splits:
     @property
     def labelled(self) -> bool:
         """Whether a classifier can be fitted on `train` and scored on `val`."""
-        return len(_labels(self.train)) > 1 and bool(_labels(self.val))
+        return self.has_classes and bool(_labels(self.val))
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether a classifier can be fitted on `train`, even if `val` has no label to score it."""
+        return len(_labels(self.train)) > 1
 
     def probe_set(self, count: int) -> list[Sample]:
         """At most `count` labelled training samples, for a classifier to be fitted on."""

@@ -22,6 +22,8 @@ _HEAD = """<!doctype html>
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 1100px; margin: 2em auto; padding: 0 1em; color: #1c1e21 }
 h1 { margin-bottom: 0; overflow-wrap: anywhere } h2 { margin: 1.6em 0 0 } h3 { margin: 0; font-size: 14px }
 p { margin: .2em 0 .8em; color: #555 }
+.verdict { padding: .7em 1em; color: inherit; background: #f4f4f4; border-left: 5px solid #777 }
+.verdict.better { border-color: #009e73 } .verdict.worse { border-color: #d55e00; background: #fdf0e6 }
 .wide { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: 3px 14px 3px 0; text-align: left; vertical-align: top; border-bottom: 1px solid #e6e6e6 }
@@ -82,6 +84,9 @@ class Report:
             _settings(settings),
         ]
         page = [tag("title", name), tag("h1", name), tag("p", _status(results))]
+        if verdict := results.get("verdict"):
+            headline = tag("b", f"Verdict: {verdict['outcome']}. ")
+            page.append(tag("p", headline, verdict["summary"], class_=f"verdict {verdict['outcome']}"))
         page += [tag("section", tag("h2", s.title), tag("p", s.caption), s.body) for s in sections]
         write_text(self.path, _HEAD + "\n".join(page) + "\n")
         self._next = began + 100 * (time.monotonic() - began)

@@ -30,7 +30,7 @@ class Feed:
             cfg.batch_size, cfg.seed, accelerator.process_index, accelerator.num_processes, cfg.grad_accum
         )
         self._workers = default_workers(accelerator) if cfg.workers is None else cfg.workers
-        self._skipped = Skipped(folder.path / "skipped.csv", 1.0 if cfg.predict else cfg.max_skipped)
+        self._skipped = Skipped(folder.predictions / "skipped.csv", 1.0 if cfg.predict else cfg.max_skipped)
         self._requests = StopRequests(cfg.time_limit)
         self._stop_at = cfg.stop_at
 
@@ -118,7 +118,7 @@ class Feed:
         if any_new:
             self._skipped.add({file: why for part in gather_objects(new) for file, why in part.items()})
         if any_empty:
-            listed = self._folder.path / "skipped.csv"
+            listed = self._folder.predictions / "skipped.csv"
             raise RunError(f"found no readable file to fill a batch. The reasons are in {listed}.")
         if reason:
             self._leave(REASONS[reason])

@@ -18,6 +18,7 @@ from .._exports import WEIGHTS, check_version, export_folder
 from ..config import RunConfig, differences, to_dict
 from ..errors import RunError, UsageError
 from ..files import write_json, write_text
+from ..logs import say
 from ..ranks import gather_objects, on_main
 from ._position import trains
 
@@ -31,6 +32,8 @@ _OUR_NAMES = (
     "embeddings.npy",
     "skipped.csv",
 )
+_PREDICTIONS = ("predictions.csv", "embeddings.npy", "skipped.csv")
+_PREDICTIONS_MARK = ".plainloop.predictions"
 _SCRATCH = ".plainloop.scratch"
 _LIBRARIES = (
     "torch",
@@ -54,6 +57,7 @@ class Folder:
         self._cfg, self._names = cfg, (*_OUR_NAMES, *names)
         self._output_dir = Path(cfg.output_dir)
         self.path = self._writing_place()
+        self.predictions = Path(cfg.predict_to) if cfg.predict_to else self.path
         self._lock = FileLock(self.path / ".plainloop.lock", timeout=_LOCK_WAIT_S)
         self.training = trains(cfg)
         self.resume_point: _checkpoints.Checkpoint | None = None
@@ -75,6 +79,8 @@ class Folder:
                 self._find_start()
             else:
                 self._require_export()
+            if self._cfg.predict:
+                on_main(self._claim_predictions)
         except BaseException:
             self.close()
             raise
@@ -113,6 +119,22 @@ class Folder:
         if not (self.path / "model" / WEIGHTS).is_file():
             raise UsageError(f"{self.path} has no export yet. Run the training command again to finish the run.")
 
+    def _claim_predictions(self) -> None:
+        """Only what an earlier --predict wrote may be replaced."""
+        folder = self.predictions
+        if folder.resolve() != self.path.resolve():
+            taken = [name for name in _PREDICTIONS if (folder / name).exists()]
+            if taken and not (folder / _PREDICTIONS_MARK).exists():
+                raise UsageError(f"{folder} holds {', '.join(taken)} of its own. Choose another --predict_to.")
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / _PREDICTIONS_MARK).touch()
+            except OSError as error:
+                raise UsageError(f"cannot write to {folder}: {error.strerror}. Choose another --predict_to.") from None
+            (folder / "skipped.csv").unlink(missing_ok=True)  # it lists an earlier prediction's files
+        if (folder / "predictions.csv").exists():
+            say(f"note: this replaces the predictions in {folder}. To keep them, give a new --predict_to DIR")
+
     # What a resume must match
 
     def _find_start(self) -> None:
@@ -135,14 +157,17 @@ class Folder:
             )
         return latest
 
+    @property
+    def saved_facts(self) -> Mapping[str, Mapping[str, Any]]:
+        return self.resume_point.manifest["facts"] if self.resume_point else {}
+
     def expect(self, subject: str, facts: Mapping[str, Any]) -> None:
         self.facts[subject] = facts
         if self.resume_point:
-            self._refuse(_changed_facts(subject, self.resume_point.manifest["facts"].get(subject), facts))
+            self._refuse(_changed_facts(subject, self.saved_facts.get(subject), facts))
 
     def refuse_missing_inputs(self) -> None:
-        before = self.resume_point.manifest["facts"] if self.resume_point else {}
-        self._refuse([f"{subject} is missing" for subject in sorted(before.keys() - self.facts.keys())])
+        self._refuse([f"{subject} is missing" for subject in sorted(self.saved_facts.keys() - self.facts.keys())])
 
     def refuse_if_shortened(self, total_steps: int) -> None:
         before = self.resume_point.manifest["total_steps"] if self.resume_point else 0
@@ -173,6 +198,11 @@ class Folder:
 
     def write_results(self, results: Mapping[str, Any]) -> None:
         self.results = on_main(lambda: _write_results(self.path, results))
+
+    def diverged(self, what: str) -> RunError:
+        """The error for a run that has gone non-finite, with what is left of it."""
+        kept = "Nothing was saved" if self.saved_step is None else f"The checkpoint of step {self.saved_step} is intact"
+        return RunError(f"{what}. {kept}. Lower --lr, or prefer bf16 to fp16, and start in a new --output_dir.")
 
 
 def export_settings(cfg: RunConfig) -> dict[str, Any]:

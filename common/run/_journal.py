@@ -1,6 +1,7 @@
 """What a run tells its user: the screen, metrics.jsonl, results.json, trackers and the report."""
 
 import math
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from typing import Any
@@ -14,11 +15,15 @@ from ..ranks import on_main
 from ..report._page import Report
 from ..report.markup import Figure
 from ._folder import Folder, export_settings
+from ._forecast import Forecast
 from ._metrics import Metrics, Progress, finite_or_null
 from ._position import Position
 from ._skipped import read_skipped
 from ._stopping import STOP_FILE
 from ._updates import Updates
+from ._verdict import Evidence, judge
+
+_ADVICE = "Try a lower --lr, or export the best checkpoint with --average_best 1 and a small --eval_every."
 
 
 class Journal:
@@ -30,10 +35,15 @@ class Journal:
         self._report = Report(folder.path)
         self._metric, self._sign = "", 1
         self._opened = False
+        self._forecast, self._advice = Forecast(run), _ADVICE
+        self.evidence: dict[str, Evidence] = {}  # by metric, for the evaluation that is under way
         self.scores: dict[str, Any] = {"initial": {}, "baselines": {}}
 
     def rank_by(self, metric: str, higher_is_better: bool) -> None:
         self._metric, self._sign = metric, 1 if higher_is_better else -1
+
+    def advise(self, config: str | None, if_worse: str) -> None:
+        self._forecast.config, self._advice = config, f"{if_worse} {_ADVICE}".strip()
 
     def records(self) -> dict[str, Any]:
         return {"scores": self.scores}
@@ -79,6 +89,7 @@ class Journal:
             if share := window.starved():
                 say(f"warning: this run waits for data {share:.0%} of the time. {self._feeding_advice()}")
         self._progress.update(run.step, note)
+        self._forecast.note_update()
 
     def _feeding_advice(self) -> str:
         workers = default_workers(self._run.accelerator) if self._cfg.workers is None else self._cfg.workers
@@ -106,6 +117,7 @@ class Journal:
     def note_evaluation(self, metrics: Mapping[str, float], baselines: Mapping[str, Mapping[str, float]]) -> None:
         self.scores["baselines"] |= {name: finite_or_null(scores) for name, scores in baselines.items()}
         self._record(metrics)
+        self.evidence.clear()
         if self._run.step == 0:
             self.scores["initial"] = finite_or_null(metrics)
             self._folder.write_results(self._results())
@@ -160,18 +172,35 @@ class Journal:
         folder = self._folder.path
         if not self._cfg.average_best:  # a row describes its own step's weights, and ranks them
             self._record(metrics)
-        results = self._results() | {"final": finite_or_null(metrics)}
+        final = finite_or_null(metrics)
+        results = self._results() | {"final": final, "verdict": on_main(lambda: self._judge(final))}
         on_main(lambda: self._write_report(results))  # first: a finished run is not touched again
         self._folder.write_results(results)
         self._show_final(metrics)
         if skipped:
             say(f"{skipped} unreadable files are listed in {folder / 'skipped.csv'}")
         say(f"finished: the model is in {folder / 'model'}, and {self._report.path} shows how it went")
+        self._show_verdict()
+
+    def _judge(self, final: Mapping[str, float | None]) -> dict[str, Any] | None:
+        """By the metric that ranks checkpoints, unless the script has given evidence only for another."""
+        metric = self._metric if self._metric in self.evidence else next(iter(self.evidence), self._metric)
+        if metric not in final:
+            return None
+        start = self.scores["initial"].get(metric, self.scores["initial"].get(self._metric))
+        evidence, baselines = self.evidence.get(metric), self.scores["baselines"]
+        return judge(metric, self._sign, start, final[metric], evidence, baselines, self._advice)
+
+    def _show_verdict(self) -> None:
+        if verdict := self._folder.results.get("verdict"):
+            text = f"verdict: {verdict['outcome']}. {verdict['summary']}"
+            say("\n" + textwrap.fill(text, 110, break_long_words=False, break_on_hyphens=False))
 
     def show_finished(self) -> None:
         """For a run that an earlier launch has finished."""
         say(f"{self._folder.path} has finished. To train longer, raise --epochs or --max_steps.")
         self._show_final(self._folder.results["final"])
+        self._show_verdict()
 
     def _results(self, **extra: str) -> dict[str, Any]:
         run = self._run

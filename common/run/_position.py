@@ -1,6 +1,7 @@
-"""What the parts of a run may know of it."""
+"""What the parts of a run may know of it, and of its data."""
 
-from typing import Protocol
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 from accelerate import Accelerator
 
@@ -18,6 +19,14 @@ class Position(Protocol):
     finished: bool
 
     def due(self, every: int) -> bool: ...
+
+
+class Data(Protocol):
+    """A run's splits, such as `Splits` or speech's `Corpora`."""
+
+    @property
+    def files(self) -> int: ...
+    def fingerprints(self) -> tuple[Mapping[str, Any], Mapping[str, Any]]: ...
 
 
 def trains(cfg: RunConfig) -> bool:

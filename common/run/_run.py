@@ -24,7 +24,7 @@ from contextlib import closing
 from functools import cached_property
 from pathlib import Path
 from types import TracebackType
-from typing import Any, NoReturn, Protocol, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from accelerate import Accelerator
@@ -36,7 +36,6 @@ from ..data._loader import seed_host
 from ..data._orders import Bucketed, Shuffled
 from ..data._reuse import Reuse, Reused
 from ..data.batches import Batch, Batching, Samples, derive_seed
-from ..errors import RunError
 from ..hardware import describe
 from ..logs import say
 from ..parameters import summary
@@ -47,18 +46,12 @@ from ._dry_run import DryFeed, DryFolder, DryJournal
 from ._feed import Feed
 from ._folder import Folder
 from ._journal import Journal
+from ._position import Data
 from ._saver import Saver
 from ._stopping import Stopped, lost_process
 from ._updates import Updates
 from ._upload import check_upload, upload
-
-
-class Data(Protocol):
-    """A run's splits, such as `Splits` or speech's `Corpora`."""
-
-    @property
-    def files(self) -> int: ...
-    def fingerprints(self) -> tuple[Mapping[str, Any], Mapping[str, Any]]: ...
+from ._verdict import Evidence
 
 
 class Run:
@@ -74,18 +67,17 @@ class Run:
         self.resumed = self.finished = False
 
         self._calls = CallOrder()
-        self._updates = Updates(self, self._diverged)
+        self._folder = DryFolder(cfg, writes) if cfg.dry_run else Folder(cfg, writes)
+        self._updates = Updates(self, self._folder.diverged)
         if cfg.dry_run:
-            self._folder: Folder = DryFolder(cfg, writes)
             journal = DryJournal(self, self._folder, self._updates)
             self._journal: Journal = journal
             self._feed: Feed = DryFeed(self, self._folder, journal, self._save)
         else:
-            self._folder = Folder(cfg, writes)
             self._journal = Journal(self, self._folder, self._updates)
             self._feed = Feed(self, self._folder, self._stop)
-        self._saver = Saver(self, self._folder, self._diverged)
-        self.dir = self._folder.path
+        self._saver = Saver(self, self._folder)
+        self.dir, self.predictions_dir = self._folder.path, self._folder.predictions
         self._open_steps: Generator[list[Batch], None, None] | None = None
 
     def __enter__(self) -> Self:
@@ -304,6 +296,21 @@ class Run:
         self._calls.make("report")
         self._journal.note_evaluation(metrics, baselines or {})
 
+    def note_evidence(
+        self,
+        metric: str,
+        rows: Tensor,
+        score: Callable[[Tensor], float] | None = None,
+        chance: float | None = None,
+        caveat: str = "",
+    ) -> None:
+        """For the verdict: `metric` is `score(rows)`, by default their mean, where each row is a validation sample."""
+        self._journal.evidence[metric] = Evidence(rows.cpu(), score, chance, caveat)
+
+    def advise(self, config: str | None = None, if_worse: str = "") -> None:
+        """What to suggest to a user who gave no --config, and to one whose model ends worse than it began."""
+        self._journal.advise(config, if_worse)
+
     def illustrate(self, draw: Callable[[], Figure]) -> None:
         """Add a figure to report.html. Only rank 0 calls `draw`, which must not talk to the other ranks."""
         self._journal.illustrate(draw)
@@ -358,6 +365,11 @@ class Run:
         """The facts about its data and other inputs that a resume must match, by subject."""
         return self._folder.facts
 
+    @property
+    def saved_inputs(self) -> Mapping[str, Mapping[str, Any]]:
+        """The same, as the checkpoint that is being resumed has them."""
+        return self._folder.saved_facts
+
     def _stop(self, reason: str) -> NoReturn:
         if self.step > 0 or self._journal.scores["initial"]:  # earlier, the script may still be setting its state up
             self._save()
@@ -368,8 +380,3 @@ class Run:
         if self.cfg.push_to_hub:
             self._feed.stop_listening()  # nothing is left to save, so a signal may end this at once
             upload(self.cfg, self.dir)
-
-    def _diverged(self, what: str) -> RunError:
-        step = self._folder.saved_step
-        kept = "Nothing was saved" if step is None else f"The checkpoint of step {step} is intact"
-        return RunError(f"{what}. {kept}. Lower --lr, or prefer bf16 to fp16, and start in a new --output_dir.")

@@ -1,6 +1,6 @@
 """A run's checkpoints: restoring, writing, pruning and averaging them."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +21,8 @@ Ranking = Mapping[int, float]  # by step; higher is better
 
 
 class Saver:
-    def __init__(self, run: Position, folder: Folder, diverged: Callable[[str], Exception]) -> None:
-        self._run, self._folder, self._diverged = run, folder, diverged
+    def __init__(self, run: Position, folder: Folder) -> None:
+        self._run, self._folder = run, folder
         self._path = folder.path / "checkpoints"
         self._announced = False
         self.state: dict[str, Any] = {}
@@ -56,7 +56,7 @@ class Saver:
         for key, entry in entries.items():
             for name, tensor in entry.tensors.items():
                 if tensor.isnan().any():
-                    raise self._diverged(f"{key}.{name} is non-finite at step {self._run.step}")
+                    raise self._folder.diverged(f"{key}.{name} is non-finite at step {self._run.step}")
 
     def prune(self, ranking: Ranking) -> None:
         keep = max(self._run.cfg.keep, self._run.cfg.average_best or 0)

@@ -7,6 +7,9 @@ from collections.abc import Sequence
 import datasets
 import evaluate
 import jiwer
+import torch
+
+from ..run import Run
 
 
 def normalise(text: str) -> str:
@@ -32,3 +35,13 @@ def error_rates(references: Sequence[str], predictions: Sequence[str]) -> dict[s
         return metric.compute(
             references=list(map(normalise, references)), predictions=list(map(normalise, predictions))
         )
+
+
+def note_evidence(run: Run, references: Sequence[str], predictions: Sequence[str]) -> None:
+    """For the verdict on `wer`: each utterance's word errors and words. Saying nothing scores 1."""
+    counts = []
+    for reference, prediction in zip(references, predictions, strict=True):
+        words = jiwer.process_words(normalise(reference), normalise(prediction))
+        counts.append([words.substitutions + words.deletions + words.insertions, len(words.references[0])])
+    rows = torch.tensor(counts, dtype=torch.float64)
+    run.note_evidence("wer", rows, lambda x: (x[:, 0].sum() / x[:, 1].sum()).item(), chance=1.0)

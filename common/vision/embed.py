@@ -1,17 +1,27 @@
 """Embedding a set of pictures on all ranks, and scoring or saving the result."""
 
+import json
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from PIL import Image
 from torch import Tensor
 
+from .._exports import read_part, write_part
+from .._hub import explained
 from ..data.samples import Sample
+from ..files import write_json
 from ..media.images import ImageSet
+from ..ranks import on_main
 from ..run import Run
+from ._logistic import LinearProbe, fit_probe
 from .export import centre_crop
-from .probes import knn_top1, linear_top1
+from .probes import knn_predict
+
+_PROBE, _PROBE_LABELS = "probe.safetensors", "probe_labels.json"
 
 # From uint8 [images, 3, height, width] to [images, channels].
 Embedder = Callable[[Tensor], Tensor]
@@ -36,9 +46,51 @@ def embed(
 
 
 def probe(
-    run: Run, known: Mapping[str, Tensor], val: Mapping[str, Tensor], column: str = "embedding", linear: bool = False
+    run: Run,
+    known: Mapping[str, Tensor],
+    val: Mapping[str, Tensor],
+    column: str = "embedding",
+    linear: bool = False,
+    classes: Sequence[str] = (),
 ) -> dict[str, float]:
-    """`knn_top1` and, if asked, `linear_top1`, for rows such as those of `embed`."""
-    device = run.accelerator.device
-    data = known[column].to(device).float(), known["label"], val[column].to(device).float(), val["label"]
-    return {"knn_top1": knn_top1(*data)} | ({"linear_top1": linear_top1(*data)} if linear else {})
+    """`knn_top1` and, if asked, `linear_top1`, for rows such as those of `embed`.
+
+    With `classes`, a training run keeps the linear probe beside its export, even if `val` has no label to score it.
+    """
+    bank, bank_labels = _labelled(run, known, column)
+    queries, labels = _labelled(run, val, column)
+    scores = dict.fromkeys(["knn_top1", "linear_top1"] if linear else ["knn_top1"], math.nan)
+    if len(bank) and len(queries):
+        hits = knn_predict(bank, bank_labels, queries) == labels
+        scores["knn_top1"] = int(hits.sum()) / len(hits)
+        if column == "embedding":
+            run.note_evidence("knn_top1", hits, chance=int(labels.bincount().max()) / len(labels))
+    if len(bank) and linear:
+        fitted = fit_probe(bank, bank_labels)
+        if classes and not run.cfg.eval_only:
+            on_main(lambda: _save_probe(run.dir / "model", fitted, classes))
+        if len(queries):
+            scores["linear_top1"] = int((fitted.predict(queries) == labels).sum()) / len(labels)
+    return scores
+
+
+def predicted_labels(folder: Path, embeddings: Tensor) -> dict[str, list[Any]]:
+    """The columns `label` and `confidence`, if the export in `folder` has a linear probe."""
+    if not (folder / _PROBE).is_file():
+        return {}
+    layer = read_part(folder / _PROBE)
+    with explained(f"cannot read {folder / _PROBE_LABELS}", "Delete the folder and run the training command again."):
+        names = json.loads((folder / _PROBE_LABELS).read_bytes())
+    confidence, best = (embeddings.double() @ layer["weight"].T + layer["bias"]).softmax(dim=1).max(dim=1)
+    return {"label": [names[i] for i in best.tolist()], "confidence": confidence.float().tolist()}
+
+
+def _labelled(run: Run, rows: Mapping[str, Tensor], column: str) -> tuple[Tensor, Tensor]:
+    device, labelled = run.accelerator.device, rows["label"] >= 0
+    return rows[column][labelled].to(device).float(), rows["label"][labelled].to(device)
+
+
+def _save_probe(folder: Path, fitted: LinearProbe, classes: Sequence[str]) -> None:
+    layer = fitted.as_layer()
+    write_json(folder / _PROBE_LABELS, list(classes[: len(layer["bias"])]))
+    write_part(folder / _PROBE, layer)

@@ -35,11 +35,13 @@ def save_encoder(folder: Path, blueprint: Blueprint, weights: Mapping[str, Tenso
 
 
 def read_encoder(folder: Path) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The weights in an export (or a run's), and the state of its `Normalize`."""
+    """The weights in an export (or a run's) without any head, and the state of its `Normalize`."""
     folder = export_folder(folder)
     with explained(f"cannot read the export in {folder}", "Give the model folder of a finished run."):
         config, weights = read_export(folder)
-        return weights, dict(read_timm_config(config)[1].state_dict())
+        head = config["pretrained_cfg"].get("classifier")  # a projector that was exported as the model's head
+        backbone = {name: x for name, x in weights.items() if name.rpartition(".")[0] != head} if head else weights
+        return backbone, dict(read_timm_config(config)[1].state_dict())
 
 
 def load_encoder(folder: Path) -> tuple[nn.Module, Blueprint]:

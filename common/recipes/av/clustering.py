@@ -1,11 +1,13 @@
 """How good a clustering is, against true classes or without them, and how good features are for retrieval."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from ...run import Run
 
 
 def against_classes(clusters: Tensor, classes: Tensor) -> dict[str, float]:
@@ -58,3 +60,15 @@ def recall(
 def _informative(a: Tensor, b: Tensor) -> bool:
     """scikit-learn counts two collapsed clusterings as a perfect match."""
     return len(a.unique()) > 1 and len(b.unique()) > 1
+
+
+def note_evidence(run: Run, rows: Mapping[str, Tensor]) -> None:
+    """For the verdict, from the script's `assignments`. The first head's noise stands for that of the heads' mean."""
+    known = rows["label"] >= 0
+    if len(rows["label"][known].unique()) > 1:
+        pairs = torch.stack([rows["both"][known, 0], rows["label"][known]], dim=1)
+        shuffled = pairs[torch.randperm(len(pairs), generator=torch.Generator().manual_seed(0)), 1]
+        run.note_evidence("nmi", pairs, lambda x: nmi(*x.T), chance=nmi(pairs[:, 0], shuffled))
+    pairs = torch.stack([rows["video"][:, 0], rows["audio"][:, 0]], dim=1)
+    caveat = "Without labels, only the agreement of picture and sound was checked, not what the clusters mean."
+    run.note_evidence("agreement", pairs, lambda x: ami(*x.T), chance=0.0, caveat=caveat)

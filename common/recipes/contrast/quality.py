@@ -95,6 +95,9 @@ class QualityModel:
         if self._content:
             alone = parts[0] @ self._fit["encoder_weight"] + self._fit["encoder_bias"]
             metrics |= {f"encoder_{name}": value for name, value in _correlations(alone, ratings).items()}
+            _note_evidence(run, "encoder_srcc", alone, ratings)  # step 0 was scored without the content model
+        else:
+            _note_evidence(run, "srcc", predictions, ratings)
         return metrics
 
     def predict(self, run: Run, viewer: Viewer, samples: Sequence[Sample]) -> list[float]:
@@ -118,6 +121,11 @@ class QualityModel:
 
         rows = run.collect(ImageSet(samples, _two_scales), view, batch_size=1)  # photos differ in size
         return [rows[str(i)].double() for i in range(len(viewers))], [samples[i].rating for i in rows["index"].tolist()]
+
+
+def _note_evidence(run: Run, metric: str, predictions: Tensor, ratings: Sequence[float]) -> None:
+    pairs = torch.stack([predictions, torch.tensor(ratings, dtype=predictions.dtype)], dim=1)
+    run.note_evidence(metric, pairs, lambda rows: _correlations(rows[:, 0], rows[:, 1].tolist())["srcc"], chance=0.0)
 
 
 def _rated(samples: Sequence[Sample]) -> list[Sample]:

@@ -6,18 +6,46 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ... import _exports
 from ..._exports import export_folder, read_part, write_part
 from ...checkpoint import read_weights
 from ...logs import say
 from ...state import fits, load_weights, subset, weights
-from ...vision.export import read_encoder, save_encoder
+from ...vision._timm import timm_config
+from ...vision.export import LOADING_SNIPPET, read_encoder, save_encoder
+from ._head import find_head, head_weights
 
 _EXTRAS = "projectors.safetensors"
+_HEAD_SNIPPET = """\
+import timm
+from PIL import Image
+
+model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+embedding = model(transform(Image.open(photo).convert("RGB"))[None])  # the head is a projector, not a classifier
+"""
+
+
+def loading_snippet(model: Any) -> str:
+    return _HEAD_SNIPPET if model.embeds_through_projector else LOADING_SNIPPET
+
+
+def check_exportable(model: Any) -> None:
+    """Before training, rather than after."""
+    if model.embeds_through_projector:
+        find_head(model)
 
 
 def write_export(folder: Path, model: Any, trained: Mapping[str, Tensor], targets: nn.Module) -> None:
     """The student for anyone; beside it the projectors and statistics, which --eval_only needs."""
-    save_encoder(folder, model.blueprint, subset(trained, "student"), model.normalize)
+    student = subset(trained, "student")
+    if getattr(model, "embeds_through_projector", False):  # a model of an earlier release lacks the attribute
+        layer, head = head_weights(model, trained)
+        config = timm_config(model.blueprint, model.normalize, classes=len(head[f"{layer}.bias"]))
+        config["pretrained_cfg"]["classifier"] = layer
+        _exports.write_export(folder, config, student | head)
+    else:
+        save_encoder(folder, model.blueprint, student, model.normalize)
     projectors = _under("projectors", subset(trained, "projectors"))
     write_part(folder / _EXTRAS, projectors | _under("targets", weights(targets)))
 

@@ -21,6 +21,8 @@ def load_teachers(cfg: Any, run: Run) -> dict[str, Teacher]:
         name = re.sub(r"[^\w-]", "_", Path(source).name)
         while name in teachers or hasattr(nn.ModuleDict(), name):  # it will be a key of one
             name += "_"
+        # A run keeps the size that it began with, even if a later release can come closer to the one asked for.
+        size = run.saved_inputs.get(f"the teacher {name}", {}).get("px", size)
         teacher = teachers[name] = load_teacher(source, size)
         run.expect(f"the teacher {name}", {"px": teacher.size, "weights": teacher.response})
         grid = f"{teacher.grid}x{teacher.grid}x{teacher.widths[1]}"
