@@ -537,12 +537,12 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
         return
     advise(cfg, run, splits)
 
-    if cfg.calibration_samples and not run.resumed:
+    if cfg.ridge_start and not run.resumed:
+        say("measuring the teachers' statistics, and fitting the projectors")
+        start_by_ridge(run, model, targets, spread(splits.train, cfg.calibration_samples), view)
+    elif cfg.calibration_samples and not run.resumed:
         say("measuring the teachers' statistics")
         targets.calibrate(run, spread(splits.train, cfg.calibration_samples), view)
-    if cfg.ridge_start and not run.resumed:
-        say("fitting the projectors")
-        start_by_ridge(run, model, targets, spread(splits.train, cfg.calibration_samples), view)
     if run.needs_evaluation:
         say(f"evaluating at step {run.step}")
         download = score_download(cfg, run, splits) if run.step == 0 else {}

@@ -19,6 +19,8 @@ BENCHMARKS = {
     "bookkeeping": "bookkeeping.bookkeeping",
     "growth": "growth.growth",
     "distill": "distillation.distillation",
+    "race": "race.from_scratch",
+    "race_pretrained": "race.pretrained",
 }
 
 

@@ -75,7 +75,7 @@ def test_predict_to_leaves_the_run_alone(name, request, tmp_path, capsys):
     broken.write_text("not media")
     for _ in range(2):
         predict(more, "--predict_to", tmp_path / "new/place")
-    assert snapshot(out) == before and "predict_to" not in (out / "config.yaml").read_text()
+    assert snapshot(out) == before and "predict_to:" not in (out / "config.yaml").read_text()
     assert all(row["file"].startswith(str(more)) for row in table(tmp_path / "new/place/predictions.csv"))
     assert [row["file"] for row in table(tmp_path / "new/place/skipped.csv")] == [str(broken)]
     assert (tmp_path / "new/place/embeddings.npy").exists() == (name != "asr")

@@ -19,26 +19,34 @@ _STRENGTH = 0.3  # the penalty, as a share of the features' mean sum of squares
 
 @torch.no_grad()
 def start_by_ridge(run: Run, model: nn.Module, targets: Any, samples: Sequence[Sample], view: Any) -> None:
-    """Fit each projector of a `Distiller` to its teacher's standardised features, on one view of each sample."""
+    """Calibrate `targets`, and fit each projector of a `Distiller` to them, in one pass over a view of each sample."""
     distiller: Any = unwrap(model)
-    fits = {f"projectors.{name}.{kind}": _Ridge() for name in targets.teachers for kind in ("cls", "patch")}
+    fits = {(name, kind): _Ridge() for name in targets.teachers for kind in ("cls", "patch")}
     seen = []  # what the projectors read: the student's last level
     first = next(iter(distiller.projectors.values()))
     with first.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][-1])):
-        for batch in run.batches(ImageSet(samples, view, min_side=view.min_side), purpose=["ridge"]):
+        for batch in run.batches(ImageSet(samples, view, min_side=view.min_side)):
             pixels, real = view.finish(batch), batch["index"] >= 0  # not a stand-in
             model.eval()(pixels[distiller.blueprint.image_size])
             student = seen.pop()
-            for name, wanted in zip(targets.teachers, targets(targets.raw(pixels)), strict=True):
+            for name, wanted in targets.raw(pixels).items():
+                targets.cls[name].observe(wanted.cls[real])
+                targets.patch[name].observe(wanted.patch[real])
                 # The projector resizes its output. Resizing is linear, so it may as well come first.
                 patch = F.interpolate(
                     student.patch.permute(0, 3, 1, 2).float(), wanted.patch.shape[1:3], mode="bilinear"
                 )
-                fits[f"projectors.{name}.cls"].add(student.cls[real], wanted.cls[real])
-                fits[f"projectors.{name}.patch"].add(patch.permute(0, 2, 3, 1)[real], wanted.patch[real])
+                fits[name, "cls"].add(student.cls[real], wanted.cls[real])
+                fits[name, "patch"].add(patch.permute(0, 2, 3, 1)[real], wanted.patch[real])
+    targets.update(momentum=1.0)
     stored = weights(model)
-    for layer, fit in fits.items():
-        stored[f"{layer}.weight"], stored[f"{layer}.bias"] = fit.solve()
+    for (name, kind), fit in fits.items():
+        # The fit is to raw features, as the statistics were not known yet. Standardising is affine, so it can follow.
+        standardize = getattr(targets, kind)[name]
+        weight, bias = (x.to(run.accelerator.device) for x in fit.solve())
+        weight = (standardize(weight.T) - standardize(torch.zeros_like(bias))).T
+        layer = f"projectors.{name}.{kind}"
+        stored[f"{layer}.weight"], stored[f"{layer}.bias"] = weight.contiguous().cpu(), standardize(bias).cpu()
     load_weights(model.train(), stored)
 
 
