@@ -1,5 +1,6 @@
 """The benchmarks' own logic. Nothing here is timed."""
 
+import math
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from helpers import picture
 from PIL import Image
 
 import train_contrast
-from benchmarks import augmentation, check_gpu, drill
+from benchmarks import augmentation, check_gpu, drill, race
 from benchmarks.harness import Comparison, interleave
 from common.run import _saver
 
@@ -44,6 +45,13 @@ def test_a_window_gives_the_patches_of_the_whole_picture(tmp_path, monkeypatch, 
     assert torch.equal(keys[:2], torch.stack([first[0], second[1]]))
     for ours, whole in [(queries[2], half_first[0]), (keys[2], half_second[0]), (queries[3], half_second[1])]:
         assert (ours.float() - whole).abs().mean() < 1.5  # halving a window shifts it by under half a pixel
+
+
+@pytest.mark.parametrize(("peak", "trials"), [(1e-3, 3), (9e-3, 5), (1e-3 / 27, 5)])
+def test_the_peers_rate_is_searched_until_the_best_has_a_trial_on_each_side(peak, trials):
+    found = race.best_rate(lambda rate: race.Result(1, val=-abs(math.log(rate / peak)), test=rate), 1e-3)
+    assert max(found, key=lambda rate: found[rate].val) == pytest.approx(peak)
+    assert len(found) == trials and min(found) < peak / 2 and max(found) > 2 * peak
 
 
 def test_the_drill_kills_resumes_and_can_tell_a_difference(tmp_path, monkeypatch):

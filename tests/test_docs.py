@@ -15,6 +15,7 @@ def test_the_least_recipe_learns_and_resumes_on_two_processes(tmp_path):
     for name, extra in [("whole", []), ("broken", ["--stop_at", 50]), ("broken", []), ("broken", [])]:
         fork([*flags, "--output_dir", tmp_path / name, *extra], 2, script=script)
     assert results(tmp_path / "whole")["final"]["error"] < 0.3 * results(tmp_path / "whole")["initial"]["error"]
+    assert results(tmp_path / "whole")["verdict"]["outcome"] == "better"
     assert_same_weights(tmp_path / "whole", tmp_path / "broken")
 
 
