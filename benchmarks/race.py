@@ -36,7 +36,7 @@ class Start:
 
 
 SCRATCH = Start("from scratch", "resnet10t", False, "cpu", 2e-3)
-PRETRAINED = Start("pretrained", "timm/resnet18.a1_in1k", True, "adapt", 6e-4)
+PRETRAINED = Start("pretrained", "resnet18.a1_in1k", True, "adapt", 6e-4)
 
 
 @dataclass(frozen=True)
