@@ -38,13 +38,13 @@ from common.parameters import freeze
 from common.ranks import gather_objects, largest, on_main, sum_over_ranks, sync_buffers
 from common.run import Bucketed, Run
 from common.run.outputs import check_export, export_folder, write_model_card
+from common.run.speed import compile_layers, send
 from common.speech.buckets import Buckets, pack
 from common.speech.corpus import Corpora, Corpus
 from common.speech.figures import transcripts
 from common.speech.generated import sung_words
 from common.speech.models import SCRATCH, letter_case, load_recogniser, save_recogniser
-from common.speech.sources import read_utterances
-from common.speed import compile_layers, send
+from common.speech.splits import divide, index_corpus, list_data
 from common.state import load_weights, unsharded, weights
 
 # Settings
@@ -56,7 +56,7 @@ class Config(RunConfig):
     epochs: int = setting(10, "Passes over the training data", low=1, harmless=True)
     batch_size: int = setting(200, "At most this many utterances per update, over all processes", low=1)
     lr: float = setting(5e-5, "Peak learning rate", low=0)
-    model: str = setting("facebook/wav2vec2-base-960h", "A CTC model or Whisper: Hub id or folder", path=True)
+    model: str = setting("facebook/wav2vec2-base-960h", "A CTC model or Whisper: Hub id or folder", model=True)
     language: str | None = setting(None, "For a multilingual Whisper: a name or a code (default: English)")
     text_column: str | None = setting(None, "Column with the transcripts, if it has an unusual name", harmless=True)
     label_column: str | None = setting(None, "The same as --text_column", harmless=True)
@@ -158,17 +158,7 @@ def passes(items: Sequence[dict[str, Any]], budget: float, most: int) -> list[li
 
 
 def read_corpus(cfg: Config, run: Run, source: str, name: str, transcribed: bool = True) -> Corpus:
-    def build() -> Corpus:
-        utterances = read_utterances(source, cfg.file_column, cfg.text_column or cfg.label_column, transcribed)
-        corpus = Corpus.build(utterances, run.scratch / name, transcribed)
-        if transcribed:
-            corpus = corpus.measured()
-        if not len(corpus):
-            example = next((f": {file}: {why}" for file, why in corpus.left_out.items()), "")
-            raise UsageError(f"{source} has no usable utterance{example}. It needs sound files with transcripts.")
-        return corpus
-
-    return on_main(build)
+    return index_corpus(cfg, source, run.scratch / name, cfg.text_column or cfg.label_column, transcribed)
 
 
 def read_validation(cfg: Config, run: Run, source: str) -> Corpus:
@@ -181,27 +171,8 @@ def load_data(cfg: Config, run: Run) -> Corpora:
         say(f"demo: this is generated audio, with a tone for each letter, in {run.dir / 'generated'}")
         on_main(lambda: sung_words(run.dir / "generated"))
     corpus = read_corpus(cfg, run, cfg.data or str(run.dir / "generated"), "data")
-    train = corpus.split("train", None) or corpus
-    val = None if train is corpus else corpus.split("val", "test")
-    unused = len(corpus) - len(train)
-    if cfg.val_data:
-        val = read_validation(cfg, run, cfg.val_data)
-    elif val:
-        unused -= len(val)
-    if unused:
-        say(f"note: leaving out {unused} utterances that are in neither the training nor the validation split")
-    # A test split is for the final score. Choosing checkpoints by it would flatter that score.
-    only_test = bool(val) and not cfg.val_data and not corpus.split("val")
-    if not val:
-        train, val = train.hold_out(cfg.val_share)
-        say(f"note: no validation split, so {len(val)} utterances are held out (--val_share)")
-    share = cfg.dev_share
-    if share is None and only_test:
-        share = cfg.val_share
-    train, dev = train.hold_out(share) if share else (train, None)
-    sizes = {"training": train, "dev": dev, "validation": val}
-    say("data: " + ", ".join(f"{len(c)} {name} ({c.seconds.sum() / 60:.1f} min)" for name, c in sizes.items() if c))
-    return Corpora(train, dev, val)
+    val_data = read_corpus(cfg, run, cfg.val_data, "val_data") if cfg.val_data else None
+    return divide(cfg, corpus, val_data, cfg.dev_share)
 
 
 # Model
@@ -552,6 +523,8 @@ def train(cfg: Config, run: Run) -> None:
 
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     cfg = parse(Config, argv, demo=DEMO, description=__doc__)
+    if cfg.list_data:
+        return list_data(cfg, cfg.text_column or cfg.label_column, cfg.dev_share, cfg.max_seconds)
     with Run(cfg, make_accelerator(cfg)) as run:
         if cfg.predict:
             predict(cfg, run, cfg.predict)

@@ -28,7 +28,7 @@ from common.checkpoint import read_weights
 from common.config import RunConfig, parse, setting
 from common.data.batches import Batch, derive_seed
 from common.data.sources import read_source
-from common.data.splits import Splits, load_splits
+from common.data.splits import Splits, list_data, load_splits
 from common.errors import RunError, UsageError, exit_on_error
 from common.files import write_csv
 from common.hardware import make_accelerator
@@ -45,8 +45,8 @@ from common.recipes.av.generated import demo_videos
 from common.recipes.av.mel import MAX_RATE, hide, log_mel
 from common.recipes.av.retrieval import descriptors, retrieval  # noqa: F401 (and descriptors)
 from common.run import Run, Shuffled, outputs
+from common.run.speed import use_channels_last
 from common.schedules import set_lr
-from common.speed import use_channels_last
 from common.state import fits, load_weights, subset, weights
 
 # Settings
@@ -485,11 +485,11 @@ def label_videos(run: Run, model: SeLaVi, clips: ClipSet) -> tuple[Tensor, list[
     labels = rows["index"], rows["both"][:, 0], rows["confidence"]
     run.illustrate(lambda: contact_sheets(frames, *labels, model.cfg.clusters))
     columns = {"cluster": rows["both"][:, 0].tolist(), "confidence": rows["confidence"].tolist()}
-    return rows["embedding"], [clips.samples[i].file for i in rows["index"].tolist()], columns
+    return rows["embedding"], [clips.samples[i].title for i in rows["index"].tolist()], columns
 
 
 def predict(cfg: Config, run: Run, source: str) -> None:
-    samples, model = read_source(source, VIDEO_EXTENSIONS, file_column=cfg.file_column), load_model(run.dir / "model")
+    samples, model = read_source(source, VIDEO_EXTENSIONS, cfg=cfg), load_model(run.dir / "model")
     clips = ClipSet(samples, model.cfg.clip, needs_sound=False)
     embeddings, files, columns = label_videos(run, model.to(run.accelerator.device), clips)
     on_main(lambda: outputs.write_predictions(run.predictions_dir, files, embeddings, **columns))
@@ -572,6 +572,8 @@ def train(cfg: Config, run: Run, splits: Splits, val: ClipSet) -> None:
 
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     cfg = parse(Config, argv, demo=DEMO, description=__doc__)
+    if cfg.list_data:
+        return list_data(cfg, VIDEO_EXTENSIONS)
     with Run(cfg, make_accelerator(cfg, accumulate=True), writes=["clusters.csv"]) as run:
         if cfg.predict:
             predict(cfg, run, cfg.predict)

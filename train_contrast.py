@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from common.config import RunConfig, parse, setting
 from common.data.batches import Batch, derive_seed
 from common.data.sources import read_source
-from common.data.splits import Splits, load_splits
+from common.data.splits import Splits, list_data, load_splits
 from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
 from common.hub import check_model_names, note_random_start
@@ -45,8 +45,8 @@ from common.recipes.contrast.pairs import QualityPairs
 from common.recipes.contrast.quality import QualityModel, Viewer
 from common.run import Run, Shuffled
 from common.run.outputs import check_export, write_model_card, write_predictions
+from common.run.speed import WorkingCopy, use_channels_last
 from common.schedules import cosine, set_lr, warmup_cosine
-from common.speed import WorkingCopy, use_channels_last
 from common.state import subset, unsharded, weights
 from common.vision.backbone import create_backbone, small_image_stem
 from common.vision.embed import CentreCrops, embed, predicted_labels
@@ -97,7 +97,7 @@ class Config(RunConfig):
     augment: AugmentSet | None = setting(None, "Augmentation set")
     head: Head | None = setting(None, "From backbone features to the compared vectors")
     temperature: float | None = setting(None, "Divides the similarities", low=1e-3)
-    backbone: str = setting("resnet18", "A timm model: name, Hub id or folder", path=True)
+    backbone: str = setting("resnet18", "A timm model: name, Hub id or folder", model=True)
     backbone_args: list[str] = setting([], "Arguments for the timm model, such as depth=6")
     pretrained: bool = setting(False, "Start from the backbone's pretrained weights")
     image_size: int = setting(224, "Size of a view; for Re-IQA, of a patch", low=16)
@@ -119,7 +119,7 @@ class Config(RunConfig):
     schedule: Literal["cosine", "epoch_cosine", "step"] = setting("cosine", "The last two are PyContrast's")
     warmup: float = setting(0.05, "Share of the run spent warming up", low=0, high=1)
     probe_samples: int = setting(50_000, "At most this many training pictures serve the probes and ridge", low=2)
-    content_model: str | None = setting(None, "With ratings: a pretrained model that joins in", path=True, export=True)
+    content_model: str | None = setting(None, "With ratings: a pretrained model that joins in", model=True, export=True)
     fixed_batch_norm: bool = setting(False, "Keep the batch-norm statistics that the backbone starts with")
 
     @property
@@ -497,7 +497,7 @@ def export(
 
 
 def predict(cfg: Config, run: Run, source: str) -> None:
-    samples = read_source(source, IMAGE_EXTENSIONS, file_column=cfg.file_column)
+    samples = read_source(source, IMAGE_EXTENSIONS, cfg=cfg)
     viewer, size = open_export(run)
     quality = QualityModel.load(run.dir / "model", cfg.content_model)
     rows = embed(run, viewer.embedder, size, samples)
@@ -615,6 +615,8 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
 
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     cfg = parse(Config, argv, demo=DEMO, description=__doc__)
+    if cfg.list_data:
+        return list_data(cfg, IMAGE_EXTENSIONS, rating_column="mos")
     with Run(cfg, make_accelerator(cfg, accumulate=True)) as run:
         if cfg.predict:
             predict(cfg, run, cfg.predict)

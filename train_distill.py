@@ -23,7 +23,7 @@ from common.config import RunConfig, parse, setting
 from common.data.batches import Batch
 from common.data.samples import Sample
 from common.data.sources import read_source
-from common.data.splits import Splits, load_splits, spread
+from common.data.splits import Splits, list_data, load_splits, spread
 from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
 from common.hub import check_model_names, note_random_start
@@ -40,8 +40,8 @@ from common.recipes.distill.ridge import start_by_ridge
 from common.recipes.distill.teachers import load_teachers
 from common.run import Reuse, Reused, Run, Shuffled
 from common.run.outputs import check_export, write_model_card, write_predictions
+from common.run.speed import use_channels_last
 from common.schedules import cosine, set_lr, warmup_cosine
-from common.speed import use_channels_last
 from common.state import load_weights, subset, weights
 from common.vision.backbone import BlockReader, create_backbone
 from common.vision.embed import CentreCrops, embed, predicted_labels, probe
@@ -59,10 +59,10 @@ class Config(RunConfig):
     lr: float = setting(5e-4, "Peak learning rate", low=0)
     # Harmless, because teachers are compared by what they output: their folders may move.
     teachers: list[str] = setting(
-        ["facebook/dinov2-small", "timm/resnet18.a1_in1k"], "Hub ids, timm names or folders", harmless=True, path=True
+        ["facebook/dinov2-small", "timm/resnet18.a1_in1k"], "Hub ids, timm names or folders", harmless=True, model=True
     )
     teacher_sizes: list[int] = setting([], "Picture size: one for all, or one each (default: --image_size)", low=8)
-    student: str = setting("resnet18", "A timm ViT or CNN: name, Hub id or folder", path=True)
+    student: str = setting("resnet18", "A timm ViT or CNN: name, Hub id or folder", model=True)
     student_args: list[str] = setting([], "Arguments for the timm model, such as patch_size=8 depth=6")
     pretrained: bool = setting(False, "Start from the student's pretrained weights")
     image_size: int = setting(224, "The student's picture size", low=8)
@@ -485,7 +485,7 @@ def export(
 
 
 def predict(cfg: Config, run: Run, source: str) -> None:
-    samples = read_source(source, IMAGE_EXTENSIONS, file_column=cfg.file_column)
+    samples = read_source(source, IMAGE_EXTENSIONS, cfg=cfg)
     encoder, blueprint = load_encoder(run.dir / "model")
     rows = embed(run, encoder.to(run.accelerator.device), blueprint.image_size, samples)
     files = [samples[i].file for i in rows["index"].tolist()]
@@ -599,6 +599,8 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
 
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     cfg = parse(Config, argv, demo=DEMO, description=__doc__)
+    if cfg.list_data:
+        return list_data(cfg, IMAGE_EXTENSIONS)
     with Run(cfg, make_accelerator(cfg, accumulate=True), writes=["costs.json"]) as run:
         if cfg.predict:
             predict(cfg, run, cfg.predict)

@@ -28,7 +28,7 @@ from common.config import RunConfig, parse, setting
 from common.data.batches import Batch, derive_seed
 from common.data.samples import Sample
 from common.data.sources import read_source
-from common.data.splits import labelled, load_splits, load_validation, with_labels
+from common.data.splits import labelled, list_data, load_splits, load_validation, with_labels
 from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
 from common.logs import say
@@ -41,8 +41,8 @@ from common.recipes.moe.figures import show_routing
 from common.recipes.moe.placement import Exchange, Placement, dispatch  # noqa: F401 (programs import Exchange here)
 from common.run import Run, Shuffled
 from common.run.outputs import check_export, model_settings, restore_settings, write_model_card, write_predictions
+from common.run.speed import compile_in_pieces
 from common.schedules import cosine, set_lr
-from common.speed import compile_in_pieces
 from common.state import load_weights, subset, unsharded
 from common.vision.classifier import (
     Card,
@@ -64,7 +64,7 @@ class Config(RunConfig):
     output_dir: str = setting("runs/moe", "The run's folder. The same command again resumes it", harmless=True)
     batch_size: int = setting(128, "Pictures per update, over all processes", low=1)
     lr: float = setting(5e-4, "Peak learning rate", low=0)
-    model: str = setting("swin_tiny_patch4_window7_224", "A timm Swin or ViT: name, Hub id or folder", path=True)
+    model: str = setting("swin_tiny_patch4_window7_224", "A timm Swin or ViT: name, Hub id or folder", model=True)
     model_args: list[str] = setting([], "Arguments for the timm model, such as window_size=4")
     pretrained: bool | None = setting(None, "Upcycle the model's weights (default: for a Hub id, folder or name.tag)")
     image_size: int = setting(224, "Side of the model's input", low=8)
@@ -465,7 +465,7 @@ def export(cfg: Config, run: Run, card: Card, val: Sequence[Sample], trained: An
 
 
 def predict(cfg: Config, run: Run, source: str) -> None:
-    samples, model = read_source(source, IMAGE_EXTENSIONS, file_column=cfg.file_column), open_export(run)
+    samples, model = read_source(source, IMAGE_EXTENSIONS, cfg=cfg), open_export(run)
     rows, _ = classify(run, model, model, samples)
     files = [samples[i].file for i in rows["index"].tolist()]
     labels, confidence = [model.card.labels[i] for i in rows["best"][:, 0]], rows["confidence"].tolist()
@@ -588,6 +588,8 @@ def train(cfg: Config, run: Run) -> None:
 
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     cfg = parse(Config, argv, demo=DEMO, description=__doc__)
+    if cfg.list_data:
+        return list_data(cfg, IMAGE_EXTENSIONS, needs_labels=True)
     accelerator = make_accelerator(cfg, accumulate=True)
     if accelerator.is_fsdp2 and cfg.experts > 1 and not (cfg.eval_only or cfg.predict):
         raise UsageError("FSDP cannot shard experts that differ between ranks. Choose DDP in `accelerate config`.")
@@ -597,7 +599,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
         if cfg.predict:
             predict(cfg, run, cfg.predict)
         elif cfg.eval_only:
-            model, val = open_export(run), load_validation(cfg, IMAGE_EXTENSIONS, demo=digits)
+            model = open_export(run)
+            val = load_validation(cfg, IMAGE_EXTENSIONS, demo=digits, classes=model.card.labels)
             run.print_scores(evaluate(run, model, model, labelled(val, "validation")))
         else:
             train(cfg, run)

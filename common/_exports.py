@@ -45,7 +45,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     check_version(folder)
     try:
         return json.loads((folder / "config.json").read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise _unreadable(folder / "config.json", error) from None
 
 
@@ -59,7 +59,7 @@ def _unreadable(file: Path, error: Exception) -> UsageError:
 def check_version(folder: Path) -> None:
     try:
         version = json.loads((folder / "config.json").read_bytes())[VERSION_KEY]
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return
     if version not in range(1, EXPORT_VERSION + 1):
         raise UsageError(

@@ -15,9 +15,16 @@ from .errors import UsageError, first_line
 _WEIGHTS = (".pth", ".pt", ".bin", ".ckpt", ".safetensors")
 
 
+def is_model_folder(name: str) -> bool:
+    """A bare name such as `resnet18` means a folder only if that holds a model. `scratch` never does."""
+    if os.path.basename(name) == name and name not in (".", ".."):
+        return name != "scratch" and os.path.isfile(os.path.join(name, "config.json"))
+    return os.path.isdir(name)
+
+
 def model_config(name: str) -> dict[str, Any]:
     """The config.json of a folder or Hub id. For a name in timm's registry, just its architecture."""
-    if os.path.isdir(name):
+    if is_model_folder(name):
         check_version(Path(name))
         path = Path(name, "config.json")
     elif ("/" in name or name.lower().endswith(_WEIGHTS)) and (os.path.isfile(name) or not could_be_hub_id(name)):
@@ -29,6 +36,8 @@ def model_config(name: str) -> dict[str, Any]:
             return {"architecture": name.split(".")[0]}
         import difflib
 
+        if os.path.isdir(name):
+            raise UsageError(f"{name} has no readable config.json. Give a folder saved by transformers or timm.")
         close = difflib.get_close_matches(name, timm.list_models(), n=1)
         hint = f"Did you mean {close[0]}?" if close else "Hub ids look like owner/name."
         raise UsageError(f"{name} is neither a folder nor a timm model. {hint}")
@@ -54,7 +63,7 @@ def model_config(name: str) -> dict[str, Any]:
             raise UsageError(f"{name} is not a folder, and the Hub did not serve it ({cause}). {remedy}") from None
     try:
         return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError):
+    except (OSError, ValueError, TypeError, RecursionError):
         raise UsageError(f"{name} has no readable config.json. Give a folder saved by transformers or timm.") from None
 
 
@@ -75,7 +84,7 @@ def is_timm(config: dict[str, Any]) -> bool:
 
 
 def timm_name(name: str) -> str:
-    return f"local-dir:{name}" if os.path.isdir(name) else f"hf-hub:{name}" if "/" in name else name
+    return f"local-dir:{name}" if is_model_folder(name) else f"hf-hub:{name}" if "/" in name else name
 
 
 @contextmanager

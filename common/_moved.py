@@ -38,6 +38,7 @@ MOVED: dict[str, str | dict[str, str]] = {
         "routing": "recipes.moe.figures",
     },
     "reuse": "data._reuse",
+    "speed": "run.speed",
     "stopping": "run._stopping",
     "updates": "run._updates",
     "upload": "run._upload",

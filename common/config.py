@@ -13,17 +13,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NoReturn, TypeVar, Union, get_args, get_origin, get_type_hints
 
-import yaml
-
+from ._hub import is_model_folder
 from ._launcher import accumulation_steps
+from ._messages import clipped, quoted
+from ._settings_file import read_settings
 from .errors import UsageError
-from .files import read_text
 from .logs import say
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _NOTHING = ("", "~", "null", "none")
 # These describe one launch rather than the run, so config.yaml leaves them out.
 _PER_LAUNCH = ("stop_at", "time_limit", "eval_only", "predict", "predict_to", "dry_run", "push_to_hub", "public")
+_PER_LAUNCH += ("list_data",)
 
 
 def setting(
@@ -35,14 +36,16 @@ def setting(
     harmless: bool = False,
     path: bool = False,
     export: bool = False,
+    model: bool = False,
 ) -> Any:
     """Declare a field. `low` and `high` are inclusive; a `harmless` one may change on resume.
 
-    A `path` that exists is made absolute, so that the run's config.yaml works from any folder.
+    A `path` that exists is made absolute, so that the run's config.yaml works from any folder. So is a `model`,
+    unless it is a bare name that only happens to be a folder's too.
     An `export` setting affects only what is written at the end: changing it exports a finished run again.
     """
     metadata = {"help": help, "low": low, "high": high, "harmless": harmless or export, "path": path, "export": export}
-    return dataclasses.field(default_factory=lambda: copy(default), metadata=metadata)
+    return dataclasses.field(default_factory=lambda: copy(default), metadata=metadata | {"model": model})
 
 
 @dataclass
@@ -86,6 +89,15 @@ class RunConfig:
     push_to_hub: str | None = setting(None, "Upload the finished model to this Hub repository", harmless=True)
     public: bool = setting(False, "Let --push_to_hub use a public repository", harmless=True)
     predict_to: str | None = setting(None, "Where --predict writes (default: the run's folder)", harmless=True)
+    list_data: str | None = setting(None, "Only list the samples, as understood, in this CSV file", harmless=True)
+    files_dir: str | None = setting(None, "Where a manifest's files lie", harmless=True, path=True)
+    split_column: str | None = setting(None, "Column with the splits, if it has an unusual name", harmless=True)
+    group_column: str | None = setting(None, "Column, such as speaker, that no held-out share divides", harmless=True)
+    rating_column: str | None = setting(None, "Column with the ratings, where they are used", harmless=True)
+    labels: Literal["auto", "none", "folders"] = setting(
+        "auto", "none: folder names are not classes; folders: they are, whatever they look like", harmless=True
+    )
+    encoding: str | None = setting(None, "Of manifests and transcripts that are not Unicode", harmless=True)
 
     config_file: ClassVar[str | None] = None  # no setting: `parse` notes the --config that it was given
 
@@ -95,6 +107,8 @@ class RunConfig:
             seconds(self.time_limit)
         if self.predict_to and not self.predict:
             raise UsageError("--predict_to only says where --predict writes. Add --predict SOURCE.")
+        if self.list_data and (not self.data or self.eval_only or self.predict or self.dry_run or self.push_to_hub):
+            raise UsageError("--list_data needs --data, and does nothing else. Run other actions apart.")
         if self.eval_only and self.predict:
             raise UsageError("--eval_only and --predict cannot be combined. Run them one after the other.")
         if (self.eval_only or self.predict) and (self.dry_run or self.push_to_hub):
@@ -130,6 +144,8 @@ def parse(
         if not saved.is_file():
             raise UsageError(f"{folder} holds no run. Point --output_dir at the folder of a finished one.")
         fallback = _read_yaml(cls, saved) | {"output_dir": folder}
+        if values.get("predict"):  # where the training files lay says nothing about these
+            fallback["files_dir"] = None
     cfg = cls(**(fallback | values))
     cfg.config_file = file  # type: ignore[misc]
     cfg.check()
@@ -174,14 +190,14 @@ def seconds(duration: str) -> float:
         text = "{}h{}m{}s".format(*clock.groups())
     part = r"(\d+(?:\.\d+)?)(d|h|min|m|s)"
     if not re.fullmatch(f"(?:{part})+", text):
-        raise UsageError(f"--time_limit {duration!r} is not a duration. Write it like 45s, 90m, 1h30m or 2:00:00.")
+        raise UsageError(f"--time_limit {quoted(duration)} is not a duration, such as 45s, 90m, 1h30m or 2:00:00.")
     unit = {"d": 86400, "h": 3600, "m": 60, "s": 1}
     return sum(float(number) * unit[name[0]] for number, name in re.findall(part, text))
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}. See --help.")
+        raise UsageError(f"{clipped(message, 200)}. See --help.")
 
 
 def _default(field: dataclasses.Field[Any]) -> Any:
@@ -217,42 +233,16 @@ def _parser(cls: type[RunConfig], description: str | None) -> _Parser:
 
 
 def _reject_name(cls: type[RunConfig], name: str, problem: str) -> NoReturn:
+    name = clipped(name)
     close = difflib.get_close_matches(name.lstrip("-"), [field.name for field in dataclasses.fields(cls)], n=1)
     raise UsageError(f"{problem} {name}. " + (f"Did you mean --{close[0]}?" if close else "See --help."))
 
 
-def _key(text: str) -> str:
-    return re.sub(r"[\s-]+", "_", text.strip().lstrip("-").lower())
-
-
 def _read_yaml(cls: type[RunConfig], path: Path) -> dict[str, Any]:
     names = {field.name for field in dataclasses.fields(cls)}
-    text = re.sub(r"(?m)^([\w-]+) *= *", r"\1: ", read_text(path).expandtabs(2).replace("\xa0", " "))
-    title = re.match(r"\s*(\w[^\s:]*)[^:\n]*\n", text)
-    if title and _key(title[1]) not in names and ":" in text:
-        text = "\n" * title[0].count("\n") + text[title.end() :]
-    try:
-        # Composing stops short of building objects: every value stays text until its field's type reads it.
-        root = yaml.compose(text, yaml.BaseLoader)
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f" near line {mark.line + 1}" if mark else ""
-        raise UsageError(f"{path} is not valid YAML{where}. Write one `name: value` a line.") from None
-    if root is None:
-        return {}
-    if not isinstance(root, yaml.MappingNode):
-        raise UsageError(f"{path} holds no settings. Write one `name: value` a line.")
-    raw: dict[str, Any] = {}
-    for key, node in root.value:
-        name = _key(str(key.value))
-        if name not in names:
-            _reject_name(cls, name, f"{path}: unknown setting")
-        if name in raw:
-            raise UsageError(f"{path} sets {name} twice. Remove one.")
-        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-        if not all(isinstance(item, yaml.ScalarNode) for item in items):
-            raise UsageError(f"{path}: {name} must be a value or a flat list, not a nested block.")
-        raw[name] = node.value if isinstance(node, yaml.ScalarNode) else [item.value for item in items]
+    raw = read_settings(path, names)
+    if unknown := [name for name in raw if name not in names]:
+        _reject_name(cls, unknown[0], f"{path}: unknown setting")
     return _typed(cls, raw, f"{path}: ")
 
 
@@ -263,7 +253,7 @@ def _typed(cls: type[RunConfig], raw: Mapping[str, Any], where: str) -> dict[str
         try:
             values[name] = _convert(text, hints[name], fields[name].metadata)
         except ValueError as error:
-            raise UsageError(f"{where}{name} is {text!r}, but it must be {error}.") from None
+            raise UsageError(f"{where}{name} is {quoted(text)}, but it must be {error}.") from None
     return values
 
 
@@ -275,7 +265,7 @@ def _convert(raw: str | list[str], kind: Any, rules: Mapping[str, Any]) -> Any:
         if isinstance(raw, str):
             raw = [] if empty else [raw] if os.path.exists(raw) else re.findall(r"[^\s,;]+", raw)
         items = [part.strip() for item in raw for part in ([item] if os.path.exists(item) else item.split(";"))]
-        return [_convert(item, get_args(kind)[0], rules) for item in items]
+        return [_convert(item, get_args(kind)[0], rules) for item in _rejoined(items)]
     if isinstance(raw, list):
         raise ValueError("a single value")
     word = raw.strip().lower()
@@ -293,7 +283,23 @@ def _convert(raw: str | list[str], kind: Any, rules: Mapping[str, Any]) -> Any:
     if not word:
         raise ValueError("a name or a path")
     local = os.path.expanduser(raw)
-    return os.path.abspath(local) if rules.get("path") and os.path.exists(local) else local
+    is_local = is_model_folder(local) if rules.get("model") else rules.get("path") and os.path.exists(local)
+    return os.path.abspath(local) if is_local else local
+
+
+def _rejoined(items: list[str]) -> list[str]:
+    """A list was split at its commas and spaces, also inside an item such as `depths=[1, 2]`."""
+    joined: list[list[str]] = []
+    depth = 0
+    for item in items:
+        if depth <= 0:
+            joined.append([])
+            depth = 0
+        joined[-1].append(item)
+        depth += sum(map(item.count, "[({")) - sum(map(item.count, "])}"))
+    if depth > 0:
+        raise ValueError("a list whose brackets are all closed")
+    return [",".join(part.rstrip(",") for part in parts) for parts in joined]
 
 
 def _number(text: str, kind: type, low: float | None, high: float | None) -> float:

@@ -54,5 +54,7 @@ def _exit(message: str, status: int) -> NoReturn:
     if os.environ.get("RANK", "0") != "0":
         # Usually every rank has the same error. Rank 0 prints it, and the launcher then ends us.
         time.sleep(5)
+    if len(message) > 900:  # a path or a library's message can be of any length
+        message = f"{message[:300]} ... {message[-200:]}"
     print(f"error: {message}", file=sys.stderr)
     raise SystemExit(status)

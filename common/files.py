@@ -4,43 +4,26 @@ import csv
 import io
 import json
 import os
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import from_bytes
+from ._text import TextFile
 
-from .errors import UsageError
+_ANY_LENGTH = 1 << 30
 
 
 def read_text(path: Path) -> str:
     """Decode UTF-8, UTF-16 or Windows-1252, with any byte-order mark removed and "\\n" line ends."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}. Check the path.") from None
-    text = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
-    if text is None:
-        raise UsageError(f"{path} is not text. Save it as UTF-8.")
-    return re.sub(r"\r+\n?", "\n", str(text).lstrip("\ufeff"))
+    data = cache(path.read_bytes)  # a pipe can be read only once
+    return "".join(TextFile(path, lambda: io.BytesIO(data())).lines(_ANY_LENGTH))
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    """The lines of `read_text`. A UTF-8 file, which any large one will be, is never in memory as a whole."""
-    try:
-        with path.open(encoding="utf-8") as file:
-            plain = not any("\0" in chunk for chunk in iter(lambda: file.read(1 << 20), ""))
-    except (OSError, UnicodeDecodeError):
-        plain = False
-    if not plain:
-        yield from io.StringIO(read_text(path))
-        return
-    with path.open(encoding="utf-8", newline="\n") as file:
-        for number, line in enumerate(file):
-            line = line if number else line.lstrip("\ufeff")
-            yield from io.StringIO(re.sub(r"\r+\n?", "\n", line)) if "\r" in line else [line]
+    """The lines of `read_text`. The file is never in memory as a whole."""
+    return TextFile(path, lambda: path.open("rb")).lines(_ANY_LENGTH)
 
 
 def sync(path: Path) -> None:

@@ -48,6 +48,8 @@ def test_demo_settings_apply_only_without_data():
         CLEAN.replace("[a/b, c/d]", "[a/b; c/d]"),
         CLEAN.replace(" [a/b, c/d]", "\n\t- a/b\n\t- c/d"),
         "My flower settings\n\n" + CLEAN,
+        "Experiment 3\n" + CLEAN,
+        "batch size = 16\n" + CLEAN.replace("batch_size: 16\n", ""),
     ],
 )
 def test_yaml_as_people_save_it(tmp_path, content):
@@ -70,6 +72,12 @@ def test_yaml_as_people_save_it(tmp_path, content):
         ("lr: 1\nLR: 2", "twice"),
         ("lr:\n  peak: 1", "nested"),
         ("lr 0.1\nepochs: 2", "not valid YAML"),
+        ("learning_rate 0.1\nepochs: 2", "lacks a colon"),
+        ("Batch size 256\nepochs: 2", "lacks a colon"),
+        ("pretraned\nepochs: 2", "lacks a colon"),
+        ("steps 300\nepochs: 2", "lacks a colon"),
+        ("learning rate = 0.1\nepochs: 2", "unknown setting learning_rate"),
+        ("student_args: depths=[1,2", "brackets are all closed"),
         ("- lr", "holds no settings"),
         ("seed: !!python/object/apply:os.getpid []", "a single value"),
         ("time_limit: 90", "not a duration"),
@@ -86,6 +94,28 @@ def test_wrong_settings_are_named(tmp_path, content, message):
 def test_saved_settings_read_back_the_same(tmp_path_factory, lr, seed, max_steps, name):
     cfg = Config(lr=lr, seed=seed, max_steps=max_steps, data=f"x{name}", student_args=["depths=[1,2]"])
     assert from_yaml(tmp_path_factory.mktemp("config"), yaml.safe_dump(to_dict(cfg))) == cfg
+
+
+@pytest.mark.parametrize(
+    "value", ["depths=[1,2] dim=8", "depths=[1, 2], dim=8", "['depths=[1,2]', dim=8]", "\n- depths=[1,2]\n- dim=8"]
+)
+def test_a_list_is_not_split_inside_brackets(tmp_path, value):
+    assert from_yaml(tmp_path, f"student_args: {value}").student_args == ["depths=[1,2]", "dim=8"]
+
+
+def test_a_models_name_is_a_folder_only_if_that_holds_a_model(tmp_path, monkeypatch):
+    import train_asr
+    from common.hub import check_model_names
+
+    monkeypatch.chdir(tmp_path)
+    for name in ("scratch", "resnet18", "mine"):
+        (tmp_path / name).mkdir()
+    for name in ("scratch", "mine"):
+        (tmp_path / name / "config.json").write_text("{}")
+    models = [parse(train_asr.Config, ["--model", name]).model for name in ("scratch", "./scratch", "mine")]
+    assert models == ["scratch", str(tmp_path / "scratch"), str(tmp_path / "mine")]
+    assert parse(Config, ["--student", "resnet18"]).student == "resnet18"
+    check_model_names("resnet18")
 
 
 def test_only_changes_that_matter_count():

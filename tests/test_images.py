@@ -1,6 +1,8 @@
 """Pictures read as a viewer shows them."""
 
 import io
+import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +31,57 @@ def through(image, kind, **options):
 def test_16_bit_is_scaled_not_clipped(kind):
     ramp = Image.fromarray(np.array([[0, 257, 128 * 257, 65535]], dtype=np.uint16))
     assert through(ramp, kind)[0, :, 0].tolist() == [0, 1, 128, 255]
+
+
+def deep_png(values):
+    """Pillow cannot write 16-bit colour."""
+
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    head = struct.pack(">IIBBBBB", values.shape[1], len(values), 16, 2, 0, 0, 0)
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", head) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+
+
+def band_tiff(values, deflate=False):
+    """[height, width, bands], in one strip."""
+    height, width, bands = values.shape
+    data = zlib.compress(values.tobytes()) if deflate else values.tobytes()
+    tags = {256: width, 257: height, 258: 8 * values.itemsize, 259: 8 if deflate else 1, 262: 2 if bands == 3 else 1}
+    tags |= {273: 8, 277: bands, 278: height, 279: len(data), 339: 3 if values.dtype.kind == "f" else 1}
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    return b"II*\0" + struct.pack("<I", 8 + len(data)) + data + struct.pack("<H", len(tags)) + entries + bytes(4)
+
+
+@pytest.mark.parametrize("write", [deep_png, band_tiff, lambda values: band_tiff(values, deflate=True)])
+def test_12_bits_in_16_span_the_range_and_true_16_bits_are_as_ever(write):
+    values = np.array([[[0, 273, 4095], [1365, 2730, 819]]], "<u2")
+    assert np.asarray(decode_image(io.BytesIO(write(values)))).tolist() == [[[0, 17, 255], [85, 170, 51]]]
+    assert np.asarray(decode_image(io.BytesIO(write(values * 16)))).tolist() == (values >> 4).tolist()
+    assert through(Image.fromarray(values[0]), "PNG")[..., 0].tolist() == [[0, 17, 255], [85, 170, 51]]
+
+
+@pytest.mark.parametrize(("peak", "warning"), [(4000, "read as 12-bit"), (16_000, "will be dark"), (60_000, None)])
+def test_a_run_mentions_such_depths_once(tmp_path, capsys, peak, warning):
+    for name in "ab":
+        Image.fromarray(np.array([[1, peak]], np.uint16)).save(tmp_path / f"{name}.png")
+    for _ in range(2):
+        ImageSet(read_source(str(tmp_path), IMAGE_EXTENSIONS), lambda image: {})
+    assert capsys.readouterr().out.count(warning or "warning") == bool(warning)
+
+
+def test_infrared_that_is_tagged_as_alpha_is_dropped():
+    bands = np.random.RandomState(0).randint(0, 256, (16, 16, 4), np.uint8)
+    assert np.array_equal(through(Image.fromarray(bands), "TIFF"), bands[..., :3])
+    bands[:8, :, 3], bands[8:14, :, 3] = 0, 255  # a cut-out with a soft edge
+    assert (through(Image.fromarray(bands), "TIFF")[:8] == 255).all()
+
+
+def test_other_tiffs_name_their_bands_and_depth():
+    for bands, kind, reason in [(13, "<u2", "13 bands of 16-bit unsigned"), (3, "<f4", "3 bands of 32-bit float")]:
+        with pytest.raises(ValueError, match=reason):
+            decode_image(io.BytesIO(band_tiff(np.ones((4, 4, bands), kind))))
 
 
 def test_floats_span_0_to_1_or_are_stretched():

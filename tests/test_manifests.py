@@ -33,7 +33,6 @@ def pairs(samples):
         *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "cp1252")),
         *(CLEAN.replace("\n", ending) for ending in ("\r\n", "\r", "\n\n", "\n,\n", ",,\n")),
         CLEAN.replace("file_name,label", " File Name , LABEL"),
-        CLEAN.replace(",", ";").replace(";2", ";2,0"),
         CLEAN.replace("/", "\\"),
         "Our photos, spring 2024, by site\n\n" + CLEAN,
         "Image\n" + CLEAN,

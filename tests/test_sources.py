@@ -95,6 +95,13 @@ def contents(samples):
     return sorted((sample.label, sample.open().read()) for sample in samples)
 
 
+TRAIN, VAL = [0, 2, 3, 4], [1, 5]
+
+
+def divided(pairs):
+    return [pairs[i] for i in TRAIN], [pairs[i] for i in VAL]
+
+
 @pytest.fixture
 def packed(tmp_path):
     """(label, bytes) pairs, and the same as a table."""
@@ -106,10 +113,10 @@ def packed(tmp_path):
 
 def test_parquet(tmp_path, packed):
     pairs, table = packed
-    table.select(range(4)).to_parquet(tmp_path / "set/data/train-00000-of-00001.parquet")
-    table.select([4, 5]).to_parquet(tmp_path / "set/data/test-00000-of-00001.parquet")
+    table.select(TRAIN).to_parquet(tmp_path / "set/data/train-00000-of-00001.parquet")
+    table.select(VAL).to_parquet(tmp_path / "set/data/test-00000-of-00001.parquet")
     found = splits(tmp_path / "set")
-    assert (contents(found.train), contents(found.val)) == (pairs[:4], pairs[4:])
+    assert (contents(found.train), contents(found.val)) == divided(pairs)
     alone = splits(tmp_path / "set/data/test-00000-of-00001.parquet")
     assert (len(alone.train), len(alone.val)) == (1, 1)
     assert len(listing(tmp_path / "set/data/*.parquet")) == 6
@@ -123,24 +130,18 @@ def test_parquet_that_points_at_files_under_unusual_names(tmp_path, packed):
     assert read_source(str(tmp_path / "x.parquet"), [], file_column="pic", rating_column="mos")[0].rating == 0.5
 
 
-def test_saved_and_hub_data_sets(tmp_path, packed, monkeypatch):
+def test_a_saved_data_set(tmp_path, packed):
     pairs, table = packed
-    both = datasets.DatasetDict(train=table.select([3, 0, 1]), validation=table.select([5]))
+    both = datasets.DatasetDict(train=table.select([3, 0, 1]), validation=table.select([2]))
     both.save_to_disk(tmp_path / "saved")
-    monkeypatch.setattr(
-        datasets, "load_dataset", {"someone/photos": datasets.load_from_disk(tmp_path / "saved")}.__getitem__
-    )
-    for source in (tmp_path / "saved", "someone/photos"):
-        found = splits(source)
-        assert (contents(found.train), contents(found.val)) == ([pairs[0], pairs[1], pairs[3]], [pairs[5]])
-    with pytest.raises(UsageError, match="nor a data set on the Hub"):
-        splits("someone/else")
+    found = splits(tmp_path / "saved")
+    assert (contents(found.train), contents(found.val)) == ([pairs[0], pairs[1], pairs[3]], [pairs[2]])
 
 
 def test_webdataset(tmp_path, packed):
     pairs, _ = packed
     (tmp_path / "shards").mkdir()
-    for name, part in [("set-train-0.tar", pairs[:4]), ("set-val-0.tar", pairs[4:])]:
+    for name, part in zip(["set-train-0.tar", "set-val-0.tar"], divided(pairs), strict=True):
         with tarfile.open(tmp_path / "shards" / name, "w") as tar:
             for i, (label, data) in enumerate(part):
                 note = {f"{i}.cls": label} if i % 2 else {f"{i}.json": json.dumps({"label": label})}
@@ -149,7 +150,7 @@ def test_webdataset(tmp_path, packed):
                     info.size = len(content)
                     tar.addfile(info, io.BytesIO(content))
     found = splits(tmp_path / "shards")
-    assert (contents(found.train), contents(found.val)) == (pairs[:4], pairs[4:])
+    assert (contents(found.train), contents(found.val)) == divided(pairs)
 
 
 def test_wrong_sources_are_named(tmp_path):

@@ -21,7 +21,7 @@ from common.data._reuse import Reuse
 from common.media.images import ImageSet
 from common.recipes.moe.grouped import _batched
 from common.run._updates import Window, skip_if
-from common.speed import WorkingCopy, use_channels_last, use_low_precision
+from common.run.speed import WorkingCopy, use_channels_last, use_low_precision
 
 BF16 = SimpleNamespace(device=torch.device("cpu"), autocast=lambda: torch.autocast("cpu", torch.bfloat16))
 

@@ -1,13 +1,21 @@
-"""Where the bytes of samples are kept: in files, in memory, in a tar or in a table."""
+"""Where the bytes of samples are kept: in files, in memory, in an archive or in a table."""
 
+import errno
 import io
 import os
+import struct
 import unicodedata
+import zipfile
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, BinaryIO
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, BinaryIO, cast
+
+import numpy as np
 
 from .samples import Sample
+
+_UNPACKED_AT_ONCE = 1 << 26  # bytes; a larger member of a zip file is unpacked as it is read
 
 
 @dataclass(frozen=True)
@@ -57,7 +65,57 @@ class Tar:
 
 
 @dataclass(frozen=True)
-class Table:
+class Zip:
+    root: str
+    path: str
+
+    def open(self, sample: Sample) -> BinaryIO:
+        archive = _open_zip(self.path, os.getpid(), os.stat(self.path).st_mtime_ns)
+        member = archive.open(archive.infolist()[sample.key])
+        if sample.size > _UNPACKED_AT_ONCE:
+            return cast(BinaryIO, member)
+        with member:
+            return io.BytesIO(member.read(sample.size + 1))
+
+
+@lru_cache(maxsize=64)
+def _open_zip(path: str, process: int, version: int) -> zipfile.ZipFile:
+    """Once for each process: reading its list of members is slow, and a forked worker would share the position."""
+    return zipfile.ZipFile(path)
+
+
+@dataclass(frozen=True)
+class Absent:
+    """For what a manifest lists and its archive lacks."""
+
+    root: str
+
+    def open(self, sample: Sample) -> BinaryIO:
+        raise FileNotFoundError(errno.ENOENT, "not in the archive")
+
+
+@dataclass(frozen=True)
+class Waves:
+    """Sound that a table holds decoded, served as a WAV file."""
+
+    root: str
+    rows: Any  # a memory-mapped datasets.Dataset: a column of {array, sampling_rate}, or those two as columns
+
+    def open(self, sample: Sample) -> BinaryIO:
+        cells = [column[0].as_py() for column in self.rows.data.fast_slice(sample.key, 1).columns]
+        values, rate = (cells[0]["array"], cells[0]["sampling_rate"]) if len(cells) == 1 else cells
+        wave = np.atleast_2d(np.array(values, "<f4"))
+        wave = wave.T if len(wave) < wave.shape[1] else wave  # [time, channels]
+        if (peak := np.abs(wave).max(initial=0)) > 2 and np.array_equal(wave, wave.round()):  # integer samples
+            wave = wave / np.float32(2**15 if peak <= 2**15 else 2**31)
+        frame, size = 4 * wave.shape[1], wave.nbytes
+        form = struct.pack("<IHHIIHH", 16, 3, wave.shape[1], int(rate), int(rate) * frame, frame, 32)
+        head = b"RIFF" + struct.pack("<I", 36 + size) + b"WAVEfmt " + form + b"data" + struct.pack("<I", size)
+        return io.BytesIO(head + wave.tobytes())
+
+
+@dataclass(frozen=True)
+class Cells:
     root: str
     rows: Any  # a memory-mapped datasets.Dataset with one column
 
@@ -73,4 +131,6 @@ def located(sample: Sample) -> Sample:
         return sample
     found = sample.store.locate(sample.name)
     # Kaldi's and FunASR's own tools resolve paths from the working directory.
-    return found if found.size or not os.path.isfile(sample.name) else Files("").sample(sample.name)
+    if not found.size and os.path.isfile(sample.name):
+        found = Files("").sample(sample.name)
+    return replace(sample, name=found.name, _store=found.store, size=found.size)

@@ -18,16 +18,24 @@ class Sample:
     name: str  # relative to the source, so it stays the same when the source moves
     _store: _Store
     label: str | None = None
-    split: str | None = None  # "train", "val" or "test"
+    split: str | None = None  # "train", "val", "test" or "unused"
     size: int = 0  # in bytes
     _key: int = 0  # a row or an offset, if the store needs one
     rating: float | None = None  # a number to predict, such as a mean opinion score
     text: str | None = None  # a transcript
+    span: tuple[float, float] | None = None  # in seconds, if it is a part of a recording; the end may be infinite
+    channel: int | None = None  # if only one of the recording's is meant
+    group: str | None = None  # such as a speaker: a held-out share takes all of a group or nothing
+    seconds: float | None = None  # the length that a manifest states
 
     @property
     def file(self) -> str:
-        """What skipped.csv and predictions.csv call it."""
         return os.path.join(self._store.root, self.name)
+
+    @property
+    def title(self) -> str:
+        """What skipped.csv and predictions.csv call it: the file, and which part of it is meant."""
+        return self.file + part_of_file(self.span, self.channel)
 
     @property
     def store(self) -> _Store:
@@ -39,3 +47,8 @@ class Sample:
 
     def open(self) -> BinaryIO:
         return self._store.open(self)
+
+
+def part_of_file(span: tuple[float, float] | None, channel: int | None = None) -> str:
+    times = f"#t={span[0]:g},{span[1]:g}".removesuffix(",inf") if span else ""
+    return times if channel is None else f"{times}#channel={channel}"

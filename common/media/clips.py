@@ -94,7 +94,7 @@ class ClipSet:
         try:
             stretch, first = self._read(sample, random.random() if augment else self.place)
         except Exception as error:  # decoders fail on damaged files in every way imaginable
-            raise Unreadable(sample.file, getattr(error, "strerror", None) or first_line(error)) from None
+            raise Unreadable(sample.title, getattr(error, "strerror", None) or first_line(error)) from None
 
         start, gain = stretch.lead + round(first / clip.fps * clip.sample_rate), 1.0
         if augment:
@@ -114,7 +114,7 @@ class ClipSet:
         clip, augment = self.format, self.augment
         side = round(clip.size * augment.zoom[1]) if augment else clip.size
         lead = round(augment.shift * clip.sample_rate) if augment else 0
-        key = sample.file, clip, side, lead, self.needs_sound
+        key = sample.title, clip, side, lead, self.needs_sound
         if self.cache and (stretch := self.cache._stretches.get(key)):
             return stretch, _first_frame(len(stretch.video) - clip.frames, place)
 
@@ -124,12 +124,17 @@ class ClipSet:
             picture, sound = recording.picture, recording.sound or recording.picture
             start, end = max(picture[0], sound[0]), min(picture[1], sound[1])  # where there is both
             start, end = (start, end) if start < end else picture
+            if sample.span:
+                start, end = _within(sample.span, start, end, origin=picture[0])
             spare = max(0, math.floor((end - start - clip.seconds) * clip.fps + 1e-3))  # in frames
             whole, first = spare <= clip.frames, _first_frame(spare, place)
             start, extra = (start, spare) if whole else (start + first / clip.fps, 0)
-            video = recording.frames([start + i / clip.fps for i in range(clip.frames + extra)], side)
+            last = max(start, end - 0.01) if sample.span else math.inf  # what follows belongs to another sample
+            video = recording.frames([min(start + i / clip.fps, last) for i in range(clip.frames + extra)], side)
             begins, length = start - lead / clip.sample_rate, round(extra / clip.fps * clip.sample_rate) + clip.samples
             wave = recording.wave(begins, length + 2 * lead, clip.sample_rate)
+            if sample.span:
+                wave[max(0, round((end - begins) * clip.sample_rate)) :] = 0
         heard = round((sound[0] - begins) * clip.sample_rate), round((sound[1] - begins) * clip.sample_rate)
         stretch = _Stretch(torch.from_numpy(video), torch.from_numpy(wave), lead, heard)
         if whole and self.cache:
@@ -150,6 +155,15 @@ class ClipSet:
             colours = Augment(1.0, augment.colours)
             x = colours.colour(x.flatten(1, 2)[None], colours.draw()[None]).reshape(x.shape)
         return x.contiguous()
+
+
+def _within(span: tuple[float, float], start: float, end: float, origin: float) -> tuple[float, float]:
+    """The part of a video that its row names. A video of just that length has been cut already."""
+    if abs(end - start - (span[1] - span[0])) < min(0.5, span[0] / 2):
+        return start, end
+    if origin + span[0] >= end:
+        raise ValueError(f"it ends at {end - origin:.1f} s, before its row's start")
+    return max(start, origin + span[0]), min(end, origin + span[1])
 
 
 def _first_frame(spare: int, place: float) -> int:

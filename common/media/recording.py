@@ -12,7 +12,7 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-from ._ffmpeg import VIDEO_OPTIONS
+from ._ffmpeg import CANCELLED, VIDEO_OPTIONS
 from ._hdr import is_hdr, to_sdr
 
 VIDEO_EXTENSIONS = (
@@ -22,6 +22,7 @@ VIDEO_EXTENSIONS = (
 MAX_FRAME_PIXELS = 36_000_000  # 8K
 MAX_FRAME_ASPECT = 20
 _PRE_ROLL_S = 0.15  # sound decoders need some earlier packets to settle
+_QUIET = 300  # of 32,767; only then can two channels have cancelled each other
 _CLOCK_S = 1e-3  # Matroska rounds its times to this
 
 
@@ -74,10 +75,18 @@ class Recording:
 
     def wave(self, start: float, samples: int, rate: int) -> np.ndarray:
         """Mono int16 from `start` on. Where the file has no sound, silence."""
+        wave = self._wave(start, samples, rate, mixed=True)
+        if self.sound and self._streams["audio"].channels == 2 and wave.std() < _QUIET:
+            left = self._wave(start, samples, rate, mixed=False)
+            if wave.var() < CANCELLED / 2 * left.var():
+                return left
+        return wave
+
+    def _wave(self, start: float, samples: int, rate: int, mixed: bool) -> np.ndarray:
         wave, position = np.zeros(samples, np.int16), None
         if self.sound is None:
             return wave
-        resampler = av.AudioResampler("s16", "mono", rate)
+        resampler = av.AudioResampler("s16", "mono", rate) if mixed else av.AudioResampler("s16p", rate=rate)
         with closing(self._decode_from("audio", start - _PRE_ROLL_S)) as frames:
             for piece in (piece for frame in chain(frames, [None]) for piece in resampler.resample(frame)):
                 stated = round(((piece.time or 0) - start) * rate)

@@ -1,6 +1,8 @@
 """Decoding sound files, and the sound of videos, to mono at any rate."""
 
 import io
+import math
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
@@ -9,7 +11,7 @@ from typing import Any, BinaryIO
 import av
 import numpy as np
 
-from ._ffmpeg import SOUND_OPTIONS
+from ._ffmpeg import CANCELLED, SOUND_OPTIONS
 from .recording import VIDEO_EXTENSIONS
 
 AUDIO_EXTENSIONS = (
@@ -17,6 +19,7 @@ AUDIO_EXTENSIONS = (
     *(".amr", ".caf", ".mka", ".w64", *VIDEO_EXTENSIONS),
 )
 _EXACT_LENGTH = ("flac", "mov")  # other formats' lengths are FFmpeg's estimate
+_LONG_SECONDS = 600
 
 
 class TooLong(ValueError):
@@ -38,40 +41,91 @@ def _stated_seconds(container: Any, stream: Any) -> float:
     return float(stream.duration * stream.time_base) if stream.duration else (container.duration or 0) / 1e6
 
 
+def _packet_seconds(container: Any, stream: Any) -> float:
+    return float(sum(packet.duration or 0 for packet in container.demux(stream)) * stream.time_base)
+
+
 def sound_seconds(file: BinaryIO) -> float:
     """From the header; if that states none, from the packets. Nothing is decoded."""
     with _opened(file) as (container, stream):
-        packets = (float((packet.duration or 0) * stream.time_base) for packet in container.demux(stream))
-        return _stated_seconds(container, stream) or sum(packets)
+        return _stated_seconds(container, stream) or _packet_seconds(container, stream)
 
 
-def decode_sound(file: BinaryIO, rate: int, limit: float, span: tuple[float, float] | None = None) -> np.ndarray:
-    """float32 in -1 to 1, the mean of the channels. `span` is a stretch in seconds. Gives up past `limit` seconds."""
+def decode_sound(
+    file: BinaryIO, rate: int, limit: float, span: tuple[float, float] | None = None, channel: int | None = None
+) -> np.ndarray:
+    """float32 in -1 to 1. `span` is a stretch in seconds. Gives up past `limit` seconds.
+
+    Without a `channel` it is the mean of the channels or, if they cancel each other, the loudest one.
+    """
+    if limit > _LONG_SECONDS:  # finding out by decoding would take minutes and gigabytes
+        start, end = span or (0, math.inf)
+        if end - start > limit and _is_longer(file, start + limit):
+            raise TooLong(f"longer than the limit of {limit:g} s")
+    wave, energies = _decode(file, rate, limit, span, channel)
+    if channel is None and len(energies) > 1 and _cancels(wave, energies):
+        return _decode(file, rate, limit, span, int(energies.argmax()))[0]
+    return wave
+
+
+def _is_longer(file: BinaryIO, seconds: float) -> bool:
+    with _opened(file) as (container, stream):
+        stated = _stated_seconds(container, stream)
+        if 0 < stated <= seconds + 1:
+            return False
+        exact = stated and container.format.name.startswith((*_EXACT_LENGTH, "ogg"))
+        return bool(exact) or _packet_seconds(container, stream) > seconds + 1
+
+
+def _cancels(mean: np.ndarray, energies: np.ndarray) -> bool:
+    """Unrelated channels, or one among silent ones, keep the sum of their energies when they are added."""
+    return float(mean @ mean) * len(energies) ** 2 < CANCELLED * float(energies.sum())
+
+
+def _decode(
+    file: BinaryIO, rate: int, limit: float, span: tuple[float, float] | None, channel: int | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The wave, and the energy of each channel over the same stretch."""
+    start, end = span or (0, math.inf)
+    wanted = round((end - start) * rate) if end < math.inf else sys.maxsize
     with _opened(file) as (container, stream):
         origin = float((stream.start_time or 0) * stream.time_base)
-        if span and span[0] > 1:
+        if start > 1:
             with suppress(av.FFmpegError):
-                container.seek(int((origin + span[0] - 1) / stream.time_base), stream=stream)
-        resampler, count, skip = av.AudioResampler("fltp", rate=rate), 0, 0
-        pieces: list[np.ndarray] = []
+                container.seek(int((origin + start - 1) / stream.time_base), stream=stream)
+        resampler, count, skip = av.AudioResampler("fltp", rate=rate), 0, None if span else 0
+        pieces, energies = [np.zeros(0, np.float32)], np.zeros(1)
         for frame in chain(container.decode(stream), [None]):
             for piece in resampler.resample(frame):
-                if span and not pieces:
-                    skip = max(0, round((origin + span[0] - (piece.time or 0)) * rate))
-                pieces.append(piece.to_ndarray().mean(axis=0))
-                count += piece.samples
-            if span and count - skip >= (span[1] - span[0]) * rate:
+                if skip is None:
+                    skip = max(0, round((origin + start - (piece.time or 0)) * rate))
+                channels = piece.to_ndarray()[:, skip : skip + wanted - count]
+                skip = max(0, skip - piece.samples)
+                pieces.append(_one_channel(channels, channel))
+                count += channels.shape[1]
+                if len(channels) > 1:
+                    energies = energies + np.einsum("ct,ct->c", channels, channels)
+            if count >= wanted:
                 break
-            if count - skip > limit * rate:
+            if count > limit * rate:
                 raise TooLong(f"longer than the limit of {limit:g} s")
         stated = _stated_seconds(container, stream)
         if not span and container.format.name.startswith(_EXACT_LENGTH) and count / rate < 0.98 * stated - 0.2:
             raise ValueError(f"truncated: it ends at {count / rate:.1f} s of {stated:.1f} s")
-    wave = np.concatenate(pieces)[skip:] if pieces else np.zeros(0, np.float32)
-    wave = wave[: round((span[1] - span[0]) * rate)] if span else wave
-    if not len(wave) or not np.isfinite(wave).all():
-        raise ValueError("its sound is not finite" if len(wave) else "it holds no sound")
-    return wave
+    wave = np.concatenate(pieces)
+    if not len(wave):
+        raise ValueError(f"it ends at {stated:.1f} s, before its row's start" if start else "it holds no sound")
+    if not np.isfinite(wave).all():
+        raise ValueError("its sound is not finite")
+    return wave, energies
+
+
+def _one_channel(channels: np.ndarray, channel: int | None) -> np.ndarray:
+    if channel is None or (len(channels) == 1 and channel <= 1):  # some corpora call a mono file's channel 1
+        return channels.mean(axis=0)
+    if channel >= len(channels):
+        raise ValueError(f"its row names channel {channel}, counted from 0, and it has only {len(channels)}")
+    return channels[channel].copy()
 
 
 def cut_at_pauses(wave: np.ndarray, rate: int, seconds: float) -> list[np.ndarray]:

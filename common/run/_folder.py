@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -15,11 +14,13 @@ from filelock import FileLock, Timeout
 
 from .. import __version__, _checkpoints
 from .._exports import WEIGHTS, check_version, export_folder
+from .._messages import Misread
 from ..config import RunConfig, differences, to_dict
 from ..errors import RunError, UsageError
 from ..files import write_json, write_text
 from ..logs import say
 from ..ranks import gather_objects, on_main
+from ._facts import CORRECTED, changed_facts, read_differently
 from ._position import trains
 
 _OUR_NAMES = (
@@ -69,6 +70,8 @@ class Folder:
         return self._output_dir
 
     def open(self) -> None:
+        if self._cfg.list_data:
+            raise UsageError("this script does not offer --list_data. Use one of the recipes on the same data.")
         on_main(self._refuse_if_foreign)
         on_main(self._claim)
         try:
@@ -164,7 +167,14 @@ class Folder:
     def expect(self, subject: str, facts: Mapping[str, Any]) -> None:
         self.facts[subject] = facts
         if self.resume_point:
-            self._refuse(_changed_facts(subject, self.saved_facts.get(subject), facts))
+            before = self.saved_facts.get(subject)
+            self._refuse(changed_facts(subject, before, facts), CORRECTED if read_differently(before or {}) else "")
+
+    def explained(self, error: BaseException | None) -> UsageError | None:
+        """For a run whose data was accepted when it began, and is refused now."""
+        if isinstance(error, Misread) and any(map(read_differently, self.saved_facts.values())):
+            return UsageError(f"{error} The reading was corrected since the run in {self._cfg.output_dir} began.")
+        return None
 
     def refuse_missing_inputs(self) -> None:
         self._refuse([f"{subject} is missing" for subject in sorted(self.saved_facts.keys() - self.facts.keys())])
@@ -174,11 +184,12 @@ class Folder:
         if total_steps < before:
             self._refuse([f"--epochs and --max_steps gave {before} steps, now only {total_steps}"])
 
-    def _refuse(self, changes: list[str]) -> None:
+    def _refuse(self, changes: list[str], cause: str = "") -> None:
         if changes:
+            remedy = f"{cause} Use" if cause else "Undo that, or use"
             raise UsageError(
                 f"{self._cfg.output_dir} holds a different run: {'; '.join(changes)}. "
-                f"Undo that, or use a new --output_dir (--init_from {self._cfg.output_dir} keeps the weights)."
+                f"{remedy} a new --output_dir (--init_from {self._cfg.output_dir} keeps the weights)."
             )
 
     def has_finished(self, step: int, total_steps: int) -> bool:
@@ -216,7 +227,7 @@ def _read_results(folder: Path) -> dict[str, Any]:
     try:
         results = json.loads((folder / "results.json").read_bytes())
         return results if "plainloop" in results["versions"] else {}
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return {}
 
 
@@ -227,20 +238,3 @@ def _write_results(folder: Path, results: Mapping[str, Any]) -> dict[str, Any]:
             versions[name] = metadata.version(name)
     write_json(folder / "results.json", {**results, "versions": versions})
     return _read_results(folder)
-
-
-def _changed_facts(subject: str, before: Mapping[str, Any] | None, now: Mapping[str, Any]) -> list[str]:
-    if before is None:
-        return [f"{subject} is new"]
-    changed = [name for name in now if name in before and not _same(before[name], now[name])]
-    # Counts say the most, so they come alone. Digests and measurements can only say what differs.
-    counts = [f"{subject} had {before[name]} {name}, now {now[name]}" for name in changed if isinstance(now[name], int)]
-    return counts or [f"{subject} has different {name}" for name in changed[:1]]
-
-
-def _same(before: Any, now: Any) -> bool:
-    if isinstance(now, list) and isinstance(before, list):
-        return len(before) == len(now) and all(map(_same, before, now))
-    if isinstance(now, float):  # measured, perhaps on other hardware
-        return math.isclose(before, now, rel_tol=1e-2, abs_tol=1e-2)
-    return bool(before == now)

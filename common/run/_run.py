@@ -97,8 +97,8 @@ class Run:
         self._folder.close()
         self._feed.stop_listening()
         self._calls.end()
-        if lost := lost_process(error):
-            raise lost from None
+        if clearer := lost_process(error) or self._folder.explained(error):
+            raise clearer from None
         if kind in (None, Stopped):
             end_together()
         return kind is Stopped

@@ -4,6 +4,7 @@ import csv
 from collections.abc import Mapping
 from pathlib import Path
 
+from .._messages import clipped
 from ..errors import RunError
 from ..files import as_text, write_csv
 from ..logs import say
@@ -35,7 +36,7 @@ class Skipped:
             self.known.add(file)
             count = len(self.known)
             if count <= self._NAMED_ON_SCREEN or count.bit_count() == 1:
-                say(f"warning: skipped {file}: {reason} ({count} so far{self._where})")
+                say(f"warning: skipped {clipped(file, 200)}: {reason} ({count} so far{self._where})")
         if len(self.known) > max(self._share * self.files, self._ALWAYS_ALLOWED if self._share else 0):
             raise RunError(
                 f"{len(self.known)} of {self.files} files are unreadable, more than --max_skipped {self._share}"

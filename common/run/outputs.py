@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -80,16 +81,38 @@ def write_model_card(
     table = format_table({**before, "validation": scores})
     sections = {
         "Use": f"`folder` is a local copy of this model.\n\n```python\n{snippet}```",
-        "Scores": f"```\n{table}\n```",
-        "Source models": "\n".join(f"- `{_shareable(name)}`" for name in models)
+        "Scores": _block(table),
+        "Source models": "\n".join(f"- {_code(_shareable(name))}" for name in models)
         or "None: it was trained from scratch.",
     }
     if run:
         settings = {name: _shareable(value) for name, value in to_dict(run.cfg).items() if name != "output_dir"}
         sections["Data"] = _data_sources(run)
-        sections["Settings"] = f"{run.total_steps} updates.\n\n```yaml\n{yaml.safe_dump(settings, sort_keys=False)}```"
+        listed = _block(yaml.safe_dump(settings, sort_keys=False), "yaml")
+        sections["Settings"] = f"{run.total_steps} updates.\n\n{listed}"
     body = "".join(f"\n## {name}\n\n{text}\n" for name, text in sections.items())
-    write_text(folder / "README.md", f"---\n{yaml.safe_dump(header)}---\n# {title}\n\n{summary}\n{body}")
+    write_text(
+        folder / "README.md", f"---\n{yaml.safe_dump(header)}---\n# {_plain(title)}\n\n{_plain(summary)}\n{body}"
+    )
+
+
+def _plain(text: str) -> str:
+    """It may hold the name of a folder, which must not become Markdown. An underscore within a word cannot."""
+    return re.sub(r"[\\`*\[\]<>&~$]|\b_|_\b", r"\\\g<0>", " ".join(text.split()))
+
+
+def _code(text: str) -> str:
+    if "`" not in text:
+        return f"`{' '.join(text.splitlines())}`"
+    return f"{_fence(text, 1)} {' '.join(text.splitlines())} {_fence(text, 1)}"
+
+
+def _block(text: str, language: str = "") -> str:
+    return f"{_fence(text, 3)}{language}\n{text.rstrip()}\n{_fence(text, 3)}"
+
+
+def _fence(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
 def _data_sources(run: Run) -> str:
@@ -97,7 +120,7 @@ def _data_sources(run: Run) -> str:
     for split, source in [("training", data), ("validation", run.cfg.val_data or data)]:
         facts = run.inputs.get(f"the {split} data", {})
         counts = "".join(f", {facts[name]} {name}" for name in ("files", "classes") if facts.get(name))
-        lines.append(f"- {split.title()}: {f'`{_shareable(source)}`' if source else 'the built-in demo data'}{counts}")
+        lines.append(f"- {split.title()}: {_code(_shareable(source)) if source else 'the built-in demo data'}{counts}")
     return "\n".join(lines)
 
 

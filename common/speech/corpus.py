@@ -3,6 +3,7 @@
 import hashlib
 import marshal
 import math
+import os
 import zlib
 from array import array
 from collections.abc import Iterable, Iterator
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.recfunctions import unstructured_to_structured
 
+from ..data._reading import VERSION
 from ..data._split_names import SPLITS
 from ..data._stores import located
 from ..data.samples import Sample
@@ -37,6 +39,8 @@ class Corpus:
     _stores: list[Any]
     characters: frozenset[str]  # of the transcripts
     left_out: dict[str, str]  # file: reason
+    _grouped: bool = False  # whether a row's "name" is that of its group
+    _absolute: bool = False  # whether some name is an absolute path
 
     @classmethod
     def build(cls, utterances: Iterable[Utterance], path: Path, transcribed: bool = True) -> "Corpus":
@@ -44,6 +48,7 @@ class Corpus:
         stores: dict[int, tuple[int, Any]] = {}
         characters: set[str] = set()
         left_out, numbers, position = {}, array("d"), 0
+        grouped = absolute = False
         with path.open("wb") as file:
             for utterance in utterances:
                 sample, text = utterance.sample, utterance.sample.text or ""
@@ -52,15 +57,20 @@ class Corpus:
                     continue
                 characters.update(text)
                 store = stores.setdefault(id(sample.store), (len(stores), sample.store))[0]
-                size = file.write(marshal.dumps((store, sample.name, sample.key, sample.size, text, utterance.span)))
+                record = store, sample.name, sample.key, sample.size, text, utterance.span, sample.channel, sample.group
+                size = file.write(marshal.dumps(record))
                 name = zlib.crc32(f"{sample.name}{utterance.span}".encode("utf-8", "replace"))
-                content = zlib.crc32(text.encode("utf-8", "replace"), name)
+                content = zlib.crc32(f"{text}{sample.channel or ''}".encode("utf-8", "replace"), name)
+                if sample.group:
+                    name, grouped = zlib.crc32(sample.group.encode("utf-8", "replace")), True
+                absolute = absolute or os.path.isabs(sample.name)
                 numbers.extend(
                     (position, position + size, utterance.seconds, name, content, _CODES.index(sample.split))
                 )
                 position += size
         rows = unstructured_to_structured(np.asarray(numbers).reshape(-1, len(_ROW.descr)), _ROW)
-        return cls(path, rows, [store for _, store in stores.values()], frozenset(characters), left_out)
+        kept = [store for _, store in stores.values()]
+        return cls(path, rows, kept, frozenset(characters), left_out, grouped, absolute)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -69,12 +79,16 @@ class Corpus:
         (utterance,) = self._read(self._rows[index : index + 1])
         return utterance
 
+    def __iter__(self) -> Iterator[Utterance]:
+        return self._read(self._rows)
+
     def _read(self, rows: np.ndarray) -> Iterator[Utterance]:
         with self.path.open("rb") as file:
             for start, end, seconds, *_ in map(np.void.item, rows):
                 file.seek(start)
-                store, name, key, size, text, span = marshal.loads(file.read(end - start))
-                yield Utterance(Sample(name, self._stores[store], size=size, _key=key, text=text), seconds, span)
+                store, name, key, size, text, span, channel, group = marshal.loads(file.read(end - start))
+                sample = Sample(name, self._stores[store], size=size, _key=key, text=text, channel=channel, group=group)
+                yield Utterance(sample, seconds, span)
 
     @property
     def seconds(self) -> np.ndarray:
@@ -91,13 +105,22 @@ class Corpus:
         )
 
     def hold_out(self, share: float) -> tuple["Corpus", "Corpus"]:
-        """The rest, and a share that depends on the names alone. A file listed twice lands on one side."""
+        """The rest, and a share that depends on the names alone. A file or a group lands on one side."""
         # The multiplication scatters the checksums of similar names.
         keys = (self._rows["name"].astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(32)
-        if len(distinct := np.unique(keys)) < 2:
-            raise UsageError("a run needs two usable utterances: one to train on and one to hold out. Check the data.")
-        held = keys <= distinct[min(max(1, round(share * len(distinct))), _MAX_HELD_OUT) - 1]
+        distinct, sizes = np.unique(keys, return_counts=True)
+        if len(distinct) < 2:
+            what = "groups" if self._grouped else "usable utterances"
+            raise UsageError(f"a run needs two {what}: one to train on and one to hold out. Check the data.")
+        count = min(max(1, round(share * len(distinct))), _MAX_HELD_OUT)
+        if self._grouped:  # as many groups as come nearest to the share of the utterances
+            count = 1 + int(np.abs(sizes[:-1].cumsum() - min(share * len(self), _MAX_HELD_OUT)).argmin())
+        held = keys <= distinct[count - 1]
         return self.select(~held), self.select(held)
+
+    def without(self, *others: "Corpus") -> "Corpus":
+        """`others` are selections from the same index."""
+        return self.select(~np.isin(self._rows["start"], np.concatenate([other._rows["start"] for other in others])))
 
     def without_longer(self, limit: float) -> "Corpus":
         """In a corpus too large to measure, a length may be wrong; there a long file is found out when it is read."""
@@ -113,13 +136,13 @@ class Corpus:
         digests = {
             what: hashlib.sha256(self._rows[column].tobytes()).hexdigest()[:16] for what, column in columns.items()
         }
-        return {"files": len(self), **digests}
+        return {"files": len(self), **digests, "reading": 1 if self._absolute else VERSION}
 
     def wave(self, index: int, rate: int, limit: float) -> np.ndarray:
         utterance = self[index]
         try:
             with located(utterance.sample).open() as file:
-                return decode_sound(file, rate, limit, utterance.span)
+                return decode_sound(file, rate, limit, utterance.span, utterance.sample.channel)
         except Exception as error:  # decoders fail on damaged files in every way imaginable
             raise Unreadable(utterance.file, _reason(error)) from None
 
@@ -149,7 +172,8 @@ class Corpus:
         utterance = self[index]
         try:
             with located(utterance.sample).open() as file:
-                return (utterance.seconds if utterance.span else sound_seconds(file)), None
+                start, end = utterance.span or (0, math.inf)
+                return (utterance.seconds if end < math.inf else max(0, sound_seconds(file) - start)), None
         except Exception as error:
             return math.nan, _reason(error)
 

@@ -1,6 +1,5 @@
 """The student beside its alternatives: its own downloaded self, and its teachers. `cfg` is the script's."""
 
-import os
 import time
 from collections.abc import Callable, Mapping
 from statistics import median
@@ -63,7 +62,7 @@ def _has_pretrained_weights(cfg: Any) -> bool:
         return True
     if cfg.student_args:  # they make it another model
         return False
-    return "/" in cfg.student or os.path.isdir(cfg.student) or timm.is_model_pretrained(cfg.student.split(".")[0])
+    return "/" in cfg.student or timm.is_model_pretrained(cfg.student.split(".")[0])
 
 
 def compare_costs(cfg: Any, run: Run, teachers: Mapping[str, Any], metrics: Mapping[str, float]) -> None:

@@ -10,7 +10,7 @@ from torch import nn
 from ...logs import say
 from ...parameters import millions
 from ...run import Run
-from ...speed import use_channels_last, use_low_precision
+from ...run.speed import use_channels_last, use_low_precision
 from ...vision.teachers import Teacher, load_teacher
 
 

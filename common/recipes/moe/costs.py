@@ -14,7 +14,7 @@ from ...data.samples import Sample
 from ...errors import Unreadable, UsageError
 from ...logs import say
 from ...media.images import ImageSet
-from ...speed import compile_in_pieces
+from ...run.speed import compile_in_pieces
 from .placement import Placement
 
 

@@ -8,7 +8,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from ._tensors import crashes_channels_last
+from .._tensors import crashes_channels_last
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:

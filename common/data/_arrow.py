@@ -1,0 +1,76 @@
+"""Parquet files and the tables of `datasets`, as rows."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, BinaryIO
+
+from ..errors import UsageError, first_line
+from ._columns import LABEL_NAMES, TEXT_NAMES, column_key
+from ._tables import Rows, Table
+
+
+def parquet_schema(where: str, opener: Callable[[], BinaryIO]) -> Any:
+    import pyarrow.parquet as pq
+
+    try:
+        with opener() as file:
+            return pq.read_schema(file)
+    except Exception as error:
+        raise not_parquet(where, error) from None
+
+
+def parquet_table(where: str, opener: Callable[[], BinaryIO]) -> Table:
+    """For a file that only points at its samples."""
+    import pyarrow.parquet as pq
+
+    try:
+        with opener() as file:
+            data = pq.read_table(file)
+        features = json.loads((data.schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features")
+        classes = {name: kind.get("names") for name, kind in (features or {}).items() if isinstance(kind, dict)}
+    except Exception as error:
+        raise not_parquet(where, error) from None
+    return arrow_table(where, data, classes)
+
+
+def not_parquet(where: str, error: Exception) -> UsageError:
+    return UsageError(f"cannot read {where} as Parquet: {first_line(error)}. Copy or write it again.")
+
+
+def packed_columns(schema: Any) -> list[str]:
+    """Those that can hold media themselves: as a file's bytes, or as decoded sound."""
+    import pyarrow as pa
+
+    def is_packed(name: str, kind: Any) -> bool:
+        if pa.types.is_struct(kind):
+            return {"bytes"} <= set(kind.names) or {"array", "sampling_rate"} <= set(kind.names)
+        if pa.types.is_nested(kind):
+            return column_key(name) in ("audio", "array", "speech", "waveform") and "sampling_rate" in schema.names
+        return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+
+    return [field.name for field in schema if is_packed(field.name, field.type)]
+
+
+def arrow_table(where: str, data: Any, classes: Mapping[str, Any], wanted: tuple[str | None, ...] = ()) -> Table:
+    """`classes` has each ClassLabel column's names. Of media only the paths are read, and no arrays but `wanted`."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    packed, columns = packed_columns(data.schema), {}
+    keys = {*LABEL_NAMES, *TEXT_NAMES, *(column_key(name) for name in wanted if name)}
+    for field in data.schema:
+        if pa.types.is_struct(field.type) and "path" in field.type.names:
+            columns[field.name] = pc.struct_field(data.column(field.name), "path")
+        elif field.name not in packed and (not pa.types.is_nested(field.type) or column_key(field.name) in keys):
+            columns[field.name] = data.column(field.name)
+    light = pa.table(columns or {"": pa.nulls(len(data))})
+    numbered = {name: names for name, names in classes.items() if names and name in columns}
+
+    def rows() -> Rows:
+        each = (row for batch in light.to_batches(4096) for row in batch.to_pylist())
+        for number, row in enumerate(each):
+            for name, names in numbered.items():  # -1 means unlabelled
+                row[name] = names[row[name]] if row[name] in range(len(names)) else None
+            yield number, row
+
+    return Table(where, data.schema.names, rows, "Parquet or Arrow", unit="row", packed=packed)

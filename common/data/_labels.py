@@ -1,0 +1,61 @@
+"""What can be said of labels only when all of them are known."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from .._messages import quoted, some
+from ..logs import say
+from ._cells import list_of_labels
+from .samples import Sample
+
+_DOMINANT = 0.8
+
+
+def settle_labels(samples: Sequence[Sample], source: str, from_cells: bool) -> None:
+    """A column of a spreadsheet's "3.0" or "3,0" becomes "3", and -1 becomes no label."""
+    labels = {sample.label for sample in samples if sample.label is not None}
+    meaning: dict[str, str | None] = {label: label for label in labels}
+    if from_cells:
+        _refuse_lists(labels, source)
+        if all(re.fullmatch(r"-?\d+([.,]0{1,2})?", label) for label in labels):
+            meaning = {label: re.split("[.,]", label)[0] for label in labels}
+    negative = {name for name in meaning.values() if name and re.fullmatch(r"-\d+", name)}
+    if set(meaning.values()) == {"-1", "1"}:
+        say(f"note: the only labels of {source} are -1 and 1, so they are read as two classes")
+    elif negative == {"-1"}:
+        meaning = {label: None if name == "-1" else name for label, name in meaning.items()}
+        say(f"note: the label -1 in {source} is read as no label")
+    for sample in samples:
+        if sample.label is not None:
+            sample.label = meaning[sample.label]
+
+
+def _refuse_lists(labels: set[str], source: str) -> None:
+    """Such as "cat;dog" beside "cat" and "dog". With spaces one such label proves nothing: think of "hot dog"."""
+    for separator, enough in ((r"\s*[;|,]\s*(?!\d+$)|[;|]", 1), (" ", 3)):
+        parts = {label: re.split(separator, label) for label in sorted(labels)}
+        lists = [label for label, each in parts.items() if len(set(each)) > 1 and labels.issuperset(each)]
+        if len(lists) >= enough and 10 * len(lists) >= len(labels):
+            raise list_of_labels(source, lists[0])
+
+
+def describe_classes(train: Sequence[Sample]) -> None:
+    counts = Counter(sample.label for sample in train if sample.label is not None)
+    if not counts:
+        return
+    first = [f"{some([name])} ({counts[name]})" for name in sorted(counts)[:8]]
+    more = f" and {len(counts) - 8} more" if len(counts) > 8 else ""
+    unlabelled = f"; {len(train) - counts.total()} samples have none" if counts.total() < len(train) else ""
+    say(f"  classes in training: {', '.join(first)}{more}{unlabelled}")
+    name, most = counts.most_common(1)[0]
+    share = most / counts.total()
+    if len(counts) > 1 and (share >= _DOMINANT or share > max(0.5, 2.5 / len(counts))):
+        say(f"warning: the class {quoted(name)} dominates, with {share:.0%} of the labelled training samples")
+    if len(counts) > 20 and len(counts) > 0.9 * counts.total():
+        say("warning: nearly every sample has a class of its own. If these are not classes, add --labels none")
+    first_label: dict[str, str | None] = {}
+    for sample in train:
+        if first_label.setdefault(sample.title, sample.label) != sample.label:
+            say(f"warning: {sample.title} is listed with several labels, and counts as one sample of each")
+            break

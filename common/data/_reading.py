@@ -1,0 +1,100 @@
+"""What to read from a source, and a record of what was understood of it."""
+
+import codecs
+import json
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from .._messages import quoted
+from .._text import TextFile
+from ..config import RunConfig
+from ..errors import UsageError
+from ..logs import say
+
+# Stored with the facts about a run's data. Runs without it come from a release that misread some layouts.
+VERSION = 2
+
+
+@dataclass
+class Reading:
+    """Made anew for each source. Unset, a column is found by its usual names."""
+
+    extensions: Collection[str]
+    file_column: str | None = None
+    label_column: str | None = None
+    rating_column: str | None = None  # read only if the recipe asks for it
+    text_columns: Sequence[str] = ()  # names for a column of transcripts, if the recipe needs one
+    split_column: str | None = None
+    group_column: str | None = None
+    files_dir: str | None = None
+    labels: str = "auto"
+    encoding: str | None = None
+    # Whether files that are listed by absolute paths are named relative to the folder that holds them all.
+    # The held-out share depends on the names, and so stays the same when that folder moves.
+    portable: bool = False
+    tables: bool = True  # whether train.csv and val.csv in a folder choose its files
+
+    roles: set[str] = field(default_factory=set)  # that columns have filled, such as "label"; or "folders"
+    _lines: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def for_run(cls, cfg: RunConfig, extensions: Collection[str], **options: Any) -> "Reading":
+        names = ("file_column", "label_column", "split_column", "group_column", "files_dir", "labels", "encoding")
+        flags = {name: getattr(cfg, name) for name in names}
+        return cls(extensions, **(flags | options), portable=not _began_with_absolute_names(Path(cfg.output_dir)))
+
+    @classmethod
+    def for_predicting(cls, cfg: RunConfig, extensions: Collection[str]) -> "Reading":
+        flags: dict[str, Any] = {name: getattr(cfg, name) for name in ("file_column", "files_dir", "encoding")}
+        return cls(extensions, labels="folders" if cfg.labels == "folders" else "none", tables=False, **flags)
+
+    def __post_init__(self) -> None:
+        try:
+            "".encode(codecs.lookup(self.encoding or "utf-8").name)
+        except (LookupError, ValueError):
+            raise UsageError(f"--encoding {quoted(self.encoding)} is unknown. Examples: cp1251, gbk.") from None
+
+    @property
+    def kind(self) -> str:
+        return "sound" if ".wav" in self.extensions else "video" if ".mp4" in self.extensions else "picture"
+
+    def wants(self, name: str) -> bool:
+        return name[name.rfind(".") :].lower() in self.extensions
+
+    def text_file(self, name: str, opener: Callable[[], BinaryIO]) -> TextFile:
+        file = TextFile(name, opener, self.encoding)
+        if file.assumed:
+            self.tell(f"note: {name} is not Unicode, and is read as Windows-1252 (--encoding)", topic="encoding")
+        return file
+
+    def tell(self, line: str, topic: str | None = None) -> None:
+        """Keep a line for `show`. Only the first on a topic is kept, so that 500 shards do not say it 500 times."""
+        self._lines.setdefault(topic or line, line)
+
+    def show(self, source: str) -> None:
+        say(f"reading {source}")
+        remarks = ("note", "warning")
+        for line in sorted(self._lines.values(), key=lambda line: (line.startswith(remarks), line[:6] != "layout")):
+            say(line if line.startswith(remarks) else f"  {line}")
+
+    def check_flags(self, source: str) -> None:
+        """A flag that names a column must have met one."""
+        for role, name in {"split": self.split_column, "group": self.group_column}.items():
+            if name and role not in self.roles:
+                raise UsageError(f"{source} has no column {quoted(name)}. Check --{role}_column.")
+        for flag, value in {"--files_dir": self.files_dir, "--file_column": self.file_column}.items():
+            if value and "file" not in self.roles:
+                say(f"note: {flag} has no effect on {source}, where no table is read")
+
+
+def _began_with_absolute_names(run: Path) -> bool:
+    """Such a run must go on holding out the same files."""
+    for path in run.glob("checkpoints/step-*/manifest.json"):
+        try:
+            facts = json.loads(path.read_bytes())["facts"]
+            return any(facts[f"the {split} data"].get("reading", 1) < VERSION for split in ("training", "validation"))
+        except (OSError, ValueError, KeyError, TypeError, RecursionError):
+            continue
+    return False

@@ -1,0 +1,139 @@
+"""Small files that belong to a sample of the same name: its .cls, its .json or its transcript."""
+
+import json
+import posixpath
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from typing import Any
+
+from .._messages import Misread, some
+from ..errors import first_line
+from ._columns import LABEL_NAMES, column_key, find_column
+from ._reading import Reading
+from ._roles import Roles
+from ._tables import Table
+from ._trees import Archive, Folder, stem_key
+from .samples import Sample
+
+_MAX_BYTES = 1 << 22
+_TRANSCRIPTS = (".txt", ".lab")
+
+
+def pair_parts(tree: Folder, media: list[str], reading: Reading) -> tuple[list[str], dict[str, list[str]]]:
+    """Which of `media` are samples, and the sidecars of each.
+
+    A sidecar belongs to the file whose name it continues: `a.1.cls` to `a.1.jpg`, and `a.en.txt` to `a.wav`. Failing
+    that, WebDataset's rule holds, by which all names that agree up to the first dot are parts of one sample.
+    """
+    packed = isinstance(tree, Archive)
+    suffixes = [".cls", *_TRANSCRIPTS] if reading.text_columns else [".cls"]
+    # In a folder, opening every .json is worth it only if there is reason to look.
+    if packed or reading.text_columns or reading.label_column or reading.group_column or reading.split_column:
+        suffixes.append(".json")
+    sidecars = [path for path in tree.paths if path.lower().endswith(tuple(suffixes))]
+    if packed and reading.file_column:
+        chosen = [path for path in media if path.lower().endswith(f".{reading.file_column.lower()}")]
+        reading.roles.update(["file"] if chosen else [])
+        media = chosen or media
+    if not sidecars:
+        return media, {}
+    by_stem, by_key = defaultdict(list), defaultdict(list)
+    for path in media:
+        by_stem[posixpath.splitext(path)[0]].append(path)
+        by_key[_key(path)].append(path)
+    known = set(media)
+    parts: dict[str, list[str]] = defaultdict(list)
+    for path in sidecars:
+        stems = _stems(path)
+        owners = [stems[0]] if stems[0] in known else next((by_stem[s] for s in stems if s in by_stem), [])
+        owners = owners or by_key.get(_key(path), []) or _namesake(tree, path, known)
+        if len(owners) > 1 or (owners and path in parts[owners[0]]):
+            raise Misread(
+                f"in {tree.root}, {path} could belong to any of {some(owners, 3)}: names that agree up to a dot are "
+                "one sample. Give each sample a name of its own or, in an archive, pick a part: --file_column jpg."
+            )
+        if owners:
+            parts[owners[0]].append(path)
+    # Beside 0.jpg and 0.cls, 0.normals.png is a part of that sample.
+    mains = {_key(path) for path in parts if posixpath.splitext(path)[0] == _key(path)} if packed else set()
+    samples = [path for path in media if path in parts or _key(path) not in mains]
+    if extra := sorted(known - set(samples)):
+        reading.tell(f"note: leaving out further parts of samples, such as {tree.where(extra[0])}", topic="parts")
+    return samples, dict(parts)
+
+
+def _key(path: str) -> str:
+    folder, base = posixpath.split(path)
+    return posixpath.join(folder, base.split(".")[0])
+
+
+def _stems(path: str) -> list[str]:
+    """a.b.c.txt gives a.b.c, a.b and a."""
+    folder, base = posixpath.split(path)
+    words = base.split(".")
+    return [posixpath.join(folder, ".".join(words[:count])) for count in range(len(words) - 1, 0, -1)]
+
+
+def _namesake(tree: Folder, path: str, media: set[str]) -> list[str]:
+    """For transcripts in a tree of their own, as in txt/a.txt beside wav/a.wav."""
+    if not path.lower().endswith(_TRANSCRIPTS):
+        return []
+    same = tree.by_stem[stem_key(path)]
+    recordings = [other for other in same if other in media]
+    texts = [other for other in same if other.lower().endswith(_TRANSCRIPTS)]
+    return recordings if len(recordings) == len(texts) == 1 else []
+
+
+def read_sidecars(
+    tree: Folder, samples: Sequence[Sample], parts: Sequence[list[str]], reading: Reading, split: str | None
+) -> None:
+    """Fill in what each sample's `parts` say. One that cannot be read costs only what it would have said."""
+    rows = [_fields(tree, paths, reading) for paths in parts]
+    header = list(dict.fromkeys(name for row in rows for name in row))
+    if not header or (reading.text_columns and not find_column(reading.text_columns, header)):
+        return
+    kinds = sorted({posixpath.splitext(path)[1] for paths in parts for path in paths})
+    reading.tell(f"beside each sample: {some(kinds)}")
+    roles = Roles(
+        Table(tree.root, header, lambda: enumerate(rows), "", unit="sample"), None, reading, split, cuts=False
+    )
+    deque(roles.surveyed_rows(), maxlen=0)
+    roles.describe()
+    for number, (sample, row) in enumerate(zip(samples, rows, strict=True), 1):
+        roles.fill(sample, number, row)
+
+
+def _fields(tree: Folder, paths: list[str], reading: Reading) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    texts = [path for path in paths if path.lower().endswith(_TRANSCRIPTS)]
+    for path in paths:
+        try:
+            content = _content(tree, path, reading)
+        except Exception as error:  # archives and JSON fail in many ways
+            if isinstance(error, Misread) and path in texts:  # one --encoding mends all transcripts
+                raise
+            problem = f"warning: ignoring {tree.where(path)}, and any like it: {first_line(error)}"
+            reading.tell(problem, topic=f"sidecar in {tree.root}")
+            continue
+        if isinstance(content, dict):
+            fields |= {column_key(name): value for name, value in content.items()}
+        elif path in texts:  # of several, a.normalized.txt is the column normalized_txt
+            plain = len(texts) == 1 or path.count(".") < max(text.count(".") for text in texts)
+            fields["txt" if plain else "_".join(path.lower().split(".")[-2:])] = content
+        elif path.lower().endswith(".cls"):
+            fields["cls"] = content
+    # One sample may have its label in a .cls, and the next in a .json.
+    if not reading.label_column and (label := find_column(LABEL_NAMES, list(fields))):
+        fields["label"] = fields.pop(label)
+    if text := find_column(reading.text_columns, list(fields)):
+        fields[column_key(reading.text_columns[0])] = fields.pop(text)
+    elif len(texts) > 1 and len(fields) > 1:
+        raise Misread(f"{tree.root} has the transcripts {some(texts)}. Choose one of {some(fields)}: --text_column.")
+    return fields
+
+
+def _content(tree: Folder, path: str, reading: Reading) -> Any:
+    if tree.samples([path])[0].size > _MAX_BYTES:
+        raise ValueError(f"larger than the limit of {_MAX_BYTES >> 20} MB")
+    text = "".join(reading.text_file(tree.where(path), lambda: tree.open(path)).lines(_MAX_BYTES))
+    return json.loads(text, parse_float=str) if path.lower().endswith(".json") else text

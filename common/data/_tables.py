@@ -1,0 +1,194 @@
+"""The rows of CSV, TSV and JSON Lines files, as programs write them and as spreadsheets save them."""
+
+import csv
+import json
+import posixpath
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from .._messages import Misread, quoted
+from .._text import TextFile
+from ..errors import UsageError
+from ._columns import column_key
+
+_HEADER_WITHIN = 30  # rows
+_JSON = json.JSONDecoder(parse_float=str)  # the label 1.10 is not 1.1
+
+Rows = Iterator[tuple[int, Mapping[str, Any]]]  # each row's number, and its cells by column
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows that can be read any number of times, and are never all in memory."""
+
+    name: str
+    header: Sequence[str]
+    rows: Callable[[], Rows]
+    form: str  # in words
+    headed: bool = True  # if not, its columns are called "1", "2" and so on
+    unit: str = "line"
+    packed: Sequence[str] = ()  # the columns that hold media themselves
+
+
+def read_table(file: TextFile, file_columns: Sequence[str], is_file: Callable[[str], bool]) -> Table:
+    """`file_columns` are names that mark a header, and `is_file` tells whether a cell names a file."""
+    if str(file.name).lower().endswith((".jsonl", ".ndjson", ".json")):
+        return _json_table(file)
+    return _delimited_table(file, file_columns, is_file)
+
+
+def _json_table(file: TextFile) -> Table:
+    def rows() -> Rows:
+        for number, line in enumerate(file.lines(), 1):
+            if not line.strip():
+                continue
+            try:
+                row = _JSON.decode(line)
+            except (ValueError, RecursionError):
+                row = None
+            if not isinstance(row, dict):
+                raise UsageError(
+                    f"{file.name}, line {number}: not a JSON object, or nested too deeply. "
+                    "Write one object a line (JSON Lines)."
+                )
+            yield number, {column_key(name): value for name, value in row.items()}
+
+    # A column may be missing from the first rows.
+    return Table(str(file.name), list(dict.fromkeys(name for _, row in rows() for name in row)), rows, "JSON Lines")
+
+
+def _delimited_table(file: TextFile, file_columns: Sequence[str], is_file: Callable[[str], bool]) -> Table:
+    early = list(islice(file.lines(), _HEADER_WITHIN))
+    if not any(map(str.strip, early)):
+        raise UsageError(f"{file.name} is empty. It needs one row for each file.")
+    delimiter, skipped, header = _find_header(early, file_columns, is_file)
+    headed = header is not None
+    if header is None:
+        width = max(len(_cells(line, delimiter)) for line in early[skipped:])
+        header = [str(number + 1) for number in range(width)]
+    columns = header
+    if twice := [name for name in columns if name and columns.count(name) > 1]:
+        raise UsageError(f"{file.name} has two columns named {quoted(twice[0])}. Rename one.")
+
+    def rows(quoting: bool) -> Rows:
+        for number, cells in _records(file, skipped, delimiter, quoting):
+            if any(cell.strip() for cell in cells[len(columns) :]):
+                problem = f"{len(cells)} cells under {len(columns)} columns"
+                raise UsageError(f"{file.name}, line {number}: {problem}. Put quotes around cells with {delimiter!r}.")
+            repeats_header = headed and column_key(cells[0]) == columns[0] and list(map(column_key, cells)) == columns
+            if not repeats_header:  # as files that were joined do
+                yield number, dict(zip(columns, cells, strict=False))
+
+    # With commas, a cell that holds one needs quotes. With tabs or bars, many programs never write any.
+    quoting = delimiter != " "
+    if delimiter in "\t|" and not any(line.startswith('"') for line in early[: skipped + 1]):
+        quoting = _follows_quoting(file, skipped, delimiter)
+    separator = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", " ": "spaces"}[delimiter]
+    form = f"separated by {separator}" + ("" if quoting else ", quotes as text") + ("" if headed else ", no header")
+    return Table(str(file.name), columns, lambda: rows(quoting), form, headed)
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    if delimiter == " ":  # a key, and the rest of the line
+        return line.strip().split(maxsplit=1)
+    if delimiter in "\t|" and line.count('"') % 2:
+        return line.rstrip("\n").split(delimiter)
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _find_header(
+    early: list[str], file_columns: Sequence[str], is_file: Callable[[str], bool]
+) -> tuple[str, int, list[str] | None]:
+    """The separator, the number of lines before the first row, and the header if there is one."""
+    # The header is the widest early row that names a file column. That settles the separator as well.
+    candidates = []
+    for delimiter in ",;\t|":
+        for number, line in enumerate(early, 1):
+            cells = [column_key(cell) for cell in _cells(line, delimiter)]
+            names_files = any(cell in file_columns for cell in cells)
+            candidates.append((names_files, sum(map(bool, cells)), -number, len(cells), delimiter, cells))
+    named, _, position, _, delimiter, header = max(candidates, key=lambda candidate: candidate[:4])
+    above = early[:-position]
+    if named and not any(is_file(cell) for line in above for cell in _cells(line, delimiter) if "." in cell):
+        return delimiter, -position, header
+
+    # Otherwise the first row with a file says where the rows begin, and a header is the line above that.
+    for number, line in enumerate(early):
+        for separator in [*(each for each in "\t|;," if each in line), " ", ","]:
+            cells = _cells(line, separator)
+            found = [i for i, cell in enumerate(cells[: 1 if separator == " " else None]) if is_file(cell)]
+            if found and (separator != " " or len(cells) > 1):
+                return _header_above([_cells(line, separator) for line in early[: number + 1]], found[0], separator)
+    return delimiter, -position, header
+
+
+def _header_above(lines: list[list[str]], column: int, separator: str) -> tuple[str, int, list[str] | None]:
+    """The last of `lines` has a file in `column`. Rows before it may name files that are missing."""
+    start, width, shape = len(lines) - 1, len(lines[-1]), _shape(lines[-1][column])
+    for number in reversed(range(start)):
+        cells = lines[number]
+        if not any(map(str.strip, cells)):
+            continue
+        if len(cells) < width or not cells[column].strip():  # a title
+            break
+        if not shape or _shape(cells[column]) != shape:
+            return separator, number + 1, [column_key(cell) for cell in cells]
+        start = number
+    return separator, start, None
+
+
+def _are_alike(row: list[str], other: list[str]) -> bool:
+    """Whether both look like rows of one table: some column has the same extension, or an id, in both."""
+    return len(row) == len(other) and any(_shape(a) and _shape(a) == _shape(b) for a, b in zip(row, other, strict=True))
+
+
+def _shape(cell: str) -> str:
+    extension = posixpath.splitext(cell.strip())[1].lower()
+    if extension[1:].isalnum() and not extension[1:].isdecimal():
+        return extension
+    return "id" if re.fullmatch(r"\S*\d\S*", cell.strip()) else ""
+
+
+def _records(file: TextFile, skipped: int, delimiter: str, quoting: bool) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not blank, each with the number of its first line."""
+    lines = islice(file.lines(), skipped, None)
+    if not quoting:
+        for number, line in enumerate(lines, skipped + 1):
+            cells = _cells(line, " ") if delimiter == " " else line.rstrip("\n").split(delimiter)
+            if any(map(str.strip, cells)):
+                yield number, cells
+        return
+    reader, number = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), skipped + 1
+    try:
+        for cells in reader:
+            if skipped + reader.line_num > number and _swallows_rows(cells, delimiter):
+                raise csv.Error("a quote opens here and closes in a later row")
+            if any(map(str.strip, cells)):
+                yield number, cells
+            number = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise Misread(
+            f"{file.name}, line {number}: {error}. Put quotes around cells that contain {delimiter!r} or a quote, "
+            "double the quotes inside them, and close them."
+        ) from None
+
+
+def _swallows_rows(cells: list[str], delimiter: str) -> bool:
+    """Whether a cell of several lines is really the end of one row and the start of others."""
+    first, *later = (line.split(delimiter) for line in delimiter.join(cells).split("\n"))
+    rows = [row[: len(cells)] for row in later if len(row) >= len(cells)]
+    return any(_are_alike(first[: len(cells)], row) or len(first) >= len(cells) > 2 for row in rows)
+
+
+def _follows_quoting(file: TextFile, skipped: int, delimiter: str) -> bool:
+    """A program that quotes cells closes them within their row, and doubles every quote that is text."""
+    if not any('"' in line for line in file.lines()):
+        return True
+    try:
+        with_quotes = sum('"' in "".join(cells) for _, cells in _records(file, skipped, delimiter, quoting=True))
+    except Misread:
+        return False
+    return with_quotes <= sum('""' in line for line in file.lines())
