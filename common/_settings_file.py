@@ -33,7 +33,7 @@ def read_settings(path: Path, names: Collection[str]) -> dict[str, str | list[st
         for event in yaml.parse(text, yaml.BaseLoader):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > 2:
-                raise UsageError(f"{path} has a nested block near line {event.start_mark.line + 1}. {_HOW}")
+                raise UsageError(f"{path} has a nested block or list. {_HOW}")
         root = yaml.compose(text, yaml.BaseLoader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)

@@ -23,8 +23,8 @@ from .logs import say
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _NOTHING = ("", "~", "null", "none")
 # These describe one launch rather than the run, so config.yaml leaves them out.
-_PER_LAUNCH = ("stop_at", "time_limit", "eval_only", "predict", "predict_to", "dry_run", "push_to_hub", "public")
-_PER_LAUNCH += ("list_data",)
+_PER_LAUNCH = {"stop_at", "time_limit", "eval_only", "predict", "predict_to", "dry_run", "push_to_hub", "public"}
+_PER_LAUNCH |= {"list_data"}
 
 
 def setting(

@@ -33,6 +33,12 @@ def test_16_bit_is_scaled_not_clipped(kind):
     assert through(ramp, kind)[0, :, 0].tolist() == [0, 1, 128, 255]
 
 
+def grey_png(values):
+    buffer = io.BytesIO()
+    Image.fromarray(values[0]).save(buffer, "PNG")
+    return buffer.getvalue()
+
+
 def deep_png(values):
     """Pillow cannot write 16-bit colour."""
 
@@ -54,12 +60,17 @@ def band_tiff(values, deflate=False):
     return b"II*\0" + struct.pack("<I", 8 + len(data)) + data + struct.pack("<H", len(tags)) + entries + bytes(4)
 
 
-@pytest.mark.parametrize("write", [deep_png, band_tiff, lambda values: band_tiff(values, deflate=True)])
-def test_12_bits_in_16_span_the_range_and_true_16_bits_are_as_ever(write):
+@pytest.mark.parametrize("write", [grey_png, deep_png, band_tiff, lambda values: band_tiff(values, deflate=True)])
+def test_a_set_of_12_bit_pictures_spans_the_range_and_a_dark_one_among_16_bits_stays_dark(tmp_path, write):
+    def first_picture():
+        pictures = ImageSet(read_source(str(tmp_path), IMAGE_EXTENSIONS), lambda image: {"x": np.asarray(image)})
+        return pictures[0]["x"].reshape(2, 3, -1)[..., 0].tolist()
+
     values = np.array([[[0, 273, 4095], [1365, 2730, 819]]], "<u2")
-    assert np.asarray(decode_image(io.BytesIO(write(values)))).tolist() == [[[0, 17, 255], [85, 170, 51]]]
-    assert np.asarray(decode_image(io.BytesIO(write(values * 16)))).tolist() == (values >> 4).tolist()
-    assert through(Image.fromarray(values[0]), "PNG")[..., 0].tolist() == [[0, 17, 255], [85, 170, 51]]
+    (tmp_path / "a.tif").write_bytes(write(values))
+    assert first_picture() == [[0, 17, 255], [85, 170, 51]]
+    (tmp_path / "b.tif").write_bytes(write(values * 16))
+    np.testing.assert_allclose(first_picture(), values[0] / 257, atol=1)
 
 
 @pytest.mark.parametrize(("peak", "warning"), [(4000, "read as 12-bit"), (16_000, "will be dark"), (60_000, None)])

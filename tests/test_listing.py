@@ -12,6 +12,7 @@ import train_av
 import train_contrast
 import train_distill
 import train_moe
+from common._checkpoints import _json_digest
 from common.data.sources import read_source
 from common.data.splits import fingerprint, spread
 from common.errors import UsageError
@@ -81,7 +82,8 @@ def as_first_read(run, train, val):
             facts = fingerprint(samples)
             del facts["reading"], facts["labels as numbers"]
             manifest["facts"][f"the {split} data"] = facts
-        path.write_text(json.dumps(manifest))
+        del manifest["sha256"]
+        path.write_text(json.dumps(manifest | {"sha256": _json_digest(manifest)}))
 
 
 def holding_out(samples):

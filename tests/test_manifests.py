@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -72,7 +73,9 @@ def test_paths_are_relative_to_the_manifest(tmp_path):
 @settings(derandomize=True, max_examples=80, deadline=None)
 @given(st.lists(st.text('ab,;|"\té \n', min_size=1).filter(str.strip), min_size=1, max_size=5), st.sampled_from(",;\t"))
 def test_whatever_a_csv_writer_writes_is_read_back(tmp_path_factory, labels, delimiter):
-    rows, buffer = [(f"{i}.jpg", label.strip()) for i, label in enumerate(labels)], io.StringIO()
+    # Numbered, so that no label is a list of the others.
+    rows = [(f"{i}.jpg", re.sub(r'[\w"]', rf"\g<0>{i}", label.strip())) for i, label in enumerate(labels)]
+    buffer = io.StringIO()
     csv.writer(buffer, delimiter=delimiter).writerows([("file", "label"), *rows])
     assert pairs(read(tmp_path_factory.mktemp("manifest"), buffer.getvalue())) == rows
 

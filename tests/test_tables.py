@@ -124,7 +124,14 @@ def test_json_numbers_stay_as_written(tmp_path):
 
 
 def test_lists_of_labels_are_refused_by_name(tmp_path):
-    for cells in (["['a', 'b']"], ["[0, 2]"], ["a", "b", "a;b"], ["a", "b", "c", "a b", "b c", "a c"]):
+    for cells in (
+        ["['a', 'b']"],
+        ["[0, 2]"],
+        ["a", "a;b"],
+        ["a", "b", "a, b"],
+        ["16 0"],
+        ["a", "b", "c", "a b", "b c", "a c"],
+    ):
         with pytest.raises(UsageError, match="list of labels"):
             labels(tmp_path, *cells)
     pq.write_table(pa.table({"image": [b"a", b"b"], "labels": [[0], [0, 1]]}), tmp_path / "x.parquet")

@@ -102,7 +102,8 @@ def _read_trees(trees: Sequence[Folder], reading: Reading) -> list[list[Sample]]
     paths = [path for each in found for path in each.paths]
     packed = any(isinstance(tree, Archive) for tree in trees)
     named = [sample.split for sample in samples]  # by a column, or by the name of a shard or a table
-    depth = mark_splits(samples, paths, reading)
+    settled = "split" in reading.roles and all(named)
+    depth = mark_splits(samples, paths, Reading(reading.extensions) if settled else reading)  # or it would be shown
     divided = len({sample.split for sample in samples} - {None}) > 1
     if divided and "split" not in reading.roles and len(set(named) - {None}) < 2:  # such as train.zip with all splits
         reading.roles.add("folders")
@@ -131,9 +132,12 @@ def _read_tree(tree: Folder, reading: Reading) -> _Found:
         sample.split = split
     read_sidecars(tree, samples, [parts.get(path, []) for path in media], reading, split)
     lacks_text = bool(reading.text_columns) and not any(sample.text for sample in samples)
-    if lacks_text and (rows := transcribed(tree, tables, samples, media, reading)):
-        return _listed(rows, split)
-    if not reading.text_columns and not parts and (rows := labelled_by_tables(tree, tables, samples, media, reading)):
+    rows = transcribed(tree, tables, samples, media, reading) if lacks_text else []
+    if not reading.text_columns and not parts:
+        rows = labelled_by_tables(tree, tables, samples, media, reading)
+    if rows:
+        if (unlisted := len(samples) - len({sample.file for sample, _ in rows})) > 0:
+            reading.tell(f"note: leaving out {unlisted} files of {tree.root} that its tables do not list")
         return _listed(rows, split)
     if not isinstance(tree, Archive):
         reading.tell(f"layout: {len(media)} files, without a table")

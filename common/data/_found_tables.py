@@ -68,7 +68,9 @@ def transcribed(
         raise problems[0]
     for problem in problems[:3]:
         reading.tell(f"warning: {problem}")
-    return rows and rows + [(s, path) for s, path in zip(samples, media, strict=True) if path not in listed_in]
+    if rows:  # the rest will be listed as lacking a transcript
+        rows += [(sample, path) for sample, path in zip(samples, media, strict=True) if path not in listed_in]
+    return rows
 
 
 def labelled_by_tables(
@@ -89,6 +91,8 @@ def labelled_by_tables(
                 return list(split_tables(tree, named, reading, lazily=False))
         except ListsNoFiles:
             pass
+        except UsageError as error:
+            reading.tell(f"warning: reading {tree.root} without its tables: {error}")
     if not has_classes and (lists := [path for path in tables if not path.lower().endswith(".txt")]):
         reading.tell(f"note: not reading {some(lists, 3)}. To use a table's labels and splits, give it as --data")
     return []

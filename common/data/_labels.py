@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from .._messages import quoted, some
 from ..logs import say
@@ -32,12 +32,18 @@ def settle_labels(samples: Sequence[Sample], source: str, from_cells: bool) -> N
 
 
 def _refuse_lists(labels: set[str], source: str) -> None:
-    """Such as "cat;dog" beside "cat" and "dog". With spaces one such label proves nothing: think of "hot dog"."""
-    for separator, enough in ((r"\s*[;|,]\s*(?!\d+$)|[;|]", 1), (" ", 3)):
-        parts = {label: re.split(separator, label) for label in sorted(labels)}
-        lists = [label for label, each in parts.items() if len(set(each)) > 1 and labels.issuperset(each)]
-        if len(lists) >= enough and 10 * len(lists) >= len(labels):
-            raise list_of_labels(source, lists[0])
+    """Such as "cat;dog" beside "cat". Commas and spaces occur within names too, so those need more evidence."""
+
+    def made_of_others(separator: str, enough: Callable[[Iterable[bool]], bool]) -> list[str]:
+        parts = {label: {part.strip() for part in re.split(separator, label)} for label in sorted(labels)}
+        return [label for label, each in parts.items() if len(each) > 1 and enough(part in labels for part in each)]
+
+    lists = made_of_others("[;|]", any) or made_of_others(r",(?!\d+$)", all)  # "1,5" is a number
+    lists = lists or [label for label in sorted(labels) if re.fullmatch(r"\d+( \d+)+", label)]
+    if not lists and len(spaced := made_of_others(" ", all)) >= max(3, len(labels) / 10):  # more than a "hot dog"
+        lists = spaced
+    if lists:
+        raise list_of_labels(source, lists[0])
 
 
 def describe_classes(train: Sequence[Sample]) -> None:

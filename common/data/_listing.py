@@ -19,7 +19,7 @@ _COLUMNS = ("label", "rating", "text", "start", "end", "channel", "group")
 
 def write_listing(cfg: RunConfig, rows: Callable[[], Iterable[tuple[Sample, str]]]) -> dict[str, int]:
     """`rows` gives each sample with its split, and is called twice. Returns the size of each split."""
-    path, counts, columns = Path(cfg.list_data or ""), Counter[str](), set()
+    path, counts, columns = Path(cfg.list_data or ""), Counter[str](), set[str]()
     for sample, split in rows():
         counts[split] += 1
         columns.update(name for name, cell in _cells(sample).items() if cell is not None)

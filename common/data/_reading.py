@@ -85,7 +85,7 @@ class Reading:
             if name and role not in self.roles:
                 raise UsageError(f"{source} has no column {quoted(name)}. Check --{role}_column.")
         for flag, value in {"--files_dir": self.files_dir, "--file_column": self.file_column}.items():
-            if value and "file" not in self.roles:
+            if value and not self.roles & {"file", "part"}:
                 say(f"note: {flag} has no effect on {source}, where no table is read")
 
 

@@ -33,7 +33,7 @@ def pair_parts(tree: Folder, media: list[str], reading: Reading) -> tuple[list[s
     sidecars = [path for path in tree.paths if path.lower().endswith(tuple(suffixes))]
     if packed and reading.file_column:
         chosen = [path for path in media if path.lower().endswith(f".{reading.file_column.lower()}")]
-        reading.roles.update(["file"] if chosen else [])
+        reading.roles.update(["part"] if chosen else [])
         media = chosen or media
     if not sidecars:
         return media, {}
@@ -94,9 +94,8 @@ def read_sidecars(
         return
     kinds = sorted({posixpath.splitext(path)[1] for paths in parts for path in paths})
     reading.tell(f"beside each sample: {some(kinds)}")
-    roles = Roles(
-        Table(tree.root, header, lambda: enumerate(rows), "", unit="sample"), None, reading, split, cuts=False
-    )
+    table = Table(tree.root, header, lambda: enumerate(rows), "", unit="sample")
+    roles = Roles(table, None, reading, split, cuts=False)  # its times say where the sample was cut from
     deque(roles.surveyed_rows(), maxlen=0)
     roles.describe()
     for number, (sample, row) in enumerate(zip(samples, rows, strict=True), 1):

@@ -33,7 +33,8 @@ class Times:
         counts = {name for name in found if (found[name][2] or "").startswith(("sample", "frame"))}
         self.start, self.end = (_only_one(names, counts, where) for names in (starts, ends))
         keys = {column_key(name): name for name in header}
-        self.length, self._unit = next(((keys[key], unit) for key, unit in _LENGTHS.items() if key in keys), (None, 1))
+        stated = next((key for key in _LENGTHS if key in keys), "")
+        self.length, self._unit = keys.get(stated), _LENGTHS.get(stated, 1.0)
         if self.start and not self.end and not self.length:
             self.length = keys.get("duration_ms") or keys.get("length") or keys.get("dur")
             self._unit = 0.001 if "duration_ms" in keys else 1

@@ -29,7 +29,7 @@ class _Name(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _parse(name: str) -> _Name | None:
-    words = []
+    words: list[str] = []
     for word in re.findall(r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()):
         joined = None if word in _WORDS else _JOINED.fullmatch(word)
         words += joined.groups() if joined else [word]

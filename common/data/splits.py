@@ -256,7 +256,7 @@ def _hold_out_groups(samples: list[Sample], count: int) -> tuple[list[Sample], l
     sizes = Counter(groups)
     if len(sizes) < 2:
         raise UsageError(f"every sample is in the group {quoted(groups[0])}, so none can be held out. Give --val_data.")
-    held, total = set(), 0
+    held, total = set[str](), 0
     for group in sorted(sizes, key=lambda group: _digest([group])):
         if abs(total + sizes[group] - count) < abs(total - count) and len(held) + 1 < len(sizes):
             held.add(group)

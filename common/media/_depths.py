@@ -2,27 +2,42 @@
 
 import re
 import struct
+import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import Image, TiffImagePlugin
 
+from ..data.samples import Sample
+from ..logs import say
+
 TWELVE_BITS = 4095
-_BITS, _BANDS, _FORMAT = 258, 277, 339  # TIFF tags
+_LOOKED_AT, _LOOKED_AT_PIXELS = 8, 150_000_000
+_BITS, _BANDS, _EXTRA, _FORMAT = 258, 277, 338, 339  # TIFF tags
+_said: set[tuple[str, str]] = set()
 
 
-def white_of(values: np.ndarray) -> int:
-    """Of 16-bit values. Those of a 12-bit sensor would all be nearly black; 8-bit ones that were scaled up are."""
-    return TWELVE_BITS if values.max() <= TWELVE_BITS and (values % 257).any() else 65535
+def as_twelve_bits(file: BinaryIO, image: Image.Image, deep_colour: bool) -> Image.Image:
+    """A loaded 16-bit picture in 8 bits, with 4,095 as white. Any other, or one with larger values, stays as it is."""
+    if not deep_colour and not image.mode.startswith("I"):
+        return image
+    values = _deep_colours(file, image) if deep_colour else np.asarray(image)
+    if values.min() < 0 or values.max() > TWELVE_BITS:
+        return image
+    scaled = Image.fromarray(np.rint(values * (255 / TWELVE_BITS)).astype(np.uint8))
+    scaled.info["exif"] = image.info.get("exif", b"")
+    return scaled
 
 
 def is_deep_colour(image: Image.Image) -> bool:
     """Whether Pillow will keep only the high byte of each value. Ask before the picture is loaded."""
-    return image.mode in ("RGB", "RGBA") and bool(re.search(";16[BLN]", str(getattr(image, "tile", ""))))
+    coloured = (image.format, image.mode) in (("PNG", "RGB"), ("TIFF", "RGB"), ("TIFF", "RGBA"))
+    return coloured and bool(re.search(";16[BLN]", str(getattr(image, "tile", ""))))
 
 
-def deep_colours(file: BinaryIO, high: Image.Image) -> np.ndarray:
+def _deep_colours(file: BinaryIO, high: Image.Image) -> np.ndarray:
     """The whole values of such a picture: told the opposite byte order, Pillow decodes the low bytes."""
     low = Image.open(file)
 
@@ -38,7 +53,7 @@ def deep_colours(file: BinaryIO, high: Image.Image) -> np.ndarray:
 
 def has_fourth_band(image: Image.Image) -> bool:
     """GIS tools tag infrared as alpha. Real alpha is mostly clear or opaque, or else even."""
-    if image.format != "TIFF" or image.mode != "RGBA":
+    if image.mode != "RGBA" or getattr(image, "tag_v2", {}).get(_EXTRA, (0,))[0] != 2:  # a TIFF's unassociated alpha
         return False
     counts = np.array(image.getchannel("A").histogram())
     return bool(np.count_nonzero(counts) > 8 and 2 * (counts[0] + counts[255]) < counts.sum())
@@ -58,3 +73,43 @@ def unsupported_tiff(file: BinaryIO) -> str | None:
             "export one band, or three as 8-bit or 16-bit RGB"
         )
     return None
+
+
+def holds_twelve_bits(samples: Sequence[Sample]) -> bool:
+    """Whether a few of the samples all use only 12 of their 16 bits. One file cannot tell: it may just be dark.
+
+    This also warns of what it finds, which the loader's workers would each do again in every pass.
+    """
+    chosen = samples[:: len(samples) // _LOOKED_AT + 1] if isinstance(samples, (list, tuple)) else []
+    peaks: list[tuple[int, Sample]] = []
+    for sample in chosen:
+        if sample.name.lower().endswith((".png", ".tif", ".tiff", ".pgm", ".jp2")):
+            with suppress(Exception):  # a bad file is listed when its turn comes
+                peaks += [(peak, sample)] if (peak := _look_at(sample)) else []
+    highest, brightest = max(peaks, key=lambda pair: pair[0], default=(0, None))
+    twelve_bits = highest <= TWELVE_BITS and 2 * len(peaks) > len(chosen)
+    if brightest and twelve_bits:
+        _warn(brightest, "16 bits but no value above 4,095, so they are read as 12-bit pictures")
+    elif brightest and highest < 1 << 14:
+        _warn(brightest, f"16 bits but no value above {highest:,}, so they will be dark. Scale them up")
+    return twelve_bits
+
+
+def _look_at(sample: Sample) -> int | None:
+    """The largest value of a 16-bit picture, to within 256. None for other pictures."""
+    with warnings.catch_warnings(action="ignore"), sample.open() as file:
+        image = Image.open(file)
+        deep_colour = is_deep_colour(image)
+        if image.width * image.height > _LOOKED_AT_PIXELS:
+            return None
+        if has_fourth_band(image):
+            _warn(sample, "a fourth band that looks like data rather than alpha, so it is dropped")
+        if deep_colour:
+            return int(np.asarray(image)[..., :3].max()) * 256 + 255
+        return int(np.asarray(image).max()) if image.mode.startswith("I") else None
+
+
+def _warn(sample: Sample, oddity: str) -> None:
+    if (topic := (sample.store.root, oddity[-20:])) not in _said:
+        _said.add(topic)
+        say(f"warning: pictures such as {sample.file} have {oddity}")

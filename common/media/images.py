@@ -14,8 +14,7 @@ from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 from ..data._stores import Memory
 from ..data.samples import Sample
 from ..errors import Unreadable, first_line
-from ..logs import say
-from ._depths import TWELVE_BITS, deep_colours, has_fourth_band, is_deep_colour, unsupported_tiff, white_of
+from ._depths import as_twelve_bits, has_fourth_band, holds_twelve_bits, is_deep_colour, unsupported_tiff
 
 IMAGE_EXTENSIONS = (
     *(".jpg", ".png", ".webp", ".tif", ".jpeg", ".jpe", ".jfif", ".mpo", ".apng", ".gif", ".bmp", ".tiff"),
@@ -25,10 +24,6 @@ MAX_PIXELS = 150_000_000
 MAX_ASPECT = 200  # resizing the short side of a thinner strip would make it enormous
 _THUMBNAIL_PIXELS, _THUMBNAILS_KEPT = 32 * 32, 60_000  # about 300 MB
 _TOO_LARGE = f"more than the limit of {MAX_PIXELS:,} pixels"
-_ODDITY = "plainloop"  # in a decoded picture's `info`: what was unusual about it
-_STRETCHED = "16 bits but no value above 4,095, so they are read as 12-bit pictures"
-_DARK = "16 bits but no value above 16,383, so they will be dark. If the sensor has 14 bits, scale them up"
-_mentioned: set[tuple[str, str]] = set()
 
 
 class ImageSet:
@@ -47,7 +42,8 @@ class ImageSet:
         self.samples, self._transform, self._min_side = samples, transform, min_side
         self._numbers: dict[str | None, int] = {name: number for number, name in enumerate(classes)}
         self._thumbnails: dict[int, Image.Image] = {}
-        _mention_depths(samples)
+        _set_up_pillow()
+        self._twelve_bits = holds_twelve_bits(samples)
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -64,15 +60,18 @@ class ImageSet:
     def _decode(self, sample: Sample) -> Image.Image:
         try:
             with sample.open() as file:
-                return decode_image(file, self._min_side)
+                return decode_image(file, self._min_side, self._twelve_bits)
         except UnidentifiedImageError:
             raise Unreadable(sample.file, "not a picture in a known format" if sample.size else "empty file") from None
         except Exception as error:  # decoders fail on damaged files in every way imaginable
             raise Unreadable(sample.file, getattr(error, "strerror", None) or first_line(error)) from None
 
 
-def decode_image(file: BinaryIO, min_side: int | None = None) -> Image.Image:
-    """The first frame. With `min_side`, a large JPEG is decoded at a reduced size, which is much faster."""
+def decode_image(file: BinaryIO, min_side: int | None = None, twelve_bits: bool = False) -> Image.Image:
+    """The first frame. With `min_side`, a large JPEG is decoded at a reduced size, which is much faster.
+
+    With `twelve_bits`, 4,095 is white in a 16-bit picture.
+    """
     _set_up_pillow()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about sizes checked here, and odd metadata
@@ -90,41 +89,15 @@ def decode_image(file: BinaryIO, min_side: int | None = None) -> Image.Image:
             raise ValueError(f"thinner than the limit of 1:{MAX_ASPECT}")
         if min_side:
             image.draft(None, (min_side, min_side))
-        deep = is_deep_colour(image)
+        deep_colour = twelve_bits and is_deep_colour(image)
         image.load()
-        if deep and np.asarray(image)[..., :3].max() <= TWELVE_BITS >> 8:
-            image = _twelve_bit_colours(file, image)
-        elif deep and np.asarray(image)[..., :3].max() < 64:
-            image = _noted(image, _DARK)
+        if twelve_bits:
+            image = as_twelve_bits(file, image, deep_colour)
         if has_fourth_band(image):
-            image = _noted(image.convert("RGB"), "a fourth band that looks like data rather than alpha; it is dropped")
+            image = image.convert("RGB")
         with suppress(Exception):  # a viewer shows a picture whose EXIF block is broken, too
             ImageOps.exif_transpose(image, in_place=True)
         return _to_rgb(image)
-
-
-def _twelve_bit_colours(file: BinaryIO, high: Image.Image) -> Image.Image:
-    values = deep_colours(file, high)
-    if white_of(values) != TWELVE_BITS:
-        return high
-    return _noted(Image.fromarray(np.rint(values * (255 / TWELVE_BITS)).astype(np.uint8)), _STRETCHED)
-
-
-def _noted(image: Image.Image, oddity: str) -> Image.Image:
-    image.info[_ODDITY] = oddity
-    return image
-
-
-def _mention_depths(samples: Sequence[Sample]) -> None:
-    """Look at a few files now, because the loader's workers would each say it again in every pass."""
-    some = samples[:: len(samples) // 6 + 1] if isinstance(samples, (list, tuple)) else ()
-    for sample in some:
-        if sample.name.lower().endswith((".png", ".tif", ".tiff", ".pgm", ".jp2")) and sample.size < 1 << 26:
-            with suppress(Exception), sample.open() as file:  # a bad file is listed when its turn comes
-                oddity = decode_image(file).info.get(_ODDITY)
-                if oddity and (sample.store.root, oddity) not in _mentioned:
-                    _mentioned.add((sample.store.root, oddity))
-                    say(f"warning: pictures such as {sample.file} have {oddity}")
 
 
 def digits() -> list[Sample]:
@@ -165,12 +138,10 @@ def _to_8_bit(image: Image.Image) -> Image.Image:
     """Pillow's own conversion clips at 255, which turns a 16-bit picture white."""
     raw = np.asarray(image)
     values = np.nan_to_num(raw.astype(np.float32), posinf=0, neginf=0)
-    black, white = 0.0, 1.0 if image.mode == "F" else white_of(raw) if raw.min() >= 0 else 65535
+    black, white = 0.0, 1.0 if image.mode == "F" else 65535.0
     if values.min() < black or values.max() > white:  # measurements without a nominal range: stretch them
         black, white = float(values.min()), float(values.max())
     grey = np.rint((values - black) * (255 / ((white - black) or 1))).astype(np.uint8)
     if "transparency" in image.info:
         grey[raw == image.info["transparency"]] = 255
-    if white == TWELVE_BITS or (white == 65535 and 0 < grey.max() < 64):
-        return _noted(Image.fromarray(grey), _STRETCHED if white == TWELVE_BITS else _DARK)
     return Image.fromarray(grey)
