@@ -35,7 +35,8 @@ def test_a_few_labels_among_many_pictures_are_enough(name, request, tmp_path):
         for path in sorted(recipe.photos.glob("*/*/*.jpg")):
             split = path.parts[-3]
             writer.writerow([path, names[path.parent.name] if split == "train" and int(path.stem) < 4 else "", split])
-    out = recipe.run(tmp_path / "run", "--data", tmp_path / "data.csv", "--max_steps", 2)
+    sources = ["--data", tmp_path / "data.csv", "--val_data", tmp_path / "data.csv"]  # or a share would be held out
+    out = recipe.run(tmp_path / "run", *sources, "--max_steps", 2)
     assert "knn_top1" not in results(out)["final"]
     call("--output_dir", out, "--predict", recipe.photos / "train", script=recipe.script)
     found = table(out / "predictions.csv")

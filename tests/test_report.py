@@ -51,7 +51,7 @@ def report(out):
 @pytest.mark.parametrize(
     ("name", "figures"),
     [
-        ("recipe", ["Patch features", "Nearest neighbours"]),
+        ("recipe", ["Patch features", "Nearest neighbours", "The student and its alternatives"]),
         ("contrast", ["Augmented pairs", "Nearest neighbours"]),
         ("moe", ["Patches and their experts", "Confusion matrix"]),
         ("av", ["Clusters"]),

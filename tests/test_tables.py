@@ -160,6 +160,8 @@ def test_a_row_never_swallows_others(tmp_path):
     folder(tmp_path, {"x.csv": 'file,text\na.wav,"one\nb.wav,two\nc.wav,three"\n'})
     with pytest.raises(UsageError, match="line 2: a quote opens here and closes in a later row"):
         utterances(tmp_path / "x.csv")
+    folder(tmp_path, {"x.csv": 'file,speaker,text\na.wav,s1,"one\ntwo, three, four"\n'})
+    assert utterances(tmp_path / "x.csv")[0].sample.text == "one two, three, four"
 
 
 FOREIGN = {"cp1251": "привет мир", "gbk": "你好世界", "cp1250": "příliš žlutý", "iso8859_2": "zażółć gęślą"}

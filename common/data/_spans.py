@@ -98,3 +98,8 @@ def as_channel(cell: object) -> int | None:
 def _channel(text: str) -> int | None:
     number = re.fullmatch(r"\[?(\d\d?)(?:[.,]0)?\]?", text)
     return int(number[1]) if number else _SIDES.get(text.lower())
+
+
+def part_of_file(span: tuple[float, float] | None, channel: int | None = None) -> str:
+    times = f"#t={span[0]:g},{span[1]:g}".removesuffix(",inf") if span else ""
+    return times if channel is None else f"{times}#channel={channel}"

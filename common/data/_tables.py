@@ -140,12 +140,8 @@ def _header_above(lines: list[list[str]], column: int, separator: str) -> tuple[
     return separator, start, None
 
 
-def _are_alike(row: list[str], other: list[str]) -> bool:
-    """Whether both look like rows of one table: some column has the same extension, or an id, in both."""
-    return len(row) == len(other) and any(_shape(a) and _shape(a) == _shape(b) for a, b in zip(row, other, strict=True))
-
-
 def _shape(cell: str) -> str:
+    """Its extension, "id" for a word with digits, or nothing."""
     extension = posixpath.splitext(cell.strip())[1].lower()
     if extension[1:].isalnum() and not extension[1:].isdecimal():
         return extension
@@ -179,8 +175,13 @@ def _records(file: TextFile, skipped: int, delimiter: str, quoting: bool) -> Ite
 def _swallows_rows(cells: list[str], delimiter: str) -> bool:
     """Whether a cell of several lines is really the end of one row and the start of others."""
     first, *later = (line.split(delimiter) for line in delimiter.join(cells).split("\n"))
-    rows = [row[: len(cells)] for row in later if len(row) >= len(cells)]
-    return any(_are_alike(first[: len(cells)], row) or len(first) >= len(cells) > 2 for row in rows)
+    rows = [row for row in later if len(row) >= len(cells)]
+    if delimiter in "\t|" and len(cells) > 2:  # prose has no such runs of tabs
+        return any(len(row) == len(cells) for row in rows)
+    # A row shows itself by a file or an id where the first one has one.
+    shapes = [_shape(cell) for cell in first[: len(cells)]]
+    shapes = ["" if shape == "id" and "\n" in cell else shape for shape, cell in zip(shapes, cells, strict=False)]
+    return any(shape and shape == _shape(cell) for row in rows for shape, cell in zip(shapes, row, strict=False))
 
 
 def _follows_quoting(file: TextFile, skipped: int, delimiter: str) -> bool:

@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass
 from typing import BinaryIO, Protocol
 
+from ._spans import part_of_file
+
 
 class _Store(Protocol):
     """Where a group of samples is kept. Stores are sent to loader workers, so they hold no open file."""
@@ -47,8 +49,3 @@ class Sample:
 
     def open(self) -> BinaryIO:
         return self._store.open(self)
-
-
-def part_of_file(span: tuple[float, float] | None, channel: int | None = None) -> str:
-    times = f"#t={span[0]:g},{span[1]:g}".removesuffix(",inf") if span else ""
-    return times if channel is None else f"{times}#channel={channel}"

@@ -17,7 +17,8 @@ from ._labels import describe_classes, settle_labels
 from ._listing import check_listing, write_listing
 from ._reading import VERSION, Reading
 from ._sources import list_source
-from .samples import Sample, part_of_file
+from ._spans import part_of_file
+from .samples import Sample
 
 _MAX_HELD_OUT = 10_000
 

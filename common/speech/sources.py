@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from ..config import RunConfig
 from ..data._columns import TEXT_NAMES
 from ..data._reading import Reading
-from ..data.samples import Sample, part_of_file
+from ..data._spans import part_of_file
+from ..data.samples import Sample
 from ..media.sound import AUDIO_EXTENSIONS
 from ._corpora import stream_corpus
 

@@ -26,7 +26,7 @@ def index_corpus(cfg: RunConfig, source: str, index: Path, text_column: str | No
             corpus = corpus.measured()
         if not len(corpus):
             example = next((f": {clipped(file, 200)}: {why}" for file, why in corpus.left_out.items()), "")
-            needs = "Transcripts go in a table, or in a .txt beside each file; --files_dir finds a table's files."
+            needs = "It needs sound files with transcripts, in a table or in a .txt beside each. See also --files_dir."
             raise UsageError(f"{source} has no usable utterance{example}. {needs}")
         return corpus
 

@@ -1,4 +1,4 @@
-# Improve a pretrained student on a few hundred to a few thousand pictures: under ten minutes on two cores.
+# Improve a pretrained student on a few hundred to a few thousand pictures: about ten minutes on two cores.
 student: timm/resnet18.a1_in1k
 pretrained: true
 image_size: 64
