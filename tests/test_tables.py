@@ -94,6 +94,11 @@ def test_a_split_column_under_another_name(tmp_path, column, values, flag):
     assert (found.train[0].name, [sample.name for sample in found.val]) == ("0.jpg", ["1.jpg"])
 
 
+def test_a_split_column_without_a_header(tmp_path):
+    found = splits(folder(tmp_path, {"metadata.csv": "a.jpg,train,bus\nb.jpg,train,train\nc.jpg,val,bus\n"}))
+    assert found.classes == ["bus", "train"] and [sample.name for sample in found.val] == ["c.jpg"]
+
+
 def test_a_split_column_in_parquet(tmp_path):
     pq.write_table(pa.table({"image": [b"a", b"b"], "subset": ["val", "train"]}), tmp_path / "all.parquet")
     assert list(map(content, splits(tmp_path / "all.parquet").val)) == ["a"]

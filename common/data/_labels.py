@@ -33,13 +33,15 @@ def settle_labels(samples: Sequence[Sample], source: str, from_cells: bool) -> N
 
 def _refuse_lists(labels: set[str], source: str) -> None:
     """Such as "cat;dog" beside "cat". Commas and spaces occur within names too, so those need more evidence."""
+    words = sorted(label for label in labels if re.search(r"\w", label))  # punctuation marks can be classes
+    known = set(words)
 
     def made_of_others(separator: str, enough: Callable[[Iterable[bool]], bool]) -> list[str]:
-        parts = {label: {part.strip() for part in re.split(separator, label)} for label in sorted(labels)}
-        return [label for label, each in parts.items() if len(each) > 1 and enough(part in labels for part in each)]
+        parts = {label: {part.strip() for part in re.split(separator, label)} - {""} for label in words}
+        return [label for label, each in parts.items() if len(each) > 1 and enough(part in known for part in each)]
 
     lists = made_of_others("[;|]", any) or made_of_others(r",(?!\d+$)", all)  # "1,5" is a number
-    lists = lists or [label for label in sorted(labels) if re.fullmatch(r"\d+( \d+)+", label)]
+    lists = lists or [label for label in words if re.fullmatch(r"\d+( \d+)+", label)]
     if not lists and len(spaced := made_of_others(" ", all)) >= max(3, len(labels) / 10):  # more than a "hot dog"
         lists = spaced
     if lists:

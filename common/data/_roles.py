@@ -32,9 +32,10 @@ class Roles:
         self._label = self._column(reading.label_column, "label")
         if not self._label and reading.labels != "none":
             self._label = find_column(LABEL_NAMES, rest)
-        if not table.headed and rest:
-            self._text = self._text or (rest[-1] if wanted else None)
-            self._label = self._label or (rest[0] if reading.labels != "none" else None)
+        if not table.headed:
+            others = _without_splits(table, rest)
+            self._text = self._text or (others[-1] if others and wanted else None)
+            self._label = self._label or (others[0] if others and reading.labels != "none" else None)
         if wanted and not self._text:
             raise missing_column(table, f"{wanted[0]!r} of transcripts", "text")
         self._rating = find_column([reading.rating_column], rest) if reading.rating_column else None
@@ -135,6 +136,16 @@ class Roles:
         if split := split_named(clipped(name)):
             return split
         raise UsageError(f"{where}: split {quoted(name.lower())} is not train, val, test or unused. Rename it.")
+
+
+def _without_splits(table: Table, columns: list[str]) -> list[str]:
+    """Drop those that name splits from the first row to the last."""
+    maybe = set(columns)
+    for _, row in table.rows():
+        maybe = {name for name in maybe if split_named(clipped(as_text(row.get(name))))}
+        if not maybe:
+            break
+    return [name for name in columns if name not in maybe]
 
 
 def _flag_of(column: str) -> str | None:
