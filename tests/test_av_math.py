@@ -163,3 +163,16 @@ def test_the_papers_encoders_load_in_torchvision():
     torch.testing.assert_close(out["video"], video.eval()((batch["video"] / 255 - 0.45) / 0.225), atol=1e-4, rtol=1e-4)
     spectrogram = (log_mel(batch["wave"], 24_000, 257)[None] - 1.93) / 17.89
     torch.testing.assert_close(out["audio"], audio.eval()(spectrogram), atol=1e-4, rtol=1e-4)
+
+
+def test_the_verdicts_noise_comes_from_all_heads():
+    from types import SimpleNamespace
+
+    from common.recipes.av.clustering import note_evidence
+    from common.run._verdict import Evidence
+
+    classes, noted = torch.arange(100) % 4, {}
+    heads = torch.stack([classes, torch.randint(4, (100,))], dim=1)  # a perfect head, and one that guesses
+    run = SimpleNamespace(note_evidence=lambda name, *rest, **more: noted.update({name: Evidence(*rest, **more)}))
+    note_evidence(run, {"label": classes, "both": heads, "video": heads, "audio": heads})
+    assert 0.5 < noted["nmi"].score(noted["nmi"].rows) < 0.55 and 0.002 < noted["nmi"].standard_error() < 0.05

@@ -75,11 +75,12 @@ def _delimited_table(file: TextFile, file_columns: Sequence[str], is_file: Calla
 
     def rows(quoting: bool) -> Rows:
         for number, cells in _records(file, skipped, delimiter, quoting):
-            if any(cell.strip() for cell in cells[len(columns) :]):
+            if len(cells) > len(columns) and any(map(str.strip, cells[len(columns) :])):
                 problem = f"{len(cells)} cells under {len(columns)} columns"
                 raise UsageError(f"{file.name}, line {number}: {problem}. Put quotes around cells with {delimiter!r}.")
-            repeats_header = headed and column_key(cells[0]) == columns[0] and list(map(column_key, cells)) == columns
-            if not repeats_header:  # as files that were joined do
+            # Files that were joined repeat their header. The lengths rule out most rows cheaply.
+            alike = headed and len(cells[0].strip()) <= len(columns[0]) + 2 and column_key(cells[0]) == columns[0]
+            if not (alike and list(map(column_key, cells)) == columns):
                 yield number, dict(zip(columns, cells, strict=False))
 
     # With commas, a cell that holds one needs quotes. With tabs or bars, many programs never write any.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -63,12 +64,18 @@ def _informative(a: Tensor, b: Tensor) -> bool:
 
 
 def note_evidence(run: Run, rows: Mapping[str, Tensor]) -> None:
-    """For the verdict, from the script's `assignments`. The first head's noise stands for that of the heads' mean."""
+    """For the verdict, from the script's `assignments`."""
     known = rows["label"] >= 0
     if len(rows["label"][known].unique()) > 1:
-        pairs = torch.stack([rows["both"][known, 0], rows["label"][known]], dim=1)
-        shuffled = pairs[torch.randperm(len(pairs), generator=torch.Generator().manual_seed(0)), 1]
-        run.note_evidence("nmi", pairs, lambda x: nmi(*x.T), chance=nmi(pairs[:, 0], shuffled))
+        classes, clusters = rows["label"][known], rows["both"][known]
+        shuffled = classes[torch.randperm(len(classes), generator=torch.Generator().manual_seed(0))]
+
+        def mean_nmi(table: Tensor) -> float:  # the class, and then each head's cluster
+            return fmean(nmi(head, table[:, 0]) for head in table[:, 1:].T)
+
+        chance = mean_nmi(torch.column_stack([shuffled, clusters]))
+        run.note_evidence("nmi", torch.column_stack([classes, clusters]), mean_nmi, chance=chance)
+    # This score is slow, so the first head's noise stands for that of the heads' mean.
     pairs = torch.stack([rows["video"][:, 0], rows["audio"][:, 0]], dim=1)
     caveat = "Without labels, only the agreement of picture and sound was checked, not what the clusters mean."
     run.note_evidence("agreement", pairs, lambda x: ami(*x.T), chance=0.0, caveat=caveat)
