@@ -1,7 +1,7 @@
 PYTHON ?= python3
-BIN := .venv/bin
+BIN := $(if $(filter Windows_NT,$(OS)),.venv/Scripts,.venv/bin)
 
-.PHONY: demo install test lint bench check-gpu drill
+.PHONY: demo install test lint bench check-gpu check-slurm drill
 
 demo: install
 	$(BIN)/accelerate launch train_distill.py
@@ -22,6 +22,11 @@ bench: .venv/installed-bench
 
 check-gpu: .venv/installed
 	$(BIN)/python -m benchmarks.check_gpu
+
+# A preemption would hit every job, so those checks run alone.
+check-slurm: .venv/installed-dev
+	tests/slurm/private-slurm $(BIN)/pytest tests/slurm/check_template.py -k 'not preemption' -n 3
+	tests/slurm/private-slurm $(BIN)/pytest tests/slurm/check_template.py -k preemption
 
 drill: .venv/installed
 	$(BIN)/python -m benchmarks.drill

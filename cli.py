@@ -12,6 +12,8 @@ With `run`, `--config NAME` may name a packaged config, and so may the launcher'
 import importlib
 import os
 import shutil
+import signal
+import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -71,8 +73,12 @@ def _run(words: Sequence[str]) -> NoReturn:
     options = _with_configs(words[: words.index(recipe)], "--config_file", "accelerate")
     flags = _with_configs(words[words.index(recipe) + 1 :], "--config", recipe)
     launcher = [] if {"-h", "--help"} & set(flags) else ["-P", "-m", "accelerate.commands.launch", "--quiet", *options]
+    command = [sys.executable, *launcher, str(_HOME / f"train_{recipe}.py"), *flags]
+    if sys.platform == "win32":  # there, exec would split paths at their spaces, and return to the prompt at once
+        signal.signal(signal.SIGINT, lambda *_: None)  # the script gets Ctrl-C too, and needs time to save
+        raise SystemExit(subprocess.call(command))
     os.environ.setdefault("PET_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1")  # it passes these on
-    os.execv(sys.executable, [sys.executable, *launcher, str(_HOME / f"train_{recipe}.py"), *flags])
+    os.execv(sys.executable, command)
 
 
 def _copy(recipe: str, target: Path) -> None:

@@ -34,10 +34,10 @@ from common.files import write_csv
 from common.hardware import make_accelerator
 from common.logs import say
 from common.media.sound import cut_at_pauses
-from common.parameters import freeze
 from common.ranks import gather_objects, largest, on_main, sum_over_ranks, sync_buffers
 from common.run import Bucketed, Run
 from common.run.outputs import check_export, export_folder, write_model_card
+from common.run.parameters import freeze
 from common.run.speed import compile_layers, send
 from common.speech.buckets import Buckets, pack
 from common.speech.corpus import Corpora, Corpus
@@ -247,7 +247,7 @@ class Recipe:
         self.latent_masks.lengths = frames = self.frames[lengths_of(items)]
         log_p = model(**inputs).logits.float().log_softmax(dim=2).transpose(0, 1)
         self.latent_masks.lengths = None
-        if self.cfg.deterministic:  # CUDA's CTC gradient does not repeat
+        if self.cfg.deterministic or log_p.is_mps:  # CUDA's CTC gradient does not repeat; MPS may have no CTC
             log_p = log_p.cpu()
         targets, blank = send(labels.clamp(min=0), log_p.device), self.config.pad_token_id
         return F.ctc_loss(log_p, targets, frames.long(), torch.tensor(counts), blank, reduction="sum").to(device)
@@ -295,7 +295,8 @@ def warp(x: Tensor, length: int, reach: int) -> Tensor:
 def spec_augment(cfg: Config, x: Tensor, lengths: Tensor) -> Tensor:
     """On [utterances, time, channels]: a warp, then masks of zeros, all within each utterance's true length."""
     if cfg.time_warp:
-        x = torch.stack([warp(row, length, cfg.time_warp) for row, length in zip(x, lengths.tolist(), strict=True)])
+        rows = zip(x.cpu() if cfg.deterministic else x, lengths.tolist(), strict=True)  # CUDA's would not repeat
+        x = torch.stack([warp(row, length, cfg.time_warp) for row, length in rows]).to(x.device)
 
     def hidden(sizes: Tensor, share: float, axis: int) -> Tensor:
         widths = (torch.rand(len(x), cfg.masks) * (share * sizes[:, None] + 1).floor()).floor()

@@ -36,7 +36,6 @@ from common.logs import say
 from common.media.augment import Grey, Jitter
 from common.media.clips import ClipAugment, ClipCache, ClipFormat, ClipSet
 from common.media.recording import VIDEO_EXTENSIONS
-from common.parameters import block_names, freeze, millions
 from common.ranks import on_each, on_main, sum_over_ranks, sync_buffers
 from common.recipes.av import clustering
 from common.recipes.av.encoders import audio_encoder, trunk, video_encoder  # noqa: F401 (programs import trunk here)
@@ -45,6 +44,7 @@ from common.recipes.av.generated import demo_videos
 from common.recipes.av.mel import MAX_RATE, hide, log_mel
 from common.recipes.av.retrieval import descriptors, retrieval  # noqa: F401 (and descriptors)
 from common.run import Run, Shuffled, outputs
+from common.run.parameters import block_names, freeze, millions
 from common.run.speed import use_channels_last
 from common.schedules import set_lr
 from common.state import fits, load_weights, subset, weights
@@ -333,7 +333,8 @@ def relabel(cfg: Config, run: Run, model: nn.Module, labels: Labels, train_set: 
     solved: dict[int, tuple[Tensor, Tensor, bool]] = {}
 
     def log_probabilities(head: nn.Module, x: Tensor) -> Tensor:
-        return torch.cat([head(chunk.to(device)) for chunk in x.split(8192)]).double().log_softmax(dim=1)
+        logits = torch.cat([head(chunk.to(device)) for chunk in x.split(8192)])
+        return (logits.cpu() if logits.is_mps else logits).double().log_softmax(dim=1)  # Apple's GPUs lack float64
 
     def solve(head: int, rows: dict[str, Tensor]) -> tuple[Tensor, Tensor, bool]:
         video = log_probabilities(heads["video"][head], rows["video"])
@@ -342,7 +343,7 @@ def relabel(cfg: Config, run: Run, model: nn.Module, labels: Labels, train_set: 
             raise RunError(f"the model's outputs are not finite at step {run.step}. Lower --lr and start again.")
         order = alignment(video.exp(), audio.exp()) if aligning else torch.arange(cfg.clusters)
         log_p = video + audio[:, order]
-        chosen, converged = sinkhorn(log_p, cluster_masses(log_p, labels.sizes[head]), cfg.sharpness)
+        chosen, converged = sinkhorn(log_p, cluster_masses(log_p, labels.sizes[head].to(log_p.device)), cfg.sharpness)
         column = torch.full((len(train_set),), -1)
         column[rows["index"]] = chosen.cpu()
         return column, order, converged

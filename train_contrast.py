@@ -33,7 +33,6 @@ from common.hub import check_model_names, note_random_start
 from common.logs import say
 from common.media.augment import Augment, Blur, Grey, Jitter, RandAugment, Solarize, Step, resize
 from common.media.images import IMAGE_EXTENSIONS, ImageSet, digits
-from common.parameters import block_names, fix_batch_norm, freeze, freeze_unreached, millions
 from common.ranks import concatenate, on_main, sum_over_ranks, sync_buffers
 from common.recipes.contrast import figures
 from common.recipes.contrast.distortions import DISTORTIONS
@@ -45,7 +44,8 @@ from common.recipes.contrast.pairs import QualityPairs
 from common.recipes.contrast.quality import QualityModel, Viewer
 from common.run import Run, Shuffled
 from common.run.outputs import check_export, write_model_card, write_predictions
-from common.run.speed import WorkingCopy, use_channels_last
+from common.run.parameters import block_names, fix_batch_norm, freeze, freeze_unreached, millions
+from common.run.speed import WorkingCopy, send, use_channels_last
 from common.schedules import cosine, set_lr, warmup_cosine
 from common.state import subset, unsharded, weights
 from common.vision.backbone import create_backbone, small_image_stem
@@ -332,8 +332,7 @@ def update_momentum_encoder(key_encoder: Encoder, model: Encoder, momentum: floa
 def shuffled_keys(key_encoder: Encoder | WorkingCopy, pixels: Tensor, seed: int) -> Tensor:
     """Shuffled batch norm: a key is encoded in other company than its query, so statistics cannot pair them."""
     everyone, mine = concatenate(pixels)
-    order = torch.randperm(len(everyone), generator=torch.Generator().manual_seed(seed))
-    order = order.to(pixels.device, non_blocking=True)
+    order = send(torch.randperm(len(everyone), generator=torch.Generator().manual_seed(seed)), pixels.device)
     keys, _ = concatenate(key_encoder([everyone[order[mine]]], output="keys")[0], dim=1)
     return keys[:, order.argsort()[mine]]
 

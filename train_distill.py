@@ -30,7 +30,6 @@ from common.hub import check_model_names, note_random_start
 from common.logs import say
 from common.media.augment import Augment, Blur, Grey, Jitter, Solarize, resize
 from common.media.images import IMAGE_EXTENSIONS, ImageSet, digits
-from common.parameters import block_names, fix_batch_norm, freeze, freeze_unreached, millions
 from common.ranks import on_main, sum_over_ranks, sync_buffers
 from common.recipes.distill.comparison import advise, compare_costs, score_download
 from common.recipes.distill.export import check_exportable, loading_snippet, read_export, warm_start, write_export
@@ -40,6 +39,7 @@ from common.recipes.distill.ridge import start_by_ridge
 from common.recipes.distill.teachers import load_teachers
 from common.run import Reuse, Reused, Run, Shuffled
 from common.run.outputs import check_export, write_model_card, write_predictions
+from common.run.parameters import block_names, fix_batch_norm, freeze, freeze_unreached, millions
 from common.run.speed import use_channels_last
 from common.schedules import cosine, set_lr, warmup_cosine
 from common.state import load_weights, subset, weights
@@ -185,7 +185,7 @@ class Standardizer(nn.Module):
         mean, std = self._mean_and_std(sums, self.EPS if self.method == "running" else 0.0)
         if self.rotation is not None and sums[0, 0] > 1:
             # Eigenvector signs are arbitrary, so one rank decides them for all.
-            self.rotation.copy_(on_main(lambda: self._phi_s_rotation(sums.cpu().double())))
+            self.rotation.copy_(on_main(lambda: self._phi_s_rotation(sums.cpu().double()).float()))
             std = std.square().mean().sqrt().clamp_min(1e-3).expand_as(std)  # phi: one scale for all channels
         self.mean.lerp_(mean, momentum)
         self.std.lerp_(std, momentum)

@@ -34,14 +34,14 @@ from common.hardware import make_accelerator
 from common.logs import say
 from common.media.images import IMAGE_EXTENSIONS, ImageSet, digits
 from common.media.supervised import TINY, Mixer, TrainingView
-from common.parameters import block_names, freeze
 from common.ranks import on_main, sum_over_ranks
 from common.recipes.moe.costs import print_costs, time_forward
 from common.recipes.moe.figures import show_routing
 from common.recipes.moe.placement import Exchange, Placement, dispatch  # noqa: F401 (programs import Exchange here)
 from common.run import Run, Shuffled
 from common.run.outputs import check_export, model_settings, restore_settings, write_model_card, write_predictions
-from common.run.speed import compile_in_pieces
+from common.run.parameters import block_names, freeze
+from common.run.speed import compile_in_pieces, send
 from common.schedules import cosine, set_lr
 from common.state import load_weights, subset, unsharded
 from common.vision.classifier import (
@@ -397,7 +397,7 @@ def classify(
         return rows | {"embedding": embedding.float()} if run.cfg.predict else rows
 
     rows = run.collect(ImageSet(samples, card.view, card.labels), compute)
-    return rows, sum_over_ranks(torch.stack(loads).sum(dim=0))
+    return rows, sum_over_ranks(torch.stack(loads).sum(dim=0)).cpu()
 
 
 def evaluate(
@@ -565,7 +565,7 @@ def train(cfg: Config, run: Run) -> None:
                 both = torch.stack([loss, balance]) * len(x) / cfg.batch_size  # micro-batches may be uneven
                 accelerator.backward((both[0] + cfg.balance_weight * both[1]) * passes)
             losses.append(both.detach())
-            counts.append(network.counts().to(x.device, non_blocking=True))
+            counts.append(send(network.counts(), x.device))
 
         loss, balance = sum_over_ranks(torch.stack(losses).sum(dim=0))
         count = sum_over_ranks(torch.stack(counts).sum(dim=0))

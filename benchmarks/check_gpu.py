@@ -1,184 +1,197 @@
-"""python -m benchmarks.check_gpu [RECIPE ...]: each recipe at a realistic size under bf16, fp16 and --compile.
+"""python -m benchmarks.check_gpu [RECIPE ...]: does every recipe work on this GPU, and how fast is it?
 
-Each case trains, exports, and is then resumed from an earlier checkpoint. Nothing is downloaded. Cases start up side
-by side, and are timed one at a time.
+First, small runs side by side: each recipe under bf16, fp16, FSDP and --compile, with an export and a resume. Then,
+one at a time, speed at real sizes. Each result is printed and saved as it comes. Nothing is downloaded.
 """
 
 import argparse
-import importlib
+import importlib.util
 import json
 import math
 import multiprocessing
 import os
-import shutil
+import signal
+import sys
 import tempfile
+import time
 import traceback
-import warnings
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from threading import BrokenBarrierError
 from typing import Any
+from unittest.mock import patch
 
+import psutil
 import torch
 from joblib import cpu_count
 
 from common.errors import first_line
 from common.files import write_json
-from common.logs import format_table
-from common.run import Run
 
-from . import inputs
-from .harness import apart, now
+from . import _gpu_cases as cases
+from ._gpu_cases import Findings
 
-RECIPES, MODES = ("distill", "contrast", "moe", "av", "asr"), ("bf16", "fp16", "compile")
-# The loader gets ahead while a case awaits its turn, so the steps from WARM to TIMED only use up its lead.
-ROW, WARM, TIMED, SAVED, LAST = 10, 10, 40, 60, 70
-RESUME_TOLERANCE = 0.02  # without --deterministic. tests/test_gpu.py checks that a resume with it is exact
-
-
-def make_flags(recipe: str, scratch: Path) -> list[object]:
-    if recipe == "asr":
-        from common.speech.generated import sung_words
-
-        sung_words(scratch / "speech", train=2000, val=8)
-        model = inputs.untrained_wav2vec2(scratch / "wav2vec2")
-        return ["--data", scratch / "speech", "--model", model, "--batch_seconds", 120]
-    if recipe == "av":
-        film = inputs.write_film(scratch / "videos/0.mp4")
-        for number in range(1, 64):
-            shutil.copy(film, film.with_stem(str(number)))
-        return ["--data", film.parent, "--clusters", 4, "--rounds", 1, "--head_groups", 1, "--bn_warmup", 2]
-    photos = ["--data", inputs.cut_photos(scratch / "photos", 600, (400, 300))]
-    if recipe == "distill":
-        teachers = [inputs.untrained_teacher(scratch / name, name) for name in ("vit_small_patch16_224", "resnet18")]
-        return [*photos, "--teachers", *teachers, "--student", "vit_tiny_patch16_224", "--batch_size", 128]
-    return [*photos, "--batch_size", 128, *(["--negatives", 256] if recipe == "contrast" else ["--lr", 1e-4])]
+RECIPES, MODES = ("distill", "contrast", "moe", "av", "asr"), ("bf16", "fp16", "fsdp", "compile")
+NEEDS = {"av": ["av"], "asr": ["av", "evaluate", "jiwer"]}
+CORRECTNESS_SHARE = 0.55  # of the time, at most
+GOALS: dict[str, dict[str, tuple[float, float]]] = {  # case: {figure: (lowest, highest)}
+    "distill speed": {"data_wait": (0, 0.05), "share_of_bf16_rate": (0.45, math.inf)},
+    "distill speed, compiled": {"data_wait": (0, 0.05), "share_of_bf16_rate": (0.45, math.inf)},
+    "expert layer": {"times_dense": (0, 1.25)},
+}
 
 
-class _Turns:
-    """Nobody is timed until all have warmed up, and nobody goes on until all have been timed."""
-
-    def __init__(self, manager: Any, cases: int) -> None:
-        self._barrier, self._lock, self._held = manager.Barrier(cases), manager.Lock(), False
-        self._meetings = 0
-
-    def take(self) -> None:
-        self._meet()
-        self._held = self._lock.acquire()
-
-    def leave(self) -> None:
-        """Also for a case that has failed, at whichever point."""
-        if self._held:
-            self._lock.release()
-            self._held = False
-        while self._meetings < 2:
-            self._meet()
-
-    def _meet(self) -> None:
-        self._meetings += 1
-        with suppress(BrokenBarrierError):  # a process died without a word
-            self._barrier.wait(900)
+@dataclass
+class Case:
+    name: str
+    work: Callable[[Path], Findings]  # given a folder of its own
+    needs: Sequence[str] = ()
 
 
-def _case(recipe: str, mode: str, flags: Sequence[object], turns: _Turns) -> dict[str, Any]:
-    os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16" if mode == "compile" else mode
-    flags = [*flags, "--max_steps", LAST, "--log_every", ROW, "--save_every", SAVED, "--eval_every", 0]
+class Results:
+    def __init__(self, file: Path, device: str) -> None:
+        self._file, self._began = file, time.monotonic()
+        self._about = {"gpu": device, "torch": torch.__version__}
+        self.logs = file.with_suffix(".logs")
+        self.logs.mkdir(parents=True, exist_ok=True)
+        self.found: dict[str, Findings] = {}
+        self._save()
+
+    def add(self, name: str, found: Findings) -> None:
+        # A compiled step does the same arithmetic, but cannot be counted.
+        work = found.get("tflop_per_step") or self.found.get(name.removesuffix(", compiled"), {}).get("tflop_per_step")
+        if work and "step_ms" in found and (rate := self.found.get("bf16 rate", {}).get("tflops")):
+            found["share_of_bf16_rate"] = work / (found["step_ms"] / 1000) / rate
+        goals = {key: low <= found[key] <= high for key, (low, high) in GOALS.get(name, {}).items() if key in found}
+        self.found[name] = found | ({"goals_met": goals} if goals else {})
+        self._save()
+        verdicts = {key: " (goal met)" if met else " (goal missed)" for key, met in goals.items()}
+        shown = {key: f"{value:.3g}" if isinstance(value, float) else value for key, value in found.items()}
+        figures = ", ".join(f"{key} {value}{verdicts.get(key, '')}" for key, value in shown.items())
+        print(f"{time.monotonic() - self._began:4.0f} s  {name}: {figures or 'ok'}", flush=True)
+        if "error" in found:
+            print(*self.log(name).read_text(errors="replace").splitlines()[-25:], sep="\n    ", flush=True)
+
+    def log(self, name: str) -> Path:
+        return self.logs / f"{name.replace(',', '').replace(' ', '-')}.log"
+
+    def _save(self) -> None:
+        write_json(self._file, self._about | {"seconds": round(time.monotonic() - self._began), "results": self.found})
+
+
+def run_cases(waiting: Sequence[Case], together: int, deadline: float, results: Results) -> None:
+    """Each in a process of its own, so that neither a crash nor a hang stops the others."""
+    context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
+    context.set_forkserver_preload(["accelerate", "timm", "torch._dynamo", "transformers.modeling_utils"])
+    queue, running = list(waiting), dict[str, Any]()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        try:
+            while queue or running:
+                late = time.monotonic() > deadline
+                while queue and len(running) < together:
+                    case = queue.pop(0)
+                    if missing := [name for name in case.needs if not importlib.util.find_spec(name)]:
+                        results.add(case.name, {"skipped": f"needs {' and '.join(missing)}: pip install it"})
+                    elif late:
+                        results.add(case.name, {"skipped": "out of time: raise --minutes, or name fewer recipes"})
+                    else:
+                        results.log(case.name).write_bytes(b"")
+                        arguments = case, Path(scratch, case.name), results.log(case.name), dict(os.environ)
+                        running[case.name] = context.Process(target=_work_on, args=arguments)
+                        running[case.name].start()
+                for name, process in list(running.items()):
+                    file = Path(scratch, name, "found.json")
+                    if late or not process.is_alive() or file.exists():
+                        _end(running.pop(name))
+                        died = "not done when the time was up" if late else f"died with status {process.exitcode}"
+                        results.add(name, json.loads(file.read_bytes()) if file.exists() else {"error": died})
+                time.sleep(0.05)
+        finally:
+            for process in running.values():
+                _end(process)
+
+
+def _work_on(case: Case, folder: Path, log: Path, environment: dict[str, str]) -> None:
+    os.environ.clear()  # the server that forks it has the variables of its own start
+    os.environ.update(environment)
+    with log.open("ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    multiprocessing.set_start_method("fork" if sys.platform == "linux" else "spawn", force=True)  # as in a script
+    folder.mkdir()
     try:
-        with tempfile.TemporaryDirectory() as out:
-            return _check(recipe, [*map(str, flags), "--compile", str(mode == "compile")], Path(out), turns)
+        found = case.work(folder)
+    except cases.Skipped as reason:
+        found = {"skipped": str(reason)}
     except Exception as error:
         traceback.print_exc()
-        return {"error": first_line(error)}
-    finally:
-        turns.leave()
+        found = {"error": f"{type(error).__name__}: {first_line(error)}"}
+    sys.stdout.flush()
+    write_json(folder / "found.json", found)
 
 
-def _check(recipe: str, flags: list[str], out: Path, turns: _Turns) -> dict[str, Any]:
-    from torch._dynamo.utils import counters
+def _end(process: Any) -> None:
+    """With its loader workers and compilers."""
+    if process.is_alive():
+        with suppress(psutil.Error):
+            for child in psutil.Process(process.pid).children(recursive=True):
+                with suppress(psutil.Error):
+                    child.kill()
+        process.kill()
+    process.join()
 
-    advance, seen, found = Run.advance, {}, {}
-    syncs: list[str] = []
 
-    def note_sync(message: Any, _kind: Any, file: str, line: int, *_: Any) -> None:
-        if "called a synchronizing" in str(message):
-            syncs.append(f"{Path(file).name}:{line}")
-
-    def watched(run: Run, *args: Any, **values: Any) -> None:
-        if run.step + 1 == WARM + ROW:  # this one is logged
-            torch.cuda.set_sync_debug_mode(0)
-        advance(run, *args, **values)
-        if run.step == WARM:
-            turns.take()
-            warnings.filterwarnings("always", "called a synchronizing")
-            warnings.showwarning = note_sync  # type: ignore[assignment]
-            torch.cuda.set_sync_debug_mode(1)
-        if run.step in (TIMED, SAVED):
-            seen[run.step] = now(), counters["stats"]["unique_graphs"]
-        if run.step == SAVED:
-            found["peak_gb"] = torch.cuda.max_memory_allocated() / 1e9
-            turns.leave()
-
-    def train() -> dict[int, dict[str, Any]]:
-        importlib.import_module(f"train_{recipe}").main([*flags, "--output_dir", str(out)])
-        return {row["step"]: row for row in map(json.loads, (out / "metrics.jsonl").read_text().splitlines())}
-
-    Run.advance = watched  # type: ignore[assignment, method-assign]
-    rows = train()
-    Run.advance = advance  # type: ignore[method-assign]
-    shutil.rmtree(out / f"checkpoints/step-{LAST}")
-    resumed = train()
-    if any(row["loss"] is None for step, row in rows.items() if step):
-        return {"error": "the loss is not finite"}
-    timed = [row for step, row in rows.items() if TIMED < step <= SAVED]
-    seconds, recompiles = (after - before for before, after in zip(seen[TIMED], seen[SAVED], strict=True))
-    found |= {
-        "samples_per_s": len(timed) / sum(1 / row["samples_per_s"] for row in timed),
-        "step_ms": 1000 * seconds / (SAVED - TIMED),
-        "data_wait": sum(row["data_wait"] for row in timed) / len(timed),
-        "syncs_per_step": len(syncs) / ROW,
-        "recompiles": recompiles,
-        "resume_error": abs(resumed[LAST]["loss"] / rows[LAST]["loss"] - 1),
+def speed_cases(recipes: Sequence[str], compiled: bool, toy: bool) -> list[Case]:
+    """Those with a goal come first."""
+    each = {
+        name: Case(f"{name} speed", partial(cases.speed, name, False, toy), NEEDS.get(name, ())) for name in recipes
     }
-    problems = {
-        "the resumed run's loss differs": found["resume_error"] > RESUME_TOLERANCE,
-        "it keeps recompiling": recompiles > 1,
-    }
-    error = {"error": " and ".join(name for name, bad in problems.items() if bad)} if any(problems.values()) else {}
-    return found | error | {"syncs_at": sorted(set(syncs))}
+    first = [Case("bf16 rate", partial(cases.bf16_rate, toy)), each.pop("distill")] if "distill" in each else []
+    if "moe" in recipes:
+        first.append(Case("expert layer", partial(cases.expert_layer, toy)))
+    if "distill" in recipes and compiled:
+        first.append(Case("distill speed, compiled", partial(cases.speed, "distill", True, toy)))
+    return [*first, *each.values()]
 
 
-def main() -> None:
+def main(argv: Sequence[str] | None = None) -> None:
+    began = time.monotonic()
     parser = argparse.ArgumentParser(prog="python -m benchmarks.check_gpu", description=__doc__)
     parser.add_argument("recipes", nargs="*", metavar="RECIPE", help=f"default: all of {' '.join(RECIPES)}")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--json", type=Path, default=Path("runs/check-gpu.json"), help="default: %(default)s")
-    args = parser.parse_args()
+    parser.add_argument("--minutes", type=float, default=7.5, help="stop after this long; default: %(default)s")
+    parser.add_argument("--toy", action="store_true", help="time small models, and accept a CPU: to try the check")
+    args = parser.parse_args(argv)
     if unknown := set(args.recipes) - set(RECIPES):
         parser.error(f"there is no recipe {unknown.pop()}. Choose from {' '.join(RECIPES)}")
-    if not torch.cuda.is_available():
-        parser.error("this check needs a CUDA GPU, and PyTorch sees none")
-    card, began, recipes = torch.cuda.get_device_properties(), now(), args.recipes or RECIPES
-    together = max(1, min(card.total_memory // (14 << 30), cpu_count() // 3))
-    results: dict[str, dict[str, Any]] = {}
-    args.json.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch, multiprocessing.get_context("spawn").Manager() as manager:
-        flags = {recipe: make_flags(recipe, Path(scratch)) for recipe in recipes}
-        cases = [(recipe, mode) for mode in args.modes for recipe in recipes]
-        for group in (cases[first : first + together] for first in range(0, len(cases), together)):
-            turns = _Turns(manager, len(group))
-            with ThreadPoolExecutor(len(group)) as pool:
-                jobs = {f"{r} {mode}": pool.submit(apart, _case, r, mode, flags[r], turns) for r, mode in group}
-            for name, job in jobs.items():
-                results[name] = {"error": first_line(died)} if (died := job.exception()) else job.result()
-                print(f"{name}: {results[name].get('error', 'ok')} ({now() - began:.0f} s)", flush=True)
-            write_json(args.json, {"gpu": card.name, "torch": torch.__version__, "results": results})
-    columns = ("samples_per_s", "step_ms", "data_wait", "peak_gb", "syncs_per_step", "recompiles", "resume_error")
-    print(format_table({column: {name: row.get(column) for name, row in results.items()} for column in columns}))
-    print(f"{card.name}, PyTorch {torch.__version__}, {math.ceil(now() - began)} s. Saved {args.json}")
-    raise SystemExit(any("error" in row for row in results.values()))
+    on_gpu = torch.cuda.is_available()
+    if not on_gpu and not args.toy:
+        parser.error(f"this check needs a CUDA GPU, and PyTorch {torch.__version__} sees none. --toy tries it on a CPU")
+    together = max(1, cpu_count() * 3 // 4)
+    if on_gpu:  # each process takes up to 2 GB of the card
+        together = max(1, min(together, torch.cuda.get_device_properties().total_memory >> 31))
+    device = torch.cuda.get_device_name() if on_gpu else "a CPU"
+    results = Results(args.json, device)
+    recipes, seconds = args.recipes or RECIPES, 60 * args.minutes
+    checks = [
+        Case(f"{recipe} {mode}", partial(cases.correctness, recipe, mode), NEEDS.get(recipe, ()))
+        for mode in args.modes
+        for recipe in recipes
+    ]
+    with patch.dict(os.environ, HF_HUB_OFFLINE="1"):
+        with patch.dict(os.environ, OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="3"):
+            run_cases(checks, together, began + CORRECTNESS_SHARE * seconds, results)
+        run_cases(speed_cases(recipes, "compile" in args.modes, args.toy), 1, began + seconds, results)
+    failed, skipped = ([name for name, found in results.found.items() if key in found] for key in ("error", "skipped"))
+    passed = len(results.found) - len(failed) - len(skipped)
+    print(f"{passed} ran, {len(failed)} failed, {len(skipped)} skipped on {device}, PyTorch {torch.__version__}.")
+    print(f"The results are in {args.json}, and each case's output in {results.logs}")
+    raise SystemExit(1 if failed else 0)
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the running cases are ended too
     main()

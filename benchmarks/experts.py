@@ -17,12 +17,12 @@ def expert_layer(setup: Setup) -> Iterator[Comparison]:
     large = [(8 * TOKENS, 4 * WIDTH)] if setup.device.type == "cuda" else []  # the small one only measures launches
     for tokens, width in [(TOKENS, WIDTH), *large]:
         for experts, target in [(8, 1.15), (32, 1.25)]:
-            ours, theirs, dropped = apart(_measure, setup, tokens, width, experts)
+            ours, theirs, dropped = apart(measure, setup, tokens, width, experts)
             work = f"Expert layer, {experts} experts, {tokens} tokens of width {width}"
             yield Comparison(work, "a dense MLP", target, ours, theirs, True, {"tokens dropped": dropped})
 
 
-def _measure(setup: Setup, tokens: int, width: int, experts: int) -> tuple[list[float], list[float], int]:
+def measure(setup: Setup, tokens: int, width: int, experts: int) -> tuple[list[float], list[float], int]:
     from timm.layers import Mlp
 
     keep_freed_memory()  # as in a run. Without it, the dense MLP's large blocks would cost it page faults

@@ -11,7 +11,7 @@ import torch
 from common.config import parse
 from common.data._stores import located
 from common.media.sound import decode_sound
-from common.parameters import freeze
+from common.run.parameters import freeze
 from common.speech.models import load_recogniser
 from common.speech.sources import read_utterances
 from train_asr import Config

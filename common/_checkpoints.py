@@ -4,14 +4,13 @@
     checkpoints/step-N/ENTRY.safetensors
     checkpoints/step-N/ENTRY.rankR.safetensors     what rank R holds and no lower rank does, if anything
 
-An entry is the union of the files that the manifest lists for it.
+An entry is the union of the files that the manifest lists for it. `run/_writer.py` writes them.
 """
 
 import hashlib
 import json
 import re
-import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,11 +18,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from ._processes import rank
-from .errors import RunError, UsageError, first_line
-from .files import sync
+from .errors import RunError, UsageError
 from .logs import say
-from .ranks import on_each, on_main
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -62,47 +58,6 @@ def list_steps(folder: Path) -> dict[int, Path]:
     return dict(sorted(((int(path.name[5:]), path) for path in paths), reverse=True))
 
 
-def write(folder: Path, step: int, entries: Mapping[str, Entry], records: Mapping[str, Any]) -> None:
-    """Each rank writes its share of the entries. When all have, rank 0 makes them a checkpoint."""
-    partial = folder / f".step-{step}.partial"
-    try:
-        shares = on_each(lambda: _write_share(partial, entries))
-        on_main(lambda: _complete(partial, {"format": FORMAT_VERSION, "step": step, **records}, shares))
-    except OSError as error:
-        on_main(lambda: shutil.rmtree(partial, ignore_errors=True))
-        raise RunError(
-            f"could not save step {step} in {folder}: {first_line(error)}. Earlier checkpoints are intact. "
-            "If the disk is full, free some space; then run the same command again."
-        ) from None
-
-
-def _write_share(partial: Path, entries: Mapping[str, Entry]) -> dict[str, Any]:
-    share = {}
-    for name, (tensors, values) in entries.items():
-        partial.mkdir(parents=True, exist_ok=True)
-        file = partial / (f"{name}.rank{rank()}.safetensors" if rank() else f"{name}.safetensors")
-        write_tensors(file, tensors)
-        sync(file)
-        share[name] = {"files": {file.name: _file_digest(file)}, "values": values}
-    return share
-
-
-def _complete(partial: Path, records: Mapping[str, Any], shares: Sequence[Mapping[str, Any]]) -> None:
-    entries: dict[str, Any] = {}
-    for share in shares:
-        for name, part in share.items():
-            entry = entries.setdefault(name, {"files": {}, "values": {}})
-            entry["files"] |= part["files"]
-            entry["values"] |= part["values"]
-    manifest = {**records, "entries": entries}
-    partial.mkdir(parents=True, exist_ok=True)
-    (partial / MANIFEST).write_text(json.dumps(manifest | {"sha256": _json_digest(manifest)}, indent=2))
-    sync(partial / MANIFEST)
-    sync(partial)
-    partial.rename(partial.with_name(f"step-{records['step']}"))
-    sync(partial.parent)
-
-
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     """Save as safetensors, readable by whoever can read the folder. A failure is an OSError."""
     try:
@@ -122,11 +77,11 @@ def verify(path: Path) -> Checkpoint:
                 f"{path} has checkpoint format {manifest['format']}, and this version reads up to "
                 f"{FORMAT_VERSION}. Upgrade plainloop."
             )
-        if manifest.pop("sha256") != _json_digest(manifest):
+        if manifest.pop("sha256") != json_digest(manifest):
             raise Damaged(f"{MANIFEST} does not match its checksum")
         for entry in manifest["entries"].values():
             for name, digest in entry["files"].items():
-                if _file_digest(path / name) != digest:
+                if file_digest(path / name) != digest:
                     raise Damaged(f"{name} does not match its checksum")
     except OSError as error:
         raise Damaged(f"{Path(error.filename or path).name}: {error.strerror}") from None
@@ -150,25 +105,10 @@ def find_latest(folder: Path) -> Checkpoint | None:
     return None
 
 
-def tidy(folder: Path, step: int) -> None:
-    """Clear up before going on from `step`: remove half-done work, and set damaged checkpoints aside."""
-    for path in folder.glob(".step-*.partial"):
-        shutil.rmtree(path)
-    for later, path in list_steps(folder).items():
-        if later > step:
-            earlier = len(list(folder.glob(f"{path.name}.damaged*")))
-            path.rename(folder / f"{path.name}.damaged{earlier or ''}")
-
-
-def remove(path: Path) -> None:
-    # Renamed first, so that a kill in mid-delete leaves nothing that looks like a checkpoint.
-    shutil.rmtree(path.rename(path.with_name(f".{path.name}.partial")))
-
-
-def _file_digest(path: Path) -> str:
+def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _json_digest(value: Any) -> str:
+def json_digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ._exports import check_version
+from ._memory import raise_if_out_of_memory
 from .errors import UsageError, first_line
 
 _WEIGHTS = (".pth", ".pt", ".bin", ".ckpt", ".safetensors")
@@ -48,6 +49,7 @@ def model_config(name: str) -> dict[str, Any]:
         try:
             path = Path(hf_hub_download(name, "config.json"))
         except Exception as error:
+            raise_if_out_of_memory(error)
             if name.lower().endswith(_WEIGHTS):
                 raise _no_folder(name) from None
             if constants.HF_HUB_OFFLINE:
@@ -95,6 +97,7 @@ def explained(problem: str, remedy: str) -> Iterator[None]:
     except UsageError:
         raise
     except Exception as error:
+        raise_if_out_of_memory(error)
         raise UsageError(f"{problem}: {first_line(error).rstrip('.')}. {remedy}") from None
 
 

@@ -16,14 +16,28 @@ def under_launcher() -> bool:
     return "ACCELERATE_DYNAMO_BACKEND" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
 
 
-def user_chose_threads() -> bool:
-    """Launchers set OMP_NUM_THREADS=1 unasked. Only the launcher's own environment shows who set it."""
-    threads = os.environ.get("OMP_NUM_THREADS")
-    if threads == "1" and under_launcher():
+def launcher() -> psutil.Process | None:
+    """On Windows it is not the parent: a virtual environment's python.exe only starts the real one."""
+    if under_launcher():
         with suppress(psutil.Error):
-            launcher = psutil.Process(os.getppid())
-            flags = " ".join(launcher.cmdline()).replace("-", "_")
-            return "OMP_NUM_THREADS" in launcher.environ() or "num_cpu_threads_per_process" in flags
+            own = psutil.Process().cmdline()[1:]
+            return next((parent for parent in psutil.Process().parents() if parent.cmdline()[1:] != own), None)
+    return None
+
+
+def launchers_variable(name: str) -> str | None:
+    """As the user set it. The launcher overwrites some variables for the script."""
+    with suppress(psutil.Error):
+        if process := launcher():
+            return process.environ().get(name)
+    return os.environ.get(name)
+
+
+def user_chose_threads() -> bool:
+    """Launchers set OMP_NUM_THREADS=1 unasked."""
+    threads = os.environ.get("OMP_NUM_THREADS")
+    if threads == "1" and "num_cpu_threads_per_process" not in " ".join(_launch_arguments()).replace("-", "_"):
+        threads = launchers_variable("OMP_NUM_THREADS")
     return threads is not None
 
 

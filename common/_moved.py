@@ -21,6 +21,7 @@ MOVED: dict[str, str | dict[str, str]] = {
     "media.sources": "data.sources",
     "media.splits": "data.splits",
     "outputs": "run.outputs",
+    "parameters": "run.parameters",
     "probes": "vision.probes",
     "report.charts": "report._charts",
     "report.mistakes": {

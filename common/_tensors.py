@@ -31,6 +31,13 @@ def whole_copy(tensor: Tensor) -> Tensor:
     return unsharded(tensor).detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """To `device`, without waiting for its queue. Only on CUDA: on MPS, such a copy can read freed memory."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
 def like(live: Any, stored: Tensor) -> Tensor:
     """`stored` with the device, shards and strides of `live`. Fused optimizers rely on equal strides."""
     if hasattr(live, "device_mesh"):

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
+from ._memory import out_of_memory
+
 _NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 
 
@@ -44,8 +46,11 @@ def exit_on_error() -> Iterator[None]:
         _exit(str(error), 1)
     except KeyboardInterrupt:
         _exit("interrupted before training began", 130)
-    except OSError as error:
-        if error.errno not in _NO_ROOM:
+    except Exception as error:
+        if out_of_memory(error):
+            advice = getattr(error, "__notes__", ["Lower --batch_size, or give the job more memory."])[-1]  # by `Run`
+            _exit(f"memory ran out ({first_line(error).partition('. GPU ')[0][:160].rstrip('.')}). {advice}", 1)
+        if not isinstance(error, OSError) or error.errno not in _NO_ROOM:
             raise
         _exit(f"the disk is full ({error}). Free some space and run the same command again.", 1)
 

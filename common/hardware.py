@@ -6,7 +6,10 @@ import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType
 from accelerate.tracking import get_available_trackers
 
+from . import _sharding
+from ._devices import choose_network, try_out, use_cpu
 from ._host import cores_per_rank, keep_freed_memory
+from ._hub import explained
 from ._launcher import accumulation_steps, under_launcher, user_chose_threads
 from .config import RunConfig
 from .errors import UsageError
@@ -24,26 +27,25 @@ def make_accelerator(cfg: RunConfig, accumulate: bool = False) -> Accelerator:
         if name not in installed:  # Accelerate would only warn, and log nothing
             raise UsageError(f"--log_with {name}: no such tracker is installed. Install it, or use one of {installed}.")
     launched = int(os.environ.get("WORLD_SIZE", "1"))
-    # Unless it is told that they are on CPUs, Accelerate makes each launched process its own "rank 0 of 1".
-    cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true") or not torch.accelerator.is_available()
+    cpu = use_cpu(launched)  # unless it is told so, Accelerate makes each launched process its own "rank 0 of 1"
+    choose_network()
+    # It would leave teachers and exports without weights on all ranks but the first.
+    os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
     # DDP regroups its gradient buckets after the first step of each launch. From three processes on, that
     # changes the order of a sum, and so the last bits of a resumed run. This option pins the buckets.
     pin_buckets = launched > 2 and (cpu or cfg.deterministic)
-    accelerator = Accelerator(
-        cpu=cpu,
-        log_with=list(cfg.log_with) or None,
-        project_dir=cfg.output_dir,
-        kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=pin_buckets)],
-    )
+    with explained("cannot use this hardware", "Choose other settings in `accelerate config`."):
+        accelerator = _sharding.Accelerator(
+            cpu=cpu,
+            log_with=list(cfg.log_with) or None,
+            project_dir=cfg.output_dir,
+            kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=pin_buckets)],
+        )
+    try_out(accelerator.device)
     accelerator.gradient_accumulation_steps = cfg.grad_accum if accumulate else 1
     accelerator.sync_gradients = True  # Accelerators share this, and an earlier run may have failed in mid-update
     _announce_accumulation(cfg)
     _check_layout(cfg, accelerator, launched)
-    if accelerator.is_fsdp2:
-        from torch.distributed.fsdp import MixedPrecisionPolicy
-
-        # Autocast sets the precision, as it does without FSDP. Casting whole parameters breaks batch norm.
-        accelerator.state.fsdp_plugin.mixed_precision_policy = MixedPrecisionPolicy()
     if accelerator.device.type == "cpu" and not user_chose_threads():
         torch.set_num_threads(cores_per_rank(physical=True))
     if accelerator.device.type == "cuda":
@@ -65,7 +67,7 @@ def describe(accelerator: Accelerator) -> str:
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     if device.type == "cpu":
         where += f" ({torch.get_num_threads()} threads each)"
-    precision = "fp32" if accelerator.mixed_precision == "no" else accelerator.mixed_precision
+    precision = accelerator.mixed_precision if accelerator.native_amp else "fp32"
     sharded = ", FSDP2" if accelerator.is_fsdp2 else ""
     return f"{count} process{'es' if count > 1 else ''} on {where}, {precision}{sharded}"
 
@@ -86,6 +88,8 @@ def _check_layout(cfg: RunConfig, accelerator: Accelerator, launched: int) -> No
         )
     if os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true" and not accelerator.is_fsdp2:
         say("warning: Accelerate does not shard on this hardware, so this run does not use FSDP")
+    if accelerator.mixed_precision != "no" and not accelerator.native_amp:
+        say(f"warning: Accelerate has no {accelerator.mixed_precision} on this hardware, so this run uses fp32")
     if cfg.batch_size < launched * cfg.grad_accum and not (cfg.eval_only or cfg.predict):
         raise UsageError(
             f"--batch_size {cfg.batch_size} cannot be split over {launched} processes and "

@@ -55,7 +55,8 @@ def moe(photos):
 
 @pytest.fixture(scope="session")
 def av(tmp_path_factory):
-    from videos import make_videos  # only this needs PyAV
+    pytest.importorskip("av")
+    from videos import make_videos
 
     root = tmp_path_factory.mktemp("videos")
     make_videos(root / "train", 7)
@@ -66,6 +67,7 @@ def av(tmp_path_factory):
 @pytest.fixture(scope="session")
 def asr(tmp_path_factory):
     """Its model is like wav2vec2-base: upper case, and without an attention mask. It has no dropout."""
+    pytest.importorskip("av")
     from recognisers import save_ctc
 
     from common.speech.generated import sung_words

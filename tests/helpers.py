@@ -224,7 +224,7 @@ def fork(flags, processes=1, status=0, script=SCRIPT, env=None):
         ranks = []
         for rank in range(processes):
             own = {"RANK": str(rank), "LOCAL_RANK": str(rank)} if processes > 1 else {}
-            arguments = [str(script), *map(str, flags)], os.environ | shared | own, log.name
+            arguments = [str(script), *map(str, flags)], dict(os.environ) | shared | own, log.name
             ranks.append(context.Process(target=_be_a_rank, args=arguments))
             ranks[-1].start()
         deadline = time.monotonic() + 500
@@ -253,7 +253,7 @@ def _be_a_rank(argv, environment, log):
     for stream in (1, 2):
         os.dup2(descriptor, stream)
     os.environ.clear()
-    os.environ.update(environment)
+    os.environ.update({name: value for name, value in environment.items() if value is not None})
     multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)
     sys.argv, sys.path[:0] = argv, [os.path.dirname(argv[0])]

@@ -32,3 +32,18 @@ def save_whisper(folder):
     model.save_pretrained(folder)
     transformers.WhisperProcessor.from_pretrained(name).save_pretrained(folder)
     return str(folder)
+
+
+def save_parakeet(folder):
+    """Its layer drop is a setting of its encoder's own configuration."""
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
+    encoder = sizes | {"subsampling_conv_channels": 4, "layerdrop": 0.9}
+    transformers.ParakeetForCTC(transformers.ParakeetCTCConfig(vocab_size=16, encoder_config=encoder)).save_pretrained(
+        folder
+    )
+    transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
+    tokens = ["<pad>", "<s>", "</s>", "<unk>", "|", *"ADEFILMORST"]
+    (folder / "vocab.json").write_text(json.dumps({token: i for i, token in enumerate(tokens)}))
+    transformers.Wav2Vec2CTCTokenizer(str(folder / "vocab.json")).save_pretrained(folder)
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "Wav2Vec2CTCTokenizer"}))
+    return str(folder)

@@ -3,6 +3,7 @@ import multiprocessing
 import subprocess
 import sys
 from collections import Counter
+from contextlib import closing
 
 import pytest
 import torch
@@ -10,8 +11,9 @@ from helpers import ROOT
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from common.data._loader import Decoder, load
+from common.data._loader import Decoder
 from common.data._orders import single_pass_jobs, training_jobs
+from common.data._workers import Workers
 from common.data.batches import steps_per_epoch
 from common.errors import RunError, Unreadable
 
@@ -82,6 +84,11 @@ def fail(kind):
     raise kind("cut off")
 
 
+def load(samples, jobs, substitute, workers, pin):
+    with closing(Workers(workers, pin)) as pool:
+        yield from pool.load(samples, jobs, substitute)
+
+
 class Broken:
     """It fails when it is read, or, like the tensors of a worker that has just died, when it is received."""
 
@@ -92,7 +99,12 @@ class Broken:
         return fail(self.kind) if self.when == "read" else {}
 
     def collate(self, items):
-        return {"host": self}
+        return {"host": FailsToArrive(self.kind)}
+
+
+class FailsToArrive:
+    def __init__(self, kind):
+        self.kind = kind
 
     def __reduce__(self):
         return fail, (self.kind,)
@@ -113,7 +125,7 @@ def test_a_data_sets_own_connection_error_stays_what_it_is(workers):
 
 
 def test_a_script_exits_after_an_error_in_a_worker():
-    program = "from common.data._loader import load; next(load([None], [[(0, 0)]], True, workers=2, pin=False))"
+    program = "from common.data._workers import Workers; next(Workers(2, pin=False).load([None], [[(0, 0)]], True))"
     ended = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, timeout=120)
     assert ended.returncode == 1 and "Caught TypeError in DataLoader worker" in ended.stderr
 

@@ -2,9 +2,6 @@
 
 import math
 import random
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,9 +9,8 @@ from helpers import picture
 from PIL import Image
 
 import train_contrast
-from benchmarks import augmentation, check_gpu, drill, race
+from benchmarks import augmentation, drill, race
 from benchmarks.harness import Comparison, interleave
-from common.run import _saver
 
 
 def test_contestants_take_turns_and_ratios_pair_their_rounds():
@@ -60,33 +56,3 @@ def test_the_drill_kills_resumes_and_can_tell_a_difference(tmp_path, monkeypatch
     flags = drill.make_flags("contrast", tmp_path)
     drill.launch("contrast", [*flags, "--lr", "0.0301"], tmp_path / "other", 1)
     assert drill.outcome(tmp_path / "other") != drill.outcome(tmp_path / "contrast-whole-1")
-
-
-@pytest.mark.parametrize("forgetful", [False, True])
-def test_the_gpu_check_notices_a_broken_resume(moe, tmp_path, monkeypatch, forgetful):
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
-    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda _: None)
-    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 0)
-    for name, value in {"ROW": 2, "WARM": 2, "TIMED": 4, "SAVED": 8, "LAST": 10}.items():
-        monkeypatch.setattr(check_gpu, name, value)
-    if forgetful:
-        monkeypatch.setattr(_saver, "load_entry", lambda *_: None)
-    turns = check_gpu._Turns(threading, 1)
-    found = check_gpu._case("moe", "no", moe.flags(tmp_path, "--lr", 0.02), turns)
-    assert found.get("error") == ("the resumed run's loss differs" if forgetful else None)
-    assert found["samples_per_s"] > 0 and found["recompiles"] == 0
-
-
-def test_a_failed_case_does_not_hold_up_the_others():
-    barrier, lock, timed = threading.Barrier(3), threading.Lock(), []
-
-    def case(fails):
-        turns = check_gpu._Turns(SimpleNamespace(Barrier=lambda _: barrier, Lock=lambda: lock), 3)
-        if not fails:
-            turns.take()
-            timed.append(lock.locked())
-        turns.leave()
-
-    with ThreadPoolExecutor(3) as pool:
-        list(pool.map(case, [False, True, False], timeout=30))
-    assert timed == [True, True] and not lock.locked()

@@ -12,7 +12,7 @@ import train_av
 import train_contrast
 import train_distill
 import train_moe
-from common._checkpoints import _json_digest
+from common._checkpoints import json_digest
 from common.data.sources import read_source
 from common.data.splits import fingerprint, spread
 from common.errors import UsageError
@@ -83,7 +83,7 @@ def as_first_read(run, train, val):
             del facts["reading"], facts["labels as numbers"]
             manifest["facts"][f"the {split} data"] = facts
         del manifest["sha256"]
-        path.write_text(json.dumps(manifest | {"sha256": _json_digest(manifest)}))
+        path.write_text(json.dumps(manifest | {"sha256": json_digest(manifest)}))
 
 
 def holding_out(samples):

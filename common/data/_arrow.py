@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, BinaryIO
 
+from .._memory import raise_if_out_of_memory
 from ..errors import UsageError, first_line
 from ._columns import LABEL_NAMES, TEXT_NAMES, column_key
 from ._tables import Rows, Table
@@ -16,6 +17,7 @@ def parquet_schema(where: str, opener: Callable[[], BinaryIO]) -> Any:
         with opener() as file:
             return pq.read_schema(file)
     except Exception as error:
+        raise_if_out_of_memory(error)
         raise not_parquet(where, error) from None
 
 
@@ -29,6 +31,7 @@ def parquet_table(where: str, opener: Callable[[], BinaryIO]) -> Table:
         features = json.loads((data.schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features")
         classes = {name: kind.get("names") for name, kind in (features or {}).items() if isinstance(kind, dict)}
     except Exception as error:
+        raise_if_out_of_memory(error)
         raise not_parquet(where, error) from None
     return arrow_table(where, data, classes)
 

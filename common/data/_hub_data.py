@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from .._hub import could_be_hub_id
+from .._memory import raise_if_out_of_memory
 from .._messages import some
 from ..errors import UsageError, first_line
 from ._folders import read_folder
@@ -40,6 +41,7 @@ def read_repository(repository: Repository, reading: Reading) -> list[Sample]:
     try:
         splits = _load(repository)
     except Exception as error:
+        raise_if_out_of_memory(error)
         raise UsageError(_explanation(repository, error)) from None
     reading.tell(f"layout: a data set repository, with the splits {some(list(splits))}")
     samples = []
@@ -61,6 +63,7 @@ def _load(repository: Repository) -> dict[str, Any]:
     try:
         return dict(datasets.load_dataset(repository.name, **options))
     except Exception as error:
+        raise_if_out_of_memory(error)
         if not any("torchcodec" in str(cause) for cause in _causes(error)):
             raise
     # `datasets` wants that library even to list sound and video files. They are read like any folder's instead.

@@ -1,24 +1,19 @@
-"""Decoding jobs into batches, in this process or in workers."""
+"""Decoding jobs into batches."""
 
-import gc
 import random
-import signal
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import Dataset, default_collate
 
-from ..errors import RunError, Unreadable
+from ..errors import Unreadable
 from .batches import Batch, Samples
 
 # What one load decodes: an (index, seed) pair per sample. Index -1 asks for any sample, as padding.
 Job = list[tuple[int, int]]
 # A job's batch, which is None if nothing could be read; and the files that failed, with their reasons.
 Loaded = tuple[Batch | None, dict[str, str]]
-STOP_SIGNALS = tuple(getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name))
 _SUBSTITUTE_TRIES = 200
 
 
@@ -62,67 +57,3 @@ class Decoder(Dataset[Loaded]):
             if item := self._read(index, seed, skipped):
                 return item
         return None
-
-
-def load(
-    samples: Samples, jobs: Iterable[Job], substitute: bool, workers: int, pin: bool
-) -> Generator[Loaded, None, None]:
-    loader = DataLoader(
-        Decoder(samples, substitute),
-        sampler=jobs,
-        batch_size=None,
-        num_workers=workers,
-        pin_memory=pin,
-        worker_init_fn=_ignore_stop_signals,
-        generator=torch.Generator(),  # or starting the loader would draw from the global generator
-    )
-    if not workers:
-        yield from loader
-        return
-    with _holding_stop_signals(), _keeping_garbage():
-        batches = iter(loader)
-    try:
-        yield from batches
-    except (ConnectionError, EOFError) as error:
-        if "in DataLoader worker" in str(error):  # the data set's own
-            raise
-        raise lost_worker() from None  # it died while handing a batch over
-    finally:
-        # A traceback keeps the loader alive. Python would then wait for ever at exit, as the workers ignore SIGTERM.
-        batches._shutdown_workers()  # type: ignore[attr-defined]
-
-
-def lost_worker() -> RunError:
-    return RunError("a loader worker has died. If memory ran out, lower --workers. The same command resumes the run.")
-
-
-def _ignore_stop_signals(_worker: int) -> None:
-    """Schedulers and terminals signal every process. Workers must live until the run has saved."""
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-
-
-@contextmanager
-def _keeping_garbage() -> Iterator[None]:
-    """Forked workers must not collect this process's garbage.
-
-    Freeing an inherited PyAV resampler waits for ever for threads that the worker does not have.
-    """
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
-
-
-@contextmanager
-def _holding_stop_signals() -> Iterator[None]:
-    """New workers inherit the mask, which covers them until they can ignore the signals themselves."""
-    if not hasattr(signal, "pthread_sigmask"):
-        yield
-        return
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -1,10 +1,12 @@
 """Sources that are tables of media: Parquet shards, and data sets that `datasets` has loaded."""
 
 import os
+import posixpath
 from collections import deque
 from pathlib import Path
 from typing import Any
 
+from .._memory import raise_if_out_of_memory
 from .._messages import quoted
 from ..errors import UsageError, first_line
 from ._arrow import arrow_table, not_parquet
@@ -31,6 +33,7 @@ def read_parquet(root: str, name: str, reading: Reading) -> list[Sample]:
         # Converted once into the library's cache: a Parquet file cannot be read one row at a time.
         dataset = import_datasets().Dataset.from_parquet(path)
     except Exception as error:
+        raise_if_out_of_memory(error)
         raise not_parquet(path, error) from None
     return read_rows(dataset, root, name, reading)
 
@@ -44,6 +47,7 @@ def read_saved(folder: str, reading: Reading) -> list[Sample]:
     try:
         loaded = import_datasets().load_from_disk(folder)
     except Exception as error:
+        raise_if_out_of_memory(error)
         raise UsageError(f"{folder} cannot be read as a saved data set: {first_line(error)}. Save it again.") from None
     reading.tell("layout: a saved data set")
     splits = loaded if isinstance(loaded, dict) else {"rows": loaded}
@@ -69,7 +73,7 @@ def read_rows(dataset: Any, root: str, name: str, reading: Reading) -> list[Samp
     for (number, row), size in zip(table.rows(), sizes, strict=True):
         path = row.get(column)
         if path and size is None:
-            sample = files.locate(path, os.path.dirname(name))
+            sample = files.locate(path, posixpath.dirname(name))
         else:
             sample = Sample(f"{name}#{number}" + (f":{path}" if path else ""), store, size=size or 0, _key=number)
         samples.append(roles.fill(sample, number, row))

@@ -6,6 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import Any
 
+from .._memory import raise_if_out_of_memory
 from .._messages import Misread, some
 from ..errors import first_line
 from ._columns import LABEL_NAMES, column_key, find_column
@@ -109,6 +110,7 @@ def _fields(tree: Folder, paths: list[str], reading: Reading) -> dict[str, Any]:
         try:
             content = _content(tree, path, reading)
         except Exception as error:  # archives and JSON fail in many ways
+            raise_if_out_of_memory(error)
             if isinstance(error, Misread) and path in texts:  # one --encoding mends all transcripts
                 raise
             problem = f"warning: ignoring {tree.where(path)}, and any like it: {first_line(error)}"

@@ -3,6 +3,7 @@
 import errno
 import io
 import os
+import posixpath
 import struct
 import unicodedata
 import zipfile
@@ -38,10 +39,15 @@ class Files:
         """Find a file whose name was written down on Windows or macOS."""
         slashed = name.replace("\\", "/")
         for spelling in (slashed, name, unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed)):
-            sample = self.sample(os.path.join(prefix, spelling.removeprefix("./")))
+            sample = self.sample(_below(prefix, spelling.removeprefix("./")))
             if sample.size:
                 return sample
-        return self.sample(os.path.join(prefix, slashed))
+        return self.sample(_below(prefix, slashed))
+
+
+def _below(folder: str, name: str) -> str:
+    """A sample's name has "/" on every system, since splits and what a resume must match follow from it."""
+    return name if os.path.isabs(name) else posixpath.join(folder, name)
 
 
 @dataclass(frozen=True)

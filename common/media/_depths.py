@@ -12,6 +12,7 @@ from PIL import Image, TiffImagePlugin
 
 from ..data.samples import Sample
 from ..logs import say
+from ._failures import raise_unless_damaged
 
 TWELVE_BITS = 4095
 _LOOKED_AT, _LOOKED_AT_PIXELS = 8, 150_000_000
@@ -84,8 +85,10 @@ def holds_twelve_bits(samples: Sequence[Sample]) -> bool:
     peaks: list[tuple[int, Sample]] = []
     for sample in chosen:
         if sample.name.lower().endswith((".png", ".tif", ".tiff", ".pgm", ".jp2")):
-            with suppress(Exception):  # a bad file is listed when its turn comes
+            try:
                 peaks += [(peak, sample)] if (peak := _look_at(sample)) else []
+            except Exception as error:  # a bad file is listed when its turn comes
+                raise_unless_damaged(error, sample.file)
     highest, brightest = max(peaks, key=lambda pair: pair[0], default=(0, None))
     twelve_bits = highest <= TWELVE_BITS and 2 * len(peaks) > len(chosen)
     if brightest and twelve_bits:

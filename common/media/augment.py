@@ -20,6 +20,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from .._tensors import send
 from ._boxes import random_box
 
 _FILL = [124.0, 116.0, 104.0]
@@ -82,7 +83,7 @@ class Augment:
                 x = step(x, u[:, 1:]).contiguous()
             elif chosen:
                 rows = torch.tensor(chosen)
-                there = rows.to(x.device, non_blocking=True)
+                there = send(rows, x.device)
                 x.index_copy_(0, there, step(_take(x, there), u[rows, 1:]))
         return x
 
@@ -121,8 +122,8 @@ class Jitter:
         amounts, blends = ((2 * draws[:, :4] - 1) * spans)[rows], order[order != 3].reshape(-1, 3)[rows]
         by_turn = np.take_along_axis(amounts, blends, axis=1)
         table = np.stack([1 + by_turn, -by_turn * (blends == 1), -by_turn * (blends == 2), 6 * amounts[:, [3] * 3]])
-        gain, of_mean, of_luma, sixths = torch.from_numpy(table[..., None, None, None]).to(x.device, non_blocking=True)
-        there = torch.from_numpy(rows).to(x.device, non_blocking=True)
+        gain, of_mean, of_luma, sixths = send(torch.from_numpy(table[..., None, None, None]), x.device)
+        there = send(torch.from_numpy(rows), x.device)
         y = _take(x, there) if len(x) > 1 else x
         edges = np.searchsorted(hue_turn[rows], range(5)).tolist()
         for turn, (first, end) in enumerate(pairwise(edges)):
@@ -170,7 +171,7 @@ class Blur:
         radius = int(reach.max())
         offsets = torch.arange(-radius, radius + 1)
         weights = (-0.5 * (offsets / sigma.double()) ** 2).exp_().mul_(offsets.abs() <= reach)
-        kernel = (weights / weights.sum(dim=1, keepdim=True)).float().to(x.device, non_blocking=True)
+        kernel = send((weights / weights.sum(dim=1, keepdim=True)).float(), x.device)
         if x.is_cpu and max(x.shape[2:]) <= _BLUR_BY_PRODUCT:
             down, across = (_reflected_band(kernel, side) for side in x.shape[2:])
             x = torch.bmm(x.flatten(1, 2), across.mT).view(x.shape)

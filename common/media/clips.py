@@ -2,8 +2,10 @@
 
 import math
 import random
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..data.samples import Sample
-from ..errors import Unreadable, first_line
+from ._failures import unreadable
 from .augment import Augment, Step
 from .recording import Recording
 
@@ -63,10 +65,20 @@ class ClipCache:
     def __init__(self) -> None:
         self._stretches: dict[tuple[Any, ...], _Stretch] = {}
         self._bytes = 0
+        self._name = uuid.uuid4().hex
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A loader worker gets a new copy of the data set for each pass, and keeps its own cache between them."""
+        return _cache_of_this_process, (self._name,)
 
     def _keep(self, key: tuple[Any, ...], stretch: _Stretch) -> None:
         if (total := self._bytes + stretch.video.nbytes + stretch.wave.nbytes) <= _CACHE_BYTES:
             self._stretches[key], self._bytes = stretch, total
+
+
+@lru_cache(maxsize=2)
+def _cache_of_this_process(name: str) -> ClipCache:
+    return ClipCache()
 
 
 @dataclass(frozen=True)
@@ -94,7 +106,7 @@ class ClipSet:
         try:
             stretch, first = self._read(sample, random.random() if augment else self.place)
         except Exception as error:  # decoders fail on damaged files in every way imaginable
-            raise Unreadable(sample.title, getattr(error, "strerror", None) or first_line(error)) from None
+            raise unreadable(error, sample.title) from None
 
         start, gain = stretch.lead + round(first / clip.fps * clip.sample_rate), 1.0
         if augment:

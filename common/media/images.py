@@ -11,10 +11,12 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
+from .._memory import raise_if_out_of_memory
 from ..data._stores import Memory
 from ..data.samples import Sample
-from ..errors import Unreadable, first_line
+from ..errors import Unreadable
 from ._depths import as_twelve_bits, has_fourth_band, holds_twelve_bits, is_deep_colour, unsupported_tiff
+from ._failures import unreadable
 
 IMAGE_EXTENSIONS = (
     *(".jpg", ".png", ".webp", ".tif", ".jpeg", ".jpe", ".jfif", ".mpo", ".apng", ".gif", ".bmp", ".tiff"),
@@ -64,7 +66,7 @@ class ImageSet:
         except UnidentifiedImageError:
             raise Unreadable(sample.file, "not a picture in a known format" if sample.size else "empty file") from None
         except Exception as error:  # decoders fail on damaged files in every way imaginable
-            raise Unreadable(sample.file, getattr(error, "strerror", None) or first_line(error)) from None
+            raise unreadable(error, sample.file) from None
 
 
 def decode_image(file: BinaryIO, min_side: int | None = None, twelve_bits: bool = False) -> Image.Image:
@@ -95,8 +97,10 @@ def decode_image(file: BinaryIO, min_side: int | None = None, twelve_bits: bool 
             image = as_twelve_bits(file, image, deep_colour)
         if has_fourth_band(image):
             image = image.convert("RGB")
-        with suppress(Exception):  # a viewer shows a picture whose EXIF block is broken, too
+        try:
             ImageOps.exif_transpose(image, in_place=True)
+        except Exception as error:  # a viewer shows a picture whose EXIF block is broken, too
+            raise_if_out_of_memory(error)
         return _to_rgb(image)
 
 

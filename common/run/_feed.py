@@ -7,8 +7,9 @@ from typing import Any, NoReturn
 
 from accelerate.utils import send_to_device
 
-from ..data._loader import Job, Loaded, load
+from ..data._loader import Job, Loaded
 from ..data._orders import Layout, Shuffled, single_pass_jobs
+from ..data._workers import Workers
 from ..data.batches import Batch, Samples, derive_seed
 from ..errors import RunError
 from ..hardware import default_workers
@@ -30,9 +31,17 @@ class Feed:
             cfg.batch_size, cfg.seed, accelerator.process_index, accelerator.num_processes, cfg.grad_accum
         )
         self._workers = default_workers(accelerator) if cfg.workers is None else cfg.workers
+        self._loaders = Workers(self._workers, pin=accelerator.device.type == "cuda")
+        self._loaders.fork_anew = True  # programs from before `Run.start` may rely on it
         self._skipped = Skipped(folder.predictions / "skipped.csv", 1.0 if cfg.predict else cfg.max_skipped)
         self._requests = StopRequests(cfg.time_limit)
         self._stop_at = cfg.stop_at
+
+    def keep_workers(self) -> None:
+        self._loaders.fork_anew = False
+
+    def end_workers(self) -> None:
+        self._loaders.close()
 
     def plan(self, order: Shuffled, files: int, passes: int) -> int:
         """Returns the steps in an epoch. `files` counts all splits."""
@@ -106,7 +115,7 @@ class Feed:
         return self._load(samples, jobs, substitute=False)
 
     def _load(self, samples: Samples, jobs: Iterator[Job], substitute: bool) -> Generator[Loaded, None, None]:
-        return load(samples, jobs, substitute, self._workers, pin=self._run.accelerator.device.type == "cuda")
+        return self._loaders.load(samples, jobs, substitute)
 
     def _deliver(self, loaded: list[Loaded]) -> list[Batch]:
         """The one place where ranks compare notes, so that all of them stop, or fail, together."""
@@ -125,7 +134,8 @@ class Feed:
         device = self._run.accelerator.device
         if device.type == "cpu":
             return batches
-        return [send_to_device(batch, device, non_blocking=True, skip_keys="host") for batch in batches]
+        pinned = device.type == "cuda"
+        return [send_to_device(batch, device, non_blocking=pinned, skip_keys="host") for batch in batches]
 
     def _leave(self, reason: str) -> NoReturn:
         if not self._folder.training:

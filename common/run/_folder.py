@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 
 from .. import __version__, _checkpoints
 from .._exports import WEIGHTS, check_version, export_folder
@@ -20,7 +19,9 @@ from ..errors import RunError, UsageError
 from ..files import write_json, write_text
 from ..logs import say
 from ..ranks import gather_objects, on_main
+from . import _writer
 from ._facts import CORRECTED, changed_facts, read_differently
+from ._lock import Lock
 from ._position import trains
 
 _OUR_NAMES = (
@@ -47,8 +48,6 @@ _LIBRARIES = (
     "pillow",
     "numpy",
 )
-# Long enough for the ranks of a killed launcher to save and leave.
-_LOCK_WAIT_S = 10
 
 
 class Folder:
@@ -59,7 +58,7 @@ class Folder:
         self._output_dir = Path(cfg.output_dir)
         self.path = self._writing_place()
         self.predictions = Path(cfg.predict_to) if cfg.predict_to else self.path
-        self._lock = FileLock(self.path / ".plainloop.lock", timeout=_LOCK_WAIT_S)
+        self._lock = Lock(self.path)
         self.training = trains(cfg)
         self.resume_point: _checkpoints.Checkpoint | None = None
         self.saved_step: int | None = None  # of the checkpoint that this launch has last loaded or written
@@ -73,7 +72,7 @@ class Folder:
         if self._cfg.list_data:
             raise UsageError("this script does not offer --list_data. Use one of the recipes on the same data.")
         on_main(self._refuse_if_foreign)
-        on_main(self._claim)
+        on_main(self._lock.acquire)
         try:
             if not all(gather_objects(self.path.is_dir())):
                 raise UsageError(f"not every machine sees {self.path}. Put --output_dir on a shared file system.")
@@ -89,7 +88,7 @@ class Folder:
             raise
 
     def close(self) -> None:
-        if self._lock.is_locked:
+        if self._lock.held:
             shutil.rmtree(self.path / _SCRATCH, ignore_errors=True)
         self._lock.release()
 
@@ -106,16 +105,8 @@ class Folder:
                 "which a run would overwrite. Choose another --output_dir."
             )
 
-    def _claim(self) -> None:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire()
-        except Timeout:
-            raise UsageError(
-                f"another run is using {self.path}. Wait for it, stop it, or choose another --output_dir."
-            ) from None
-        except OSError as error:
-            raise UsageError(f"cannot write to {self.path}: {error.strerror}. Choose another --output_dir.") from None
+    def confirm_lock(self) -> None:
+        on_main(self._lock.confirm)
 
     def _require_export(self) -> None:
         check_version(export_folder(self.path))
@@ -205,9 +196,10 @@ class Folder:
         """To go on from `step`."""
         settings = yaml.safe_dump(to_dict(self._cfg), sort_keys=False)
         on_main(lambda: write_text(self.path / "config.yaml", settings))
-        on_main(lambda: _checkpoints.tidy(self.path / "checkpoints", step))
+        on_main(lambda: _writer.tidy(self.path / "checkpoints", step))
 
     def write_results(self, results: Mapping[str, Any]) -> None:
+        self.confirm_lock()
         self.results = on_main(lambda: _write_results(self.path, results))
 
     def diverged(self, what: str) -> RunError:

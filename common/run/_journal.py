@@ -20,6 +20,7 @@ from ._metrics import Metrics, Progress, finite_or_null
 from ._position import Position
 from ._skipped import read_skipped
 from ._stopping import STOP_FILE
+from ._trackers import start_trackers
 from ._updates import Updates
 from ._verdict import Evidence, judge
 
@@ -63,10 +64,7 @@ class Journal:
         self._opened = True
 
     def _start_trackers(self) -> None:
-        if self._cfg.log_with:
-            settings = {name: str(value) for name, value in to_dict(self._cfg).items()}
-            purge = {"tensorboard": {"purge_step": self._run.step + 1 if self._run.resumed else 0}}
-            self._run.accelerator.init_trackers("plainloop", settings, init_kwargs=purge)
+        start_trackers(self._run, self._folder.path)
 
     def close(self) -> None:
         for tracker in self._run.accelerator.trackers:

@@ -38,9 +38,9 @@ from ..data._reuse import Reuse, Reused
 from ..data.batches import Batch, Batching, Samples, derive_seed
 from ..hardware import describe
 from ..logs import say
-from ..parameters import summary
 from ..ranks import gather_rows
 from ..report.markup import Figure
+from ._accidents import explained
 from ._calls import CallOrder
 from ._dry_run import DryFeed, DryFolder, DryJournal
 from ._feed import Feed
@@ -48,10 +48,11 @@ from ._folder import Folder
 from ._journal import Journal
 from ._position import Data
 from ._saver import Saver
-from ._stopping import Stopped, lost_process
+from ._stopping import Stopped
 from ._updates import Updates
 from ._upload import check_upload, upload
 from ._verdict import Evidence
+from .parameters import summary
 
 
 class Run:
@@ -93,11 +94,12 @@ class Run:
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> bool:
         if self._open_steps:
             self._open_steps.close()
+        self._feed.end_workers()
         self._journal.close()
         self._folder.close()
         self._feed.stop_listening()
         self._calls.end()
-        if clearer := lost_process(error) or self._folder.explained(error):
+        if clearer := explained(error, self.cfg) or self._folder.explained(error):
             raise clearer from None
         if kind in (None, Stopped):
             end_together()
@@ -122,6 +124,7 @@ class Run:
         run lacks. `passes` tells --dry_run how often the script goes over the training set again between updates.
         """
         self._calls.make("start")
+        self._feed.keep_workers()
         if splits is not None:
             for name, facts in zip(("training", "validation"), splits.fingerprints(), strict=True):
                 self._folder.expect(f"the {name} data", facts)

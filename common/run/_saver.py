@@ -13,6 +13,7 @@ from ..checkpoint import read_weights
 from ..config import to_dict
 from ..logs import say
 from ..ranks import on_each, on_main
+from . import _writer
 from ._folder import Folder
 from ._position import Position
 from ._snapshot import load_entry, own_share
@@ -43,13 +44,14 @@ class Saver:
         return_freed_memory()
         entries = own_share(self.state)
         on_each(lambda: self._refuse_nan(entries))
+        self._folder.confirm_lock()
         identity = {
             "total_steps": run.total_steps,
             "processes": run.accelerator.num_processes,
             "settings": to_dict(run.cfg),
             "facts": self._folder.facts,
         }
-        _checkpoints.write(self._path, run.step, entries, {**identity, **records})
+        _writer.write(self._path, run.step, entries, {**identity, **records})
         self._folder.saved_step = run.step
 
     def _refuse_nan(self, entries: Mapping[str, Entry]) -> None:
@@ -87,7 +89,7 @@ def prune(folder: Path, keep: int, ranking: Ranking) -> None:
     """Keep the latest and the `keep` best others."""
     found = _checkpoints.list_steps(folder)
     for step in _best_first(list(found)[1:], ranking)[keep:]:
-        _checkpoints.remove(found[step])
+        _writer.remove(found[step])
 
 
 def average(folder: Path, name: str, count: int, ranking: Ranking) -> tuple[list[int], dict[str, Tensor]]:

@@ -1,8 +1,8 @@
 """Requests to stop early: signals, a STOP file, the time limit, and a launcher that has died."""
 
 import os
-import re
 import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -10,10 +10,9 @@ from typing import Any
 
 import psutil
 
-from .._launcher import under_launcher
+from .._launcher import launcher, under_launcher
 from ..config import seconds
-from ..data._loader import STOP_SIGNALS, lost_worker
-from ..errors import RunError
+from ..data._workers import STOP_SIGNALS
 
 STOP_FILE = "the STOP file"
 # Ranks agree on a reason by taking the largest position in this list.
@@ -31,6 +30,7 @@ class StopRequests:
     def __init__(self, time_limit: str | None) -> None:
         self._deadline = psutil.Process().create_time() + seconds(time_limit) if time_limit else None
         self._signalled = False
+        self._launcher = launcher()
         self._file: Path | None = None
         self._handlers: dict[signal.Signals, Any] = {}
 
@@ -53,20 +53,10 @@ class StopRequests:
         # Ranks outlive a killed launcher. Left alone, they would hold the folder against the next launch.
         if under_launcher() and os.getppid() != _PARENT_AT_START:
             return 2
+        if sys.platform == "win32" and self._launcher and not self._launcher.is_running():  # an orphan keeps its ppid
+            return 2
         return int(self._deadline is not None and time.time() >= self._deadline)
 
     def _note(self, _number: int, _frame: object) -> None:
         # A repeat does not force an exit: one Ctrl-C arrives twice, from the terminal and from the launcher.
         self._signalled = True
-
-
-def lost_process(error: BaseException | None) -> RunError | None:
-    """PyTorch reports the death of a loader worker or of another rank as a plain RuntimeError."""
-    text = str(error) if isinstance(error, RuntimeError) else ""
-    if re.match(r"DataLoader worker \(pid.*(is killed|exited unexpectedly)", text):
-        return lost_worker()
-    if re.search(r"gloo.*(Connection (closed|reset) by peer|Broken pipe)", text):
-        return RunError(
-            "another process of this run has died; its own output may say why. The same command resumes the run."
-        )
-    return None

@@ -134,6 +134,8 @@ def skip_if(optimizer: Any, bad: Tensor, scaled: bool) -> None:
     optimizer = getattr(optimizer, "optimizer", optimizer)
     if isinstance(optimizer, torch.optim.SGD):
         _ready_sgd(optimizer)
+    if bad.is_mps:  # there, PyTorch's older fused optimizers ignore `found_inf`, or refuse it
+        optimizer._step_supports_amp_scaling = False
     if scaled:
         return
     if getattr(optimizer, "_step_supports_amp_scaling", False):

@@ -6,14 +6,11 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from torch import Tensor, nn
+from torch import nn
 
-from .._tensors import crashes_channels_last
+from .._tensors import crashes_channels_last, send
 
-
-def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """From the host to `device`, without waiting for the work that is queued there."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+__all__ = ["WorkingCopy", "compile_in_pieces", "compile_layers", "send", "use_channels_last", "use_low_precision"]
 
 
 def use_channels_last(model: nn.Module, accelerator: Accelerator) -> None:

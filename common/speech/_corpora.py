@@ -18,6 +18,7 @@ from ..data._stores import Files, located
 from ..data._trees import Folder
 from ..data.samples import Sample
 from ..errors import UsageError
+from ..media._failures import raise_unless_damaged
 from ..media.sound import sound_seconds
 
 _Listed = Iterator[tuple[Sample, str | None]]  # each sample, and why it cannot be used
@@ -53,7 +54,8 @@ def _are_cut_already(samples: list[Sample]) -> bool:
         try:
             with located(sample).open() as file:
                 seconds = sound_seconds(file)
-        except Exception:  # it is listed when the corpus is measured
+        except Exception as error:  # it is listed when the corpus is measured
+            raise_unless_damaged(error, sample.file)
             continue
         verdicts.append(abs(seconds - (end - start)) < min(0.2, start / 2))
     return bool(verdicts) and all(verdicts)

@@ -19,8 +19,9 @@ from ..data._reading import VERSION
 from ..data._split_names import SPLITS
 from ..data._stores import located
 from ..data.samples import Sample
-from ..errors import Unreadable, UsageError, first_line
+from ..errors import UsageError
 from ..logs import say
+from ..media._failures import unreadable
 from ..media.sound import decode_sound, sound_seconds
 from .sources import Utterance
 
@@ -144,7 +145,7 @@ class Corpus:
             with located(utterance.sample).open() as file:
                 return decode_sound(file, rate, limit, utterance.span, utterance.sample.channel)
         except Exception as error:  # decoders fail on damaged files in every way imaginable
-            raise Unreadable(utterance.file, _reason(error)) from None
+            raise unreadable(error, utterance.file) from None
 
     def measured(self) -> "Corpus":
         """With a length for every utterance, and without the files that turn out not to open.
@@ -175,7 +176,7 @@ class Corpus:
                 start, end = utterance.span or (0, math.inf)
                 return (utterance.seconds if end < math.inf else max(0, sound_seconds(file) - start)), None
         except Exception as error:
-            return math.nan, _reason(error)
+            return math.nan, unreadable(error, utterance.file).reason
 
 
 class Corpora(NamedTuple):
@@ -192,7 +193,3 @@ class Corpora(NamedTuple):
     def fingerprints(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Of the training and of the validation data, for `Run.start`."""
         return self.train.fingerprint(), self.val.fingerprint()
-
-
-def _reason(error: Exception) -> str:
-    return getattr(error, "strerror", None) or first_line(error)

@@ -34,7 +34,7 @@ def load_recogniser(name: str, characters: Collection[str] = (), language: str |
     whisper = model_config(name).get("model_type") == "whisper"
     with explained(f"cannot load {name}", "It must be a transformers CTC model or Whisper."):
         config = transformers.AutoConfig.from_pretrained(name)
-        config.update({key: 0.0 for key in _SWITCHED_OFF if hasattr(config, key)} | {"apply_spec_augment": False})
+        _switch_off_masks_and_drops(config)
         if getattr(config, "vocab_size", 1) is None:  # only pre-trained: its head is made below
             config.vocab_size = 1
         kind = transformers.WhisperForConditionalGeneration if whisper else transformers.AutoModelForCTC
@@ -48,6 +48,13 @@ def load_recogniser(name: str, characters: Collection[str] = (), language: str |
         _set_language(model, tokenizer, language)
         return model, extractor, tokenizer
     return model, extractor, _fit_vocabulary(model, tokenizer, characters)
+
+
+def _switch_off_masks_and_drops(config: Any) -> None:
+    config.update({key: 0.0 for key in _SWITCHED_OFF if hasattr(config, key)} | {"apply_spec_augment": False})
+    for name in config.sub_configs:  # such as Parakeet's encoder
+        if part := getattr(config, name, None):
+            _switch_off_masks_and_drops(part)
 
 
 def _scratch() -> tuple[Any, Any]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._hub import explained, is_timm, model_config
+from .._memory import raise_if_out_of_memory
 from .._tensors import crashes_channels_last
 from ..errors import UsageError
 from ._grids import square_grid, timm_grid
@@ -64,7 +65,8 @@ class BlockReader:
             expected = model.eval()(x)
             try:
                 self._all_levels = torch.allclose(self(model, x)[0], expected, atol=1e-4, rtol=1e-3)
-            except (AttributeError, AssertionError, RuntimeError, TypeError, ValueError):
+            except (AttributeError, AssertionError, RuntimeError, TypeError, ValueError) as error:
+                raise_if_out_of_memory(error)
                 self._all_levels = False  # a few families only hand out their last feature map
             levels = self(model, x)[1]
         model.train(training)

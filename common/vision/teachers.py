@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._hub import explained, is_timm, model_config, timm_name
+from .._memory import raise_if_out_of_memory
 from ._dense_encoders import DENSE_ENCODERS, DenseEncoder
 from ._grids import hiera_grid, square_grid, timm_grid
 from ._processors import measure_processor
@@ -57,7 +58,8 @@ def load_teacher(name: str, size: int) -> Teacher:
         teacher = _TimmTeacher(name) if is_timm(config) else _TransformersTeacher(name)
         try:
             teacher._measure(max(1, math.floor(size / teacher.patch_size + 0.5)) * teacher.patch_size)
-        except Exception:
+        except Exception as error:
+            raise_if_out_of_memory(error)
             teacher._measure(teacher.native_size)
     return teacher
 

@@ -1,22 +1,36 @@
-"""Accelerate substitutes DDP for FSDP on a CPU. This makes `prepare` shard there as it would on GPUs."""
+"""Accelerate substitutes DDP for FSDP on a CPU. This lets its own FSDP2 `prepare` run there instead."""
 
-from accelerate import Accelerator
+import os
+
+import torch.distributed as dist
+from accelerate import DistributedType, PartialState
+from accelerate.state import AcceleratorState
+from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 
-
-def _prepare(accelerator, model, optimizer):
-    mesh = init_device_mesh("cpu", (accelerator.num_processes,))
-    names = {parameter: name for name, parameter in model.named_parameters()}
-    for parameter in names:  # under real FSDP, the scripts leave out channels-last themselves
-        parameter.data = parameter.data.contiguous()
-    blocks = [part for part in model.modules() if type(part).__name__ in model._no_split_modules]
-    for part in [*reversed(blocks), model]:
-        fully_shard(part, mesh=mesh)
-    for group in optimizer.param_groups:
-        group["params"] = [model.get_parameter(names[parameter]) for parameter in group["params"]]
-    return model, optimizer
+# What `accelerate launch` sets after the default answers to `accelerate config`.
+LAUNCHED = {
+    "ACCELERATE_USE_FSDP": "true",
+    "FSDP_VERSION": "2",
+    "FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP",
+    "FSDP_RESHARD_AFTER_FORWARD": "true",
+    "FSDP_CPU_RAM_EFFICIENT_LOADING": "true",
+}
 
 
 def shard_on_a_cpu_mesh():
-    Accelerator.prepare = _prepare
+    initialise, fully_shard = AcceleratorState.__init__, fsdp.fully_shard
+
+    def as_on_gpus(state, *args, **options):
+        initialise(state, *args, **options)
+        if plugin := options.get("fsdp_plugin"):
+            state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+            state.fsdp_plugin = plugin
+            if state.mixed_precision != "no":
+                plugin.set_mixed_precision(state.mixed_precision)
+
+    def on_the_mesh(module, **options):
+        return fully_shard(module, **options | {"mesh": init_device_mesh("cpu", (dist.get_world_size(),))})
+
+    os.environ.update(LAUNCHED)
+    AcceleratorState.__init__, fsdp.fully_shard = as_on_gpus, on_the_mesh

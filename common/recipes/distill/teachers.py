@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 
 from ...logs import say
-from ...parameters import millions
 from ...run import Run
+from ...run.parameters import millions
 from ...run.speed import use_channels_last, use_low_precision
 from ...vision.teachers import Teacher, load_teacher
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._tensors import send
+
 _MAX_PADDING = 2.0  # rows computed for each real one
 
 
@@ -30,7 +32,7 @@ def _is_plain(mlp: Any) -> bool:
 def _batched(mlps: Sequence[Any], rows: Tensor, counts: Sequence[int]) -> Tensor:
     longest, first = -(-max(counts) // 16) * 16, mlps[0]  # whole tiles, and fewer distinct shapes
     gaps = [i * longest - start for i, start in enumerate(accumulate(counts[:-1], initial=0))]
-    gap, count = torch.tensor([gaps, list(counts)]).to(rows.device, non_blocking=True)
+    gap, count = send(torch.tensor([gaps, list(counts)]), rows.device)
     slots = torch.arange(len(rows), device=rows.device) + gap.repeat_interleave(count, output_size=len(rows))
     x = rows.new_zeros(len(mlps) * longest, rows.shape[1]).index_copy_(0, slots, rows).unflatten(0, (-1, longest))
     x = first.norm(first.drop1(first.act(_linear([mlp.fc1 for mlp in mlps], x))))

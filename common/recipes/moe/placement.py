@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..._tensors import send
 from ...ranks import sum_over_ranks
 from .grouped import run_each
 
@@ -68,13 +69,13 @@ def dispatch(placement: Placement, experts: Sequence[nn.Module], rows: Tensor, c
     if ranks == 1:
         return run_each(experts, rows, counts.tolist())
     own_row = F.pad(counts[None], [0, 0, rank, ranks - 1 - rank])
-    table = sum_over_ranks(own_row.to(rows.device, non_blocking=True)).cpu()  # [sender, expert]
-    send = table.new_zeros(ranks).index_add_(0, destinations[rank], table[rank]).tolist()
+    table = sum_over_ranks(send(own_row, rows.device)).cpu()  # [sender, expert]
+    leaving = table.new_zeros(ranks).index_add_(0, destinations[rank], table[rank]).tolist()
     arriving = (table * (destinations == rank))[:, placement.local]  # [sender, local expert]
     receive = arriving.sum(dim=1).tolist()
     # Rows arrive sender by sender, and the experts need them expert by expert.
     expert_of_row = torch.arange(len(experts)).repeat(ranks).repeat_interleave(arriving.flatten())
-    order = expert_of_row.to(rows.device, non_blocking=True).argsort(stable=True)
-    arrived = Exchange.apply(rows, send, receive).index_select(0, order)
+    order = send(expert_of_row, rows.device).argsort(stable=True)
+    arrived = Exchange.apply(rows, leaving, receive).index_select(0, order)
     outputs = run_each(experts, arrived, arriving.sum(dim=0).tolist())
-    return Exchange.apply(outputs.index_select(0, order.argsort()), receive, send)
+    return Exchange.apply(outputs.index_select(0, order.argsort()), receive, leaving)

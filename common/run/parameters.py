@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ._tensors import unwrap
-from .errors import UsageError
-from .ranks import gather_objects
+from .._tensors import unwrap
+from ..errors import UsageError
+from ..ranks import gather_objects
 
 
 def freeze(model: nn.Module, prefixes: Sequence[str], within: str = "") -> None:
