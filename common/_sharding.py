@@ -3,7 +3,6 @@
 import warnings
 from types import MethodType
 from typing import Any
-from unittest.mock import patch
 
 import accelerate
 from accelerate.utils import convert_outputs_to_fp32
@@ -25,6 +24,13 @@ class Accelerator(accelerate.Accelerator):
         warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPSwin")  # timm changes no block's output in place
         # Accelerate would shard the token embeddings and the final "Norm" apart from the rest. A CTC model raises when
         # asked for the first, and it mistakes our `Normalize` for the second. So it is shown neither.
-        nothing: dict[str, Any] = {"get_input_embeddings": lambda: None, "get_output_embeddings": lambda: None}
-        with patch.multiple(model, create=True, base_model_prefix="no such part", **nothing):
+        hidden: dict[str, Any] = dict.fromkeys(["get_input_embeddings", "get_output_embeddings"], lambda: None)
+        hidden["base_model_prefix"] = "no such part"
+        before = {name: vars(model)[name] for name in hidden if name in vars(model)}
+        vars(model).update(hidden)
+        try:
             return super().prepare(*things, **options)
+        finally:
+            for name in hidden:
+                del vars(model)[name]
+            vars(model).update(before)

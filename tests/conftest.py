@@ -1,10 +1,15 @@
 import os
 import random
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import AsrRecipe, AvRecipe, ContrastRecipe, MoeRecipe, Recipe, make_photos, save_timm
+
+# These send signals, set resource limits or run shell scripts.
+if sys.platform != "linux":
+    collect_ignore = ["test_cluster.py", "test_install.py", "test_interruptions.py", "test_limits.py"]
 
 
 @pytest.fixture(autouse=True)

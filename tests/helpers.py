@@ -18,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 import torch
 from PIL import Image, ImageDraw
 from safetensors.torch import load_file, save_file
@@ -150,6 +151,7 @@ class Launch:
     """Real processes under `accelerate launch`; with `processes=None`, under plain `python`."""
 
     def __init__(self, flags, processes=1, script=SCRIPT, launcher_flags=(), gpu=False, env=None, port=None, **popen):
+        _skip_on_windows()
         command = [sys.executable]
         if processes:
             command += ["-m", "accelerate.commands.launch", "--num_processes", str(processes), *launcher_flags]
@@ -214,6 +216,7 @@ def launch(flags, processes=1, status=0, **options):
 
 def fork(flags, processes=1, status=0, script=SCRIPT, env=None):
     """Like `launch`, and seconds faster: real ranks, but forked from a process that has imported the libraries."""
+    _skip_on_windows()
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
     shared = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""} | (env or {})
@@ -258,6 +261,11 @@ def _be_a_rank(argv, environment, log):
     torch.set_num_threads(1)
     sys.argv, sys.path[:0] = argv, [os.path.dirname(argv[0])]
     runpy.run_path(argv[0], run_name="__main__")
+
+
+def _skip_on_windows():
+    if sys.platform == "win32":
+        pytest.skip("needs forks and signals")
 
 
 def _python_path():

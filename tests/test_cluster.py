@@ -1,6 +1,7 @@
 """Stop requests, two "machines" on loopback, dying processes, and the SLURM template with stand-ins for its tools."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -99,7 +100,7 @@ SLURM_NODEID=0 "$@" && wait $other
 SCONTROL = 'if [[ $1 == show ]]; then printf "127.0.0.1\\nother\\n"; else echo "$@" >> "$LOG"; fi'
 
 
-def sbatch(folder, out, *command, seconds=1000, **tools):
+def sbatch(folder, out, *command, seconds=1000, variables=None, **tools):
     """Returns the status, the output, and whether the job was requeued."""
     folder.mkdir(exist_ok=True)
     for name, body in {"srun": SRUN, "scontrol": SCONTROL, **tools}.items():
@@ -110,7 +111,7 @@ def sbatch(folder, out, *command, seconds=1000, **tools):
     env = {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_NODELIST": "n[1-2]", "LOG": str(log)}
     env |= {"SLURM_JOB_END_TIME": str(int(time.time()) + seconds), "MIXED_PRECISION": "no", "OMP_NUM_THREADS": "1"}
     env |= {"PATH": f"{folder}:{os.path.dirname(sys.executable)}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": ""}
-    env |= {"MAIN_PORT": str(_free_port())}
+    env |= {"MAIN_PORT": str(_free_port()), **(variables or {})}
     command = ["bash", ROOT / "configs/slurm/train.sbatch", out, *command]
     done = subprocess.run(command, env=os.environ | env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     return done.returncode, done.stdout, log.read_text() == "requeue 7\n"
@@ -146,3 +147,33 @@ def test_when_the_slurm_template_requeues(tmp_path, job, status, requeued):
     found = sbatch(tmp_path / "bin", tmp_path, "x.py", srun=f'OUT="{tmp_path}"; echo "$@"; {job}')
     assert (found[0], found[2]) == (status, requeued)
     assert 690 <= int(found[1].partition("--time_limit ")[2].partition("s")[0]) <= 700
+
+
+@pytest.mark.parametrize(("reason", "requeued"), [("TimeLimit", True), ("None", False)])
+def test_sigterm_at_the_time_limit_requeues_without_waiting_for_the_run_to_end(tmp_path, reason, requeued):
+    """SLURM would kill the job's script together with a run that hangs."""
+    scontrol = SCONTROL.replace(
+        'printf "', f'[[ $2 == job ]] && echo "   JobState=COMPLETING Reason={reason}" || printf "'
+    )
+    waits = 'for _ in {1..20}; do [[ -s $LOG ]] && echo "requeued while alive" && break; sleep 0.1; done'
+    srun = f'OUT="{tmp_path}"; sleep 0.2; {SAVES}; kill -TERM $PPID; {waits}'
+    _, output, again = sbatch(tmp_path / "bin", tmp_path, "x.py", srun=srun, scontrol=scontrol)
+    assert again == ("requeued while alive" in output) == requeued
+
+
+@pytest.mark.parametrize(
+    ("nodes", "config", "wanted", "unwanted"),
+    [
+        (1, None, "python x.py", "accelerate launch"),  # which would kill it 5 s after SIGTERM
+        (2, None, "--multi_gpu", "--config_file"),
+        (2, "ddp", "--multi_gpu", "FSDP"),
+        (2, "fsdp", "--config_file", "--multi_gpu"),
+    ],
+)
+def test_how_the_slurm_template_launches(tmp_path, nodes, config, wanted, unwanted):
+    if config:
+        (tmp_path / "accelerate").mkdir()
+        shutil.copy(ROOT / f"configs/accelerate/{config}.yaml", tmp_path / "accelerate/default_config.yaml")
+    variables = {"SLURM_JOB_NUM_NODES": str(nodes), "HF_HOME": str(tmp_path)}
+    _, output, _ = sbatch(tmp_path / "bin", tmp_path, "x.py", variables=variables, srun='echo "$@"')
+    assert wanted in output and unwanted not in output

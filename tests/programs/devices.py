@@ -12,6 +12,7 @@ import traceback
 from pathlib import Path
 
 import accelerate
+import huggingface_hub
 import torch
 from pretending import pretend
 from sharding import LAUNCHED, shard_on_a_cpu_mesh
@@ -23,6 +24,7 @@ from common.state import weights
 
 hardware, folder, jobs = sys.argv[1], Path(sys.argv[2]), json.loads(sys.argv[3])
 steps, create = Run.steps, accelerate.Accelerator.__init__
+huggingface_hub.constants.HF_HUB_OFFLINE = True  # it was imported before the variable was set
 
 
 def with_a_cpu_scaler(accelerator, **options):
