@@ -117,6 +117,8 @@ def test_a_recording_of_seven_hours(tmp_path):
     with (tmp_path / "long.wav").open("rb") as file:
         assert refusal(lambda: decode_sound(file, 16_000, 6 * 3600)) == "longer than the limit of 21600 s"
         assert len(decode_sound(file, 16_000, 6 * 3600, span=(25_000, 25_002))) == 32_000
+        os.truncate(tmp_path / "long.wav", 44 + 2 * 48_000)  # its header still says seven hours
+        assert len(decode_sound(file, 16_000, 6 * 3600)) == 48_000
 
 
 @pytest.mark.parametrize("name", ["a`b", "`[x](y)`", "```\n# <b>*x*"])

@@ -69,10 +69,14 @@ def decode_sound(
 
 
 def _is_longer(file: BinaryIO, seconds: float) -> bool:
+    size = file.seek(0, io.SEEK_END)
     with _opened(file) as (container, stream):
         stated = _stated_seconds(container, stream)
         if 0 < stated <= seconds + 1:
             return False
+        uncompressed = stream.codec_context.name.startswith("pcm_") and len(container.streams) == 1
+        if stated and uncompressed and stream.bit_rate:
+            return bool(8 * size > (seconds + 1) * stream.bit_rate)  # a cut or streamed file's header overstates
         exact = stated and container.format.name.startswith((*_EXACT_LENGTH, "ogg"))
         return bool(exact) or _packet_seconds(container, stream) > seconds + 1
 
