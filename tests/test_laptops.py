@@ -1,5 +1,6 @@
 """What differs on macOS and Windows: spawned workers, paths, files in use, and how programs start one another."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -54,6 +55,8 @@ def test_one_spawned_worker_serves_the_whole_run(request, plain_run, tmp_path, n
 def test_a_run_resumes_and_predicts_under_windows_rules(request, plain_run, tmp_path, monkeypatch, name):
     recipe, out = request.getfixturevalue(name), tmp_path / "my run"
     plain, refused = plain_run(recipe), follow_windows_rules(monkeypatch)
+    gc.disable()  # what a run leaves for the collector must not hold its files
+    request.addfinalizer(gc.enable)
     recipe.run(out, *SHORT, "--stop_at", 1)
     assert rows(recipe.run(out, *SHORT)) == rows(plain)
     recipe.run(out, *SHORT, "--max_steps", 5)  # which replaces the export

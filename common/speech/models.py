@@ -41,6 +41,8 @@ def load_recogniser(name: str, characters: Collection[str] = (), language: str |
         model, report = kind.from_pretrained(name, config=config, dtype=torch.float32, output_loading_info=True)
         if missing := [key for key in report["missing_keys"] if "_head" not in key]:
             raise ValueError(f"its checkpoint lacks {len(missing)} weights, such as {missing[0]}")
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.data = tensor.data.clone()  # they map their file, which Windows could then not replace
         extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
         trained_head = whisper or not report["missing_keys"]
         tokenizer = transformers.AutoTokenizer.from_pretrained(name) if trained_head else None
