@@ -118,12 +118,18 @@ def correctness(recipe: str, mode: str, folder: Path) -> Findings:
         _join_a_group_of_one()
         flags += ["--experts", 1] if recipe == "moe" else []
     out, dtypes, sharded = folder / "run", set(), []
+    state: dict[str, Any] = {}
+    start = Run.start
+
+    def noting_the_state(run: Run, *args: Any, **options: Any) -> None:
+        state.update(options["state"])
+        start(run, *args, **options)
 
     @contextmanager
     def look(run: Run) -> Iterator[None]:
         if not run.accelerator.native_amp or (mode == "fsdp" and not run.accelerator.is_fsdp2):
             raise Skipped(f"Accelerate has no {mode} on {run.accelerator.device.type}")
-        model = unwrap(run._saver.state["model"])
+        model = unwrap(state["model"])
         sharded.append(all(hasattr(parameter, "device_mesh") for parameter in model.parameters()))
         layers = [each for name, each in model.named_modules() if isinstance(each, nn.Linear) and "router" not in name]
         if mode == "compile":  # a hook would break the graph
@@ -133,7 +139,7 @@ def correctness(recipe: str, mode: str, folder: Path) -> Findings:
         for hook in hooks:
             hook.remove()
 
-    with _around_each_step(look):
+    with patch.object(Run, "start", noting_the_state), _around_each_step(look):
         rows = _train(recipe, flags, out)
     whole, earlier = (read_weights(out / f"checkpoints/step-{step}") or {} for step in (LAST, SAVED))
     whole = {name: x.clone() for name, x in whole.items()}

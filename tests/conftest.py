@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 import sys
@@ -10,6 +11,10 @@ from helpers import AsrRecipe, AvRecipe, ContrastRecipe, MoeRecipe, Recipe, make
 # These send signals, set resource limits or run shell scripts.
 if sys.platform != "linux":
     collect_ignore = ["test_cluster.py", "test_install.py", "test_interruptions.py", "test_limits.py"]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the libraries' objects stay for good, and each full collection would walk through them
 
 
 @pytest.fixture(autouse=True)

@@ -3,9 +3,7 @@
 import csv
 import importlib
 import json
-import multiprocessing
 import os
-import runpy
 import signal
 import socket
 import subprocess
@@ -20,13 +18,12 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from forking import Forked
 from PIL import Image, ImageDraw
 from safetensors.torch import load_file, save_file
 
 ROOT = Path(__file__).parent.parent
 SCRIPT = ROOT / "train_distill.py"
-_PRELOADED = ["accelerate", "timm", "timm.data", "torch._dynamo", "sklearn.metrics", "torch.distributed.fsdp", "av"]
-_PRELOADED += ["evaluate", "transformers.models.wav2vec2.modeling_wav2vec2"]
 TINY_VIT = ["--student", "test_vit", "--student_args", "patch_size=8", "embed_dim=32", "depth=2", "qkv_bias=false"]
 TINY_CNN = ["--student", "test_resnet", "--student_args"]
 
@@ -148,25 +145,43 @@ def table(path):
 
 
 class Launch:
-    """Real processes under `accelerate launch`; with `processes=None`, under plain `python`."""
+    """Real processes under `accelerate launch`; with `processes=None`, under plain `python`.
 
-    def __init__(self, flags, processes=1, script=SCRIPT, launcher_flags=(), gpu=False, env=None, port=None, **popen):
+    `forked` ones start many seconds sooner: see forking.py. The first process calls `prepare` before anything else.
+    """
+
+    def __init__(
+        self,
+        flags,
+        processes=1,
+        script=SCRIPT,
+        launcher_flags=(),
+        gpu=False,
+        env=None,
+        port=None,
+        forked=False,
+        prepare=None,
+    ):
         _skip_on_windows()
-        command = [sys.executable]
+        arguments = []
         if processes:
-            command += ["-m", "accelerate.commands.launch", "--num_processes", str(processes), *launcher_flags]
-            command += ["--main_process_port", str(port or _free_port()), *(["--multi_gpu"] if processes > 1 else [])]
+            arguments += ["-m", "accelerate.commands.launch", "--num_processes", str(processes), *launcher_flags]
+            arguments += ["--main_process_port", str(port or _free_port()), *(["--multi_gpu"] if processes > 1 else [])]
+        arguments += [str(script), *map(str, flags)]
         cpu = {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
-        environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": _python_path()} | cpu | (env or {})
+        environment = _environment({"PYTHONPATH": _python_path()} | cpu | (env or {}))
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        self.process = psutil.Popen(
-            [*command, str(script), *map(str, flags)],
-            env={name: value for name, value in environment.items() if value is not None},
-            stdout=self._log,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-            **popen,
-        )
+        if forked:
+            self.process = Forked(arguments, environment, self._log.name, prepare)
+        else:
+            self.process = psutil.Popen(
+                [sys.executable, *arguments],
+                env=environment,
+                stdout=self._log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+                preexec_fn=prepare,
+            )
         self._family = {self.process}
 
     def __enter__(self):
@@ -215,11 +230,9 @@ def launch(flags, processes=1, status=0, **options):
 
 
 def fork(flags, processes=1, status=0, script=SCRIPT, env=None):
-    """Like `launch`, and seconds faster: real ranks, but forked from a process that has imported the libraries."""
+    """Real ranks without a launcher, which start in no time: see forking.py."""
     _skip_on_windows()
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
-    shared = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""} | (env or {})
+    shared = {"CUDA_VISIBLE_DEVICES": ""} | (env or {})
     if processes > 1:
         shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
         shared |= {"WORLD_SIZE": str(processes), "LOCAL_WORLD_SIZE": str(processes)}
@@ -227,15 +240,14 @@ def fork(flags, processes=1, status=0, script=SCRIPT, env=None):
         ranks = []
         for rank in range(processes):
             own = {"RANK": str(rank), "LOCAL_RANK": str(rank)} if processes > 1 else {}
-            arguments = [str(script), *map(str, flags)], dict(os.environ) | shared | own, log.name
-            ranks.append(context.Process(target=_be_a_rank, args=arguments))
-            ranks[-1].start()
+            ranks.append(Forked([str(script), *map(str, flags)], _environment(shared | own), log.name))
         deadline = time.monotonic() + 500
-        while None in (codes := [rank.exitcode for rank in ranks]) and not any(codes) and time.monotonic() < deadline:
+        while None in (codes := [rank.poll() for rank in ranks]) and not any(codes) and time.monotonic() < deadline:
             time.sleep(0.02)
         for rank in ranks:  # as a launcher does once one rank has failed
-            rank.kill()
-            rank.join()
+            with suppress(psutil.NoSuchProcess):
+                rank.kill()
+            rank.wait()
         output = log.read()
     assert next(filter(None, codes), None if None in codes else 0) == status, output
     return output
@@ -243,7 +255,7 @@ def fork(flags, processes=1, status=0, script=SCRIPT, env=None):
 
 def kill_and_resume(flags, out, after, script):
     """On two processes: kill the run in `out` once it has saved step `after`, then run it to its end."""
-    with Launch(flags, 2, script=script) as job:
+    with Launch(flags, 2, script=script, forked=True) as job:
         job.until(lambda: max(saved_steps(out), default=0) >= after)
         job.send(signal.SIGKILL)
         job.wait()
@@ -251,16 +263,10 @@ def kill_and_resume(flags, out, after, script):
     assert "resuming from step" in fork(flags, 2, script=script)
 
 
-def _be_a_rank(argv, environment, log):
-    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
-    for stream in (1, 2):
-        os.dup2(descriptor, stream)
-    os.environ.clear()
-    os.environ.update({name: value for name, value in environment.items() if value is not None})
-    multiprocessing.set_start_method("fork", force=True)
-    torch.set_num_threads(1)
-    sys.argv, sys.path[:0] = argv, [os.path.dirname(argv[0])]
-    runpy.run_path(argv[0], run_name="__main__")
+def _environment(changes):
+    """A change to None removes the variable."""
+    variables = os.environ | {"OMP_NUM_THREADS": "1"} | changes
+    return {name: value for name, value in variables.items() if value is not None}
 
 
 def _skip_on_windows():

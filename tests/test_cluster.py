@@ -59,7 +59,7 @@ def test_two_machines_survive_whatever_dies(moe, tmp_path):
 
     def machines(stack):
         shared = ["--num_machines", "2", "--main_process_ip", "127.0.0.1"]
-        options = {"script": moe.script, "port": _free_port()}
+        options = {"script": moe.script, "port": _free_port(), "forked": True}
         start = max(saved_steps(out), default=0)
         jobs = [
             stack.enter_context(Launch(flags(out), 2, launcher_flags=[*shared, "--machine_rank", rank], **options))

@@ -52,7 +52,7 @@ def test_a_killed_run_ends_bit_identical(contrast, tmp_path, method, processes):
 
     whole, out = tmp_path / "whole", tmp_path / "broken"
     fork(flags(whole), processes, script=contrast.script)
-    with Launch(flags(out), processes, script=contrast.script) as job:
+    with Launch(flags(out), processes, script=contrast.script, forked=True) as job:
         job.until(lambda: max(saved_steps(out), default=0) >= 8)
         assert len(job.process.children()) == processes
         job.send(signal.SIGKILL)

@@ -5,6 +5,7 @@ import random
 import resource
 import signal
 import time
+from functools import partial
 
 import psutil
 import pytest
@@ -69,11 +70,15 @@ def kill_the_launcher(job, out, ranks, rng):
 
 
 @pytest.mark.parametrize(
-    ("processes", "student", "more"),
-    [(1, [], [kill_the_launcher]), (2, TINY_CNN, [kill_the_launcher, terminate_all]), (3, [], [])],
+    ("processes", "student", "more", "in_new_interpreters"),
+    [
+        (1, [], [kill_the_launcher], ctrl_c),
+        (2, TINY_CNN, [kill_the_launcher, terminate_all], terminate),
+        (3, [], [], None),
+    ],
     ids=["1 process", "2 processes, batch norm", "3 processes"],
 )
-def test_no_interruption_changes_the_result(recipe, tmp_path, processes, student, more):
+def test_no_interruption_changes_the_result(recipe, tmp_path, processes, student, more, in_new_interpreters):
     def flags(out, *extra):
         common = ["--max_steps", STEPS, "--workers", 1, "--drop_path", 0.2, "--eval_every", 16, "--log_every", 3]
         return recipe.flags(out, *student, *common, "--batch_size", 10, *extra)
@@ -87,7 +92,7 @@ def test_no_interruption_changes_the_result(recipe, tmp_path, processes, student
 
     for interrupt in [kill_at_random, kill_while_saving, terminate, ctrl_c, *more]:
         # The last --stop_at is the same each time, and has been reached: it must not stop the run again.
-        with Launch(flags(out, "--stop_at", 9), processes) as job:
+        with Launch(flags(out, "--stop_at", 9), processes, forked=interrupt is not in_new_interpreters) as job:
             interrupt(job, out, training(job, out, processes), rng)
             job.wait()
         assert latest(out) < STEPS, "the interruption came too late to test anything"
@@ -95,7 +100,7 @@ def test_no_interruption_changes_the_result(recipe, tmp_path, processes, student
             assert f"step {latest(out)} is saved" in job.output, job.output
             assert "DataLoader worker" not in job.output
 
-    launch(flags(out, "--stop_at", 9), processes)
+    launch(flags(out, "--stop_at", 9), processes, forked=processes > 1)
     assert results(out) == results(whole) and results(out)["processes"] == processes
     assert_same_weights(whole, out)
     assert rows(out) == rows(whole)
@@ -104,11 +109,11 @@ def test_no_interruption_changes_the_result(recipe, tmp_path, processes, student
 
 def test_a_second_run_on_the_same_folder_is_turned_away(recipe, tmp_path):
     flags = recipe.flags(tmp_path, "--max_steps", 10**6, "--workers", 1)
-    with Launch(flags) as first:
+    with Launch(flags, forked=True) as first:
         training(first, tmp_path, 1)
         first.send(signal.SIGSTOP)
         before = snapshot(tmp_path)
-        output = launch(flags, processes=None, status=2)
+        output = launch(flags, processes=None, status=2, forked=True)
         assert output.startswith("error: another run is using") and output.count("\n") == 1
         assert snapshot(tmp_path) == before
         first.send(signal.SIGCONT)
@@ -117,12 +122,10 @@ def test_a_second_run_on_the_same_folder_is_turned_away(recipe, tmp_path):
 
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_full_disk_costs_no_checkpoint(recipe, tmp_path, processes):
-    def fill_disk():  # writes fail beyond this size, which a checkpoint exceeds
-        resource.setrlimit(resource.RLIMIT_FSIZE, (150_000, 150_000))
-
+    fill_disk = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (150_000, 150_000))  # a checkpoint is larger
     recipe.run(tmp_path, "--keep", 1, "--stop_at", 2)
     before = snapshot(tmp_path / "checkpoints")
-    output = launch(recipe.flags(tmp_path, "--keep", 1), processes, status=1, preexec_fn=fill_disk)
+    output = launch(recipe.flags(tmp_path, "--keep", 1), processes, status=1, forked=True, prepare=fill_disk)
     assert "error: could not save step 4" in output and results(tmp_path)["processes"] == processes
     assert snapshot(tmp_path / "checkpoints") == before
     assert results(recipe.run(tmp_path, "--keep", 1))["finished"]

@@ -5,6 +5,7 @@ import json
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -224,9 +225,14 @@ def _read_results(folder: Path) -> dict[str, Any]:
 
 
 def _write_results(folder: Path, results: Mapping[str, Any]) -> dict[str, Any]:
+    write_json(folder / "results.json", {**results, "versions": _versions()})
+    return _read_results(folder)
+
+
+@cache
+def _versions() -> dict[str, str]:
     versions = {"plainloop": __version__}
     for name in _LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
-    write_json(folder / "results.json", {**results, "versions": versions})
-    return _read_results(folder)
+    return versions
