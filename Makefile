@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := $(if $(filter Windows_NT,$(OS)),.venv/Scripts,.venv/bin)
 
-.PHONY: demo install test lint bench check-gpu check-slurm drill
+.PHONY: demo install test test-long lint bench check-gpu check-slurm drill
 
 demo: install
 	$(BIN)/accelerate launch train_distill.py
@@ -11,6 +11,9 @@ install: .venv/installed
 # One thread for each worker: the tests that start real processes would otherwise fight over the cores.
 test: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+
+test-long: .venv/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 -m long
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -33,7 +36,7 @@ drill: .venv/installed
 
 .venv/installed: requirements.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.11")'
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	test -x $(BIN)/pip || $(PYTHON) -m venv --upgrade-deps .venv
 	$(BIN)/pip install -r requirements.txt
 	touch $@
 

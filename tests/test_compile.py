@@ -37,7 +37,9 @@ def save_conformer(folder):
     return folder
 
 
-@pytest.mark.parametrize(("save", "most"), [(None, 2), (save_whisper, 4), (save_conformer, 16)])
+@pytest.mark.parametrize(
+    ("save", "most"), [(None, 2), (save_whisper, 4), pytest.param(save_conformer, 16, marks=pytest.mark.long)]
+)
 def test_speech_compiles_for_all_lengths_at_once(asr, tmp_path, graphs, save, most):
     flags = ["--max_steps", 10, "--save_every", 0, *(["--model", save(tmp_path / "model")] if save else [])]
     compiled, plain = asr.run(tmp_path / "compiled", *flags, "--compile"), asr.run(tmp_path / "plain", *flags)

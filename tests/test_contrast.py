@@ -36,9 +36,12 @@ SLOW_LEARNERS = {method: ["--max_steps", 150] for method in ("cmcv2", "mocov3", 
     "infomin": ["--max_steps", 250, "--lr", 1e-3, "--jigsaw_weight", 0.2, "--ema", 0.95, "--bn_splits", 1],
     "reiqa": ["--batch_size", 4],
 }
+LONG = {"cmcv2", "mocov3", "simclr", "infomin"}
 
 
-@pytest.mark.parametrize("method", train_contrast.PRESETS)
+@pytest.mark.parametrize(
+    "method", [pytest.param(name, marks=pytest.mark.long if name in LONG else ()) for name in train_contrast.PRESETS]
+)
 def test_every_method_learns(contrast, patterns, tmp_path, method):
     """A queue's loss rises as real keys replace noise, so the yardstick is the same run without updates."""
 

@@ -7,6 +7,7 @@ the loss scale of step 1 is far too large.
 import importlib
 import json
 import os
+import pickle
 import sys
 import traceback
 from pathlib import Path
@@ -17,13 +18,14 @@ import torch
 from pretending import pretend
 from sharding import LAUNCHED, shard_on_a_cpu_mesh
 from torch import nn
+from torch.utils.data import DataLoader
 
 from common._tensors import unwrap
 from common.run import Run
 from common.state import weights
 
 hardware, folder, jobs = sys.argv[1], Path(sys.argv[2]), json.loads(sys.argv[3])
-steps, create = Run.steps, accelerate.Accelerator.__init__
+steps, create, start_loading = Run.steps, accelerate.Accelerator.__init__, DataLoader.__iter__
 huggingface_hub.constants.HF_HUB_OFFLINE = True  # it was imported before the variable was set
 
 
@@ -31,6 +33,12 @@ def with_a_cpu_scaler(accelerator, **options):
     create(accelerator, **options)
     if accelerator.mixed_precision == "fp16":
         accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu", init_scale=64)
+
+
+def as_on_a_mac(loader):
+    if loader.num_workers:
+        pickle.dumps(loader.dataset)  # there, workers inherit nothing
+    return start_loading(loader)
 
 
 def watch(model):
@@ -65,6 +73,8 @@ def watched_steps(run):
 
 
 Run.steps, accelerate.Accelerator.__init__ = watched_steps, with_a_cpu_scaler
+if hardware == "mps":
+    DataLoader.__iter__ = as_on_a_mac
 if hardware == "fsdp":
     shard_on_a_cpu_mesh()
 else:
