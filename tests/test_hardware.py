@@ -86,7 +86,8 @@ from common.config import RunConfig
 from common.hardware import make_accelerator
 from common.ranks import gather_objects
 
-print("met", gather_objects(make_accelerator(RunConfig(data="none", output_dir="none")).process_index))
+ranks = gather_objects(make_accelerator(RunConfig(data="none", output_dir="none")).process_index)
+print(f"met {ranks}")  # in one piece, as both write to the same pipe
 """
 
 

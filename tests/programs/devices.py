@@ -27,6 +27,8 @@ from common.state import weights
 hardware, folder, jobs = sys.argv[1], Path(sys.argv[2]), json.loads(sys.argv[3])
 steps, create, start_loading = Run.steps, accelerate.Accelerator.__init__, DataLoader.__iter__
 huggingface_hub.constants.HF_HUB_OFFLINE = True  # it was imported before the variable was set
+# On some CPUs, oneDNN leaves garbage in the half-precision gradient of a strided convolution over a map one pixel wide.
+torch.backends.mkldnn.enabled = False
 
 
 def with_a_cpu_scaler(accelerator, **options):
