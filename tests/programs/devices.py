@@ -21,6 +21,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from common._tensors import unwrap
+from common.data import _workers
 from common.run import Run
 from common.state import weights
 
@@ -76,7 +77,7 @@ def watched_steps(run):
 
 Run.steps, accelerate.Accelerator.__init__ = watched_steps, with_a_cpu_scaler
 if hardware == "mps":
-    DataLoader.__iter__ = as_on_a_mac
+    DataLoader.__iter__, _workers._forking = as_on_a_mac, lambda: False
 if hardware == "fsdp":
     shard_on_a_cpu_mesh()
 else:

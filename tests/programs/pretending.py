@@ -132,6 +132,12 @@ def pretend(kind):
     def autocast(self, device_type, *args, **options):
         start_autocast(self, "cpu" if device_type == kind else device_type, *args, **options)
 
+    def pickled(x, protocol):  # a plain tensor's does not pass through the mode
+        if is_there(x):
+            raise TypeError(f"pickling a {kind} tensor: copy it to the host first")
+        return reduce(x, protocol)
+
+    reduce, Tensor.__reduce_ex__ = Tensor.__reduce_ex__, pickled
     start_autocast, torch.autocast.__init__ = torch.autocast.__init__, autocast
     torch.is_autocast_enabled, torch.get_autocast_dtype = map(
         on_cpu, (torch.is_autocast_enabled, torch.get_autocast_dtype)
