@@ -50,6 +50,7 @@ def train(recipe, contrast, moe, av, asr, models, tmp_path):
             errors
         )
         assert output.count(f", {precision.replace('no', 'fp32')}") >= len(jobs)
+        assert "is not finite" not in output  # an overflow under fp16 is routine, and no sign of divergence
         seen = {name: each for name, each in seen.items() if not name.endswith(("_resumed", "_predicted"))}
         for name, each in seen.items():
             assert each["places"] == ["shards" if hardware == "fsdp" else hardware], name
