@@ -123,10 +123,11 @@ def test_the_slurm_template_trains_offline_and_requeues_until_the_end(recipe, tm
     load_teacher(teacher := "timm/resnet18.a1_in1k", 32)  # fills the cache
     out = tmp_path / "run"
     command = [recipe.script, *recipe.flags(out, "--teachers", teacher, "--stop_at", 3)]
-    alone = {"variables": {"SLURM_JOB_NUM_NODES": "1"}, "srun": 'while [[ $1 == --* ]]; do shift; done; "$@"'}
-    for step, requeued, nodes in [(3, True, 2), (6, False, 1)]:
-        status, output, again = sbatch(tmp_path / "bin", out, *command, **(alone if nodes == 1 else {}))
-        assert (status, again, results(out)["step"], results(out)["processes"]) == (0, requeued, step, nodes), output
+    one_node = {"variables": {"SLURM_JOB_NUM_NODES": "1"}, "srun": 'while [[ $1 == --* ]]; do shift; done; "$@"'}
+    status, output, requeued = sbatch(tmp_path / "bin", out, *command)
+    assert (status, requeued, results(out)["step"], results(out)["processes"]) == (0, True, 3, 2), output
+    status, output, requeued = sbatch(tmp_path / "bin", out, *command, **one_node)
+    assert (status, requeued, results(out)["step"], results(out)["processes"]) == (0, False, 6, 1), output
     assert f"base_model:\n- {teacher}" in (out / "model/README.md").read_text()
 
 

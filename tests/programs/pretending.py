@@ -109,7 +109,7 @@ class Pretended(TorchFunctionMode):
         return in_place and isinstance(args[0], Tensor) and not is_there(args[0])
 
     def refuse_what_it_lacks(self, func, name, args, kwargs):
-        if name in ("numpy", "__array__", "__reduce_ex__", "share_memory_"):
+        if name in ("numpy", "__array__", "share_memory_"):
             raise TypeError(f"{name} of a {self.kind} tensor: copy it to the host first")
         if kwargs.get("generator") is not None:
             raise RuntimeError(f"{name}: expected a {self.kind} generator, but found a CPU's")
