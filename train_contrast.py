@@ -49,6 +49,7 @@ from common.run.speed import WorkingCopy, send, use_channels_last
 from common.schedules import cosine, set_lr, warmup_cosine
 from common.state import subset, unsharded, weights
 from common.vision.backbone import create_backbone, small_image_stem
+from common.vision.deploy import check_onnx, export_onnx
 from common.vision.embed import CentreCrops, embed, predicted_labels
 from common.vision.export import LOADING_SNIPPET, save_encoder
 from common.vision.features import Normalize
@@ -88,6 +89,7 @@ PRESETS = {
 @dataclass
 class Config(RunConfig):
     output_dir: str = setting("runs/contrast", "The run's folder. The same command again resumes it", harmless=True)
+    epochs: int = setting(100, "Passes over the data; 0: only fit the probe or the regressor", low=0, harmless=True)
     batch_size: int = setting(256, "Pictures per update, over all processes", low=1)
     lr: float = setting(0.03, "Peak learning rate", low=0)
     method: Method = setting("mocov2", "A preset for the next six settings")
@@ -121,6 +123,7 @@ class Config(RunConfig):
     probe_samples: int = setting(50_000, "At most this many training pictures serve the probes and ridge", low=2)
     content_model: str | None = setting(None, "With ratings: a pretrained model that joins in", model=True, export=True)
     fixed_batch_norm: bool = setting(False, "Keep the batch-norm statistics that the backbone starts with")
+    onnx: bool = setting(False, "Also write model/model.onnx", harmless=True)
 
     @property
     def parts(self) -> Parts:
@@ -130,6 +133,7 @@ class Config(RunConfig):
 
     def check(self) -> None:
         super().check()
+        check_onnx(self.onnx)
         parts = self.parts
         if parts.augment == "reiqa" and (parts.memory == "bank" or parts.jigsaw):
             raise UsageError("Re-IQA's pairs have no bank row and no jigsaw. Use --memory queue and --jigsaw false.")
@@ -203,6 +207,13 @@ class Views:
 
     def finish(self, batch: Batch) -> list[Tensor]:
         return [a.colour(x, u) for a, x, u in zip(self.augments, batch["views"], batch["host"], strict=True)]
+
+
+def load_data(cfg: Config) -> Splits:
+    splits = load_splits(cfg, IMAGE_EXTENSIONS, demo=digits, rating_column="mos")
+    if cfg.content_model and not splits.rated:
+        raise UsageError("--content_model helps to predict ratings, but the data has no `mos` column. Drop it.")
+    return splits
 
 
 # Model
@@ -619,15 +630,13 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     with Run(cfg, make_accelerator(cfg, accumulate=True)) as run:
         if cfg.predict:
             predict(cfg, run, cfg.predict)
-            return run.results
-        splits = load_splits(cfg, IMAGE_EXTENSIONS, demo=digits, rating_column="mos")
-        if cfg.content_model and not splits.rated:
-            raise UsageError("--content_model helps to predict ratings, but the data has no `mos` column. Drop it.")
-        if cfg.eval_only:
-            quality = QualityModel.load(run.dir / "model", cfg.content_model)
+        elif cfg.eval_only:
+            splits, quality = load_data(cfg), QualityModel.load(run.dir / "model", cfg.content_model)
             run.print_scores(evaluate(cfg, run, *open_export(run), splits, quality, final=True))
-        else:
-            train(cfg, run, splits)
+        elif not cfg.only_onnx:
+            train(cfg, run, load_data(cfg))
+        if cfg.onnx:
+            export_onnx(run)
     return run.results
 
 

@@ -44,6 +44,7 @@ from common.run.speed import use_channels_last
 from common.schedules import cosine, set_lr, warmup_cosine
 from common.state import load_weights, subset, weights
 from common.vision.backbone import BlockReader, create_backbone
+from common.vision.deploy import check_onnx, export_onnx
 from common.vision.embed import CentreCrops, embed, predicted_labels, probe
 from common.vision.export import load_encoder
 from common.vision.features import Features
@@ -87,9 +88,11 @@ class Config(RunConfig):
     ridge_start: bool = setting(False, "Fit linear projectors in closed form before step 0, on --calibration_samples")
     fixed_batch_norm: bool = setting(False, "Keep the batch-norm statistics that the student starts with")
     embedding: Literal["backbone", "projector"] = setting("backbone", "Whose output the exported model gives")
+    onnx: bool = setting(False, "Also write model/model.onnx", harmless=True)
 
     def check(self) -> None:
         super().check()
+        check_onnx(self.onnx)
         if not self.teachers:
             raise UsageError("--teachers is empty. Name at least one model.")
         if len(self.teacher_sizes) not in (0, 1, len(self.teachers)):
@@ -608,8 +611,10 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
             splits = load_splits(cfg, IMAGE_EXTENSIONS, demo=digits)
             targets = Targets(load_teachers(cfg, run), cfg.standardize, run).to(run.accelerator.device)
             run.print_scores(score_export(cfg, run, splits, targets))
-        else:
+        elif not cfg.only_onnx:
             train(cfg, run, load_splits(cfg, IMAGE_EXTENSIONS, demo=digits))
+        if cfg.onnx:
+            export_onnx(run)
     return run.results
 
 

@@ -54,6 +54,7 @@ from common.vision.classifier import (
     use_fused_attention,
     warm_start_weights,
 )
+from common.vision.deploy import check_onnx, dispatch_in_graph, export_onnx
 from common.vision.figures import confusion
 
 # Settings
@@ -99,6 +100,8 @@ class Config(RunConfig):
     weight_decay: float = setting(0.1, "AdamW's decay; none on biases, norms, positions and cosine routers", low=0)
     clip_grad: float = setting(3.0, "Largest norm of the whole gradient; 0: no clipping", low=0)
     throughput: bool = setting(False, "Only time the model's forward pass on validation pictures", harmless=True)
+    source_preprocessing: bool = setting(False, "Resize and crop for evaluation as the model that is upcycled does")
+    onnx: bool = setting(False, "Also write model/model.onnx", harmless=True)
 
     @property
     def starts_pretrained(self) -> bool:
@@ -106,6 +109,9 @@ class Config(RunConfig):
 
     def check(self) -> None:
         super().check()
+        check_onnx(self.onnx)
+        if self.source_preprocessing and not (self.starts_pretrained or self.init_from):
+            raise UsageError("--source_preprocessing needs a source. Add --pretrained or --init_from.")
         if self.experts > 1 and self.balance in ("load_importance", "tutel") and self.balance_weight and not self.noise:
             raise UsageError(f"--balance {self.balance} needs --noise above 0. Without noise, use gshard or bias.")
         if self.starts_pretrained and (self.position_bias == "mlp" or not self.mlp_out_bias):
@@ -222,6 +228,8 @@ class MoE(nn.Module):
         tokens, device = x.flatten(0, -2), x.device.type
         with torch.autocast(device, enabled=False):
             gates, picked = self.route(tokens.float())
+        if torch.compiler.is_exporting():  # a graph cannot count rows on the host
+            return dispatch_in_graph(list(self.experts.values()), tokens, picked, gates).view(x.shape)
         owners = picked // gates.shape[1]
         if torch.is_autocast_enabled(device):
             tokens = tokens.to(torch.get_autocast_dtype(device))  # half the bytes to send
@@ -236,8 +244,16 @@ class MoE(nn.Module):
         noisy = logits + sigma * torch.randn_like(logits) if self.training and sigma else logits
         probabilities = noisy.softmax(dim=1)
         # The bias steers the choice, never the gate.
-        chosen = self.chosen = (probabilities + self.bias).topk(k, dim=1).indices
+        chosen = (probabilities + self.bias).topk(k, dim=1).indices
         gates = probabilities.gather(1, chosen)
+        # Copies of one MLP give that MLP's output if the gates sum to 1. A lone gate divided by itself would
+        # teach the router nothing, so there the divisor counts as a constant.
+        total = gates.sum(dim=1, keepdim=True).clamp_min(torch.finfo(torch.float32).eps)
+        unit = gates / (total if k > 1 else total.detach())
+        scaled = torch.where(self.upcycled | (cfg.normalize_gates and k > 1), unit, gates)
+        if torch.compiler.is_exporting():
+            return scaled, chosen
+        self.chosen = chosen
         if self.training and cfg.balance_weight and cfg.balance not in ("bias", "off"):
             self.loss = balance_loss(cfg.balance, logits, noisy, chosen, sigma)
 
@@ -250,12 +266,7 @@ class MoE(nn.Module):
         kept = int(self.counts[1].sum())
         if kept < len(picked):  # those within the room come first, still in order
             picked = picked[(place >= room).int().argsort(stable=True)[:kept]]
-
-        # Copies of one MLP give that MLP's output if the gates sum to 1. A lone gate divided by itself would
-        # teach the router nothing, so there the divisor counts as a constant.
-        total = gates.sum(dim=1, keepdim=True).clamp_min(torch.finfo(torch.float32).eps)
-        unit = gates / (total if k > 1 else total.detach())
-        return torch.where(self.upcycled | (cfg.normalize_gates and k > 1), unit, gates), picked
+        return scaled, picked
 
     def run_experts(self, rows: Tensor, counts: Tensor) -> Tensor:
         """`rows` are sorted by expert, and `counts` says how many each gets. They come back in the same order."""
@@ -316,7 +327,7 @@ class Classifier(nn.Module):
 
 def apply_swin_moe_changes(cfg: Config, net: nn.Module) -> None:
     if cfg.position_bias == "mlp":
-        from common.recipes.moe.position_bias import use_mlp_position_bias
+        from common.vision.position_bias import use_mlp_position_bias
 
         use_mlp_position_bias(net)
     if not cfg.mlp_out_bias:
@@ -347,7 +358,8 @@ def build_model(cfg: Config, labels: Sequence[str], placement: Placement, resume
     stock = cfg.experts == 1 and cfg.position_bias == "table" and cfg.mlp_out_bias
     changes = {} if stock else {name: getattr(cfg, name) for name in LAYER_SETTINGS}
     crop = 1.0 if cfg.image_size <= TINY else 0.875
-    model = Classifier(net, Card(blueprint, normalize, crop, labels, changes, model_settings(cfg)))
+    card = Card(blueprint, normalize, crop, labels, changes, model_settings(cfg))
+    model = Classifier(net, card.cropping_like(cfg.init_from or cfg.model) if cfg.source_preprocessing else card)
 
     stored = warm_start_weights(Path(cfg.init_from), net, model.card) if cfg.init_from and not resumed else {}
     dense_start = bool(stored) and not any(".experts." in name for name in stored)
@@ -435,6 +447,11 @@ model = load_classifier(folder)
 pixels = model.card.view(Image.open(photo).convert("RGB"))["pixels"]
 label = model.card.labels[model(model.normalize(pixels[None])).logits.argmax()]
 """
+
+
+def load_with_normalisation(folder: Path) -> nn.Module:
+    model = load_classifier(folder)
+    return nn.Sequential(model.normalize, model)
 
 
 def open_export(run: Run) -> Classifier:
@@ -602,8 +619,10 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
             model = open_export(run)
             val = load_validation(cfg, IMAGE_EXTENSIONS, demo=digits, classes=model.card.labels)
             run.print_scores(evaluate(run, model, model, labelled(val, "validation")))
-        else:
+        elif not cfg.only_onnx:
             train(cfg, run)
+        if cfg.onnx:
+            export_onnx(run, load_with_normalisation, "logits")
     return run.results
 
 

@@ -19,15 +19,21 @@ _WEIGHTS = (".pth", ".pt", ".bin", ".ckpt", ".safetensors")
 def is_model_folder(name: str) -> bool:
     """A bare name such as `resnet18` means a folder only if that holds a model. `scratch` never does."""
     if os.path.basename(name) == name and name not in (".", ".."):
-        return name != "scratch" and os.path.isfile(os.path.join(name, "config.json"))
+        return name != "scratch" and os.path.isfile(os.path.join(model_folder(name), "config.json"))
     return os.path.isdir(name)
+
+
+def model_folder(name: str) -> str:
+    """A run stands for its export."""
+    is_run = os.path.isfile(os.path.join(name, "config.yaml")) and not os.path.exists(os.path.join(name, "config.json"))
+    return os.path.join(name, "model") if is_run else name
 
 
 def model_config(name: str) -> dict[str, Any]:
     """The config.json of a folder or Hub id. For a name in timm's registry, just its architecture."""
     if is_model_folder(name):
-        check_version(Path(name))
-        path = Path(name, "config.json")
+        path = Path(model_folder(name), "config.json")
+        check_version(path.parent)
     elif ("/" in name or name.lower().endswith(_WEIGHTS)) and (os.path.isfile(name) or not could_be_hub_id(name)):
         raise _no_folder(name)
     elif "/" not in name:
@@ -76,7 +82,7 @@ def _no_folder(name: str) -> UsageError:
     if name.lower().endswith(_WEIGHTS):
         return UsageError(
             f"{name} names a weights file, which does not say what model it fits. "
-            "Save the model as a transformers or timm folder, and give that: docs/distill.md shows how."
+            "Turn it into a folder with `plainloop import`, and give that: docs/import.md shows how."
         )
     return UsageError(f"{name} is not a folder. Check the path: it must lead to a model saved by transformers or timm.")
 
@@ -86,7 +92,7 @@ def is_timm(config: dict[str, Any]) -> bool:
 
 
 def timm_name(name: str) -> str:
-    return f"local-dir:{name}" if is_model_folder(name) else f"hf-hub:{name}" if "/" in name else name
+    return f"local-dir:{model_folder(name)}" if is_model_folder(name) else f"hf-hub:{name}" if "/" in name else name
 
 
 @contextmanager

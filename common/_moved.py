@@ -23,6 +23,7 @@ MOVED: dict[str, str | dict[str, str]] = {
     "outputs": "run.outputs",
     "parameters": "run.parameters",
     "probes": "vision.probes",
+    "recipes.moe.position_bias": "vision.position_bias",
     "report.charts": "report._charts",
     "report.mistakes": {
         "confusion": "vision.figures",
@@ -46,7 +47,6 @@ MOVED: dict[str, str | dict[str, str]] = {
     "vision.grouped": "recipes.moe.grouped",
     "vision.halves": "recipes.contrast.halves",
     "vision.hub": "hub",
-    "vision.position_bias": "recipes.moe.position_bias",
     "vision.quality": "recipes.contrast.quality",
     "vision.transformers_vit": "vision._transformers_vit",
 }

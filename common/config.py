@@ -24,7 +24,7 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "
 _NOTHING = ("", "~", "null", "none")
 # These describe one launch rather than the run, so config.yaml leaves them out.
 _PER_LAUNCH = {"stop_at", "time_limit", "eval_only", "predict", "predict_to", "dry_run", "push_to_hub", "public"}
-_PER_LAUNCH |= {"list_data"}
+_PER_LAUNCH |= {"list_data", "onnx"}
 
 
 def setting(
@@ -100,6 +100,7 @@ class RunConfig:
     encoding: str | None = setting(None, "Of manifests and transcripts that are not Unicode", harmless=True)
 
     config_file: ClassVar[str | None] = None  # no setting: `parse` notes the --config that it was given
+    only_onnx: ClassVar[bool] = False  # nor is this: it was given a finished run, --onnx and nothing else
 
     def check(self) -> None:
         """Reject combinations of values. A script extends this with its own."""
@@ -138,8 +139,10 @@ def parse(
     values = (_read_yaml(cls, Path(file).expanduser()) if file else {}) | _typed(cls, given, "--")
     fallback = dict(demo or {}) if values.get("data") is None else {}
     only_uploading = values.get("push_to_hub") and values.keys() <= {"output_dir", "push_to_hub", "public"}
-    if values.get("eval_only") or values.get("predict") or only_uploading:
-        folder = values.get("output_dir") or fallback.get("output_dir") or cls().output_dir
+    folder = values.get("output_dir") or fallback.get("output_dir") or cls().output_dir
+    only_onnx = values.get("onnx") and values.keys() <= {"output_dir", "onnx", "push_to_hub", "public"}
+    only_onnx = bool(only_onnx) and Path(folder, "model", "config.json").expanduser().is_file()
+    if values.get("eval_only") or values.get("predict") or only_uploading or only_onnx:
         saved = Path(folder).expanduser() / "config.yaml"
         if not saved.is_file():
             raise UsageError(f"{folder} holds no run. Point --output_dir at the folder of a finished one.")
@@ -147,7 +150,7 @@ def parse(
         if values.get("predict"):  # where the training files lay says nothing about these
             fallback["files_dir"] = None
     cfg = cls(**(fallback | values))
-    cfg.config_file = file  # type: ignore[misc]
+    cfg.config_file, cfg.only_onnx = file, only_onnx  # type: ignore[misc]
     cfg.check()
     return cfg if "grad_accum" in fallback | values else _with_launchers_accumulation(cfg)
 

@@ -13,6 +13,7 @@ from ._columns import FILE_NAMES, find_column
 from ._found_tables import labelled_by_tables, named_for_splits, split_tables, transcribed
 from ._layout import mark_classes, mark_splits, without_masks
 from ._manifests import MANIFEST_SUFFIXES, METADATA_FILES, Manifest
+from ._masks import MaskFiles
 from ._reading import Reading
 from ._shards import read_parquet
 from ._sidecars import pair_parts, read_sidecars
@@ -121,7 +122,11 @@ def _read_tree(tree: Folder, reading: Reading) -> _Found:
     media = [path for path in tree.paths if reading.wants(path)]
     if metadata := _metadata(tree):
         return _with_metadata(tree, metadata, media, reading)
-    media = [path for path, kept in zip(media, without_masks(media, reading), strict=True) if kept]
+    masks = MaskFiles(tree, reading) if reading.masks else None
+    if masks:
+        media = masks.pictures
+    else:
+        media = [path for path, kept in zip(media, without_masks(media, reading), strict=True) if kept]
     media, parts = pair_parts(tree, media, reading)
     sidecars = {path for paths in parts.values() for path in paths}
     tables = [path for path in tree.paths if path.lower().endswith(MANIFEST_SUFFIXES) and path not in sidecars]
@@ -139,6 +144,9 @@ def _read_tree(tree: Folder, reading: Reading) -> _Found:
         if (unlisted := len(samples) - len({sample.file for sample, _ in rows})) > 0:
             reading.tell(f"note: leaving out {unlisted} files of {tree.root} that its tables do not list")
         return _listed(rows, split)
+    if masks:
+        for sample, path in zip(samples, media, strict=True):
+            sample.mask = masks.of(path)
     if not isinstance(tree, Archive):
         reading.tell(f"layout: {len(media)} files, without a table")
     return _Found(samples, media, listed=False)
@@ -175,6 +183,9 @@ def _with_metadata(tree: Folder, manifests: dict[str, str], media: list[str], re
             rows.append((sample, f"{folder}/" if folder and os.path.isabs(path) else path))
     covered = tuple(posixpath.join(folder, "") for folder in manifests)
     named = {path for _, path in rows}
+    if reading.masks:
+        masks = {os.path.abspath(sample.mask.file) for sample, _ in rows if sample.mask}
+        media = [path for path in MaskFiles(tree, reading).pictures if os.path.abspath(tree.where(path)) not in masks]
     rest = [path for path in media if path not in named]  # but perhaps listed under another spelling
     listed = {os.path.abspath(sample.file) for sample, _ in rows} if rest else set()
     pairs = zip(tree.samples(rest), rest, strict=True)

@@ -12,12 +12,14 @@ from ._split_names import split_named, splits_among
 from .samples import Sample
 
 _Folder = tuple[str, ...]
-_MEDIA = re.compile(
+MEDIA_NAME = re.compile(
     r"(?i)(jpe?g|png|raw|rgb|all|input|original)?[-_ ]?(images?|imgs?|photos?|pictures?|pics|frames|files|data|videos?|"
     r"clips|audios?|wavs?|recordings|jpe?g|png|rgb|leftImg8bit)([-_ ]?(dir|folder|\d+))?"
 )
 _MASK_WORDS = r"masks?|seg|segm|segmentations?|gt|ground[-_ ]?truths?|trimaps?|labels?|annot|annotations?|depths?"
-_MASKS = re.compile(rf"(?i)(.*[-_ ]|train|val|test|pixel)?({_MASK_WORDS}|ann|gtFine|gtCoarse)(class|object|[-_ ].*)?")
+MASK_NAME = re.compile(
+    rf"(?i)(.*[-_ ]|train|val|test|pixel)?({_MASK_WORDS}|ann|gtFine|gtCoarse)(class|object|[-_ ].*)?"
+)
 _MASK_ENDING = re.compile(rf"(?i)[-_. ]({_MASK_WORDS})$")
 _UNLABELLED = re.compile(r"(?i)[-_]*(un|no|not|without)[-_ ]?(label+(ed|s)?|annotated|sorted|sup|supervised)([-_ ].*)?")
 _SHARD = re.compile(r"(?i)(shard|part|batch|chunk|fold|images|videos)[-_ ]?\d+|\d{3}(apple|canon|nikon|msdcf|media)")
@@ -30,7 +32,7 @@ def without_masks(paths: Sequence[str], reading: Reading) -> list[bool]:
     stems: dict[_Folder, set[str]] = defaultdict(set)
     for path in paths:
         stems[_folder(path)].add(_stem(path))
-    named = {f[: depth + 1] for f in stems for depth, name in enumerate(f) if _MASKS.fullmatch(name)}
+    named = {f[: depth + 1] for f in stems for depth, name in enumerate(f) if MASK_NAME.fullmatch(name)}
     below: dict[_Folder, list[_Folder]] = {folder[:-1]: [] for folder in named}  # by the parents of those
     for folder in stems:
         for depth in range(len(folder) + 1):
@@ -55,11 +57,11 @@ def without_masks(paths: Sequence[str], reading: Reading) -> list[bool]:
 def _holds_masks(folder: _Folder, nearby: list[_Folder], stems: dict[_Folder, set[str]]) -> bool:
     """The name is not enough: `mask` beside `no_mask`, or beside `cat` and `dog`, is a class."""
     depth = len(folder) - 1
-    others = [f for f in nearby if len(f) == depth or not _MASKS.fullmatch(f[depth])]
+    others = [f for f in nearby if len(f) == depth or not MASK_NAME.fullmatch(f[depth])]
     siblings = {f[depth] for f in others if len(f) > depth}
-    if siblings and all(_MEDIA.fullmatch(name) for name in siblings):
+    if siblings and all(MEDIA_NAME.fullmatch(name) for name in siblings):
         return True
-    classes = [name for name in siblings if not (_MEDIA.fullmatch(name) or split_named(name))]
+    classes = [name for name in siblings if not (MEDIA_NAME.fullmatch(name) or split_named(name))]
     if len(classes) > 1 or (classes and (folder[-1].lower() == "mask" or "mask" in classes[0].lower())):
         return False
     pictures = set().union(*(stems[f] for f in others))
@@ -141,7 +143,7 @@ def _without_splits(folders: Collection[_Folder], depth: int | None) -> dict[_Fo
         return {folder: folder for folder in folders}
     inside = [folder for folder in folders if len(folder) > depth]
     varied = [level for level in range(depth) if len({folder[level] for folder in inside}) > 1]
-    if varied and all(len(folder) == depth + 1 or _MEDIA.fullmatch(folder[depth + 1]) for folder in inside):
+    if varied and all(len(folder) == depth + 1 or MEDIA_NAME.fullmatch(folder[depth + 1]) for folder in inside):
         return {folder: folder[varied[0] : depth] for folder in folders}
     once = {folder[depth] for folder in inside if folder[depth + 1 : depth + 2] != folder[depth : depth + 1]}
     return {f: f[depth + 1 :] if len(f) <= depth or f[depth] in once else f[depth + 2 :] for f in folders}
@@ -152,7 +154,7 @@ def _are_no_classes(firsts: dict[str, str]) -> bool:
     names = [name for name in firsts if not _UNLABELLED.fullmatch(name)]
     if all(_SHARD.fullmatch(name) or re.fullmatch("(?i)label+ed", name) for name in names):
         return bool(names)
-    if all(_MEDIA.fullmatch(name) for name in names):
+    if all(MEDIA_NAME.fullmatch(name) for name in names):
         return len({re.sub(r"[\d\W_]", "", name.lower()) for name in names}) == 1  # photos and frames may be classes
     # Padded numbers are classes as often as not. Shards count from 0, and their files go on counting: 00001/000010000.
     padded = all(re.fullmatch(r"\d{4,}", name) for name in names) and min(map(int, names)) == 0
@@ -168,7 +170,7 @@ def _alone_in_their_split(left: dict[_Folder, _Folder], depth: int | None) -> Co
     shared = Counter(name for each in names.values() for name in each)
 
     def is_alone(folder: _Folder, name: str) -> bool:
-        generic = _MEDIA.fullmatch(name) or split_named(name) or name.lower() == "unknown"
+        generic = MEDIA_NAME.fullmatch(name) or split_named(name) or name.lower() == "unknown"
         return len(names[folder[: depth + 1]]) == 1 and shared[name] < len(names) and bool(generic)
 
     return {folder for folder, rest in left.items() if rest and is_alone(folder, rest[0])}

@@ -14,7 +14,7 @@ from ..logs import say
 from ._manifests import METADATA_FILES
 from .samples import Sample
 
-_COLUMNS = ("label", "rating", "text", "start", "end", "channel", "group")
+_COLUMNS = ("label", "rating", "text", "start", "end", "channel", "group", "mask")
 
 
 def write_listing(cfg: RunConfig, rows: Callable[[], Iterable[tuple[Sample, str]]]) -> dict[str, int]:
@@ -24,7 +24,7 @@ def write_listing(cfg: RunConfig, rows: Callable[[], Iterable[tuple[Sample, str]
         counts[split] += 1
         columns.update(name for name, cell in _cells(sample).items() if cell is not None)
     columns.update(["end"] if "start" in columns else [])
-    header = [name for name in _COLUMNS if name in columns or (name == "label" and "text" not in columns)]
+    header = [name for name in _COLUMNS if name in columns or (name == "label" and not columns & {"text", "mask"})]
 
     def lines() -> Iterator[list[object]]:
         for sample, split in rows():
@@ -58,5 +58,6 @@ def _cells(sample: Sample) -> dict[str, object]:
     start, end = sample.span or (None, None)
     if end == math.inf:
         end = round((start or 0) + sample.seconds, 3) if sample.seconds else None
-    values = sample.label, sample.rating, sample.text, start, end, sample.channel, sample.group
+    mask = sample.mask.file if sample.mask else None
+    values = sample.label, sample.rating, sample.text, start, end, sample.channel, sample.group, mask
     return dict(zip(_COLUMNS, values, strict=True))

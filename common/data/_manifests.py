@@ -12,6 +12,7 @@ from ._cells import as_text
 from ._columns import FILE_NAMES, column_key, find_column
 from ._layout import find_splits, split_at
 from ._locate import Locator
+from ._masks import MaskFiles, mask_column
 from ._reading import Reading
 from ._roles import Roles, missing_column
 from ._split_names import split_named, split_of_shard
@@ -42,9 +43,16 @@ class Manifest:
             file = reading.text_file(tree.where(path), lambda: tree.open(path))
             table = read_table(file, usual, self.locator.could_be_file)
         self.table = table
+        self._mask = mask_column(table, usual, reading)
         self._file = find_column(usual, table.header) or self._column_of_files()
-        self._roles = Roles(table, self._file, reading, split if table.unit == "row" else None)
+        self._roles = Roles(table, self._file, reading, split if table.unit == "row" else None, mask=self._mask)
         self.locator.survey((_file_name(row.get(self._file)) for row in self._roles.surveyed_rows()), table.name)
+        self._mask_files = None
+        if self._mask:
+            self._mask_locator = Locator(tree, posixpath.dirname(path), reading, split or split_of_shard(self._name))
+            self._mask_locator.survey((_file_name(row.get(self._mask)) for _, row in table.rows()), table.name)
+        elif reading.masks:
+            self._mask_files = MaskFiles(Folder(reading.files_dir) if reading.files_dir else tree, reading)
 
     def _column_of_files(self) -> str:
         """Under an unusual name, it is the one whose cells name files."""
@@ -53,6 +61,7 @@ class Manifest:
         rows = [row for _, row in islice(self.table.rows(), 20)]
         is_file = self.locator.is_file if self.table.headed else self.locator.could_be_file
         cells = {name: [_file_name(row.get(name)) for row in rows] for name in self.table.header}
+        cells.pop(self._mask or "", None)
         found = [name for name, each in cells.items() if rows and 2 * sum(map(is_file, each)) >= len(rows)]
         # Labels and row numbers can happen to be the names of files too.
         found = [name for name in found if self._reading.wants(cells[name][0])] or found
@@ -75,6 +84,10 @@ class Manifest:
         for number, row in self.table.rows():
             name = _file_name(row.get(self._file)) or f"{self._name} ({self.table.unit} {number} names no file)"
             sample, path = self.locator.find(name, self.table.name, lazily)
+            if self._mask and (mask := _file_name(row.get(self._mask))):
+                sample.mask = self._mask_locator.find(mask, self.table.name, lazily)[0]
+            elif self._mask_files:
+                sample.mask = self._mask_files.of(path)
             yield self._roles.fill(sample, number, row), path
 
     def on_its_own(self, lazily: bool) -> Iterator[Sample]:

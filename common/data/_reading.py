@@ -35,6 +35,7 @@ class Reading:
     # The held-out share depends on the names, and so stays the same when that folder moves.
     portable: bool = False
     tables: bool = True  # whether train.csv and val.csv in a folder choose its files
+    masks: str | None = None  # if the recipe needs them: "auto", or their column, folder or file ending
 
     roles: set[str] = field(default_factory=set)  # that columns have filled, such as "label"; or "folders"
     _lines: dict[str, str] = field(default_factory=dict)

@@ -23,10 +23,17 @@ class Roles:
     """Use `surveyed_rows` once, and then `fill`. `named_split` is what the name of a shard says."""
 
     def __init__(
-        self, table: Table, file: str | None, reading: Reading, named_split: str | None = None, cuts: bool = True
+        self,
+        table: Table,
+        file: str | None,
+        reading: Reading,
+        named_split: str | None = None,
+        cuts: bool = True,
+        mask: str | None = None,
     ) -> None:
         self._table, self._file, self._reading, self._named_split = table, file, reading, named_split
-        rest = [name for name in table.header if name and name != file]
+        self._mask = mask
+        rest = [name for name in table.header if name and name not in (file, mask)]
         wanted = reading.text_columns
         self._text = self._column(wanted[0], "text") if len(wanted) == 1 else find_column(wanted, rest)
         self._label = self._column(reading.label_column, "label")
@@ -96,6 +103,7 @@ class Roles:
     def describe(self) -> None:
         columns = {
             "file": self._file,
+            "mask": self._mask,
             "label": self._label,
             "text": self._text,
             "rating": self._rating,

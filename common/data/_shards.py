@@ -12,6 +12,7 @@ from ..errors import UsageError, first_line
 from ._arrow import arrow_table, not_parquet
 from ._columns import FILE_NAMES, find_column
 from ._manifests import Manifest
+from ._masks import mask_column
 from ._reading import Reading
 from ._roles import Roles
 from ._split_names import split_of_shard
@@ -60,22 +61,30 @@ def read_rows(dataset: Any, root: str, name: str, reading: Reading) -> list[Samp
     classes = {column: getattr(kind, "names", None) for column, kind in dataset.features.items()}
     table = arrow_table(where, dataset.data.table, classes, (reading.label_column, *reading.text_columns))
     usual = [reading.file_column] if reading.file_column else FILE_NAMES[reading.kind]
-    column = find_column(usual, table.packed) or (table.packed[0] if table.packed and not reading.file_column else None)
+    mask = mask_column(table, usual, reading)
+    packed = [each for each in table.packed if each != mask]
+    column = find_column(usual, packed) or (packed[0] if packed and not reading.file_column else None)
     sizes = _sizes(dataset.data.column(column)) if column else []
     if not column or all(size is None for size in sizes):  # the table only points at its files
         _refuse_arrays(dataset, find_column([*usual, "pixel_values", "pixels"], table.header), where)
         return [sample for sample, _ in Manifest(Folder(root), name, reading, split, table).rows()]
 
-    roles, files = Roles(table, column, reading, split), Folder(root)
+    roles, files = Roles(table, column, reading, split, mask=mask), Folder(root)
     deque(roles.surveyed_rows(), maxlen=0)
     roles.describe()
     store, samples = _store(dataset, column, root), []
-    for (number, row), size in zip(table.rows(), sizes, strict=True):
-        path = row.get(column)
+    mask_sizes = _sizes(dataset.data.column(mask)) if mask in table.packed else [None] * len(sizes)
+    mask_store = Cells(root, dataset.select_columns([mask])) if mask else store
+
+    def in_cell(number: int, path: str | None, size: int | None, store: Cells | Waves) -> Sample:
         if path and size is None:
-            sample = files.locate(path, posixpath.dirname(name))
-        else:
-            sample = Sample(f"{name}#{number}" + (f":{path}" if path else ""), store, size=size or 0, _key=number)
+            return files.locate(path, posixpath.dirname(name))
+        return Sample(f"{name}#{number}" + (f":{path}" if path else ""), store, size=size or 0, _key=number)
+
+    for (number, row), size, mask_size in zip(table.rows(), sizes, mask_sizes, strict=True):
+        sample = in_cell(number, row.get(column), size, store)
+        if mask and (mask_size or row.get(mask)):
+            sample.mask = in_cell(number, row.get(mask), mask_size, mask_store)
         samples.append(roles.fill(sample, number, row))
     return samples
 

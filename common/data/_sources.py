@@ -13,6 +13,7 @@ from ..errors import UsageError
 from ._folders import read_folder
 from ._hub_data import as_repository, point_out_subsets, read_repository
 from ._manifests import MANIFEST_SUFFIXES, Manifest
+from ._masks import require_masks
 from ._reading import Reading
 from ._shards import is_saved_dataset, read_saved
 from ._split_names import split_named, split_of_shard
@@ -53,6 +54,8 @@ def stream_source(source: str, reading: Reading, lazily: bool = False) -> Iterat
 def list_source(source: str, reading: Reading) -> list[Sample]:
     """Labels are still as written: see `settle_labels`."""
     samples = list(stream_source(source, reading))
+    if samples and reading.masks:
+        require_masks(samples, source, reading)
     reading.show(source)
     if not samples:
         usual = ", ".join(list(reading.extensions)[:4])

@@ -29,6 +29,7 @@ class Sample:
     channel: int | None = None  # if only one of the recording's is meant
     group: str | None = None  # such as a speaker: a held-out share takes all of a group or nothing
     seconds: float | None = None  # the length that a manifest states
+    mask: "Sample | None" = None  # a picture of each pixel's class
 
     @property
     def file(self) -> str:

@@ -59,16 +59,20 @@ class Splits:
 
 
 def load_splits(
-    cfg: RunConfig, extensions: Collection[str], demo: Callable[[], list[Sample]], rating_column: str | None = None
+    cfg: RunConfig,
+    extensions: Collection[str],
+    demo: Callable[[], list[Sample]],
+    rating_column: str | None = None,
+    masks: str | None = None,
 ) -> Splits:
     """Read --data (or `demo`) and --val_data. Without a validation split, hold out --val_share.
 
-    A recipe that uses ratings gives their usual `rating_column`.
+    A recipe that uses ratings gives their usual `rating_column`. One that uses `masks` gives their name, or "auto".
     """
     if cfg.rating_column and not rating_column:
         say("note: --rating_column has no effect, because this script uses no ratings")
     rating_column = rating_column and (cfg.rating_column or rating_column)
-    sources = _read(cfg, extensions, [source for source in (cfg.data, cfg.val_data) if source], rating_column)
+    sources = _read(cfg, extensions, [source for source in (cfg.data, cfg.val_data) if source], rating_column, masks)
     samples = sources[0] if cfg.data else demo()
     train = _only(samples, "train") or _only(samples, None) or [s for s in samples if s.split != "unused"] or samples
     if cfg.val_data:
@@ -95,6 +99,7 @@ def load_splits(
     if cfg.rating_column and rating_column and not _ratings(train):
         raise UsageError(f"{cfg.data} has no values in a column {quoted(rating_column)}. Check --rating_column.")
     labels = f"{len(splits.classes)} classes" if splits.labelled else "no usable labels"
+    labels = "with masks" if masks else labels
     rated = ", rated" if splits.rated else ""
     say(f"data: {len(train)} training and {len(val)} validation samples, {labels}{rated}")
     describe_classes(train)
@@ -104,29 +109,40 @@ def load_splits(
 
 
 def load_validation(
-    cfg: RunConfig, extensions: Collection[str], demo: Callable[[], list[Sample]], classes: Collection[str] = ()
+    cfg: RunConfig,
+    extensions: Collection[str],
+    demo: Callable[[], list[Sample]],
+    classes: Collection[str] = (),
+    masks: str | None = None,
 ) -> list[Sample]:
     """For scores that need no training samples: with --val_data, --data is not read and may be gone.
 
     `classes` are those of the model that is to be scored.
     """
     if not cfg.val_data:
-        return load_splits(cfg, extensions, demo).val
-    (samples,) = _read(cfg, extensions, [cfg.val_data], check=False)
+        return load_splits(cfg, extensions, demo, masks=masks).val
+    (samples,) = _read(cfg, extensions, [cfg.val_data], masks=masks, check=False)
     val = _validation(samples) or samples
     _refuse_other_classes(val, set(classes), cfg.val_data)
     return val
 
 
 def _read(
-    cfg: RunConfig, extensions: Collection[str], sources: list[str], ratings: str | None = None, check: bool = True
+    cfg: RunConfig,
+    extensions: Collection[str],
+    sources: list[str],
+    ratings: str | None = None,
+    masks: str | None = None,
+    check: bool = True,
 ) -> list[list[Sample]]:
     """Labels are settled over all sources together, so that "1.0" means the same in each."""
     found, by_origin = [], defaultdict[bool, list[Sample]](list)
     for number, source in enumerate(sources):
         divides = check and number == 0 and cfg.data  # a source that is all for validation needs no such columns
         unneeded = {} if divides else {"split_column": None, "group_column": None}
-        reading = Reading.for_run(cfg, extensions, rating_column=ratings, **unneeded)
+        reading = Reading.for_run(cfg, extensions, rating_column=ratings, masks=masks, **unneeded)
+        if masks:
+            reading.labels = "none"
         found.append(list_source(source, reading))
         reading.check_flags(source)
         by_origin["label" in reading.roles] += found[-1]
@@ -157,11 +173,15 @@ def _refuse_other_classes(val: list[Sample], classes: set[str], source: str) -> 
 
 
 def list_data(
-    cfg: RunConfig, extensions: Collection[str], rating_column: str | None = None, needs_labels: bool = False
+    cfg: RunConfig,
+    extensions: Collection[str],
+    rating_column: str | None = None,
+    needs_labels: bool = False,
+    masks: str | None = None,
 ) -> dict[str, int]:
     """For --list_data: say what `load_splits` understands, and write a row for each sample. Returns their counts."""
     check_listing(cfg)
-    splits = load_splits(cfg, extensions, list, rating_column)
+    splits = load_splits(cfg, extensions, list, rating_column, masks)
     if needs_labels and splits.labelled:
         splits = with_labels(splits)
     elif needs_labels:
@@ -238,6 +258,7 @@ def _ratings(samples: Sequence[Sample]) -> list[float]:
 def _hold_out(samples: list[Sample], share: float) -> tuple[list[Sample], list[Sample]]:
     # By name, so that a file listed twice lands on one side. Empty or missing files cannot be scored.
     distinct = list({sample.name: sample for sample in samples if sample.size}.values())
+    distinct = [sample for sample in distinct if sample.mask] or distinct
     if len(distinct) < 2:
         raise UsageError(
             f"{len(distinct)} of {len(samples)} files (such as {clipped(samples[0].file, 200)}) exist and are not "

@@ -38,6 +38,7 @@ _OUR_NAMES = (
 _PREDICTIONS = ("predictions.csv", "embeddings.npy", "skipped.csv")
 _PREDICTIONS_MARK = ".plainloop.predictions"
 _SCRATCH = ".plainloop.scratch"
+ONNX, ONNX_PRODUCER = "model.onnx", "plainloop"
 _LIBRARIES = (
     "torch",
     "torchvision",
@@ -133,6 +134,12 @@ class Folder:
     # What a resume must match
 
     def _find_start(self) -> None:
+        if self.results.get("imported"):
+            raise UsageError(
+                f"{self._output_dir} holds an imported model, which training would overwrite. "
+                f"Choose another --output_dir, and add --config {self._output_dir / 'config.yaml'} "
+                f"--init_from {self._output_dir}."
+            )
         self.resume_point = on_main(self._latest_checkpoint)
         if self.resume_point:
             self._refuse(differences(self._cfg, self.resume_point.manifest["settings"]))
@@ -201,7 +208,20 @@ class Folder:
 
     def write_results(self, results: Mapping[str, Any]) -> None:
         self.confirm_lock()
-        self.results = on_main(lambda: _write_results(self.path, results))
+        self.results = on_main(lambda: write_results(self.path, results))
+
+    def drop_onnx(self) -> None:
+        """It holds the weights of an earlier export."""
+        path = self.path / "model" / ONNX
+        if not path.is_file():
+            return
+        with path.open("rb") as file:
+            ours = ONNX_PRODUCER.encode() in file.read(32)  # the format names its producer first
+        if ours:
+            path.unlink()
+            path.with_name(f"{ONNX}.data").unlink(missing_ok=True)
+        if not getattr(self._cfg, "onnx", False):
+            say(f"note: {path} {'is removed, as it held' if ours else 'still holds'} earlier weights. Add --onnx")
 
     def diverged(self, what: str) -> RunError:
         """The error for a run that has gone non-finite, with what is left of it."""
@@ -224,7 +244,7 @@ def _read_results(folder: Path) -> dict[str, Any]:
         return {}
 
 
-def _write_results(folder: Path, results: Mapping[str, Any]) -> dict[str, Any]:
+def write_results(folder: Path, results: Mapping[str, Any]) -> dict[str, Any]:
     write_json(folder / "results.json", {**results, "versions": _versions()})
     return _read_results(folder)
 

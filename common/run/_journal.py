@@ -107,7 +107,7 @@ class Journal:
     def needs_evaluation(self) -> bool:
         run = self._run
         if run.step == 0:
-            return not self.scores["initial"]
+            return run.total_steps > 0 and not self.scores["initial"]
         if run.step == run.total_steps and not self._cfg.average_best:  # it competes for no place in an average
             return False
         return run.due(self._cfg.eval_every) and self._metric not in self._metrics.rows.get(run.step, {})
@@ -168,6 +168,7 @@ class Journal:
 
     def finish(self, metrics: Mapping[str, float], skipped: int) -> None:
         folder = self._folder.path
+        on_main(self._folder.drop_onnx)
         if not self._cfg.average_best:  # a row describes its own step's weights, and ranks them
             self._record(metrics)
         final = finite_or_null(metrics)

@@ -31,4 +31,4 @@ class Data(Protocol):
 
 def trains(cfg: RunConfig) -> bool:
     """Otherwise this launch only uses the export."""
-    return not (cfg.eval_only or cfg.predict)
+    return not (cfg.eval_only or cfg.predict or cfg.only_onnx)

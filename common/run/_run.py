@@ -343,6 +343,8 @@ class Run:
     def load_best(self, name: str = "model") -> None:
         """Put `best_weights` into the live module. Without --average_best it has them already."""
         self._calls.make("load_best")
+        if not self.total_steps:  # no pass of the loop has saved it
+            self._save()
         if self.cfg.average_best:
             self._saver.load_weights(name, self.best_weights(name))
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .._exports import EXPORT_VERSION, VERSION_KEY
-from .._hub import explained, model_config
+from .._hub import explained, model_config, model_folder
 from ..errors import UsageError
 from ..files import sync
 from ..logs import say
@@ -31,6 +31,7 @@ def load_recogniser(name: str, characters: Collection[str] = (), language: str |
     if name == SCRATCH:
         model, extractor = _scratch()
         return model, extractor, _fit_vocabulary(model, None, characters)
+    name = model_folder(name)
     whisper = model_config(name).get("model_type") == "whisper"
     with explained(f"cannot load {name}", "It must be a transformers CTC model or Whisper."):
         config = transformers.AutoConfig.from_pretrained(name)

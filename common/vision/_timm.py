@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import yaml
 from torch import nn
 
+from .._exports import VERSION_KEY
 from .._hub import explained, is_timm, model_config, timm_name
 from ..errors import UsageError
-from . import _transformers_vit
+from . import _mixtures, _transformers_vit
 from ._processors import measure_processor
 from .features import IMAGENET_MEAN, IMAGENET_STD, Normalize
 
@@ -38,9 +40,11 @@ def build_timm(
     config = model_config(name)
     native = is_timm(config)
     if native:
-        architecture, source, stored = config["architecture"], timm_name(name), config.get("model_args") or {}
+        architecture, stored = _mixtures.architecture(config), config.get("model_args") or {}
+        create = partial(create_timm, name, config)
     else:
-        architecture = source = _transformers_vit.ARCHITECTURE
+        architecture = _transformers_vit.ARCHITECTURE
+        create = partial(timm.create_model, architecture)
         stored = _transformers_vit.timm_arguments(name, config)
     model_args = _model_arguments(stored, args)
     options: dict[str, Any] = {"pretrained": pretrained and native}
@@ -51,10 +55,10 @@ def build_timm(
 
     with explained(f"cannot build {name} for {image_size} px", remedy):
         try:
-            model = timm.create_model(source, img_size=image_size, **options, **model_args)
+            model = create(img_size=image_size, **options, **model_args)
             model_args["img_size"] = image_size
         except TypeError:  # a CNN takes any size, and no argument for it
-            model = timm.create_model(source, **options, **model_args)
+            model = create(**options, **model_args)
         if classes and model.num_classes != classes:  # otherwise a pretrained head is kept
             model.reset_classifier(classes)
         normalize: Any = Normalize(IMAGENET_MEAN, IMAGENET_STD)
@@ -73,6 +77,22 @@ def build_timm(
             if isinstance(layer, timm.layers.DropPath):  # Swin's default is not 0
                 layer.drop_prob = 0.0
     return model.train(), normalize, Blueprint(architecture, model_args, image_size)
+
+
+def create_timm(name: str, config: Mapping[str, Any], **options: Any) -> Any:
+    """`timm.create_model`, also for those of our exports that timm cannot open, or not without their head."""
+    import timm
+
+    if "label_names" not in config or not config.keys() & {VERSION_KEY, "plainloop"}:
+        return timm.create_model(timm_name(name), **options)
+    classes = options.pop("num_classes", None)
+    if config.get("plainloop"):
+        model = _mixtures.open_mixture(name, config, **options)
+    else:
+        model = timm.create_model(timm_name(name), **options)
+    if classes is not None:
+        model.reset_classifier(classes)
+    return model
 
 
 def timm_config(blueprint: Blueprint, normalize: Normalize, classes: int = 0, crop_pct: float = 1.0) -> dict[str, Any]:
@@ -97,7 +117,7 @@ def timm_config(blueprint: Blueprint, normalize: Normalize, classes: int = 0, cr
 def read_timm_config(config: Mapping[str, Any]) -> tuple[Blueprint, Normalize]:
     """The reverse of `timm_config`."""
     pixels = config["pretrained_cfg"]
-    blueprint = Blueprint(config["architecture"], config["model_args"], pixels["input_size"][-1])
+    blueprint = Blueprint(_mixtures.architecture(config), config["model_args"], pixels["input_size"][-1])
     return blueprint, Normalize(pixels["mean"], pixels["std"])
 
 

@@ -38,7 +38,10 @@ def create_backbone(
     name: str, image_size: int, *, pretrained: bool = False, drop_path: float = 0.0, args: Sequence[str] = ()
 ) -> tuple[Any, Normalize, Blueprint]:
     """A headless timm model, by timm name, Hub id or folder. `args` are `key=value` constructor arguments."""
-    if not is_timm(model_config(name)):
+    config = model_config(name)
+    if config.get("plainloop"):
+        raise UsageError(f"{name} has layers that timm cannot build. Give it to --teachers or train_finetune.py.")
+    if not is_timm(config):
         raise UsageError(f"{name} is a transformers model, and the trained model must be timm's. Use its timm twin.")
     remedy = "Check the size, drop path and model arguments."
     model, normalize, blueprint = build_timm(name, image_size, 0, pretrained, drop_path, args, remedy)

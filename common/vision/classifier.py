@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,8 @@ from .._hub import explained, model_config
 from ..checkpoint import read_weights
 from ..errors import UsageError
 from ..state import load_weights, subset
+from ._mixtures import hide_from_timm
+from ._processors import Crop, source_crop
 from ._timm import Blueprint, build_timm, read_timm_config, timm_config
 from .export import centre_crop
 from .features import Normalize
@@ -80,10 +82,22 @@ class Card:
     labels: Sequence[str]
     changes: Mapping[str, Any]  # how it departs from timm's model
     settings: Mapping[str, Any] = field(default_factory=dict)  # all of the script's, which build it again
+    crop_mode: str = "center"
+    interpolation: str = "bicubic"
 
     def view(self, image: Image.Image) -> dict[str, Any]:
         """What evaluation sees of a picture."""
-        return {"pixels": centre_crop(image, self.blueprint.image_size, self.crop_pct)}
+        size = self.blueprint.image_size
+        if (self.crop_mode, self.interpolation) == ("center", "bicubic"):
+            return {"pixels": centre_crop(image, size, self.crop_pct)}
+        from timm.data import create_transform
+
+        crop = Crop(self.crop_pct, self.crop_mode, self.interpolation)._asdict()
+        return {"pixels": create_transform(size, mean=self.normalize.mean.tolist(), normalize=False, **crop)(image)}
+
+    def cropping_like(self, source: str) -> "Card":
+        """With the resizing and cropping that the model `source` was published with."""
+        return replace(self, **source_crop(source)[1]._asdict())
 
     def build(self) -> Any:
         """The model before those changes, untrained."""
@@ -94,16 +108,18 @@ class Card:
 
 def save_classifier(folder: Path, card: Card, weights: Mapping[str, Tensor]) -> None:
     config = timm_config(card.blueprint, card.normalize, len(card.labels), card.crop_pct)
+    config["pretrained_cfg"] |= {"crop_mode": card.crop_mode, "interpolation": card.interpolation}
     config |= {"label_names": list(card.labels), "plainloop": dict(card.changes)}
-    write_export(folder, config | {"plainloop_settings": dict(card.settings)}, weights)
+    write_export(folder, hide_from_timm(config) | {"plainloop_settings": dict(card.settings)}, weights)
 
 
 def read_classifier(folder: Path) -> tuple[Card, dict[str, Tensor]]:
     with explained(f"cannot read the classifier in {folder}", "Give the model folder of a finished run."):
         config, weights = read_export(folder)
         blueprint, normalize = read_timm_config(config)
-        crop_pct, settings = config["pretrained_cfg"]["crop_pct"], config.get("plainloop_settings", {})
-        return Card(blueprint, normalize, crop_pct, config["label_names"], config["plainloop"], settings), weights
+        crop_pct, *resizing = (config["pretrained_cfg"][name] for name in Crop._fields)
+        described = config["label_names"], config["plainloop"], config.get("plainloop_settings", {})
+        return Card(blueprint, normalize, crop_pct, *described, *resizing), weights
 
 
 def warm_start_weights(path: Path, model: Any, card: Card) -> dict[str, Tensor]:

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._hub import explained, is_timm, model_config, timm_name
+from .._hub import explained, is_timm, model_config
 from .._memory import raise_if_out_of_memory
 from ._dense_encoders import DENSE_ENCODERS, DenseEncoder
 from ._grids import hiera_grid, square_grid, timm_grid
 from ._processors import measure_processor
+from ._timm import create_timm
 from .features import Features, Normalize
 
 _MAX_PREFIX_TOKENS = 16  # class, distillation and register tokens
@@ -55,7 +56,7 @@ def load_teacher(name: str, size: int) -> Teacher:
             dense = _DenseTeacher(name, DENSE_ENCODERS[config["model_type"]], size)
             dense._measure(dense.encoder.size)
             return dense
-        teacher = _TimmTeacher(name) if is_timm(config) else _TransformersTeacher(name)
+        teacher = _TimmTeacher(name, config) if is_timm(config) else _TransformersTeacher(name)
         try:
             teacher._measure(max(1, math.floor(size / teacher.patch_size + 0.5)) * teacher.patch_size)
         except Exception as error:
@@ -65,13 +66,13 @@ def load_teacher(name: str, size: int) -> Teacher:
 
 
 class _TimmTeacher(Teacher):
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, config: dict[str, Any]) -> None:
         import timm
 
         super().__init__()
-        model: Any = timm.create_model(timm_name(name), pretrained=True, num_classes=0)
+        model: Any = create_timm(name, config, pretrained=True, num_classes=0)
         if hasattr(model, "dynamic_img_size") and not model.dynamic_img_size:  # lets it resample its positions
-            model = timm.create_model(timm_name(name), pretrained=True, num_classes=0, dynamic_img_size=True)
+            model = create_timm(name, config, pretrained=True, num_classes=0, dynamic_img_size=True)
         self.model = model
         pixels = timm.data.resolve_model_data_config(model)
         self.normalize, self.native_size = Normalize(pixels["mean"], pixels["std"]), pixels["input_size"][-1]

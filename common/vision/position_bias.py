@@ -6,7 +6,7 @@ import torch
 from timm.models.swin_transformer import WindowAttention
 from torch import Tensor, nn
 
-from ...errors import UsageError
+from ..errors import UsageError
 
 
 class _MlpBiasAttention(WindowAttention):

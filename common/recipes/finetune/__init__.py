@@ -1,0 +1,1 @@
+"""What only train_finetune.py needs."""

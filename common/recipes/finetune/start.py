@@ -1,0 +1,144 @@
+"""Where fine-tuning starts: the pretrained model, and a linear probe on it. `cfg` is the script's."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._exports import VERSION_KEY, WEIGHTS, export_folder, read_config, read_part
+from ..._hub import is_model_folder, model_config, model_folder
+from ...checkpoint import read_weights
+from ...data.batches import Batch
+from ...data.samples import Sample
+from ...data.splits import spread
+from ...errors import UsageError
+from ...logs import say
+from ...media.images import ImageSet
+from ...ranks import on_main
+from ...run import Run
+from ...run.outputs import model_settings
+from ...state import fits, load_weights, subset, weights
+from ...vision._logistic import fit_probe
+from ...vision._processors import source_crop
+from ...vision._timm import build_timm
+from ...vision.classifier import Card
+from ._legend import IGNORED
+from .export import read_model
+from .masks import MaskedCrop, MaskSet
+
+_MOST_PICTURES = 1000  # whose patches the probe of a segmenter is fitted on
+
+
+def open_source(cfg: Any, labels: Sequence[str]) -> tuple[Any, Card]:
+    """--model with a head for `labels`, or with none for a segmenter; and how it wants its pictures."""
+    size, crop = source_crop(cfg.model)
+    classes, drop_path = (len(labels) if cfg.task == "classify" else 0), (cfg.drop_path if cfg.mode == "full" else 0)
+    remedy = "Check --image_size, --drop_path and --model_args. If it has no published weights, add --pretrained false."
+    net, normalize, blueprint = build_timm(
+        cfg.model, cfg.image_size or size, classes, cfg.pretrained, drop_path, cfg.model_args, remedy
+    )
+    changes = model_config(cfg.model).get("plainloop", {})
+    return net, Card(blueprint, normalize, crop.crop_pct, labels, changes, model_settings(cfg), *crop[1:])
+
+
+def last_layers(net: Any) -> list[nn.Module]:
+    """The linear map onto a timm model's classes. A distilled model has two, and averages them."""
+    heads = net.get_classifier()
+    layers = []
+    for head in heads if isinstance(heads, tuple) else [heads]:
+        layers += [layer for layer in head.modules() if isinstance(layer, nn.Linear | nn.Conv2d)][-1:]
+    if not layers:
+        raise UsageError(f"{type(net).__name__} does not end in a linear layer. Choose another --model.")
+    return layers
+
+
+def warm_start(model: Any, path: Path) -> bool:
+    """Take the weights of a run or an export. Returns whether its head was among them."""
+    folder = export_folder(path)
+    config = read_config(folder) if (folder / "config.json").is_file() else {}
+    stored = read_weights(path) or read_model(folder)[3]
+    load_weights(model.normalize, subset(stored, "normalize"))
+    names = config.get("plainloop_masks", {}).get("names") or config.get("label_names")
+    if fits(model, stored) and names in (None, list(model.card.labels)) and (names or not config):
+        load_weights(model, stored)
+        return True
+    backbone = subset(stored, "net") or subset(stored, "student") or subset(stored, "backbone")
+    own = weights(model.net)
+    heads = tuple(f"{name}." for name, layer in model.net.named_modules() if layer in model.last_layers)
+    extra = [name for name in backbone if name not in own and not name.startswith(("head", "fc.", "classifier"))]
+    kept = {name: backbone[name] for name in [*own, *extra] if name in backbone and not name.startswith(heads)}
+    load_weights(model.net, {name: x for name, x in own.items() if name.startswith(heads)} | kept)
+    say(f"note: {path} has no head for these classes, so only its backbone is taken")
+    return False
+
+
+def start_from_probe(run: Run, model: Any, network: Any, samples: Sequence[Sample], class_weights: Tensor) -> None:
+    """Fit the last layer on frozen features, so that a random head's gradients never reach the backbone."""
+    cfg: Any = run.cfg
+    say("fitting a linear probe on the frozen features")
+    model.eval()
+    features, labels = (_pictures if cfg.task == "classify" else _patches)(run, model, network, samples)
+    model.train()
+    projector = _projector(cfg.init_from or cfg.model) if cfg.task == "classify" else None
+    features, labels = features[labels != IGNORED], labels[labels != IGNORED]
+    if len(labels.unique()) < 2:
+        return
+    weight, bias = on_main(lambda: _fit(features, labels, len(class_weights), projector, run.accelerator.device))
+    bias = bias + class_weights.cpu().log()  # where weighting the loss would move the optimum
+    stored = weights(model)
+    for name, layer in network.named_modules():
+        if layer in network.last_layers:
+            name = name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
+            stored[f"{name}.weight"] = weight.float().reshape(stored[f"{name}.weight"].shape)
+            stored |= {f"{name}.bias": bias.float()} if layer.bias is not None else {}
+    load_weights(model, stored)
+
+
+def _pictures(run: Run, model: Any, network: Any, samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:
+    cfg: Any = run.cfg
+    pictures = ImageSet(spread(samples, cfg.probe_samples), network.card.view, network.card.labels)
+    rows = run.collect(pictures, lambda batch: {"features": model(batch["pixels"])[1].float()})
+    return rows["features"], rows["label"]
+
+
+def _patches(run: Run, model: Any, network: Any, samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:
+    """Some patches of each picture, with the class at their centres."""
+    cfg: Any = run.cfg
+    chosen = spread(samples, min(_MOST_PICTURES, cfg.probe_samples))
+    view = MaskedCrop(network.card.blueprint.image_size, zoom=1.0, flip=False, jitter=0.0)
+
+    def some_patches(batch: Batch) -> dict[str, Tensor]:
+        features, mask = model(batch["pixels"])[1].float().cpu(), batch["label"].cpu()
+        grid, side = features.shape[1], mask.shape[1]
+        centres = ((torch.arange(grid) + 0.5) * side / grid).long()
+        count = min(grid**2, math.ceil(cfg.probe_samples / len(chosen)))
+        seeded = [torch.Generator().manual_seed(index + 1) for index in batch["index"].tolist()]
+        cells = torch.stack([torch.randperm(grid**2, generator=generator)[:count] for generator in seeded])
+        pictures, rows, columns = torch.arange(len(cells))[:, None], cells // grid, cells % grid
+        return {"features": features[pictures, rows, columns], "label": mask[pictures, centres[rows], centres[columns]]}
+
+    rows = run.collect(MaskSet(chosen, view, network.legend), some_patches)
+    return rows["features"].flatten(0, 1), rows["label"].flatten()
+
+
+def _projector(source: str) -> Tensor | None:
+    """A student may embed through a linear map onto its teacher. With few labels, that space is the better one."""
+    folder = Path(model_folder(source))
+    config = read_config(folder) if is_model_folder(source) and (folder / "config.json").is_file() else {}
+    layer = config.get("pretrained_cfg", {}).get("classifier")
+    if VERSION_KEY not in config or "label_names" in config or not layer:
+        return None
+    return read_part(folder / WEIGHTS)[f"{layer}.weight"].flatten(1)
+
+
+def _fit(x: Tensor, labels: Tensor, classes: int, projector: Tensor | None, device: Any) -> tuple[Tensor, Tensor]:
+    """A class without an example gets no weights, and the lowest bias. A fit would push it out of training's reach."""
+    present, renumbered = labels.unique(return_inverse=True)
+    layer = fit_probe((x if projector is None else x @ projector.T).to(device), renumbered.to(device)).as_layer()
+    fitted = layer["weight"] if projector is None else layer["weight"] @ projector.double()
+    weight = torch.zeros(classes, x.shape[1], dtype=torch.float64).index_copy(0, present, fitted)
+    lowest = (x.double().mean(dim=0) @ fitted.T + layer["bias"]).min()
+    return weight, lowest.repeat(classes).index_copy(0, present, layer["bias"])

@@ -1,0 +1,424 @@
+"""Turn a pretrained image model into a classifier or a segmenter for your own labels.
+
+Training starts from a linear probe on the frozen features (Kumar et al., "Fine-Tuning can Distort Pretrained
+Features", 2022). Then it trains that layer alone, or the whole model with layer-wise learning rates.
+
+    accelerate launch train_finetune.py                     # a one-minute demo on digits
+    accelerate launch train_finetune.py --config configs/finetune/cpu.yaml --data photos --output_dir runs/photos
+
+The same command again resumes the run. See docs/finetune.md and docs/runs.md.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from common.config import RunConfig, parse, setting
+from common.data.batches import Batch
+from common.data.samples import Sample
+from common.data.sources import read_source
+from common.data.splits import labelled, list_data, load_splits, load_validation, with_labels
+from common.errors import UsageError, exit_on_error
+from common.hardware import make_accelerator
+from common.media.images import IMAGE_EXTENSIONS, ImageSet, digits
+from common.media.supervised import TrainingView
+from common.ranks import on_main, sum_over_ranks, sync_buffers
+from common.recipes.finetune.export import read_model, write_card, write_model
+from common.recipes.finetune.generated import shapes
+from common.recipes.finetune.masks import IGNORED, Legend, MaskedCrop, MaskSet, with_masks
+from common.recipes.finetune.segmentation import count_pixels, predict_masks, show_masks
+from common.recipes.finetune.start import last_layers, open_source, start_from_probe, warm_start
+from common.run import Run, Shuffled
+from common.run.outputs import check_export, restore_settings, write_predictions
+from common.run.parameters import block_names, fix_batch_norm, freeze, freeze_unreached
+from common.run.speed import use_channels_last
+from common.schedules import warmup_cosine
+from common.state import load_weights, weights
+from common.vision.backbone import BlockReader
+from common.vision.classifier import Card
+from common.vision.deploy import check_onnx, export_onnx
+from common.vision.figures import confusion
+
+# Settings
+
+
+@dataclass
+class Config(RunConfig):
+    output_dir: str = setting("runs/finetune", "The run's folder. The same command again resumes it", harmless=True)
+    epochs: int = setting(20, "Passes over the training data; 0: only fit the probe", low=0, harmless=True)
+    batch_size: int = setting(32, "Pictures per update, over all processes", low=1)
+    lr: float = setting(1e-3, "Peak learning rate of the new layers", low=0)
+    task: Literal["classify", "segment"] = setting("classify", "A label for each picture, or for each pixel")
+    mode: Literal["full", "probe"] = setting("full", "Train everything, or one linear layer on frozen features")
+    model: str = setting("timm/resnet18.a1_in1k", "A timm name, a Hub id, a run or an export", model=True)
+    model_args: list[str] = setting([], "Arguments for the timm model, such as global_pool=avg")
+    pretrained: bool = setting(True, "Start from the model's weights")
+    image_size: int | None = setting(None, "The picture's short side (default: the model's own)", low=8)
+    backbone_rate: float = setting(0.1, "The backbone's top layer learns at this multiple of --lr", low=0)
+    layer_decay: float = setting(0.85, "Each layer below learns at this multiple of the one above", low=0, high=1)
+    class_weights: float = setting(0.0, "A class weighs its frequency to minus this power; 1 evens them", low=0, high=1)
+    smoothing: float = setting(0.0, "Label smoothing", low=0, high=1)
+    weight_decay: float = setting(0.05, "AdamW's decay; none on biases, norms and positions", low=0)
+    warmup: float = setting(0.05, "Share of the run spent warming up", low=0, high=1)
+    clip_grad: float = setting(5.0, "Largest norm of the whole gradient; 0: no clipping", low=0)
+    drop_path: float = setting(0.0, "Stochastic depth of the last block", low=0, high=0.9)
+    fixed_batch_norm: bool = setting(False, "Keep the batch-norm statistics that the model starts with")
+    probe_samples: int = setting(10_000, "At most this many pictures or patches fit the probe at the start", low=2)
+    flip: bool = setting(True, "Mirror half of the pictures")
+    min_crop: float = setting(0.3, "Classify: smallest share of the area in a crop", low=0.01, high=1)
+    rand_augment: str | None = setting(None, "Classify: timm's RandAugment, such as rand-m7-mstd0.5")
+    zoom: float = setting(1.4, "Segment: crops are up to this factor nearer or further", low=1, high=8)
+    jitter: float = setting(0.3, "Segment: change of brightness, contrast and saturation", low=0, high=1)
+    decoder_width: int = setting(64, "Segment: channels of the decoder", low=16)
+    masks: str = setting("auto", "Segment: their column, folder or file ending, if it is unusual", harmless=True)
+    classes: str | None = setting(
+        None, "Segment: a file that names them (default: classes.txt)", harmless=True, path=True
+    )
+    ignore: list[str] = setting(["auto"], "Segment: values, colours or classes to leave out; auto: 255", harmless=True)
+    onnx: bool = setting(False, "Also write model/model.onnx", harmless=True)
+
+    def check(self) -> None:
+        super().check()
+        check_onnx(self.onnx)
+        if self.fixed_batch_norm and not (self.pretrained or self.init_from):
+            raise UsageError("--fixed_batch_norm needs statistics to keep. Use --pretrained true or --init_from.")
+        idle = {"classify": ("zoom", "jitter", "decoder_width", "masks", "classes", "ignore")}
+        for name in idle.get(self.task, ("min_crop", "rand_augment", "label_column")):
+            if getattr(self, name) != getattr(Config(), name):
+                raise UsageError(f"--{name} has no effect with --task {self.task}. Drop it, or change the task.")
+
+
+DEMO = {"output_dir": "runs/finetune-demo", "image_size": 32, "flip": False, "epochs": 4, "backbone_rate": 1.0}
+SEGMENT_DEMO = DEMO | {"output_dir": "runs/segment-demo", "image_size": 64, "batch_size": 8, "epochs": 6, "lr": 3e-3}
+
+# Data
+
+
+def load_data(cfg: Config) -> tuple[Any, Legend | None, Tensor]:
+    """The splits, what the values in their masks mean, and each class's share of the training labels."""
+    if cfg.task == "segment":
+        masked = with_masks(cfg, load_splits(cfg, IMAGE_EXTENSIONS, demo=shapes, masks=cfg.masks))
+        return masked, masked.legend, torch.tensor(masked.shares)
+    splits = with_labels(load_splits(cfg, IMAGE_EXTENSIONS, demo=digits))
+    counts = Counter(sample.label for sample in splits.train)
+    return splits, None, torch.tensor([counts[name] / len(splits.train) for name in splits.classes])
+
+
+def training_set(cfg: Config, samples: Sequence[Sample], card: Card, legend: Legend | None) -> ImageSet | MaskSet:
+    size = card.blueprint.image_size
+    if legend:
+        return MaskSet(samples, MaskedCrop(size, cfg.zoom, cfg.flip, cfg.jitter), legend)
+    view = TrainingView(size, cfg.min_crop, size // 16, cfg.flip, cfg.rand_augment)
+    return ImageSet(samples, view, card.labels, view.min_side)
+
+
+# Model
+
+
+class Classifier(nn.Module):
+    """From pixels between 0 and 255 to logits, and the features that the last layer reads."""
+
+    def __init__(self, cfg: Config, net: Any, card: Card, legend: Legend | None) -> None:
+        super().__init__()
+        self.net, self.normalize, self.card, self.legend = net, card.normalize, card, legend
+        self.frozen = cfg.mode == "probe"
+        self._no_split_modules = block_names(self)
+
+    @property
+    def last_layers(self) -> list[nn.Module]:
+        return last_layers(self.net)
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(mode and not self.frozen)  # frozen features have no dropout, and no batch statistics
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        x = self.net.forward_features(self.normalize(pixels))
+        return self.net.forward_head(x), self.net.forward_head(x, pre_logits=True).detach()
+
+
+def resized(x: Tensor, like: Tensor) -> Tensor:
+    return F.interpolate(x, like.shape[2:], mode="bilinear")
+
+
+def conv(before: int, after: int, kernel: int, stride: int = 1) -> nn.Module:
+    # Group norm, so that a picture's result depends neither on its batch nor on the process count.
+    layer = nn.Conv2d(before, after, kernel, stride, kernel // 2, bias=False)
+    return nn.Sequential(layer, nn.GroupNorm(max(1, after // 8) if after % 8 == 0 else 1, after), nn.ReLU())
+
+
+class Decoder(nn.Module):
+    """A light U-Net half: from the coarsest map to the finest, and then to half of the picture's resolution."""
+
+    def __init__(self, widths: Sequence[int], width: int, classes: int) -> None:
+        super().__init__()
+        self.lateral = nn.ModuleList(conv(before, width, 1) for before in widths)
+        self.merge = nn.ModuleList(conv(width, width, 3) for _ in widths[1:])
+        self.detail, self.narrow = conv(3, width // 2, 5, stride=2), nn.Conv2d(width, width // 2, 1)
+        self.refine, self.out = conv(width // 2, width // 2, 3), nn.Conv2d(width // 2, classes, 1, bias=False)
+        nn.init.zeros_(self.out.weight)  # it adds to the probe's logits, and at first adds nothing
+
+    def forward(self, pixels: Tensor, maps: Sequence[Tensor]) -> Tensor:
+        x, *finer = (lateral(each) for lateral, each in zip(self.lateral, maps, strict=True))
+        for merge, skip in zip(self.merge, finer, strict=True):
+            x = merge(resized(x, skip) + skip)
+        detail = self.detail(pixels)
+        return self.out(self.refine(resized(self.narrow(x), detail) + detail))
+
+
+class Segmenter(Classifier):
+    """Logits are [pictures, classes, height, width], and features [pictures, rows, columns, channels]."""
+
+    def __init__(self, cfg: Config, net: Any, card: Card, legend: Legend | None) -> None:
+        super().__init__(cfg, net, card, legend)
+        self.any_size, self.read = card.blueprint.tile is None, BlockReader(net, card.blueprint.image_size)
+        self.read.raw_class_token = False  # the probe reads the patches after the final norm
+        # Four maps, the last first: a CNN's last stages, or the ends of a ViT's quarters.
+        widths = [patch for _, patch in self.read.widths]
+        self.levels = list(range(len(widths) - 1, -1, -max(1, len(widths) // 4)))[:4]
+        self.linear = nn.Conv2d(widths[-1], len(card.labels), 1)
+        chosen = [widths[level] for level in self.levels]
+        self.decoder = None if self.frozen else Decoder(chosen, cfg.decoder_width, len(card.labels))
+
+    @property
+    def last_layers(self) -> list[nn.Module]:
+        return [self.linear]
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        height, width = pixels.shape[2:]
+        if self.any_size:  # whole cells of the coarsest map, or the maps would not line up
+            pixels = F.pad(pixels, [0, (width + 31) // 32 * 32 - width, 0, (height + 31) // 32 * 32 - height])
+        x = self.normalize(pixels)
+        levels = self.read(self.net, x)[1]
+        maps = [levels[level].patch.permute(0, 3, 1, 2) for level in self.levels]
+        logits = self.linear(maps[0])
+        if self.decoder:
+            correction = self.decoder(x, maps)
+            logits = resized(logits, correction) + correction
+        return resized(logits, x)[:, :, :height, :width], levels[-1].patch.detach()
+
+
+def load_model(folder: str | os.PathLike[str]) -> Classifier:
+    """An export, ready to evaluate."""
+    net, card, legend, stored = read_model(Path(folder))
+    cfg = restore_settings(Config, card.settings, Path(folder))
+    model = (Segmenter if legend else Classifier)(cfg, net, card, legend)
+    load_weights(model, stored)
+    return model.eval()
+
+
+def build_model(cfg: Config, run: Run, labels: Sequence[str], legend: Legend | None) -> Classifier:
+    model = (Segmenter if legend else Classifier)(cfg, *open_source(cfg, labels), legend)
+    size = model.card.blueprint.image_size
+    if model.frozen:
+        model.requires_grad_(False)
+        for layer in model.last_layers:
+            layer.requires_grad_(True)
+    freeze_unreached(model, model.eval()(torch.zeros(2, 3, size, size))[0].sum())
+    freeze(model, cfg.freeze, within="net")
+    per_pass = cfg.batch_size // (run.accelerator.num_processes * cfg.grad_accum)
+    if cfg.fixed_batch_norm:
+        fix_batch_norm(model)
+    elif per_pass < 2 and not model.frozen and any(hasattr(module, "running_mean") for module in model.modules()):
+        raise UsageError("batch norm needs 2 pictures in each pass. Raise --batch_size, or add --fixed_batch_norm.")
+    use_channels_last(model, run.accelerator)
+    return model.train()
+
+
+# Loss
+
+
+def weigh_classes(shares: Tensor, power: float) -> Tensor:
+    """Scaled so that the mean weight of a training label is 1. A class that training lacks gets the least."""
+    raw = torch.where(shares > 0, shares, shares.max()) ** -power
+    return raw / (raw * shares).sum()
+
+
+def picture_losses(cfg: Config, logits: Tensor, labels: Tensor, class_weights: Tensor) -> Tensor:
+    """Cross-entropy. For masks it is the mean over each picture's pixels, of which the ignored ones count as 0."""
+    logits, flat = logits.float().movedim(1, -1).flatten(0, -2), labels.flatten()
+    losses = F.cross_entropy(logits, flat, ignore_index=IGNORED, reduction="none", label_smoothing=cfg.smoothing)
+    return (losses * class_weights[flat]).view(len(labels), -1).mean(dim=1)
+
+
+# Evaluation
+
+
+def classify(run: Run, model: Any, card: Card, samples: Sequence[Sample]) -> dict[str, Tensor]:
+    def compute(batch: Batch) -> dict[str, Tensor]:
+        logits, features = model(batch["pixels"])
+        best = logits.float().softmax(dim=1).topk(min(5, len(card.labels)), dim=1)
+        rows = {"best": best.indices, "confidence": best.values[:, 0]}
+        return rows | {"embedding": features.float()} if run.cfg.predict else rows
+
+    return run.collect(ImageSet(samples, card.view, card.labels), compute)
+
+
+def score_labels(run: Run, model: Any, card: Card, samples: Sequence[Sample], final: bool) -> dict[str, float]:
+    rows = classify(run, model, card, samples)
+    labels, hits = rows["label"], rows["best"] == rows["label"][:, None]  # a class that training lacks has label -1
+    run.note_evidence("top1", hits[:, 0], chance=int(labels[labels >= 0].bincount(minlength=1).max()) / len(labels))
+    if final:
+        run.illustrate(lambda: confusion(card.labels, labels, rows["best"][:, 0]))
+    recalls = torch.stack([hits[labels == label, 0].double().mean() for label in labels.unique()])
+    scores = {"top1": hits[:, 0], "top5": hits.any(dim=1), "mean_recall": recalls}
+    return {name: each.double().mean().item() for name, each in scores.items()}
+
+
+def mean_iou(counts: Tensor) -> float:
+    """Over the pixels of all pictures together, and the classes that occur or are predicted."""
+    right, predicted, true = counts.sum(dim=0).double()
+    return (right / (predicted + true - right)).nanmean().item()
+
+
+def evaluate(run: Run, model: Any, network: Classifier, val: Sequence[Sample], final: bool = False) -> dict[str, float]:
+    sync_buffers(model.eval())
+    if network.legend:
+        counts = count_pixels(run, model, network, val)  # [pictures, right or predicted or true, classes]
+        run.note_evidence("miou", counts, mean_iou)
+        if final:
+            show_masks(run, network, val, counts)
+        metrics = {
+            "miou": mean_iou(counts),
+            "pixel_accuracy": (counts[:, 0].sum().double() / counts[:, 2].sum()).item(),
+        }
+    else:
+        metrics = score_labels(run, model, network.card, val, final)
+    model.train()
+    return metrics
+
+
+# Export
+
+
+def export(run: Run, model: nn.Module, network: Classifier, val: Sequence[Sample]) -> dict[str, float]:
+    """Write the model, read it back, check it against the live one, and score it."""
+    folder, trained = run.dir / "model", weights(model)
+    on_main(lambda: write_model(folder, network, trained))
+    exported = load_model(folder).to(run.accelerator.device)
+    pictures = ImageSet(val, network.card.view)
+    check_export(run, pictures, model, lambda batch: model(batch["pixels"])[0], lambda x: exported(x["pixels"])[0])
+    metrics = evaluate(run, exported, exported, val, final=True)
+    write_card(run, exported, metrics)
+    return metrics
+
+
+def predict(cfg: Config, run: Run, source: str) -> None:
+    samples = read_source(source, IMAGE_EXTENSIONS, cfg=cfg)
+    model = load_model(run.dir / "model").to(run.accelerator.device)
+    if model.legend:
+        predict_masks(run, model, samples)
+        return
+    rows = classify(run, model, model.card, samples)
+    files = [samples[i].file for i in rows["index"].tolist()]
+    columns = {"label": [model.card.labels[i] for i in rows["best"][:, 0]], "confidence": rows["confidence"].tolist()}
+    on_main(lambda: write_predictions(run.predictions_dir, files, rows["embedding"], **columns))
+
+
+# Training
+
+
+def make_optimizer(cfg: Config, model: Classifier) -> torch.optim.Optimizer:
+    """Each group has a `rate`, by which the schedule's learning rate is multiplied."""
+    from timm.optim import param_groups_layer_decay
+
+    spared = model.net.no_weight_decay() if hasattr(model.net, "no_weight_decay") else ()
+    new = {p for layer in model.last_layers for p in layer.parameters()}
+    groups = []
+    for group in param_groups_layer_decay(model.net, cfg.weight_decay, spared, layer_decay=cfg.layer_decay):
+        old = [p for p in group["params"] if p not in new]
+        groups.append(
+            {"params": old, "weight_decay": group["weight_decay"], "rate": cfg.backbone_rate * group["lr_scale"]}
+        )
+    head = [p for name, p in model.named_parameters() if p.requires_grad and (p in new or not name.startswith("net."))]
+    groups.append({"params": [p for p in head if p.ndim > 1], "weight_decay": cfg.weight_decay, "rate": 1.0})
+    groups.append({"params": [p for p in head if p.ndim <= 1], "weight_decay": 0.0, "rate": 1.0})
+    return torch.optim.AdamW([group for group in groups if group["params"]], fused=True)
+
+
+def train(cfg: Config, run: Run) -> None:
+    accelerator = run.accelerator
+    splits, legend, shares = load_data(cfg)
+    class_weights = weigh_classes(shares, cfg.class_weights).to(accelerator.device)
+
+    run.reseed()
+    network = build_model(cfg, run, splits.classes, legend)
+    has_head = bool(cfg.init_from) and not run.resumed and warm_start(network, Path(str(cfg.init_from)))
+    model, optimizer = accelerator.prepare(network, make_optimizer(cfg, network))
+    forward = torch.compile(model) if cfg.compile else model  # evaluation stays uncompiled
+    order, state = (
+        Shuffled(training_set(cfg, splits.train, network.card, legend)),
+        {"model": model, "optimizer": optimizer},
+    )
+    run.start(order, splits, metric="miou" if legend else "top1", state=state)
+    if run.finished:
+        return
+    run.advise(
+        config=f"configs/finetune/{'cpu_segment' if legend else 'cpu'}.yaml",
+        if_worse="Step 0 is the probe: --epochs 0 exports that.",
+    )
+    if legend:
+        run.skip(splits.missing)
+    if not (run.resumed or has_head) and (cfg.pretrained or cfg.init_from or network.frozen):
+        start_from_probe(run, model, network, splits.train, class_weights)
+    if run.needs_evaluation:
+        run.report(evaluate(run, model, network, splits.val))
+
+    passes = accelerator.num_processes * accelerator.gradient_accumulation_steps  # Accelerate averages over these
+    for micro_batches in run.steps():
+        lr = warmup_cosine(run.step, run.total_steps, round(cfg.warmup * run.total_steps), cfg.lr)
+        for group in optimizer.param_groups:
+            group["lr"] = lr * group["rate"]
+        total = torch.zeros((), device=accelerator.device)
+        for batch in micro_batches:
+            with accelerator.accumulate(model):
+                with accelerator.autocast():
+                    logits, _ = forward(batch["pixels"])
+                loss = picture_losses(cfg, logits, batch["label"], class_weights).sum() / cfg.batch_size
+                accelerator.backward(loss * passes)
+            total += loss.detach()
+
+        total = sum_over_ranks(total)
+        run.guard(optimizer, total, accelerator.clip_grad_norm_(model.parameters(), cfg.clip_grad or torch.inf))
+        optimizer.step()
+        optimizer.zero_grad()
+
+        run.advance(loss=total, lr=lr)
+        if run.needs_evaluation:
+            run.report(evaluate(run, model, network, splits.val))
+        run.checkpoint()
+
+    run.load_best()
+    run.finish(export(run, model, network, splits.val))
+
+
+def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
+    cfg = parse(Config, argv, demo=DEMO, description=__doc__)
+    if cfg.task == "segment" and not cfg.data:
+        cfg = parse(Config, argv, demo=SEGMENT_DEMO)
+    masks = cfg.masks if cfg.task == "segment" else None
+    if cfg.list_data:
+        return list_data(cfg, IMAGE_EXTENSIONS, needs_labels=not masks, masks=masks)
+    with Run(cfg, make_accelerator(cfg, accumulate=True)) as run:
+        if cfg.predict:
+            predict(cfg, run, cfg.predict)
+        elif cfg.eval_only:
+            model = load_model(run.dir / "model").to(run.accelerator.device)
+            val = load_validation(cfg, IMAGE_EXTENSIONS, shapes if masks else digits, model.card.labels, masks)
+            run.print_scores(evaluate(run, model, model, val if masks else labelled(val, "validation")))
+        elif not cfg.only_onnx:
+            train(cfg, run)
+        if cfg.onnx:
+            export_onnx(run, load_model, "logits")
+    return run.results
+
+
+if __name__ == "__main__":
+    with exit_on_error():
+        main()
