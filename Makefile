@@ -40,7 +40,7 @@ drill: .venv/installed
 	$(BIN)/pip install -r requirements.txt
 	touch $@
 
-.venv/installed-dev: requirements-dev.txt .venv/installed
+.venv/installed-dev: requirements-dev.txt requirements-onnx.txt .venv/installed
 	$(BIN)/pip install -r requirements-dev.txt
 	touch $@
 

@@ -2,13 +2,16 @@
 
     plainloop run [LAUNCHER OPTIONS] RECIPE [FLAGS]    `accelerate launch` with your configuration
     plainloop copy RECIPE DIR                          the script, common/ and its configs, ready to edit
+    plainloop import FILE DIR [--as KIND]              a published checkpoint, as the run folder DIR
     plainloop compare RUN...                           the settings that differ between runs, and their scores
 
 With `run`, `--config NAME` may name a packaged config, and so may the launcher's `--config_file NAME`.
+KIND is needed where the file does not tell: pycontrast, reiqa-quality, reiqa-content, or a timm model's name.
 """
 
-# This imports nothing from `common`: that name may belong to another package here. A script that is run by its
-# path finds its own sibling first.
+# This never imports `common` by that name, which may belong to another package here. A script that is run by
+# its path finds its own sibling first.
+import argparse
 import importlib
 import os
 import shutil
@@ -17,10 +20,11 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import NoReturn
 
 _HOME = Path(__file__).resolve().parent
-_RECIPES = ("distill", "contrast", "moe", "av", "asr")
+_RECIPES = ("distill", "contrast", "moe", "av", "asr", "finetune")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -32,10 +36,15 @@ def main(argv: Sequence[str] | None = None) -> None:
         _run(words)
     elif command == "copy" and len(words) == 2:
         _copy(_recipe(words[:1]), Path(words[1]).expanduser())
+    elif command == "import":
+        _import(words)
     elif command == "compare" and words:
         _compare(words)
     else:
-        _fail("write `plainloop run RECIPE [FLAGS]`, `copy RECIPE DIR` or `compare RUN...`. See `plainloop --help`.")
+        _fail(
+            "write `plainloop run RECIPE [FLAGS]`, `copy RECIPE DIR`, `import FILE DIR` or `compare RUN...`. "
+            "See `plainloop --help`."
+        )
 
 
 def _fail(message: str) -> NoReturn:
@@ -97,9 +106,22 @@ def _copy(recipe: str, target: Path) -> None:
     print(f"copied {len(files)} files. In {target}, start with: accelerate launch train_{recipe}.py")
 
 
+def _import(words: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="plainloop import", allow_abbrev=False)
+    parser.add_argument("file", metavar="FILE")
+    parser.add_argument("folder", metavar="DIR")
+    parser.add_argument("--as", dest="kind", metavar="KIND")
+    given = parser.parse_args(words)
+    _own_module("common.recipes._importing").main(given.file, given.folder, given.kind)
+
+
+def _own_module(name: str) -> ModuleType:
+    """Installed, this file is part of a package. In a clone it is a script."""
+    return importlib.import_module(f"{__package__}.{name}" if __package__ else name)
+
+
 def _compare(folders: Sequence[str]) -> None:
-    # Installed, this file is part of a package. In a clone it is a script.
-    comparison = importlib.import_module(f"{__package__}._compare" if __package__ else "_compare")
+    comparison = _own_module("_compare")
     try:
         print(comparison.compare(folders))
     except comparison.NoRun as error:

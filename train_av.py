@@ -43,6 +43,7 @@ from common.recipes.av.figures import contact_sheets
 from common.recipes.av.generated import demo_videos
 from common.recipes.av.mel import MAX_RATE, hide, log_mel
 from common.recipes.av.retrieval import descriptors, retrieval  # noqa: F401 (and descriptors)
+from common.recipes.av.statistics import with_stored_statistics
 from common.run import Run, Shuffled, outputs
 from common.run.parameters import block_names, freeze, millions
 from common.run.speed import use_channels_last
@@ -93,6 +94,8 @@ class Config(RunConfig):
     warmup_epochs: int = setting(10, "Epochs over which the learning rate rises", low=0)
     retrieval_clips: int = setting(10, "Clips of each video in the final retrieval score; 0: skip it", low=0)
     probe_samples: int = setting(10_000, "At most this many training videos form the retrieval gallery", low=1)
+    audio_mean: float = setting(1.93, "Subtracted from the log-mels; --init_from brings its own")
+    audio_std: float = setting(17.89, "Divides them; likewise", low=1e-6)
 
     def check(self) -> None:
         super().check()
@@ -114,6 +117,7 @@ class Config(RunConfig):
 # What config.json says of the networks and of their input. Loading uses all settings, so add nothing here.
 MODEL_SETTINGS = ("video_model", "audio_model", "width", "head", "heads", "clusters")
 INPUT_SETTINGS = ("frames", "fps", "image_size", "motion_only", "audio_seconds", "sample_rate", "mel_bands")
+INPUT_SETTINGS += ("audio_mean", "audio_std")
 NORMALISATION = {"video_mean": 0.45, "video_std": 0.225, "audio_mean": 1.93, "audio_std": 17.89}
 
 DEMO = {
@@ -193,7 +197,7 @@ class SeLaVi(nn.Module):
             x = log_mel(wave, self.cfg.sample_rate, self.cfg.mel_bands)
         if self.cfg.audio_mask:
             x = hide(x, hidden)
-        return (x[:, None] - NORMALISATION["audio_mean"]) / NORMALISATION["audio_std"]
+        return (x[:, None] - self.cfg.audio_mean) / self.cfg.audio_std
 
 
 def build_model(cfg: Config, run: Run) -> SeLaVi:
@@ -459,7 +463,7 @@ def export(cfg: Config, run: Run, model: nn.Module, splits: Splits, val: ClipSet
     folder, stored = run.dir / "model", weights(model)
     config = {
         "model": {name: getattr(cfg, name) for name in MODEL_SETTINGS},
-        "preprocessing": {name: getattr(cfg, name) for name in INPUT_SETTINGS} | NORMALISATION,
+        "preprocessing": NORMALISATION | {name: getattr(cfg, name) for name in INPUT_SETTINGS},
         "plainloop_settings": outputs.model_settings(cfg),
     }
     on_main(lambda: outputs.write_export(folder, config, stored))
@@ -572,7 +576,7 @@ def train(cfg: Config, run: Run, splits: Splits, val: ClipSet) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
-    cfg = parse(Config, argv, demo=DEMO, description=__doc__)
+    cfg = with_stored_statistics(parse(Config, argv, demo=DEMO, description=__doc__))
     if cfg.list_data:
         return list_data(cfg, VIDEO_EXTENSIONS)
     with Run(cfg, make_accelerator(cfg, accumulate=True), writes=["clusters.csv"]) as run:

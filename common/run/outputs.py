@@ -11,7 +11,7 @@ import numpy as np
 import yaml
 from torch import Tensor
 
-from .._exports import EXPORT_VERSION, export_folder, read_export, write_export
+from .._exports import EXPORT_VERSION, export_folder, read_config, read_export, write_export
 from .._hub import could_be_hub_id
 from ..config import RunConfig, to_dict
 from ..errors import UsageError
@@ -82,7 +82,7 @@ def write_model_card(
     sections = {
         "Use": f"`folder` is a local copy of this model.\n\n```python\n{snippet}```",
         "Scores": _block(table),
-        "Source models": "\n".join(f"- {_code(_shareable(name))}" for name in models)
+        "Source models": "\n".join(f"- {_code(_shareable(name))}{_licence(name)}" for name in models)
         or "None: it was trained from scratch.",
     }
     if run:
@@ -94,6 +94,13 @@ def write_model_card(
     write_text(
         folder / "README.md", f"---\n{yaml.safe_dump(header)}---\n# {_plain(title)}\n\n{_plain(summary)}\n{body}"
     )
+
+
+def _licence(model: str) -> str:
+    """Of an imported model, whose terms may bind what is trained from it."""
+    folder = export_folder(Path(model))
+    source = read_config(folder).get("plainloop_source") if os.path.isfile(folder / "config.json") else None
+    return _plain(f", imported from {source['name']}. Licence: {source['licence']}.") if source else ""
 
 
 def _plain(text: str) -> str:

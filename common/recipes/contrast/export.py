@@ -3,7 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from ..._exports import export_folder, read_part
 from ...checkpoint import read_weights
+from ...logs import say
 from ...run import Run
 from ...state import fits, load_weights, subset
 from ...vision.export import load_encoder, read_encoder
@@ -28,5 +30,15 @@ def warm_start(model: Any, path: Path) -> None:
         backbone, normalize = read_encoder(path)
         if model.halves:
             backbone = model.halves.parted(backbone)
+        _take_imported_heads(model, export_folder(path) / "heads.safetensors")
     load_weights(model.backbone, backbone)
     load_weights(model.normalize, normalize)
+
+
+def _take_imported_heads(model: Any, file: Path) -> None:
+    stored = read_part(file) if file.is_file() else {}
+    for name in sorted({key.split(".")[0] for key in stored}):
+        if hasattr(model, name) and fits(getattr(model, name), subset(stored, name)):
+            load_weights(getattr(model, name), subset(stored, name))
+        else:
+            say(f"note: the {name} in {file} do not fit this method, and are left out")

@@ -9,7 +9,7 @@ from ..._messages import some
 from ..._text import TextFile
 from ...errors import UsageError
 
-_NAMES = re.compile(r"(?i)(classes|class_?names|labels|label_?map|class_?dict|label_colou?rs|id2label)\.(txt|csv|json)")
+_NAMES = re.compile(r"(?i)(class(es|_?names|_?dict)|label_?(map|colou?rs)|id2label)\.(txt|csv|json)|labels\.txt")
 _HEADER = {"name", "names", "class", "class_name", "label", "id", "class_id", "index", "value", "r", "g", "b", "color"}
 _HEADER |= {"red", "green", "blue", "colour", "hex", "rgb", "number", "pixel_value"}
 
@@ -25,7 +25,7 @@ def find_class_file(data: str | None) -> Path | None:
     if not data:
         return None
     folder = Path(data) if Path(data).is_dir() else Path(data).parent
-    found = sorted(path for path in folder.glob("*") if _NAMES.fullmatch(path.name))
+    found = sorted(path for path in folder.glob("*") if _NAMES.fullmatch(path.name) and path != Path(data))
     if len(found) > 1:
         raise UsageError(
             f"each of {some([path.name for path in found])} could name the classes. Choose with --classes."

@@ -1,0 +1,108 @@
+"""Reading a checkpoint without running any code from it."""
+
+import argparse
+import re
+import warnings
+from collections import Counter, OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from ..._memory import raise_if_out_of_memory
+from ..._messages import clipped, some
+from ...errors import UsageError, first_line
+
+_HOLDERS = ("model", "state_dict", "model_state_dict", "teacher")
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
+
+
+@dataclass(frozen=True)
+class Stored:
+    path: Path
+    tensors: dict[str, Tensor]
+    beside: Mapping[str, Any]  # all that the file holds at its top level
+
+    def has(self, start: str) -> bool:
+        return any(name.startswith(start) for name in self.tensors)
+
+    def need(self, name: str) -> Tensor:
+        if name not in self.tensors:
+            raise self.incomplete(f"it lacks {name}")
+        return self.tensors[name]
+
+    def describe(self) -> str:
+        starts = Counter(name.split(".")[0] for name in self.tensors)
+        return f"{len(self.tensors)} tensors, under {some([f'{start} ({count})' for start, count in starts.items()])}"
+
+    def incomplete(self, problem: str) -> UsageError:
+        return UsageError(f"{self.path} is incomplete, or of another model: {problem}. It holds {self.describe()}.")
+
+    def check(self, expected: Mapping[str, Tensor], found: Mapping[str, Tensor], model: str) -> dict[str, Tensor]:
+        """`found`, if it has exactly the names and shapes of `expected`, in the types of those."""
+        counters = {name: torch.tensor(0) for name in expected if name.endswith("num_batches_tracked")}
+        found = counters | dict(found)
+        if missing := [name for name in expected if name not in found]:
+            raise self.incomplete(f"it lacks {len(missing)} tensors of {model}, such as {missing[0]}")
+        if extra := [name for name in found if name not in expected]:
+            raise self.incomplete(f"it has {len(extra)} tensors that {model} lacks, such as {clipped(extra[0])}")
+        for name, x in found.items():
+            if x.shape != expected[name].shape:
+                raise self.incomplete(f"{name} is {list(x.shape)}, and in {model} {list(expected[name].shape)}")
+            if not x.isfinite().all():
+                raise UsageError(f"{name} in {self.path} is not finite. Choose an earlier checkpoint.")
+        return {name: x.to(expected[name].dtype) for name, x in found.items()}
+
+
+def read_checkpoint(path: Path) -> Stored:
+    """Of a Swin-MoE's many files, any one, their common name or their folder stands for the master."""
+    master = path.with_name(re.sub(r"\.rank\d+$", "", path.name) + ".master") if path.name else path
+    parts = [*path.glob("*.master"), *path.glob("*.global")] if path.is_dir() else []
+    if master.is_file() and (master.stem != path.name or not path.exists()):
+        path = master
+    elif len(parts) == 1:
+        path = parts[0]
+    return read_file(path)
+
+
+def read_file(path: Path) -> Stored:
+    if not path.is_file():
+        raise UsageError(f"{path} is not a file. Give a checkpoint, such as unic.pth.")
+    content = _load(path)
+    top = content if isinstance(content, dict) else {}
+    weights = next((top[key] for key in _HOLDERS if isinstance(top.get(key), dict)), top)
+    tensors = {_WRAPPERS.sub("", str(name)): x.detach() for name, x in weights.items() if isinstance(x, Tensor)}
+    if not tensors:
+        found = f"the entries {some(list(map(str, top)))}" if top else f"a {type(content).__name__}"
+        raise UsageError(f"{path} holds {found}, and no weights under {some(_HOLDERS)} or at its top.")
+    return Stored(path, tensors, top)
+
+
+def _load(path: Path) -> Any:
+    try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        with torch.serialization.safe_globals(_allowed()), warnings.catch_warnings(action="ignore"):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged file fails in every way imaginable
+        raise_if_out_of_memory(error)
+        if foreign := re.search(r"GLOBAL (\S+)", str(error)):
+            raise UsageError(
+                f"{path} holds more than weights, and opening its {clipped(foreign[1])} could run code. "
+                "If you trust it, load it yourself and save only its state dict."
+            ) from None
+        cause = "not a PyTorch file" if "weights_only" in str(error) else first_line(error)[:100].rstrip(".")
+        raise UsageError(f"cannot read {path}: {cause}. Unpack it if it is an archive, or download it again.") from None
+
+
+def _allowed() -> list[Any]:
+    """UNIC and DUNE store their arguments, with NumPy schedules. Swin stores its settings, which are a dictionary."""
+    allowed: list[Any] = [argparse.Namespace, np.ndarray, np.dtype, np.dtypes.Float64DType]
+    builders: list[Any] = [np.zeros(1).__reduce__()[0], np.float64(0).__reduce__()[0]]
+    allowed += [(each, f"numpy.{core}.multiarray.{each.__name__}") for each in builders for core in ("core", "_core")]
+    return [*allowed, (OrderedDict, "yacs.config.CfgNode")]
