@@ -10,7 +10,7 @@ The same command again resumes the run. See docs/finetune.md and docs/runs.md.
 """
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +21,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.config import RunConfig, parse, setting
-from common.data.batches import Batch
 from common.data.samples import Sample
 from common.data.sources import read_source
 from common.data.splits import labelled, list_data, load_splits, load_validation, with_labels
@@ -29,14 +28,15 @@ from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
 from common.media.images import IMAGE_EXTENSIONS, ImageSet, digits
 from common.media.supervised import TrainingView
-from common.ranks import on_main, sum_over_ranks, sync_buffers
+from common.ranks import sum_over_ranks, sync_buffers
+from common.recipes.finetune.classification import classify, predict_labels
 from common.recipes.finetune.export import read_model, write_card, write_model
 from common.recipes.finetune.generated import shapes
 from common.recipes.finetune.masks import IGNORED, Legend, MaskedCrop, MaskSet, with_masks
 from common.recipes.finetune.segmentation import count_pixels, predict_masks, show_masks
-from common.recipes.finetune.start import last_layers, open_source, start_from_probe, warm_start
+from common.recipes.finetune.start import last_layers, layer_depths, open_source, start_from_probe, warm_start
 from common.run import Run, Shuffled
-from common.run.outputs import check_export, restore_settings, write_predictions
+from common.run.outputs import check_export, restore_settings
 from common.run.parameters import block_names, fix_batch_norm, freeze, freeze_unreached
 from common.run.speed import use_channels_last
 from common.schedules import warmup_cosine
@@ -250,16 +250,6 @@ def picture_losses(cfg: Config, logits: Tensor, labels: Tensor, class_weights: T
 # Evaluation
 
 
-def classify(run: Run, model: Any, card: Card, samples: Sequence[Sample]) -> dict[str, Tensor]:
-    def compute(batch: Batch) -> dict[str, Tensor]:
-        logits, features = model(batch["pixels"])
-        best = logits.float().softmax(dim=1).topk(min(5, len(card.labels)), dim=1)
-        rows = {"best": best.indices, "confidence": best.values[:, 0]}
-        return rows | {"embedding": features.float()} if run.cfg.predict else rows
-
-    return run.collect(ImageSet(samples, card.view, card.labels), compute)
-
-
 def score_labels(run: Run, model: Any, card: Card, samples: Sequence[Sample], final: bool) -> dict[str, float]:
     rows = classify(run, model, card, samples)
     labels, hits = rows["label"], rows["best"] == rows["label"][:, None]  # a class that training lacks has label -1
@@ -297,28 +287,18 @@ def evaluate(run: Run, model: Any, network: Classifier, val: Sequence[Sample], f
 # Export
 
 
+def open_export(run: Run) -> Classifier:
+    return load_model(run.dir / "model").to(run.accelerator.device)
+
+
 def export(run: Run, model: nn.Module, network: Classifier, val: Sequence[Sample]) -> dict[str, float]:
     """Write the model, read it back, check it against the live one, and score it."""
-    folder, trained = run.dir / "model", weights(model)
-    on_main(lambda: write_model(folder, network, trained))
-    exported = load_model(folder).to(run.accelerator.device)
-    pictures = ImageSet(val, network.card.view)
+    write_model(run.dir / "model", network, weights(model))
+    exported, pictures = open_export(run), ImageSet(val, network.card.view)
     check_export(run, pictures, model, lambda batch: model(batch["pixels"])[0], lambda x: exported(x["pixels"])[0])
     metrics = evaluate(run, exported, exported, val, final=True)
     write_card(run, exported, metrics)
     return metrics
-
-
-def predict(cfg: Config, run: Run, source: str) -> None:
-    samples = read_source(source, IMAGE_EXTENSIONS, cfg=cfg)
-    model = load_model(run.dir / "model").to(run.accelerator.device)
-    if model.legend:
-        predict_masks(run, model, samples)
-        return
-    rows = classify(run, model, model.card, samples)
-    files = [samples[i].file for i in rows["index"].tolist()]
-    columns = {"label": [model.card.labels[i] for i in rows["best"][:, 0]], "confidence": rows["confidence"].tolist()}
-    on_main(lambda: write_predictions(run.predictions_dir, files, rows["embedding"], **columns))
 
 
 # Training
@@ -326,20 +306,16 @@ def predict(cfg: Config, run: Run, source: str) -> None:
 
 def make_optimizer(cfg: Config, model: Classifier) -> torch.optim.Optimizer:
     """Each group has a `rate`, by which the schedule's learning rate is multiplied."""
-    from timm.optim import param_groups_layer_decay
-
-    spared = model.net.no_weight_decay() if hasattr(model.net, "no_weight_decay") else ()
-    new = {p for layer in model.last_layers for p in layer.parameters()}
-    groups = []
-    for group in param_groups_layer_decay(model.net, cfg.weight_decay, spared, layer_decay=cfg.layer_decay):
-        old = [p for p in group["params"] if p not in new]
-        groups.append(
-            {"params": old, "weight_decay": group["weight_decay"], "rate": cfg.backbone_rate * group["lr_scale"]}
-        )
-    head = [p for name, p in model.named_parameters() if p.requires_grad and (p in new or not name.startswith("net."))]
-    groups.append({"params": [p for p in head if p.ndim > 1], "weight_decay": cfg.weight_decay, "rate": 1.0})
-    groups.append({"params": [p for p in head if p.ndim <= 1], "weight_decay": 0.0, "rate": 1.0})
-    return torch.optim.AdamW([group for group in groups if group["params"]], fused=True)
+    depths, groups = layer_depths(model), defaultdict(list)  # 0 is the backbone's top; new layers have no depth
+    spared = [f"net.{name}" for name in getattr(model.net, "no_weight_decay", set)()]
+    for name, p in model.named_parameters():
+        if p.requires_grad:
+            rate = cfg.backbone_rate * cfg.layer_decay ** depths[name] if name in depths else 1.0
+            groups[rate, cfg.weight_decay if p.ndim > 1 and name not in spared else 0.0].append(p)
+    listed = [
+        {"params": parameters, "rate": rate, "weight_decay": decay} for (rate, decay), parameters in groups.items()
+    ]
+    return torch.optim.AdamW(listed, fused=True)
 
 
 def train(cfg: Config, run: Run) -> None:
@@ -407,9 +383,10 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
         return list_data(cfg, IMAGE_EXTENSIONS, needs_labels=not masks, masks=masks)
     with Run(cfg, make_accelerator(cfg, accumulate=True)) as run:
         if cfg.predict:
-            predict(cfg, run, cfg.predict)
+            samples, model = read_source(cfg.predict, IMAGE_EXTENSIONS, cfg=cfg), open_export(run)
+            (predict_masks if model.legend else predict_labels)(run, model, samples)
         elif cfg.eval_only:
-            model = load_model(run.dir / "model").to(run.accelerator.device)
+            model = open_export(run)
             val = load_validation(cfg, IMAGE_EXTENSIONS, shapes if masks else digits, model.card.labels, masks)
             run.print_scores(evaluate(run, model, model, val if masks else labelled(val, "validation")))
         elif not cfg.only_onnx:

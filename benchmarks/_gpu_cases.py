@@ -59,6 +59,9 @@ def small_flags(recipe: str, folder: Path) -> list[object]:
     if recipe == "distill":
         teacher = inputs.untrained_teacher(folder / "teacher", "test_vit")
         return [*flags, "--teachers", teacher, "--student", "test_vit", "--student_args", "depth=2", "patch_size=8"]
+    if recipe == "finetune":
+        model = inputs.untrained_teacher(folder / "model", "test_vit")
+        return [*flags, "--model", model, "--task", "segment", "--data", inputs.add_masks(folder / "photos")]
     if recipe == "contrast":
         return [*flags, "--backbone", "test_resnet", "--small_stem", "false", "--negatives", 24, "--head_width", 64]
     return [*flags, "--experts", 4, "--model_args", "embed_dim=16", "depths=[1,2]", "num_heads=[1,2]", "window_size=4"]
@@ -77,6 +80,8 @@ def real_flags(recipe: str, folder: Path) -> list[object]:
     if recipe == "distill":  # as in UNIC: a ViT-B learns from two others
         teachers = [inputs.untrained_teacher(folder / name, "vit_base_patch16_224") for name in "ab"]
         return [*flags, "--teachers", *teachers, "--student", "vit_base_patch16_224", "--calibration_samples", 128]
+    if recipe == "finetune":
+        return [*flags, "--model", "resnet50", "--pretrained", "false"]
     return [*flags, *(["--negatives", 256] if recipe == "contrast" else ["--lr", 1e-4])]
 
 

@@ -33,7 +33,7 @@ from common.files import write_json
 from . import _gpu_cases as cases
 from ._gpu_cases import Findings
 
-RECIPES, MODES = ("distill", "contrast", "moe", "av", "asr"), ("bf16", "fp16", "fsdp", "compile")
+RECIPES, MODES = ("distill", "contrast", "moe", "av", "asr", "finetune"), ("bf16", "fp16", "fsdp", "compile")
 NEEDS = {"av": ["av"], "asr": ["av", "evaluate", "jiwer"]}
 CORRECTNESS_SHARE = 0.55  # of the time, at most
 GOALS: dict[str, dict[str, tuple[float, float]]] = {  # case: {figure: (lowest, highest)}

@@ -24,7 +24,7 @@ from tqdm import tqdm
 
 from . import inputs
 
-RECIPES, STEPS = ("distill", "contrast", "moe", "av", "asr"), 12
+RECIPES, STEPS = ("distill", "contrast", "moe", "av", "asr", "finetune"), 12
 MARKS = "results.json", "checkpoints/step-*"  # they appear when training starts, and with its first save
 SHARED = f"--max_steps {STEPS} --save_every 2 --eval_every 6 --log_every 3 --keep 1 --workers 0"
 FLAGS = {
@@ -36,6 +36,7 @@ FLAGS = {
     "--sample_rate 8000 --mel_bands 16 --clusters 3 --heads 2 --rounds 4 --bn_warmup 2 --batch_size 8 "
     "--retrieval_clips 1",
     "asr": "--model scratch --batch_seconds 3 --data_splits 2",
+    "finetune": "--task segment --image_size 32 --batch_size 8 --decoder_width 16 --drop_path 0.1 --probe_samples 60",
 }
 _PRELOADED = ["accelerate", "timm.data", "torch._dynamo", "sklearn.metrics", "av", "evaluate"]
 _PRELOADED += ["transformers.models.wav2vec2.modeling_wav2vec2"]
@@ -61,6 +62,10 @@ def make_flags(recipe: str, scratch: Path) -> list[str]:
             "--teachers",
             *(str(inputs.untrained_teacher(scratch / name, name)) for name in ("test_vit", "test_resnet")),
         ]
+    if recipe == "finetune":
+        torch.manual_seed(0)
+        extra = ["--model", str(inputs.untrained_teacher(scratch / "model", "test_resnet"))]
+        inputs.add_masks(data)
     return ["--data", str(data), *extra, *FLAGS[recipe].split(), *SHARED.split()]
 
 

@@ -32,6 +32,13 @@ def cut_photos(folder: Path, count: int, size: tuple[int, int]) -> Path:
     return folder
 
 
+def add_masks(folder: Path) -> Path:
+    """Beside each photo, a mask of three classes: its dark, middle and light parts."""
+    for file in folder.rglob("*.jpg"):
+        Image.open(file).convert("L").point(lambda value: value // 86).save(file.with_name(f"{file.stem}_mask.png"))
+    return folder
+
+
 def photos(setup: Setup) -> tuple[Path, str]:
     """A folder of photos about 320 px wide, and what they are."""
     if real := setup.real("flowers"):

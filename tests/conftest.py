@@ -6,7 +6,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import AsrRecipe, AvRecipe, ContrastRecipe, MoeRecipe, Recipe, make_photos, save_timm
+from helpers import (
+    AsrRecipe,
+    AvRecipe,
+    ContrastRecipe,
+    FinetuneRecipe,
+    MoeRecipe,
+    Recipe,
+    SegmentRecipe,
+    make_photos,
+    make_scenes,
+    save_timm,
+)
 
 # These send signals, set resource limits or run shell scripts.
 if sys.platform != "linux":
@@ -61,6 +72,20 @@ def contrast(photos):
 @pytest.fixture(scope="session")
 def moe(photos):
     return MoeRecipe(photos, teachers=[])
+
+
+@pytest.fixture(scope="session")
+def finetune(photos, tiny_teachers):
+    return FinetuneRecipe(photos, tiny_teachers)
+
+
+@pytest.fixture(scope="session")
+def segment(tmp_path_factory, tiny_teachers):
+    root = tmp_path_factory.mktemp("scenes")
+    make_scenes(root / "train", 18)
+    make_scenes(root / "val", 5, seed=100)
+    (root / "classes.txt").write_text("ground\nbox\ndisc\n")
+    return SegmentRecipe(root, tiny_teachers)
 
 
 @pytest.fixture(scope="session")

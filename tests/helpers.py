@@ -45,6 +45,27 @@ def make_photos(root, per_class, seed=0):
     return root
 
 
+def scene(seed, size=(60, 40)):
+    """A picture and its mask: dark (0), a red box (1) and a green disc (2), under a white row that is ignored."""
+    x, y, other = np.random.RandomState(seed).randint(2, min(size) // 2, 3)
+    image, mask = Image.new("RGB", size, (30, 30, 60)), Image.new("L", size)
+    for canvas, fills in [(image, [(220, 30, 30), (30, 200, 30), "white"]), (mask, [1, 2, 255])]:
+        draw = ImageDraw.Draw(canvas)
+        draw.rectangle([x, y, x + 16, y + 18], fill=fills[0])
+        draw.ellipse([size[0] - other - 20, other, size[0] - other, other + 20], fill=fills[1])
+        draw.line([0, 0, size[0], 0], fill=fills[2])
+    return image, mask
+
+
+def make_scenes(root, count, seed=0):
+    """Every third picture is upright."""
+    for i in range(count):
+        for folder, image in zip(("images", "masks"), scene(seed + i, (60, 40) if i % 3 else (44, 56)), strict=True):
+            (root / folder).mkdir(parents=True, exist_ok=True)
+            image.save(root / folder / f"{i}.png")
+    return root
+
+
 def save_timm(folder, architecture, size, std=0.5, **model_args):
     import timm
 
@@ -133,6 +154,22 @@ class AsrRecipe(Recipe):
         flags = ["--data", self.photos, "--output_dir", out, "--model", self.teachers[0], "--batch_seconds", 3]
         flags += ["--max_steps", 6, "--lr", 1e-3, "--workers", 0, "--log_every", 1, "--save_every", 2]
         return [str(flag) for flag in [*flags, "--eval_every", 0, *extra]]
+
+
+class FinetuneRecipe(Recipe):
+    """train_finetune.py on a tiny CNN. `teachers` are a ViT and that CNN."""
+
+    script = ROOT / "train_finetune.py"
+    TASK = ()
+
+    def flags(self, out, *extra):
+        flags = ["--data", self.photos, "--output_dir", out, "--model", self.teachers[1], "--image_size", 32]
+        flags += ["--batch_size", 12, "--max_steps", 6, "--probe_samples", 60, "--workers", 0, *self.TASK]
+        return [str(flag) for flag in [*flags, "--log_every", 1, "--save_every", 2, "--eval_every", 0, *extra]]
+
+
+class SegmentRecipe(FinetuneRecipe):
+    TASK = ("--task", "segment", "--decoder_width", 16, "--image_size", 64, "--batch_size", 6)
 
 
 def call(*flags, script=SCRIPT):
@@ -305,7 +342,7 @@ def saved_steps(out):
 
 
 def exported(out):
-    files = [out / "model/model.safetensors", *out.glob("model/projectors.safetensors")]
+    files = [out / "model/model.safetensors", *out.glob("model/projectors.*"), *out.glob("model/segmenter.*")]
     return {name: tensor for file in files for name, tensor in load_file(file).items()}
 
 

@@ -22,7 +22,7 @@ def gradients(out):
     return {name: x for name, x in state.items() if name.endswith(("exp_avg", "momentum_buffer"))}
 
 
-@pytest.mark.parametrize("name", ["recipe", "contrast", "moe", "asr"])
+@pytest.mark.parametrize("name", ["recipe", "contrast", "moe", "asr", "segment"])
 def test_uneven_parts_give_the_gradient_of_the_whole_batch(name, request, tmp_path):
     recipe = request.getfixturevalue(name)
     flags = {
@@ -30,6 +30,7 @@ def test_uneven_parts_give_the_gradient_of_the_whole_batch(name, request, tmp_pa
         "contrast": getattr(recipe, "VIT", ()),
         "moe": [*getattr(recipe, "EXACT", ()), "--clip_grad", 0],
         "asr": ["--masks", 0, "--clip_grad", 0],
+        "segment": ["--fixed_batch_norm", "--class_weights", 1, "--clip_grad", 0],
     }[name]
     whole, parts = (recipe.run(tmp_path / str(n), *flags, "--max_steps", 1, "--grad_accum", n) for n in (1, 5))
     expected, found = (torch.cat([x.flatten() for x in gradients(out).values()]) for out in (whole, parts))

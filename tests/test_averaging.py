@@ -72,7 +72,8 @@ def test_averaging_needs_evaluations():
 
 
 @pytest.mark.parametrize(
-    ("name", "part"), [("recipe", "student"), ("contrast", "backbone"), ("moe", "net"), ("av", ""), ("asr", "")]
+    ("name", "part"),
+    [("recipe", "student"), ("contrast", "backbone"), ("moe", "net"), ("av", ""), ("asr", ""), ("finetune", "net")],
 )
 def test_every_script_averages_a_finished_run_on_request(request, tmp_path, name, part):
     recipe, flags = request.getfixturevalue(name), ["--max_steps", 4, "--eval_every", 2]

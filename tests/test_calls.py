@@ -83,7 +83,7 @@ def test_a_run_needs_its_with_block(tmp_path):
         make_calls(run, "checkpoint")
 
 
-@pytest.mark.parametrize("name", ["recipe", "contrast", "moe", "av", "asr"])
+@pytest.mark.parametrize("name", ["recipe", "contrast", "moe", "av", "asr", "finetune", "segment"])
 def test_main_returns_the_results(name, request, tmp_path):
     recipe = request.getfixturevalue(name)
 

@@ -10,7 +10,7 @@ from recognisers import save_parakeet, save_whisper
 
 from common.speech.models import load_recogniser
 
-RECIPES = ["distill", "contrast", "moe", "av", "asr"]
+RECIPES = ["distill", "contrast", "moe", "av", "asr", "segment"]
 STEPS = 3
 
 
@@ -25,9 +25,10 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture
-def train(recipe, contrast, moe, av, asr, models, tmp_path):
+def train(recipe, contrast, moe, av, asr, finetune, segment, models, tmp_path):
     """Runs each case, by default all recipes. Returns what `programs/devices.py` saw of each."""
     recipes = {"distill": recipe, "contrast": contrast, "moe": moe, "av": av, "asr": asr, "whisper": asr}
+    recipes |= {"finetune": finetune, "segment": segment}
 
     def run(hardware, precision, **cases):
         jobs = {}
@@ -82,6 +83,8 @@ def test_cuda_in_bf16(train):
         contrast=["--method", "infomin"],
         asr=["--deterministic", "--time_warp", 2],
         whisper=["--time_warp", 2],
+        segment=["--deterministic"],
+        finetune=["--class_weights", 1],
     )
     assert_computed_in(seen, "bfloat16")
     assert all(all(each["changed"][1:]) for each in seen.values())
@@ -109,12 +112,13 @@ def test_apple_silicon_trains_resumes_and_predicts(train):
         contrast=["--method", "pirl"],
         contrast_quality=["--method", "reiqa"],
         moe=["--workers", 1],
+        finetune=[],
     )
     assert_computed_in(seen, "float32")
 
 
 def test_fsdp_in_bf16(train):
-    assert_computed_in(train("fsdp", "bf16", moe=["--experts", 1], whisper=[]), "bfloat16")
+    assert_computed_in(train("fsdp", "bf16", moe=["--experts", 1], whisper=[], finetune=[]), "bfloat16")
 
 
 def test_fsdp_in_fp16_recovers_from_an_overflow(train):

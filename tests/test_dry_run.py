@@ -15,7 +15,7 @@ def summary(output):
     return dict(re.findall(r"(?m)^  (\w+) +(.*)$", output.partition("dry run: nothing was kept")[2]))
 
 
-@pytest.mark.parametrize("name", ["recipe", "contrast", "moe", "av", "asr"])
+@pytest.mark.parametrize("name", ["recipe", "contrast", "moe", "av", "asr", "segment"])
 def test_it_prints_its_estimates_and_leaves_nothing(request, tmp_path, capsys, monkeypatch, name):
     monkeypatch.setattr(_dry_run, "PASS_SECONDS", 0)  # as if every pass were too long to finish
     flags = ["--dry_run", "--max_steps", 1000, "--log_with", "tensorboard", "--time_limit", "9h"]

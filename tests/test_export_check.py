@@ -57,7 +57,7 @@ def test_a_setting_added_to_a_copy_comes_back_with_the_model(name, changes, flag
     assert confidence() != trained
 
 
-@pytest.mark.parametrize("name", ["recipe", "contrast", "moe", "av", "asr"])
+@pytest.mark.parametrize("name", ["recipe", "contrast", "moe", "av", "asr", "segment"])
 def test_a_change_that_loading_does_not_repeat_ends_the_run(name, request, tmp_path, monkeypatch):
     """The change is to one layer of the live model, and leaves no trace in its weights."""
     recipe = request.getfixturevalue(name)

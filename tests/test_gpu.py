@@ -91,6 +91,12 @@ def test_moe(moe, tmp_path, mode, extra):
 
 
 @pytest.mark.parametrize("mode", LAUNCHER)
+def test_finetune(segment, tmp_path, mode):
+    whole, _ = whole_and_resumed(segment, tmp_path, mode, ["--lr", 1e-2])
+    assert results(whole)["final"]["miou"] > results(whole)["initial"]["miou"] + 0.1
+
+
+@pytest.mark.parametrize("mode", LAUNCHER)
 def test_av(av, tmp_path, mode):
     whole, _ = whole_and_resumed(av, tmp_path, mode, ["--rounds", 10])
     assert results(whole)["final"]["nmi"] > 0.6

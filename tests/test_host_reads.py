@@ -96,6 +96,7 @@ def reads_in_step_2(recipe, out, monkeypatch, *flags):
         ("moe", ["--experts", 1]),
         ("av", ["--rounds", 1, "--optimizer", "sgd"]),
         ("asr", []),
+        ("segment", ["--class_weights", 0.5]),
     ],
 )
 def test_a_step_reads_nothing(request, tmp_path, monkeypatch, name, flags):

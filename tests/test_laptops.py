@@ -22,7 +22,7 @@ from common.media.images import IMAGE_EXTENSIONS
 from common.run import Run
 from common.speech.sources import read_utterances
 
-every_recipe = pytest.mark.parametrize("name", ["recipe", "contrast", "moe", "av", "asr"])
+every_recipe = pytest.mark.parametrize("name", ["recipe", "contrast", "moe", "av", "asr", "segment"])
 simulates_windows = pytest.mark.skipif(sys.platform != "linux", reason="Windows' rules are simulated with /proc")
 SHORT = ["--max_steps", 4, "--eval_every", 2, "--save_every", 1, "--keep", 1]
 

@@ -62,7 +62,7 @@ def test_the_confidence_is_about_the_accuracy(count, scale):
     assert sum(accuracies) / 4 > 0.65 and abs(sum(gaps) / 4) < 0.12
 
 
-@pytest.mark.parametrize("name", ["recipe", "contrast", "moe", "av", "asr"])
+@pytest.mark.parametrize("name", ["recipe", "contrast", "moe", "av", "asr", "segment"])
 def test_predict_to_leaves_the_run_alone(name, request, tmp_path, capsys):
     recipe = request.getfixturevalue(name)
     out = recipe.run(tmp_path / "run", "--max_steps", 1)

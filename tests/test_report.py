@@ -56,6 +56,8 @@ def report(out):
         ("moe", ["Patches and their experts", "Confusion matrix"]),
         ("av", ["Clusters"]),
         ("asr", ["Worst transcripts"]),
+        ("finetune", ["Confusion matrix"]),
+        ("segment", ["Masks", "Classes"]),
     ],
 )
 def test_each_recipe_shows_its_results_and_describes_its_model(request, tmp_path, name, figures):
@@ -65,7 +67,7 @@ def test_each_recipe_shows_its_results_and_describes_its_model(request, tmp_path
     metric, cells = next(iter(results(tmp_path)["initial"])), page.inside("td")
     assert cells[:3] == [metric, *(f"{results(tmp_path)[when][metric]:.3f}" for when in ("initial", "final"))]
     assert "loss" in page.inside("h3") and ("load/0.1" in page.inside("h3")) == (name == "moe")
-    assert len(page.images()) >= 8 * (name != "asr")
+    assert len(page.images()) >= 8 * (name not in ("asr", "finetune"))
 
     card = (tmp_path / "model/README.md").read_text()
     assert yaml.safe_load(re.search(r"```yaml\n(.*?)```", card, re.S)[1])["max_steps"] == 6

@@ -330,7 +330,7 @@ def test_a_weights_file_leads_to_the_manual(hub, tmp_path, name):
     messages = [refusal(check_model_names, name)]  # before it exists
     (tmp_path / name).write_bytes(pickle.dumps(MakesAFolder()))
     messages += [refusal(load_teacher, name, 32), refusal(create_backbone, name, 32)]
-    assert all("weights file" in text and "docs/distill.md" in text and "login" not in text for text in messages)
+    assert all("weights file" in text and "plainloop import" in text and "login" not in text for text in messages)
     assert not (tmp_path / "unpickled").exists()
 
 

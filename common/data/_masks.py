@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 
 from .._messages import Misread, quoted, some
@@ -32,17 +32,21 @@ class MaskFiles:
         like_masks = {path for path, kept in zip(media, plain, strict=True) if not kept or _is_marked(path)}
         masks = {path for path in media if self._is_named(path)} if self._word else like_masks
         self.pictures = [path for path in media if path not in masks and path not in like_masks]
-        self._namesakes = Counter(map(self._name, self.pictures))
-        self._masks: dict[str, list[str]] = defaultdict(list)
+        # Only folders that both sides have say where a file belongs: train/photos and outlines/train are one place.
+        self._shared = self._folder_names(self.pictures) & self._folder_names(masks)
+        self._namesakes = Counter(map(self._key, self.pictures))
+        self._masks: dict[tuple[str, ...], list[str]] = defaultdict(list)
         for path in sorted(masks):
-            self._masks[self._name(path)].append(path)
+            self._masks[self._key(path)].append(path)
 
     def of(self, picture: str) -> Sample | None:
-        name = self._name(picture)
-        candidates = self._masks.get(name, [])
-        found = [path for path in candidates if self._place(path) == self._place(picture)]
-        if not found and self._namesakes[name] <= 1:  # otherwise val/1.png would pass for the mask of train/1.jpg
-            found = candidates
+        found = self._masks.get(key := self._key(picture), [])
+        if found and self._namesakes[key] > 1:
+            owners = [path for path in self.pictures if self._key(path) == key]
+            raise Misread(
+                f"{self._tree.where(found[0])} could be the mask of any of {some(owners, 3)}. "
+                "Give each picture a name of its own, or list the pairs in a manifest."
+            )
         if len(found) > 1:
             raise Misread(
                 f"the mask of {self._tree.where(picture)} could be any of {some(found, 3)}. "
@@ -62,17 +66,12 @@ class MaskFiles:
             words = f" {words} ".replace(f" {self._word} ", " ")
         return " ".join(words.split())
 
-    def _name(self, path: str) -> str:
-        return self._without_roles(posixpath.splitext(posixpath.basename(path))[0])
+    def _folder_names(self, paths: Iterable[str]) -> set[str]:
+        return {self._without_roles(name) for name in {name for path in paths for name in path.split("/")[:-1]}} - {""}
 
-    def _place(self, path: str) -> list[str]:
-        """train/images and masks/train are one place."""
-        places = []
-        for folder in path.split("/")[:-1]:
-            rest = self._without_roles(folder)
-            if rest != _words(folder) or not (MEDIA_NAME.fullmatch(folder) or MASK_NAME.fullmatch(folder)):
-                places.append(rest)
-        return sorted(filter(None, places))
+    def _key(self, path: str) -> tuple[str, ...]:
+        *folders, name = map(self._without_roles, posixpath.splitext(path)[0].split("/"))
+        return name, *sorted(folder for folder in folders if folder in self._shared)
 
 
 def _words(name: str) -> str:

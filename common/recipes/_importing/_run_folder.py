@@ -6,8 +6,10 @@ import tempfile
 from pathlib import Path
 
 import yaml
+from torch import Tensor
 
 from ..._exports import write_export, write_part
+from ..._tensors import whole_copy
 from ...errors import UsageError
 from ...files import write_text
 from ...logs import say
@@ -28,10 +30,9 @@ def write_run(folder: Path, imported: Imported, file: str) -> None:
         with tempfile.TemporaryDirectory(prefix=".plainloop-import-", dir=folder.parent) as scratch:
             run = Path(scratch, "run")
             run.mkdir()
-            weights = {name: x.contiguous() for name, x in imported.weights.items()}
-            write_export(run / "model", imported.config | {"plainloop_source": origin}, weights)
+            write_export(run / "model", imported.config | {"plainloop_source": origin}, _apart(imported.weights))
             for name, tensors in imported.extras.items():
-                write_part(run / "model" / name, {key: x.contiguous() for key, x in tensors.items()})
+                write_part(run / "model" / name, _apart(tensors))
             write_text(run / "model/README.md", _card(imported, file))
             write_text(run / "config.yaml", yaml.safe_dump(imported.settings, sort_keys=False))
             position = {"finished": True, "step": 0, "total_steps": 0, "initial": {}, "baselines": {}, "final": {}}
@@ -46,6 +47,11 @@ def write_run(folder: Path, imported: Imported, file: str) -> None:
     if imported.note:
         say(f"note: {imported.note}")
     say(f"use it with: plainloop run {imported.recipe} --output_dir {shlex.quote(str(folder))} --predict SOURCE")
+
+
+def _apart(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A file may hold views and tied weights, which safetensors does not take."""
+    return {name: whole_copy(x) for name, x in tensors.items()}
 
 
 def _card(imported: Imported, file: str) -> str:

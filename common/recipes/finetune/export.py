@@ -44,6 +44,11 @@ _SEGMENTER = (
 
 
 def write_model(folder: Path, model: Any, trained: Mapping[str, Tensor]) -> None:
+    """Call it on all ranks."""
+    on_main(lambda: _write(folder, model, trained))
+
+
+def _write(folder: Path, model: Any, trained: Mapping[str, Tensor]) -> None:
     card = model.card
     if not model.legend:
         save_classifier(folder, card, subset(trained, "net"))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..._exports import VERSION_KEY, WEIGHTS, export_folder, read_config, read_part
 from ..._hub import is_model_folder, model_config, model_folder
+from ..._tensors import plain_name
 from ...checkpoint import read_weights
 from ...data.batches import Batch
 from ...data.samples import Sample
@@ -55,6 +56,17 @@ def last_layers(net: Any) -> list[nn.Module]:
     return layers
 
 
+def layer_depths(model: Any) -> dict[str, int]:
+    """For each pretrained parameter, how many layers lie above its own. timm says what belongs to one layer."""
+    from timm.models import group_parameters
+
+    new = {p for layer in model.last_layers for p in layer.parameters()}
+    layers = group_parameters(model.net, model.net.group_matcher(coarse=False), reverse=True)
+    old = {name: layers[name] for name, p in model.net.named_parameters() if p not in new}
+    top = max(old.values())
+    return {f"net.{name}": top - layer for name, layer in old.items()}
+
+
 def warm_start(model: Any, path: Path) -> bool:
     """Take the weights of a run or an export. Returns whether its head was among them."""
     folder = export_folder(path)
@@ -91,7 +103,7 @@ def start_from_probe(run: Run, model: Any, network: Any, samples: Sequence[Sampl
     stored = weights(model)
     for name, layer in network.named_modules():
         if layer in network.last_layers:
-            name = name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
+            name = plain_name(name)
             stored[f"{name}.weight"] = weight.float().reshape(stored[f"{name}.weight"].shape)
             stored |= {f"{name}.bias": bias.float()} if layer.bias is not None else {}
     load_weights(model, stored)
