@@ -75,6 +75,10 @@ class Config(RunConfig):
     min_crop: float = setting(0.3, "Classify: smallest share of the area in a crop", low=0.01, high=1)
     rand_augment: str | None = setting(None, "Classify: timm's RandAugment, such as rand-m7-mstd0.5")
     zoom: float = setting(1.4, "Segment: crops are up to this factor nearer or further", low=1, high=8)
+    crop_size: int | None = setting(
+        None, "Segment: a CNN trains on squares of this side (default: --image_size)", low=8
+    )
+    dice: float = setting(1.0, "Segment: weight of the Dice loss", low=0)
     jitter: float = setting(0.3, "Segment: change of brightness, contrast and saturation", low=0, high=1)
     decoder_width: int = setting(64, "Segment: channels of the decoder", low=16)
     masks: str = setting("auto", "Segment: their column, folder or file ending, if it is unusual", harmless=True)
@@ -89,7 +93,7 @@ class Config(RunConfig):
         check_onnx(self.onnx)
         if self.fixed_batch_norm and not (self.pretrained or self.init_from):
             raise UsageError("--fixed_batch_norm needs statistics to keep. Use --pretrained true or --init_from.")
-        idle = {"classify": ("zoom", "jitter", "decoder_width", "masks", "classes", "ignore")}
+        idle = {"classify": ("zoom", "crop_size", "dice", "jitter", "decoder_width", "masks", "classes", "ignore")}
         for name in idle.get(self.task, ("min_crop", "rand_augment", "label_column")):
             if getattr(self, name) != getattr(Config(), name):
                 raise UsageError(f"--{name} has no effect with --task {self.task}. Drop it, or change the task.")
@@ -114,7 +118,7 @@ def load_data(cfg: Config) -> tuple[Any, Legend | None, Tensor]:
 def training_set(cfg: Config, samples: Sequence[Sample], card: Card, legend: Legend | None) -> ImageSet | MaskSet:
     size = card.blueprint.image_size
     if legend:
-        return MaskSet(samples, MaskedCrop(size, cfg.zoom, cfg.flip, cfg.jitter), legend)
+        return MaskSet(samples, MaskedCrop(size, cfg.crop_size or size, cfg.zoom, cfg.flip, cfg.jitter), legend)
     view = TrainingView(size, cfg.min_crop, size // 16, cfg.flip, cfg.rand_augment)
     return ImageSet(samples, view, card.labels, view.min_side)
 
@@ -148,9 +152,10 @@ def resized(x: Tensor, like: Tensor) -> Tensor:
 
 
 def conv(before: int, after: int, kernel: int, stride: int = 1) -> nn.Module:
-    # Group norm, so that a picture's result depends neither on its batch nor on the process count.
-    layer = nn.Conv2d(before, after, kernel, stride, kernel // 2, bias=False)
-    return nn.Sequential(layer, nn.GroupNorm(max(1, after // 8) if after % 8 == 0 else 1, after), nn.ReLU())
+    """Normalised pixel by pixel, so that a result depends neither on the batch nor on how much of a picture is seen."""
+    from timm.layers import LayerNorm2d
+
+    return nn.Sequential(nn.Conv2d(before, after, kernel, stride, kernel // 2), LayerNorm2d(after), nn.ReLU())
 
 
 class Decoder(nn.Module):
@@ -242,9 +247,20 @@ def weigh_classes(shares: Tensor, power: float) -> Tensor:
 
 def picture_losses(cfg: Config, logits: Tensor, labels: Tensor, class_weights: Tensor) -> Tensor:
     """Cross-entropy. For masks it is the mean over each picture's pixels, of which the ignored ones count as 0."""
-    logits, flat = logits.float().movedim(1, -1).flatten(0, -2), labels.flatten()
-    losses = F.cross_entropy(logits, flat, ignore_index=IGNORED, reduction="none", label_smoothing=cfg.smoothing)
-    return (losses * class_weights[flat]).view(len(labels), -1).mean(dim=1)
+    flat = labels.flatten()
+    rows = logits.float().movedim(1, -1).flatten(0, -2)
+    losses = F.cross_entropy(rows, flat, ignore_index=IGNORED, reduction="none", label_smoothing=cfg.smoothing)
+    losses = (losses * class_weights[flat]).view(len(labels), -1).mean(dim=1)
+    return losses + cfg.dice * dice_losses(logits, labels) if labels.ndim > 1 and cfg.dice else losses
+
+
+def dice_losses(logits: Tensor, masks: Tensor) -> Tensor:
+    """One minus the soft overlap, averaged over the classes in each mask. A pole counts as much as the sky."""
+    true = masks[:, None] == torch.arange(logits.shape[1], device=masks.device)[:, None, None]
+    predicted = logits.float().contiguous().softmax(dim=1) * (masks != IGNORED)[:, None]
+    both, guessed, there = (x.sum(dim=(2, 3)) for x in (predicted * true, predicted, true))
+    losses = (there > 0) * (1 - 2 * both / (guessed + there).clamp_min(1))
+    return losses.sum(dim=1) / (there > 0).sum(dim=1).clamp_min(1)
 
 
 # Evaluation
@@ -312,9 +328,7 @@ def make_optimizer(cfg: Config, model: Classifier) -> torch.optim.Optimizer:
         if p.requires_grad:
             rate = cfg.backbone_rate * cfg.layer_decay ** depths[name] if name in depths else 1.0
             groups[rate, cfg.weight_decay if p.ndim > 1 and name not in spared else 0.0].append(p)
-    listed = [
-        {"params": parameters, "rate": rate, "weight_decay": decay} for (rate, decay), parameters in groups.items()
-    ]
+    listed = [{"params": parameters, "rate": rate, "weight_decay": decay} for (rate, decay), ps in groups.items()]
     return torch.optim.AdamW(listed, fused=True)
 
 

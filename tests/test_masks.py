@@ -277,7 +277,7 @@ def test_a_crop_keeps_the_picture_and_its_mask_aligned():
     for number in range(40):
         _, mask = scene(number, (random.randint(40, 200), random.randint(40, 200)))
         classes = np.where(np.asarray(mask) == 255, 0, mask).astype(np.int32)
-        item = MaskedCrop(96, zoom=2.0, flip=True, jitter=0.0)(
+        item = MaskedCrop(random.randint(96, 200), 96, zoom=2.0, flip=True, jitter=0.0)(
             Image.fromarray(shown[classes].astype(np.uint8)), classes
         )
         nearest = np.abs(item["pixels"].permute(1, 2, 0).numpy()[..., None, :] - shown).sum(axis=-1).argmin(axis=-1)

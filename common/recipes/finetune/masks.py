@@ -55,16 +55,23 @@ def with_masks(cfg: Any, splits: Splits) -> _MaskedSplits:
 
 @dataclass(frozen=True)
 class MaskedCrop:
-    """A random square of a picture and its mask. At zoom 1, its side is the picture's short side, as in evaluation."""
+    """A square of `size` from a picture and its mask. At zoom 1 their short side is `image_size`, as in evaluation.
 
+    Every second one shows a class that was drawn evenly from those in the mask, so that small things are seen often.
+    """
+
+    image_size: int
     size: int
     zoom: float
     flip: bool
     jitter: float
 
     def __call__(self, image: Image.Image, mask: np.ndarray) -> dict[str, Any]:
-        side = round(min(image.size) * self.zoom ** random.uniform(-1, 1))
-        left, top = (random.randint(min(0, length - side), max(0, length - side)) for length in image.size)
+        side = max(1, round(min(image.size) * self.size / self.image_size * self.zoom ** random.uniform(-1, 1)))
+        ranges = [(min(0, length - side), max(0, length - side)) for length in image.size]
+        if random.random() < 0.5 and (point := _point_of_any_class(mask)):
+            ranges = [(max(low, at - side + 1), min(high, at)) for (low, high), at in zip(ranges, point, strict=True)]
+        left, top = (random.randint(*each) for each in ranges)
         box, size = (left, top, left + side, top + side), (self.size, self.size)
         # Pillow pads with 0, which is to mean "ignored".
         shifted = Image.fromarray(mask - IGNORED).crop(box).resize(size, Image.Resampling.NEAREST)
@@ -74,6 +81,16 @@ class MaskedCrop:
         for change in (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color) if self.jitter else ():
             image = change(image).enhance(math.exp(random.uniform(-self.jitter, self.jitter)))
         return {"pixels": to_tensor(image), "label": torch.from_numpy(np.array(shifted)).long() + IGNORED}
+
+
+def _point_of_any_class(mask: np.ndarray) -> tuple[int, int] | None:
+    step = max(1, min(mask.shape) // 128)
+    coarse = mask[::step, ::step]
+    if not (classes := np.unique(coarse[coarse != IGNORED]).tolist()):
+        return None
+    rows, columns = np.nonzero(coarse == random.choice(classes))
+    chosen = random.randrange(len(rows))
+    return step * int(columns[chosen]), step * int(rows[chosen])
 
 
 class MaskSet:
