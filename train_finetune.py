@@ -69,7 +69,7 @@ class Config(RunConfig):
     warmup: float = setting(0.05, "Share of the run spent warming up", low=0, high=1)
     clip_grad: float = setting(5.0, "Largest norm of the whole gradient; 0: no clipping", low=0)
     drop_path: float = setting(0.0, "Stochastic depth of the last block", low=0, high=0.9)
-    fixed_batch_norm: bool = setting(False, "Keep the batch-norm statistics that the model starts with")
+    fixed_batch_norm: bool = setting(True, "Keep pretrained batch-norm statistics, on which the probe was fitted")
     probe_samples: int = setting(10_000, "At most this many pictures or patches fit the probe at the start", low=2)
     flip: bool = setting(True, "Mirror half of the pictures")
     min_crop: float = setting(0.3, "Classify: smallest share of the area in a crop", low=0.01, high=1)
@@ -91,8 +91,6 @@ class Config(RunConfig):
     def check(self) -> None:
         super().check()
         check_onnx(self.onnx)
-        if self.fixed_batch_norm and not (self.pretrained or self.init_from):
-            raise UsageError("--fixed_batch_norm needs statistics to keep. Use --pretrained true or --init_from.")
         idle = {"classify": ("zoom", "crop_size", "dice", "jitter", "decoder_width", "masks", "classes", "ignore")}
         for name in idle.get(self.task, ("min_crop", "rand_augment", "label_column")):
             if getattr(self, name) != getattr(Config(), name):
@@ -118,7 +116,7 @@ def load_data(cfg: Config) -> tuple[Any, Legend | None, Tensor]:
 def training_set(cfg: Config, samples: Sequence[Sample], card: Card, legend: Legend | None) -> ImageSet | MaskSet:
     size = card.blueprint.image_size
     if legend:
-        return MaskSet(samples, MaskedCrop(size, cfg.crop_size or size, cfg.zoom, cfg.flip, cfg.jitter), legend)
+        return MaskSet(samples, MaskedCrop(size, card.blueprint.tile or cfg.crop_size or size, cfg.zoom, cfg.flip, cfg.jitter), legend)
     view = TrainingView(size, cfg.min_crop, size // 16, cfg.flip, cfg.rand_augment)
     return ImageSet(samples, view, card.labels, view.min_side)
 
@@ -228,10 +226,10 @@ def build_model(cfg: Config, run: Run, labels: Sequence[str], legend: Legend | N
     freeze_unreached(model, model.eval()(torch.zeros(2, 3, size, size))[0].sum())
     freeze(model, cfg.freeze, within="net")
     per_pass = cfg.batch_size // (run.accelerator.num_processes * cfg.grad_accum)
-    if cfg.fixed_batch_norm:
+    if cfg.fixed_batch_norm and (cfg.pretrained or cfg.init_from):
         fix_batch_norm(model)
     elif per_pass < 2 and not model.frozen and any(hasattr(module, "running_mean") for module in model.modules()):
-        raise UsageError("batch norm needs 2 pictures in each pass. Raise --batch_size, or add --fixed_batch_norm.")
+        raise UsageError("batch norm needs 2 pictures in each pass. Raise --batch_size.")
     use_channels_last(model, run.accelerator)
     return model.train()
 

@@ -42,7 +42,7 @@ def open_source(cfg: Any, labels: Sequence[str]) -> tuple[Any, Card]:
         cfg.model, cfg.image_size or size, classes, cfg.pretrained, drop_path, cfg.model_args, remedy
     )
     if blueprint.tile and cfg.crop_size not in (None, blueprint.tile):
-        raise UsageError(f"{cfg.model} takes only squares of --image_size. Drop --crop_size, or use a CNN.")
+        say(f"note: --crop_size has no effect, because this model takes only squares of {blueprint.tile} px")
     changes = model_config(cfg.model).get("plainloop", {})
     return net, Card(blueprint, normalize, crop.crop_pct, labels, changes, model_settings(cfg), *crop[1:])
 
@@ -122,8 +122,9 @@ def _patches(run: Run, model: Any, network: Any, samples: Sequence[Sample]) -> t
     """Some patches of each picture, with the class at their centres."""
     cfg: Any = run.cfg
     chosen = spread(samples, min(_MOST_PICTURES, cfg.probe_samples))
-    size = network.card.blueprint.image_size
-    view = MaskedCrop(size, cfg.crop_size or size, zoom=1.0, flip=False, jitter=0.0)
+    blueprint = network.card.blueprint
+    size = blueprint.image_size
+    view = MaskedCrop(size, blueprint.tile or cfg.crop_size or size, zoom=1.0, flip=False, jitter=0.0)
 
     def some_patches(batch: Batch) -> dict[str, Tensor]:
         features, mask = model(batch["pixels"])[1].float().cpu(), batch["label"].cpu()
