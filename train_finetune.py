@@ -326,7 +326,7 @@ def make_optimizer(cfg: Config, model: Classifier) -> torch.optim.Optimizer:
         if p.requires_grad:
             rate = cfg.backbone_rate * cfg.layer_decay ** depths[name] if name in depths else 1.0
             groups[rate, cfg.weight_decay if p.ndim > 1 and name not in spared else 0.0].append(p)
-    listed = [{"params": parameters, "rate": rate, "weight_decay": decay} for (rate, decay), ps in groups.items()]
+    listed = [{"params": ps, "rate": rate, "weight_decay": decay} for (rate, decay), ps in groups.items()]
     return torch.optim.AdamW(listed, fused=True)
 
 
