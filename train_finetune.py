@@ -116,7 +116,11 @@ def load_data(cfg: Config) -> tuple[Any, Legend | None, Tensor]:
 def training_set(cfg: Config, samples: Sequence[Sample], card: Card, legend: Legend | None) -> ImageSet | MaskSet:
     size = card.blueprint.image_size
     if legend:
-        return MaskSet(samples, MaskedCrop(size, card.blueprint.tile or cfg.crop_size or size, cfg.zoom, cfg.flip, cfg.jitter), legend)
+        return MaskSet(
+            samples,
+            MaskedCrop(size, card.blueprint.tile or cfg.crop_size or size, cfg.zoom, cfg.flip, cfg.jitter),
+            legend,
+        )
     view = TrainingView(size, cfg.min_crop, size // 16, cfg.flip, cfg.rand_augment)
     return ImageSet(samples, view, card.labels, view.min_side)
 
@@ -204,7 +208,7 @@ class Segmenter(Classifier):
         if self.decoder:
             correction = self.decoder(x, maps)
             logits = resized(logits, correction) + correction
-        return resized(logits, x)[:, :, :height, :width], levels[-1].patch.detach()
+        return resized(logits.contiguous(), x)[:, :, :height, :width], levels[-1].patch.detach()
 
 
 def load_model(folder: str | os.PathLike[str]) -> Classifier:
@@ -244,21 +248,18 @@ def weigh_classes(shares: Tensor, power: float) -> Tensor:
 
 
 def picture_losses(cfg: Config, logits: Tensor, labels: Tensor, class_weights: Tensor) -> Tensor:
-    """Cross-entropy. For masks it is the mean over each picture's pixels, of which the ignored ones count as 0."""
-    flat = labels.flatten()
-    rows = logits.float().movedim(1, -1).flatten(0, -2)
-    losses = F.cross_entropy(rows, flat, ignore_index=IGNORED, reduction="none", label_smoothing=cfg.smoothing)
-    losses = (losses * class_weights[flat]).view(len(labels), -1).mean(dim=1)
-    return losses + cfg.dice * dice_losses(logits, labels) if labels.ndim > 1 and cfg.dice else losses
-
-
-def dice_losses(logits: Tensor, masks: Tensor) -> Tensor:
-    """One minus the soft overlap, averaged over the classes in each mask. A pole counts as much as the sky."""
-    true = masks[:, None] == torch.arange(logits.shape[1], device=masks.device)[:, None, None]
-    predicted = logits.float().contiguous().softmax(dim=1) * (masks != IGNORED)[:, None]
-    both, guessed, there = (x.sum(dim=(2, 3)) for x in (predicted * true, predicted, true))
-    losses = (there > 0) * (1 - 2 * both / (guessed + there).clamp_min(1))
-    return losses.sum(dim=1) / (there > 0).sum(dim=1).clamp_min(1)
+    """Cross-entropy, as the mean over each picture's pixels. A classifier's picture counts as one pixel."""
+    log_p = logits.float().reshape(*logits.shape[:2], -1).log_softmax(dim=1)  # [pictures, classes, pixels]
+    labels = labels.reshape(len(labels), 1, -1)
+    true, scored = labels == torch.arange(log_p.shape[1], device=labels.device)[:, None], labels != IGNORED
+    losses = -torch.lerp((true * log_p).sum(dim=1, keepdim=True), log_p.mean(dim=1, keepdim=True), cfg.smoothing)
+    losses = (scored * class_weights[labels] * losses).mean(dim=(1, 2))
+    if cfg.task == "classify" or not cfg.dice:
+        return losses
+    # Dice: one minus the soft overlap, averaged over the classes in each mask. A pole counts as much as the sky.
+    predicted, there = scored * log_p.exp(), true.sum(dim=2)
+    dice = 1 - 2 * (true * predicted).sum(dim=2) / (predicted.sum(dim=2) + there).clamp_min(1)
+    return losses + cfg.dice * ((there > 0) * dice).sum(dim=1) / (there > 0).sum(dim=1).clamp_min(1)
 
 
 # Evaluation

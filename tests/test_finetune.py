@@ -104,8 +104,12 @@ def test_the_loss_weighs_classes_and_leaves_out_ignored_pixels():
     assert weights.tolist() == pytest.approx([0.625, 2.5, 0.625])
     assert train_finetune.weigh_classes(shares, 0.0).tolist() == [1, 1, 1]
     logits = torch.tensor([[[1.0, 1.0, 9.0]], [[1.0, 2.0, 9.0]], [[2.0, 1.0, 9.0]]]).log()[None]  # three pixels
-    loss = train_finetune.picture_losses(Config(), logits, torch.tensor([[[0, 1, -1]]]), weights)
-    assert loss.item() == pytest.approx((0.625 * math.log(4) + 2.5 * math.log(2)) / 3)
+    entropy, dice = (0.625 * math.log(4) + 2.5 * math.log(2)) / 3, (1 - 0.5 / 1.5 + 1 - 1 / 1.75) / 2
+    loss = train_finetune.picture_losses(Config(task="segment", dice=2), logits, torch.tensor([[[0, 1, -1]]]), weights)
+    assert loss.item() == pytest.approx(entropy + 2 * dice)
+    logits, labels = torch.randn(5, 3), torch.tensor([0, 1, 2, 1, 0])
+    losses = train_finetune.picture_losses(Config(smoothing=0.2), logits, labels, torch.ones(3))
+    torch.testing.assert_close(losses, F.cross_entropy(logits, labels, reduction="none", label_smoothing=0.2))
 
 
 def test_class_weights_lift_a_rare_class(finetune, tmp_path):
