@@ -238,7 +238,10 @@ class MoE(nn.Module):
         return outputs.new_zeros(tokens.shape).index_add_(0, owners, outputs).view(x.shape)
 
     def route(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """The gates, [tokens, k], and which of them (flattened) found room, sorted by expert."""
+        """The gates, [tokens, k], and which of them (flattened) found room, sorted by expert.
+
+        In `torch.export`, the second result is each token's experts instead.
+        """
         cfg, k, sigma = self.cfg, min(self.cfg.top_k, self.cfg.experts), self.cfg.noise / self.cfg.experts
         logits = self.router(tokens)
         noisy = logits + sigma * torch.randn_like(logits) if self.training and sigma else logits
@@ -555,6 +558,8 @@ def train(cfg: Config, run: Run) -> None:
     run.reseed()
     placement = Placement(cfg.experts, accelerator.process_index, accelerator.num_processes)
     network = build_model(cfg, splits.classes, placement, run.resumed)
+    if cfg.source_preprocessing:
+        run.expect("the source's preprocessing", {"crop": f"{network.card.crop_pct} {network.card.crop_mode}"})
     freeze(network, cfg.freeze, within="net")
     if accelerator.device.type == "cuda":
         use_fused_attention(network)

@@ -17,6 +17,7 @@ import cli
 SHIPPED = [
     "train_*.py",
     "cli.py",
+    "requirements-onnx.txt",
     "_compare.py",
     "common/**/*.py",
     "configs/*/*",

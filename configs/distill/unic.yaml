@@ -1,7 +1,7 @@
 # UNIC's ViT-B/16 on ImageNet-1K, as published: four GPUs with 128 pictures each, under
 #   accelerate launch --mixed_precision fp16 train_distill.py --config configs/distill/unic.yaml --data imagenet
 # The paper has two more teachers, iBOT and fine-tuned dBOT. Their authors publish plain checkpoints:
-# convert each to a timm folder and add it here (see docs/distill.md).
+# import each and add it here (see docs/import.md).
 teachers:
   - timm/vit_base_patch16_224.dino
   - timm/deit3_base_patch16_224.fb_in1k

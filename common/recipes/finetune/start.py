@@ -66,7 +66,10 @@ def layer_depths(model: Any) -> dict[str, int]:
     layers = group_parameters(model.net, model.net.group_matcher(coarse=False), reverse=True)
     old = {name: layers[name] for name, p in model.net.named_parameters() if p not in new}
     top = max(old.values())
-    return {f"net.{name}": top - layer for name, layer in old.items()}
+    depths = {f"net.{name}": top - layer for name, layer in old.items()}
+    if getattr(model, "decoder", None):  # the probe is then no new layer, but the backbone's top
+        depths |= {name: 0 for name, p in model.named_parameters() if p in new}
+    return depths
 
 
 def warm_start(model: Any, path: Path) -> bool:
