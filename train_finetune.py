@@ -33,6 +33,7 @@ from common.recipes.finetune.classification import classify, predict_labels
 from common.recipes.finetune.export import read_model, write_card, write_model
 from common.recipes.finetune.generated import shapes
 from common.recipes.finetune.masks import IGNORED, Legend, MaskedCrop, MaskSet, with_masks
+from common.recipes.finetune.muon import Muon
 from common.recipes.finetune.segmentation import count_pixels, predict_masks, show_masks
 from common.recipes.finetune.start import last_layers, layer_depths, open_source, start_from_probe, warm_start
 from common.run import Run, Shuffled
@@ -65,7 +66,7 @@ class Config(RunConfig):
     layer_decay: float = setting(0.85, "Each layer below learns at this multiple of the one above", low=0, high=1)
     class_weights: float = setting(0.0, "A class weighs its frequency to minus this power; 1 evens them", low=0, high=1)
     smoothing: float = setting(0.0, "Label smoothing", low=0, high=1)
-    weight_decay: float = setting(0.05, "AdamW's decay; none on biases, norms and positions", low=0)
+    weight_decay: float = setting(0.05, "Decoupled, as in AdamW; none on biases, norms and positions", low=0)
     warmup: float = setting(0.05, "Share of the run spent warming up", low=0, high=1)
     clip_grad: float = setting(5.0, "Largest norm of the whole gradient; 0: no clipping", low=0)
     drop_path: float = setting(0.0, "Stochastic depth of the last block", low=0, high=0.9)
@@ -320,15 +321,17 @@ def export(run: Run, model: nn.Module, network: Classifier, val: Sequence[Sample
 
 
 def make_optimizer(cfg: Config, model: Classifier) -> torch.optim.Optimizer:
-    """Each group has a `rate`, by which the schedule's learning rate is multiplied."""
+    """AdamW, with Muon for a decoder's hidden layers. A group's `rate` multiplies the schedule's learning rate."""
     depths, groups = layer_depths(model), defaultdict(list)  # 0 is the backbone's top; new layers have no depth
     spared = [f"net.{name}" for name in getattr(model.net, "no_weight_decay", set)()]
     for name, p in model.named_parameters():
         if p.requires_grad:
             rate = cfg.backbone_rate * cfg.layer_decay ** depths[name] if name in depths else 1.0
-            groups[rate, cfg.weight_decay if p.ndim > 1 and name not in spared else 0.0].append(p)
-    listed = [{"params": ps, "rate": rate, "weight_decay": decay} for (rate, decay), ps in groups.items()]
-    return torch.optim.AdamW(listed, fused=True)
+            decay = cfg.weight_decay if p.ndim > 1 and name not in spared else 0.0
+            orthogonal = p.ndim > 1 and name.startswith("decoder.") and name != "decoder.out.weight"
+            groups[rate, decay, orthogonal].append(p)
+    keys = ("rate", "weight_decay", "orthogonal")
+    return Muon([{"params": ps, **dict(zip(keys, values, strict=True))} for values, ps in groups.items()], fused=True)
 
 
 def train(cfg: Config, run: Run) -> None:

@@ -19,6 +19,7 @@ import train_finetune
 from common.config import parse
 from common.errors import UsageError
 from common.recipes.finetune import _whole_pictures
+from common.recipes.finetune.muon import Muon, orthogonalized
 from common.recipes.finetune.start import open_source
 from common.vision.backbone import Blueprint
 from common.vision.teachers import load_teacher
@@ -96,6 +97,37 @@ def test_each_layer_moves_at_its_own_rate(finetune, tmp_path):
     layers = ["head", "norm", "blocks.2.mlp.fc1", "blocks.1.mlp.fc1", "blocks.0.mlp.fc1", "patch_embed.proj"]
     moved = [(end[f"{name}.weight"] - start[f"{name}.weight"]).abs().max().item() for name in layers]
     assert moved == pytest.approx([0.01, *(0.005 * 0.2**depth for depth in (0, 0, 1, 2, 3))], rel=0.02)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_orthogonalizing_keeps_the_singular_vectors_and_evens_their_values(seed):
+    torch.manual_seed(seed)
+    rows, rank, columns = torch.randint(1, 200, (3,)).tolist()
+    x = (torch.randn(rows, rank) * torch.logspace(0, -2, rank)) @ torch.randn(rank, columns) * 10.0 ** (seed - 6)
+    u, values, v = torch.linalg.svd(x.double() / x.double().norm(), full_matrices=False)
+    large = values > 0.01
+    for _ in range(5):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    assert values[large].min() > 0.65 and values.max() < 1.25
+    torch.testing.assert_close(orthogonalized(x).double(), u * values @ v, atol=2e-3, rtol=0)
+    assert not orthogonalized(0 * x).any()
+
+
+def test_muon_agrees_with_pytorchs_and_leaves_other_groups_to_adamw():
+    torch.manual_seed(0)
+    kernel, bias = torch.nn.Parameter(torch.zeros(6, 4, 3, 3)), torch.nn.Parameter(torch.ones(6))
+    matrix, twin = torch.nn.Parameter(torch.zeros(6, 36)), torch.nn.Parameter(torch.ones(6))
+    groups = [{"params": [kernel], "orthogonal": True}, {"params": [bias], "orthogonal": False}]
+    optimizers = [Muon(groups, lr=0.1, weight_decay=0.3, fused=True), torch.optim.AdamW([twin], 0.1, weight_decay=0.3)]
+    # PyTorch's updates have 0.2 of the rate in each element, and ours 0.3.
+    optimizers.append(torch.optim.Muon([matrix], 0.15, 0.2, momentum=0.9, adjust_lr_fn="match_rms_adamw"))
+    for _ in range(4):
+        kernel.grad, bias.grad = torch.randn_like(kernel), torch.randn_like(bias)
+        matrix.grad, twin.grad = kernel.grad.flatten(1).clone(), bias.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert (kernel.flatten(1) - matrix).norm() < 0.03 * matrix.norm()  # PyTorch's computes in bf16
+    torch.testing.assert_close(bias, twin)
 
 
 def test_the_loss_weighs_classes_and_leaves_out_ignored_pixels():

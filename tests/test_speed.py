@@ -20,6 +20,7 @@ import train_distill
 from common.data._reuse import Reuse
 from common.media.images import ImageSet
 from common.recipes.moe.grouped import _batched
+from common.recipes.finetune.muon import Muon
 from common.run._updates import Window, skip_if
 from common.run.speed import WorkingCopy, use_channels_last, use_low_precision
 
@@ -117,6 +118,7 @@ OPTIMIZERS = {
     "fused sgd": lambda ps: torch.optim.SGD(ps, momentum=0.9, weight_decay=0.1, fused=True),
     "plain sgd": lambda ps: torch.optim.SGD(ps, momentum=0.9),
     "lars": lambda ps: train_contrast.LARS(ps, 0.1),
+    "muon": lambda ps: Muon([{"params": ps, "orthogonal": True}], fused=True),
 }
 
 
