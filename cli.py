@@ -91,7 +91,14 @@ def _run(words: Sequence[str]) -> NoReturn:
 
 
 def _copy(recipe: str, target: Path) -> None:
-    patterns = [f"train_{recipe}.py", "common/**/*.py", "docs/*.md", "requirements.txt", "requirements-onnx.txt", "LICENSE"]
+    patterns = [
+        f"train_{recipe}.py",
+        "common/**/*.py",
+        "docs/*.md",
+        "requirements.txt",
+        "requirements-onnx.txt",
+        "LICENSE",
+    ]
     patterns += [f"configs/{folder}/*" for folder in (recipe, "accelerate", "slurm")]
     files = {path: target / path.relative_to(_HOME) for pattern in patterns for path in _HOME.glob(pattern)}
     try:

@@ -19,7 +19,7 @@ import train_finetune
 from common.config import parse
 from common.errors import UsageError
 from common.recipes.finetune import _whole_pictures
-from common.recipes.finetune.muon import Muon, orthogonalized
+from common.recipes.finetune.muon import Muon, _orthogonalized
 from common.recipes.finetune.start import open_source
 from common.vision.backbone import Blueprint
 from common.vision.teachers import load_teacher
@@ -109,8 +109,8 @@ def test_orthogonalizing_keeps_the_singular_vectors_and_evens_their_values(seed)
     for _ in range(5):
         values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
     assert values[large].min() > 0.65 and values.max() < 1.25
-    torch.testing.assert_close(orthogonalized(x).double(), u * values @ v, atol=2e-3, rtol=0)
-    assert not orthogonalized(0 * x).any()
+    torch.testing.assert_close(_orthogonalized(x).double(), u * values @ v, atol=2e-3, rtol=0)
+    assert not _orthogonalized(0 * x).any()
 
 
 def test_muon_agrees_with_pytorchs_and_leaves_other_groups_to_adamw():

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from common.recipes.moe.position_bias import use_mlp_position_bias
 from helpers import ROOT
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -15,7 +16,6 @@ from timm.models.swin_transformer import WindowAttention
 import train_moe
 from common.config import parse
 from common.media.supervised import Mixer
-from common.recipes.moe.position_bias import use_mlp_position_bias
 from train_moe import Config, CosineRouter, MoE, Placement, balance_loss, capacity, learning_rate, queue_up
 
 CASES = json.loads((Path(__file__).parent / "vectors/moe.json").read_text())["cases"]

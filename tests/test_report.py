@@ -72,7 +72,8 @@ def test_each_recipe_shows_its_results_and_describes_its_model(request, tmp_path
     card = (tmp_path / "model/README.md").read_text()
     assert yaml.safe_load(re.search(r"```yaml\n(.*?)```", card, re.S)[1])["max_steps"] == 6
     assert re.search(rf"Training: `{recipe.photos.name}`, \d+ files", card) and str(tmp_path.parent) not in card
-    assert all(f"- `{teacher.rsplit('/', 1)[1]}`" in card for teacher in recipe.teachers)
+    sources = recipe.teachers[1:] if name in ("finetune", "segment") else recipe.teachers  # those start from the CNN
+    assert all(f"- `{source.rsplit('/', 1)[1]}`" in card for source in sources)
 
 
 def test_names_stay_text(contrast, tmp_path):

@@ -19,8 +19,8 @@ import train_contrast
 import train_distill
 from common.data._reuse import Reuse
 from common.media.images import ImageSet
-from common.recipes.moe.grouped import _batched
 from common.recipes.finetune.muon import Muon
+from common.recipes.moe.grouped import _batched
 from common.run._updates import Window, skip_if
 from common.run.speed import WorkingCopy, use_channels_last, use_low_precision
 

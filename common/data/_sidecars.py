@@ -89,7 +89,7 @@ def read_sidecars(
     tree: Folder, samples: Sequence[Sample], parts: Sequence[list[str]], reading: Reading, split: str | None
 ) -> None:
     """Fill in what each sample's `parts` say. One that cannot be read costs only what it would have said."""
-    rows = [_fields(tree, paths, reading) for paths in parts]
+    rows = [_fields_of(tree, paths, reading) for paths in parts]
     header = list(dict.fromkeys(name for row in rows for name in row))
     if not header or (reading.text_columns and not find_column(reading.text_columns, header)):
         return
@@ -103,7 +103,7 @@ def read_sidecars(
         roles.fill(sample, number, row)
 
 
-def _fields(tree: Folder, paths: list[str], reading: Reading) -> dict[str, Any]:
+def _fields_of(tree: Folder, paths: list[str], reading: Reading) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     texts = [path for path in paths if path.lower().endswith(_TRANSCRIPTS)]
     for path in paths:

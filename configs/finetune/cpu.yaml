@@ -2,12 +2,18 @@
 model: timm/resnet18.a1_in1k
 image_size: 128
 
-backbone_rate: 0.25
+# This model was trained at a high rate, and barely moves at the default one. Lower it for another model.
+backbone_rate: 2.5
+layer_decay: 0.75
+warmup: 0.1
+
+rand_augment: rand-m7-mstd0.5-inc1
+min_crop: 0.2
 smoothing: 0.1
 probe_samples: 2000
 
 batch_size: 32
-max_steps: 300
+max_steps: 500
 
 eval_every: 0
-save_every: 100
+save_every: 250

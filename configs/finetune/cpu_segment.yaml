@@ -4,7 +4,7 @@ model: timm/resnet18.a1_in1k
 image_size: 128
 
 # In so short a run, more updates of a wider decoder gain as much as training the backbone does.
-# To train that too, remove the next line and lower --max_steps by a third.
+# To train that too, remove the next line and halve --max_steps.
 freeze: [net]
 decoder_width: 96
 backbone_rate: 0.06

@@ -23,7 +23,7 @@ def unic(stored: Stored) -> Imported:
     settings: dict[str, Any] = {"projector": "ladder"}
     if hidden := [len(x) for name, x in ladder.items() if name.endswith(".cls.0.0.weight")]:
         settings["ladder_width"] = hidden[0]
-    statistics = {}
+    statistics: dict[str, Tensor] = {}
     for teacher, kinds in _dictionary(stored.beside.get("teacher_ft_stats")).items():
         for kind, values in _dictionary(kinds).items():
             found = {name: x for name, x in _dictionary(values).items() if isinstance(x, Tensor)}

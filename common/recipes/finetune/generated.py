@@ -19,8 +19,9 @@ def shapes() -> list[Sample]:
         for kind in rng.sample([1, 2, 3], 3):
             circle = rng.randint(12, 68), rng.randint(12, 52), rng.randint(10, 17)
             turn, colour = rng.uniform(0, 360), tuple(rng.randint(110, 255) for _ in range(3))
-            for canvas, fill in [(image, colour), (mask, kind)]:
-                ImageDraw.Draw(canvas).regular_polygon(circle, {1: 32, 2: 4, 3: 3}[kind], turn, fill)
+            corners = {1: 32, 2: 4, 3: 3}[kind]
+            ImageDraw.Draw(image).regular_polygon(circle, corners, turn, colour)
+            ImageDraw.Draw(mask).regular_polygon(circle, corners, turn, kind)
         for canvas in (image, mask):
             buffer = io.BytesIO()
             canvas.save(buffer, "PNG")

@@ -27,16 +27,16 @@ class Muon(torch.optim.AdamW):
             self.state[p] = {"step": torch.zeros((), device=p.device), "exp_avg": torch.zeros_like(p)}
         momentum = self.state[p]["exp_avg"]
         momentum.copy_(torch.where(skip, momentum, momentum.lerp(gradient, 0.1)))
-        direction = orthogonalized(unsharded(gradient.lerp(momentum, 0.9)).flatten(1))
+        direction = _orthogonalized(unsharded(gradient.lerp(momentum, 0.9)).flatten(1))
         # Its elements are then about as large as AdamW's, so that one --lr serves both.
         update = like(p, 0.3 * math.sqrt(max(direction.shape)) * direction.reshape(p.shape))
         p.copy_(torch.where(skip, p, p - group["lr"] * (update + group["weight_decay"] * p)))
 
 
-def orthogonalized(x: Tensor) -> Tensor:
+def _orthogonalized(x: Tensor) -> Tensor:
     """`x` with its singular values moved close to 1, by five Newton-Schulz steps."""
     if x.shape[0] > x.shape[1]:
-        return orthogonalized(x.T).T
+        return _orthogonalized(x.T).T
     x = x / x.norm().clamp_min(1e-12)
     identity = torch.eye(len(x), device=x.device)
     for steps in (2, 3):  # on the small Gram matrix, which is taken afresh once so that rounding does not build up

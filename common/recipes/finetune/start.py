@@ -50,7 +50,7 @@ def open_source(cfg: Any, labels: Sequence[str]) -> tuple[Any, Card]:
 def last_layers(net: Any) -> list[nn.Module]:
     """The linear map onto a timm model's classes. A distilled model has two, and averages them."""
     heads = net.get_classifier()
-    layers = []
+    layers: list[nn.Module] = []
     for head in heads if isinstance(heads, tuple) else [heads]:
         layers += [layer for layer in head.modules() if isinstance(layer, nn.Linear | nn.Conv2d)][-1:]
     if not layers:
