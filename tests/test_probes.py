@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from helpers import ROOT, fork
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
 from sklearn.neighbors import KNeighborsClassifier
@@ -22,7 +23,9 @@ def test_knn_in_chunks_agrees_with_scikit_learn(digits, monkeypatch):
     assert probes.knn_predict(train, labels, val).tolist() == knn.fit(train, labels).predict(val).tolist()
 
 
-def test_the_logistic_fit_is_scikit_learns(digits):
+@pytest.mark.parametrize("chunk", [1 << 25, 1700])
+def test_the_logistic_fit_is_scikit_learns(digits, monkeypatch, chunk):
+    monkeypatch.setattr(_logistic, "_CHUNK", chunk)
     train, labels, val, _ = digits
     weights = _logistic.fit_logistic(train, labels, 0.5, torch.zeros(65, 10), iterations=2000)
     expected = LogisticRegression(C=0.5, tol=1e-8, max_iter=2000).fit(train.double(), labels).predict_proba(val)
@@ -37,6 +40,25 @@ def test_the_linear_probe_finds_its_penalty_at_any_scale(digits, scale):
         LogisticRegressionCV(Cs=5, cv=3).fit(train.numpy(), labels.numpy()).score(val.numpy(), val_labels.numpy())
     )
     assert probes.linear_top1(train * scale, labels, val * scale, val_labels) == pytest.approx(expected, abs=0.03)
+
+
+def test_a_large_fit_is_bounded_in_time_and_memory(digits, monkeypatch, capsys):
+    (train, labels, val, val_labels), logits, sizes = digits, _logistic.logits, []
+    monkeypatch.setattr(_logistic, "_BUDGET", 200 * 600 * 650)
+    monkeypatch.setattr(_logistic, "_CHUNK", 1000)
+    monkeypatch.setattr(_logistic, "logits", lambda x, weights: sizes.append(len(x)) or logits(x, weights))
+    assert probes.linear_top1(train, labels, val, val_labels) > 0.88
+    assert max(sizes) == 100 and sum(sizes) < 1.3 * 200 * 600 and "gets only 125 iterations" in capsys.readouterr().out
+
+
+def test_two_ranks_share_a_fit_and_reach_that_of_one(digits, tmp_path):
+    train, labels, val, _ = digits
+    torch.save((train[:301], labels[:301]), tmp_path / "rows.pt")
+    fork([tmp_path], 2, script=ROOT / "tests/programs/probe.py")
+    (first, most), (second, _) = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    assert first.equal(second) and most == 151
+    expected = LogisticRegression(C=0.5, tol=1e-8, max_iter=2000).fit(train[:301].double(), labels[:301])
+    np.testing.assert_allclose(_logistic.logits(val, first).softmax(dim=1), expected.predict_proba(val), atol=5e-3)
 
 
 @pytest.mark.parametrize("probe", [probes.knn_top1, probes.linear_top1])

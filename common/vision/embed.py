@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from PIL import Image
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from .._hub import explained
 from ..data.samples import Sample
 from ..files import write_json
 from ..media.images import ImageSet
-from ..ranks import on_main
+from ..ranks import gather_objects, on_main
 from ..run import Run
 from ._logistic import LinearProbe, fit_probe
 from .export import centre_crop
@@ -56,17 +57,19 @@ def probe(
     """`knn_top1` and, if asked, `linear_top1`, for rows such as those of `embed`.
 
     With `classes`, a training run keeps the linear probe beside its export, even if `val` has no label to score it.
+    Call it on all ranks, which share the work.
     """
     bank, bank_labels = _labelled(run, known, column)
     queries, labels = _labelled(run, val, column)
     scores = dict.fromkeys(["knn_top1", "linear_top1"] if linear else ["knn_top1"], math.nan)
     if len(bank) and len(queries):
-        hits = knn_predict(bank, bank_labels, queries) == labels
+        mine = queries.tensor_split(run.accelerator.num_processes)[run.accelerator.process_index]
+        hits = torch.cat(gather_objects(knn_predict(bank, bank_labels, mine).cpu())) == labels.cpu()
         scores["knn_top1"] = int(hits.sum()) / len(hits)
         if column == "embedding":
             run.note_evidence("knn_top1", hits, chance=int(labels.bincount().max()) / len(labels))
     if len(bank) and linear:
-        fitted = fit_probe(bank, bank_labels)
+        fitted = fit_probe(bank, bank_labels, together=True)
         if classes and not run.cfg.eval_only:
             on_main(lambda: _save_probe(run.dir / "model", fitted, classes))
         if len(queries):
