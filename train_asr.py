@@ -336,6 +336,8 @@ def build_model(cfg: Config, run: Run, characters: frozenset[str]) -> tuple[Any,
         load_weights(model, stored)
     if cfg.freeze_feature_encoder and hasattr(model, "freeze_feature_encoder"):
         model.freeze_feature_encoder()
+    if not run.resumed or "the vocabulary" in run.saved_inputs:  # other data may need other characters
+        run.expect("the vocabulary", {"characters": "".join(sorted(x for x in tokenizer.get_vocab() if len(x) == 1))})
     freeze(model, cfg.freeze, within=model.base_model_prefix)
     return model.train(), Recipe(cfg, model, extractor, tokenizer)
 

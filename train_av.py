@@ -92,8 +92,8 @@ class Config(RunConfig):
     weight_decay: float = setting(1e-5, "On every parameter", low=0)
     lr_batch_size: int | None = setting(None, "If set, --lr is meant for this batch size and is scaled", low=1)
     warmup_epochs: int = setting(10, "Epochs over which the learning rate rises", low=0)
-    retrieval_clips: int = setting(10, "Clips of each video in the final retrieval score; 0: skip it", low=0)
-    probe_samples: int = setting(10_000, "At most this many training videos form the retrieval gallery", low=1)
+    retrieval_clips: int = setting(10, "Clips of each video in the retrieval score; 0: none", low=0, harmless=True)
+    probe_samples: int = setting(10_000, "Most training videos in the retrieval gallery", low=1, harmless=True)
     audio_mean: float = setting(1.93, "Subtracted from the log-mels; --init_from brings its own")
     audio_std: float = setting(17.89, "Divides them; likewise", low=1e-6)
 
@@ -117,7 +117,7 @@ class Config(RunConfig):
 # What config.json says of the networks and of their input. Loading uses all settings, so add nothing here.
 MODEL_SETTINGS = ("video_model", "audio_model", "width", "head", "heads", "clusters")
 INPUT_SETTINGS = ("frames", "fps", "image_size", "motion_only", "audio_seconds", "sample_rate", "mel_bands")
-INPUT_SETTINGS += ("audio_mean", "audio_std")
+SOUND_STATISTICS = ("audio_mean", "audio_std")
 NORMALISATION = {"video_mean": 0.45, "video_std": 0.225, "audio_mean": 1.93, "audio_std": 17.89}
 
 DEMO = {
@@ -303,6 +303,10 @@ class Labels(nn.Module):
     def report(self) -> dict[str, float]:
         return {"stability": self.stability.item()} if self.rounds > 1 else {}
 
+    def carry_over(self, stored: dict[str, Tensor], earlier: Tensor) -> dict[str, Tensor]:
+        """For --accept_changes. `earlier` is each video's old row, or -1 for a new one, which waits for a round."""
+        return stored | {"of_videos": torch.where(earlier[:, None] >= 0, stored["of_videos"][earlier], -1)}
+
 
 def check_enough(cfg: Config, videos: int) -> None:
     if videos < cfg.clusters:
@@ -344,7 +348,7 @@ def relabel(cfg: Config, run: Run, model: nn.Module, labels: Labels, train_set: 
         video = log_probabilities(heads["video"][head], rows["video"])
         audio = log_probabilities(heads["audio"][head], rows["audio"])
         if not (video + audio).isfinite().all():
-            raise RunError(f"the model's outputs are not finite at step {run.step}. Lower --lr and start again.")
+            raise RunError(f"the model's outputs are not finite at step {run.step}. Use --rewind and a lower --lr.")
         order = alignment(video.exp(), audio.exp()) if aligning else torch.arange(cfg.clusters)
         log_p = video + audio[:, order]
         chosen, converged = sinkhorn(log_p, cluster_masses(log_p, labels.sizes[head].to(log_p.device)), cfg.sharpness)
@@ -463,7 +467,7 @@ def export(cfg: Config, run: Run, model: nn.Module, splits: Splits, val: ClipSet
     folder, stored = run.dir / "model", weights(model)
     config = {
         "model": {name: getattr(cfg, name) for name in MODEL_SETTINGS},
-        "preprocessing": NORMALISATION | {name: getattr(cfg, name) for name in INPUT_SETTINGS},
+        "preprocessing": NORMALISATION | {name: getattr(cfg, name) for name in INPUT_SETTINGS + SOUND_STATISTICS},
         "plainloop_settings": outputs.model_settings(cfg),
     }
     on_main(lambda: outputs.write_export(folder, config, stored))

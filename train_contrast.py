@@ -120,7 +120,7 @@ class Config(RunConfig):
     lr_batch_size: int | None = setting(None, "If set, --lr is meant for this batch size and is scaled", low=1)
     schedule: Literal["cosine", "epoch_cosine", "step"] = setting("cosine", "The last two are PyContrast's")
     warmup: float = setting(0.05, "Share of the run spent warming up", low=0, high=1)
-    probe_samples: int = setting(50_000, "At most this many training pictures serve the probes and ridge", low=2)
+    probe_samples: int = setting(50_000, "Most training pictures for the probes and ridge", low=2, harmless=True)
     content_model: str | None = setting(None, "With ratings: a pretrained model that joins in", model=True, export=True)
     fixed_batch_norm: bool = setting(False, "Keep the batch-norm statistics that the backbone starts with")
     onnx: bool = setting(False, "Also write model/model.onnx", harmless=True)
@@ -384,6 +384,12 @@ class Queue(Rows):
         self.replace(slots[-length:], keys[:, -length:])  # of a batch longer than the queue, the end remains
         self.pointer.copy_((self.pointer + count) % length)
 
+    def carry_over(self, stored: dict[str, Tensor], _earlier: Tensor) -> dict[str, Tensor]:
+        """For --accept_changes. The cap on its length follows the data, so it keeps the newest keys that fit."""
+        oldest_first = stored["rows"].roll(-int(stored["pointer"]), dims=1)
+        rows = torch.cat([self.rows.cpu(), oldest_first], dim=1)[:, -self.rows.shape[1] :]
+        return {"rows": rows, "pointer": torch.tensor(0)}
+
 
 class Bank(Rows):
     """A running vector for each training picture."""
@@ -397,6 +403,10 @@ class Bank(Rows):
         index, order = index.sort(stable=True)
         last = order[torch.searchsorted(index, index, right=True) - 1]
         self.replace(index, F.normalize(torch.lerp(vectors[:, last], self.rows[:, index], momentum), dim=-1))
+
+    def carry_over(self, stored: dict[str, Tensor], earlier: Tensor) -> dict[str, Tensor]:
+        """For --accept_changes. `earlier` is each picture's old row, or -1 for a new one, which starts at random."""
+        return {"rows": torch.where(earlier[:, None] >= 0, stored["rows"][:, earlier], self.rows.cpu())}
 
 
 def cap_negatives(cfg: Config, samples: int, pairs: int) -> int:

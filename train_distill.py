@@ -84,7 +84,7 @@ class Config(RunConfig):
     warmup: float = setting(0.05, "Share of the run spent warming up", low=0, high=1)
     weight_decay: float = setting(0.03, "AdamW's decay; none on biases and 1-D tensors", low=0)
     clip_grad: float = setting(0.0, "Largest gradient norm of each tensor; 0: no clipping", low=0)
-    probe_samples: int = setting(50_000, "At most this many training pictures serve the kNN and linear probes", low=1)
+    probe_samples: int = setting(50_000, "Most training pictures for the kNN and linear probes", low=1, harmless=True)
     ridge_start: bool = setting(False, "Fit linear projectors in closed form before step 0, on --calibration_samples")
     fixed_batch_norm: bool = setting(False, "Keep the batch-norm statistics that the student starts with")
     embedding: Literal["backbone", "projector"] = setting("backbone", "Whose output the exported model gives")

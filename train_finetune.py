@@ -71,7 +71,7 @@ class Config(RunConfig):
     clip_grad: float = setting(5.0, "Largest norm of the whole gradient; 0: no clipping", low=0)
     drop_path: float = setting(0.0, "Stochastic depth of the last block", low=0, high=0.9)
     fixed_batch_norm: bool = setting(True, "Keep pretrained batch-norm statistics, on which the probe was fitted")
-    probe_samples: int = setting(10_000, "At most this many pictures or patches fit the probe at the start", low=2)
+    probe_samples: int = setting(10_000, "Most pictures or patches for the probe at the start", low=2, harmless=True)
     flip: bool = setting(True, "Mirror half of the pictures")
     min_crop: float = setting(0.3, "Classify: smallest share of the area in a crop", low=0.01, high=1)
     rand_augment: str | None = setting(None, "Classify: timm's RandAugment, such as rand-m7-mstd0.5")

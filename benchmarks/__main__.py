@@ -17,6 +17,7 @@ BENCHMARKS = {
     "clips": "video.clips",
     "speech": "speech.fine_tuning",
     "bookkeeping": "bookkeeping.bookkeeping",
+    "saving": "saving.saving",
     "growth": "growth.growth",
     "distill": "distillation.distillation",
     "race": "race.from_scratch",

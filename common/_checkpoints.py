@@ -2,7 +2,7 @@
 
     checkpoints/step-N/manifest.json     format, step, the run's records, and each entry's files
     checkpoints/step-N/ENTRY.safetensors
-    checkpoints/step-N/ENTRY.rankR.safetensors     what rank R holds and no lower rank does, if anything
+    checkpoints/step-N/ENTRY.rankR.safetensors     what rank R alone holds, and its part of what is sharded
 
 An entry is the union of the files that the manifest lists for it. `run/_writer.py` writes them.
 """

@@ -19,7 +19,7 @@ def quoted(value: object) -> str:
     return repr(clipped(value)) if isinstance(value, str) else clipped(reprlib.repr(value))
 
 
-def some(names: Collection[str], most: int = 6) -> str:
+def some(names: Collection[str], most: int = 6, width: int = 30) -> str:
     """The first few, for a message: "a, b and 7 more"."""
-    shown = ", ".join(clipped(name, 30) if name.isprintable() else quoted(name) for name in islice(names, most))
+    shown = ", ".join(clipped(name, width) if name.isprintable() else quoted(name) for name in islice(names, most))
     return f"{shown} and {len(names) - most} more" if len(names) > most else shown

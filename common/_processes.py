@@ -1,12 +1,14 @@
 """The group of launched processes. It lasts as long as the program, which may make several runs."""
 
 import atexit
+import threading
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
-_host_groups: dict[Any, Any] = {}  # by the main group, which a program may replace
+BACKGROUND = "plainloop background"  # the name of the thread that saves
+_host_groups: dict[Any, Any] = {}  # by the main group, which a program may replace, and the thread
 
 
 def several() -> bool:
@@ -17,11 +19,12 @@ def rank() -> int:
     return dist.get_rank() if several() else 0
 
 
-def host_group() -> Any:
-    """Bookkeeping travels between CPUs, so that it never waits for a GPU's queue."""
-    if dist.group.WORLD not in _host_groups:
-        _host_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=timedelta(hours=1))
-    return _host_groups[dist.group.WORLD]
+def host_group(thread: str = "") -> Any:
+    """Bookkeeping travels between CPUs, so that it never waits for a GPU's queue. Saving has a group of its own."""
+    key = dist.group.WORLD, (thread or threading.current_thread().name) == BACKGROUND
+    if key not in _host_groups:
+        _host_groups[key] = dist.new_group(backend="gloo", timeout=timedelta(hours=1))
+    return _host_groups[key]
 
 
 def begin_together() -> None:

@@ -24,7 +24,7 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "
 _NOTHING = ("", "~", "null", "none")
 # These describe one launch rather than the run, so config.yaml leaves them out.
 _PER_LAUNCH = {"stop_at", "time_limit", "eval_only", "predict", "predict_to", "dry_run", "push_to_hub", "public"}
-_PER_LAUNCH |= {"list_data", "onnx"}
+_PER_LAUNCH |= {"list_data", "onnx", "accept_changes", "rewind"}
 
 
 def setting(
@@ -98,6 +98,9 @@ class RunConfig:
         "auto", "none: folder names are not classes; folders: they are, whatever they look like", harmless=True
     )
     encoding: str | None = setting(None, "Of manifests and transcripts that are not Unicode", harmless=True)
+    accept_changes: bool = setting(False, "Resume with other data, rates, clipping, decay or seed", harmless=True)
+    rewind: int | None = setting(None, "Go back to the checkpoint of this step, once", low=0, harmless=True)
+    gradient_checkpointing: bool = setting(False, "Save memory by computing each block twice", harmless=True)
 
     config_file: ClassVar[str | None] = None  # no setting: `parse` notes the --config that it was given
     only_onnx: ClassVar[bool] = False  # nor is this: it was given a finished run, --onnx and nothing else
@@ -112,8 +115,9 @@ class RunConfig:
             raise UsageError("--list_data needs --data, and does nothing else. Run other actions apart.")
         if self.eval_only and self.predict:
             raise UsageError("--eval_only and --predict cannot be combined. Run them one after the other.")
-        if (self.eval_only or self.predict) and (self.dry_run or self.push_to_hub):
-            raise UsageError("--dry_run and --push_to_hub do not go with --eval_only or --predict. Run them apart.")
+        for name in ("dry_run", "push_to_hub", "rewind") if self.eval_only or self.predict else ():
+            if getattr(self, name) != getattr(RunConfig(), name):
+                raise UsageError(f"--{name} does not go with --eval_only or --predict. Run them apart.")
         if (self.average_best or 0) > 1 and not self.eval_every:
             raise UsageError("--average_best needs scored checkpoints to choose from. Set --eval_every above 0.")
         if self.grad_accum > self.batch_size:

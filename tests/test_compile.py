@@ -57,3 +57,13 @@ def test_every_block_of_a_deep_mixture_is_compiled(moe, tmp_path, graphs):
     assert losses(compiled) == pytest.approx(losses(plain), rel=1e-4)
     attention = [len(calls) * sum("scaled_dot_product" in op for op in operations) for operations, calls in graphs]
     assert sum(attention) == 2 * 10
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["contrast", "moe", "asr", "segment"])
+def test_blocks_that_are_computed_twice_are_compiled_too(request, tmp_path, graphs, name):
+    recipe, flags = request.getfixturevalue(name), ["--max_steps", 3]
+    compiled = recipe.run(tmp_path / "compiled", *flags, "--compile", "--gradient_checkpointing")
+    assert losses(compiled) == pytest.approx(losses(recipe.run(tmp_path / "plain", *flags)), rel=1e-4)
+    inside = {"moe": "gelu", "asr": "gelu"}.get(name, "batch_norm")
+    assert sum(len(calls) for operations, calls in graphs if inside in " ".join(operations)) >= 2 * 3

@@ -79,7 +79,7 @@ def test_cuda_in_bf16(train):
     seen = train(
         "cuda",
         "bf16",
-        distill=["--standardize", "phi_s", "--reuse", 2],
+        distill=["--standardize", "phi_s", "--reuse", 2, "--gradient_checkpointing"],
         contrast=["--method", "infomin"],
         asr=["--deterministic", "--time_warp", 2],
         whisper=["--time_warp", 2],
@@ -117,8 +117,14 @@ def test_apple_silicon_trains_resumes_and_predicts(train):
     assert_computed_in(seen, "float32")
 
 
-def test_fsdp_in_bf16(train):
-    assert_computed_in(train("fsdp", "bf16", moe=["--experts", 1], whisper=[], finetune=[]), "bfloat16")
+def test_fsdp_in_bf16(train, tmp_path):
+    twice = ["--gradient_checkpointing"]
+    assert_computed_in(train("fsdp", "bf16", moe=["--experts", 1], whisper=twice, finetune=twice), "bfloat16")
+    checkpoint = tmp_path / f"moe/checkpoints/step-{STEPS}"
+    first, second = (
+        sum(x.stat().st_size for x in checkpoint.glob(f"*[lr]{end}.safetensors")) for end in ("", ".rank1")
+    )
+    assert first == pytest.approx(second, rel=0.3), "each rank holds and saves half of the state"
 
 
 def test_fsdp_in_fp16_recovers_from_an_overflow(train):

@@ -11,6 +11,7 @@ from helpers import results, saved_steps, snapshot
 import train_moe
 from common.errors import RunError, UsageError
 from common.run import _lock
+from common.run._background import wait_for_background
 
 fcntl = pytest.importorskip("fcntl", reason="Windows has locks of its own")
 
@@ -44,7 +45,7 @@ def test_a_run_killed_on_another_node_resumes(moe, tmp_path):
     killed.join()
     move_to_another_node(tmp_path)
     assert results(moe.run(tmp_path, "--max_steps", 2))["finished"]
-    assert not list(tmp_path.glob(".plainloop.*"))
+    assert [path.name for path in tmp_path.glob(".plainloop.*")] == [".plainloop.samples"]
 
 
 def test_a_live_run_on_another_node_keeps_its_folder(moe, tmp_path):
@@ -64,6 +65,7 @@ def test_a_run_that_was_taken_for_dead_saves_nothing_more(moe, tmp_path, monkeyp
     def replaced_in_the_third_step(*args):
         calls.append(1)
         if len(calls) == 3:
+            wait_for_background()  # the save of step 2
             (tmp_path / ".plainloop.lock").unlink()
             successor.acquire()
         return finish(*args)

@@ -102,8 +102,8 @@ def test_no_handler_of_all_errors_swallows_a_lack_of_memory():
             catches_all = isinstance(node, ast.ExceptHandler) and getattr(node.type, "id", "") == "Exception"
             if catches_all and not any(call in ast.unparse(node) for call in careful):
                 careless.append(path.name)
-    # One passes the error on later, and the other only leaves a figure out of the report.
-    assert sorted(careless) == ["_journal.py", "_workers.py"]
+    # The journal's only leaves a figure out of the report. The others pass the error on later.
+    assert sorted(careless) == ["_background.py", "_journal.py", "_workers.py"]
 
 
 SMALL_SHM = 'mount -t tmpfs -o size=256k none /dev/shm && exec "$@"'

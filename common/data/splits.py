@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from ..errors import UsageError
 from ..logs import say
 from ._cells import nfc
 from ._labels import describe_classes, settle_labels
+from ._ledger import Entry, held_before
 from ._listing import check_listing, write_listing
 from ._reading import VERSION, Reading
 from ._sources import list_source
@@ -57,6 +58,19 @@ class Splits:
         """Of the training and of the validation data, for `Run.start`."""
         return fingerprint(self.train), fingerprint(self.val)
 
+    def entries(self) -> Iterator[Entry]:
+        """For the run's ledger."""
+        for split, samples in [("val", self.val), ("train", self.train)]:
+            for sample in samples:
+                name, content = nfc(sample.name), (sample.label, sample.rating, sample.mask and sample.mask.size)
+                yield Entry(split, name + part_of_file(sample.span), _unit(sample), sample.size, nfc(str(content)))
+
+
+class _LabelledSplits(Splits):
+    def fingerprints(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        train, val = super().fingerprints()
+        return train | {"class names": _digest(self.classes)}, val
+
 
 def load_splits(
     cfg: RunConfig,
@@ -85,7 +99,7 @@ def load_splits(
     if unused:
         say(f"note: leaving out {len(unused)} files of neither training nor validation, such as {unused[0].file}")
     if not val:
-        train, val = _hold_out(train, cfg.val_share)
+        train, val = _hold_out_again(cfg, train) or _hold_out(train, cfg.val_share)
         whole = f", in whole groups of {cfg.group_column}" if cfg.group_column else ""
         say(f"note: no validation split, so {len(val)} of {len(train) + len(val)} are held out{whole} (--val_share)")
     elif shared := {sample.group for sample in train if sample.group} & {sample.group for sample in val}:
@@ -196,7 +210,7 @@ def with_labels(splits: Splits) -> Splits:
     if len(classes := sorted(_labels(train))) < 2:
         raise UsageError(f"every training sample has the label {quoted(classes[0])}; a classifier needs two classes.")
     unlabelled = [sample for sample in splits.train + splits.val if sample.label is None]
-    return Splits(train, val, classes, [*unlabelled, *splits.unused])
+    return _LabelledSplits(train, val, classes, [*unlabelled, *splits.unused])
 
 
 def labelled(samples: Sequence[Sample], split: str) -> list[Sample]:
@@ -253,6 +267,17 @@ def _labels(samples: Sequence[Sample]) -> set[str]:
 
 def _ratings(samples: Sequence[Sample]) -> list[float]:
     return [sample.rating for sample in samples if sample.rating is not None]
+
+
+def _unit(sample: Sample) -> str:
+    return nfc(sample.group or sample.name)
+
+
+def _hold_out_again(cfg: RunConfig, samples: list[Sample]) -> tuple[list[Sample], list[Sample]] | None:
+    """What the run has held out stays so, whatever files come or go."""
+    held = held_before(cfg, "val", map(_unit, samples))
+    rest = [sample for sample in samples if _unit(sample) not in held] if held else []
+    return (rest, [sample for sample in samples if _unit(sample) in held]) if rest else None
 
 
 def _hold_out(samples: list[Sample], share: float) -> tuple[list[Sample], list[Sample]]:

@@ -9,6 +9,7 @@ from markupsafe import Markup
 from ._html import tag
 
 _Points = Sequence[tuple[float, float]]
+_Marks = Sequence[tuple[float, str]]  # places along the x axis, and what happened there
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _EDGE = 340, 200, 52, 22, 12
 _PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#777777")  # Okabe and Ito's
 _MOST_POINTS, _MOST_IN_LEGEND = 400, 16
@@ -25,7 +26,9 @@ def legend(names: Sequence[str]) -> Markup:
     return tag("div", *keys, class_="legend") if 1 < len(names) <= _MOST_IN_LEGEND else Markup()
 
 
-def chart(title: str, series: Mapping[str, _Points], lines: bool = True, from_zero: bool = False) -> Markup:
+def chart(
+    title: str, series: Mapping[str, _Points], lines: bool = True, from_zero: bool = False, marks: _Marks = ()
+) -> Markup:
     series = {name: _thinned(points) if lines else points for name, points in series.items()}
     xs, ys = zip(*(point for points in series.values() for point in points), strict=True)
     across, x_ticks = _axis(min(xs), max(xs), _LEFT, _WIDTH - 2 * _EDGE, whole=lines)
@@ -33,6 +36,10 @@ def chart(title: str, series: Mapping[str, _Points], lines: bool = True, from_ze
     parts = [tag("line", x1=_LEFT, x2=_WIDTH - _EDGE, y1=up(y), y2=up(y)) for y in y_ticks]
     parts += [tag("text", f"{y:g}", x=_LEFT - 6, y=up(y) + 4, text_anchor="end") for y in y_ticks]
     parts += [tag("text", f"{x:g}", x=across(x), y=_HEIGHT - 4, text_anchor="middle") for x in x_ticks]
+    for x, text in marks:
+        if min(xs) <= x <= max(xs):
+            ends = {"x1": across(x), "x2": across(x), "y1": _EDGE, "y2": _HEIGHT - _BOTTOM}
+            parts.append(tag("line", tag("title", text), class_="mark", **ends))
     for number, (name, points) in enumerate(series.items()):
         if lines:
             path = " ".join(f"{across(x)},{up(y)}" for x, y in points)

@@ -37,6 +37,7 @@ figure { margin: 0 } figcaption { font-size: 12px; width: 0; min-width: 100%; ov
 img { display: block; image-rendering: pixelated } figure { width: min-content }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(300px, 1fr)); gap: 18px }
 svg text { font-size: 11px; fill: #555 } svg line { stroke: #e6e6e6 } svg polyline { fill: none; stroke-width: 1.5 }
+svg .mark { stroke: #555; stroke-dasharray: 3 3 }
 .legend { font-size: 12px } .legend span { display: inline-block; margin-right: 10px }
 .legend i { display: inline-block; width: 10px; height: 10px; margin-right: 4px }
 del { background: #ffd9d4 } ins { background: #d2ecff }
@@ -79,7 +80,7 @@ class Report:
         sections = [
             _scores(results, rows),
             *self.figures,
-            _curves(rows),
+            _curves(rows, [(change["step"], change["text"]) for change in results.get("changes", [])]),
             _skipped(skipped),
             _settings(settings),
         ]
@@ -114,7 +115,7 @@ def _scores(results: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> Fi
     return Figure("Scores", "At step 0, and for the export.", table(["", *columns], cells, "numbers"))
 
 
-def _curves(rows: Sequence[Mapping[str, Any]]) -> Figure:
+def _curves(rows: Sequence[Mapping[str, Any]], changes: Sequence[tuple[int, str]]) -> Figure:
     """Names that agree up to their last slash share a chart."""
     columns: dict[str, list[tuple[float, float]]] = {"loss": []}
     for row in rows:
@@ -126,8 +127,12 @@ def _curves(rows: Sequence[Mapping[str, Any]]) -> Figure:
         if len(points) > 1 or (points and name == "loss"):
             group, _, own = name.rpartition("/")
             groups.setdefault(group or own, {})[own] = points
-    charts = (chart(title, series, from_zero=_are_shares(series)) for title, series in groups.items())
-    return Figure("Curves", "metrics.jsonl, by step.", tag("div", *charts, class_="charts"))
+    charts = (chart(title, series, from_zero=_are_shares(series), marks=changes) for title, series in groups.items())
+    caption, body = "metrics.jsonl, by step.", tag("div", *charts, class_="charts")
+    if changes:
+        caption += " Dashed lines mark where the run was changed."
+        body += table(["step", "change"], [(str(step), text) for step, text in changes])
+    return Figure("Curves", caption, body)
 
 
 def _are_shares(series: Mapping[str, Sequence[tuple[float, float]]]) -> bool:

@@ -35,6 +35,6 @@ def _saving_memory(cfg: RunConfig, text: str) -> str:
     if not trains(cfg):
         return f"Lower {size}."
     return (
-        f"Raise --grad_accum from {cfg.grad_accum}, which splits each batch and can resume this run, "
-        f"or lower {size} in a new --output_dir."
+        f"Raise --grad_accum from {cfg.grad_accum}, which splits each batch, or add --gradient_checkpointing: "
+        f"both can resume this run. Otherwise lower {size} in a new --output_dir."
     )

@@ -7,10 +7,12 @@ from typing import Any, NoReturn
 
 from accelerate.utils import send_to_device
 
+from ..config import to_dict
 from ..data._loader import Job, Loaded
-from ..data._orders import Layout, Shuffled, single_pass_jobs
+from ..data._orders import Bucketed, Layout, Shuffled, single_pass_jobs
+from ..data._reuse import Reuse, Reused
 from ..data._workers import Workers
-from ..data.batches import Batch, Samples, derive_seed
+from ..data.batches import Batch, Batching, Samples, derive_seed
 from ..errors import RunError
 from ..hardware import default_workers
 from ..logs import say
@@ -19,6 +21,12 @@ from ._folder import Folder
 from ._position import Position
 from ._skipped import Skipped
 from ._stopping import REASONS, StopRequests
+
+
+def order_for(samples: Samples, batching: Batching | None, reuse: Reuse | None) -> Shuffled:
+    if batching:
+        return Bucketed(samples, batching)
+    return Reused(samples, reuse) if reuse else Shuffled(samples)
 
 
 class Feed:
@@ -40,8 +48,9 @@ class Feed:
     def keep_workers(self) -> None:
         self._loaders.fork_anew = False
 
-    def end_workers(self) -> None:
+    def close(self) -> None:
         self._loaders.close()
+        self._skipped.close()
 
     def plan(self, order: Shuffled, files: int, passes: int) -> int:
         """Returns the steps in an epoch. `files` counts all splits."""
@@ -66,11 +75,12 @@ class Feed:
         return {"skipped": sorted(self._skipped.known)}
 
     def restore(self, records: Mapping[str, Any]) -> None:
-        self._skipped.known = set(records["skipped"])
+        if not self._folder.changes.samples:  # otherwise any of them may have been mended, and the list starts anew
+            self._skipped.restore(records["skipped"], records["settings"], to_dict(self._run.cfg))
 
     def open(self) -> None:
         """From here on there is something to save, so a signal no longer ends the process."""
-        on_main(lambda: self._skipped.write({}, fresh=not self._run.resumed))
+        on_main(lambda: self._skipped.rewrite(fresh=not self._run.resumed or bool(self._folder.changes.samples)))
         self._requests.listen(self._folder.path / "STOP" if self._run.accelerator.is_main_process else None)
 
     def stop_listening(self) -> None:

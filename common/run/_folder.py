@@ -15,15 +15,17 @@ import yaml
 from .. import __version__, _checkpoints
 from .._exports import WEIGHTS, check_version, export_folder
 from .._messages import Misread
-from ..config import RunConfig, differences, to_dict
+from ..config import RunConfig, to_dict
 from ..errors import RunError, UsageError
 from ..files import write_json, write_text
 from ..logs import say
 from ..ranks import gather_objects, on_main
 from . import _writer
-from ._facts import CORRECTED, changed_facts, read_differently
+from ._changes import Changes
+from ._facts import read_differently
 from ._lock import Lock
 from ._position import trains
+from ._rewind import forget_rewind, last_rewind, rewind, rewind_target
 
 _OUR_NAMES = (
     "config.yaml",
@@ -64,7 +66,8 @@ class Folder:
         self.training = trains(cfg)
         self.resume_point: _checkpoints.Checkpoint | None = None
         self.saved_step: int | None = None  # of the checkpoint that this launch has last loaded or written
-        self.facts: dict[str, Mapping[str, Any]] = {}
+        self.changes = Changes(cfg, {})
+        self._rewinding = False
         self.results: dict[str, Any] = {}
 
     def _writing_place(self) -> Path:
@@ -131,7 +134,7 @@ class Folder:
         if (folder / "predictions.csv").exists():
             say(f"note: this replaces the predictions in {folder}. To keep them, give a new --predict_to DIR")
 
-    # What a resume must match
+    # Resuming
 
     def _find_start(self) -> None:
         if self.results.get("imported"):
@@ -140,9 +143,11 @@ class Folder:
                 f"Choose another --output_dir, and add --config {self._output_dir / 'config.yaml'} "
                 f"--init_from {self._output_dir}."
             )
-        self.resume_point = on_main(self._latest_checkpoint)
+        target = on_main(lambda: rewind_target(self._cfg))
+        self.resume_point, self._rewinding = target or on_main(self._latest_checkpoint), target is not None
         if self.resume_point:
-            self._refuse(differences(self._cfg, self.resume_point.manifest["settings"]))
+            self.changes = Changes(self._cfg, self.resume_point.manifest)
+            self.changes.check_settings()
         elif source := self._cfg.init_from:
             if not Path(source).is_dir():
                 raise UsageError(f"--init_from {source} is not a folder. Give a run or its model folder.")
@@ -159,37 +164,11 @@ class Folder:
             )
         return latest
 
-    @property
-    def saved_facts(self) -> Mapping[str, Mapping[str, Any]]:
-        return self.resume_point.manifest["facts"] if self.resume_point else {}
-
-    def expect(self, subject: str, facts: Mapping[str, Any]) -> None:
-        self.facts[subject] = facts
-        if self.resume_point:
-            before = self.saved_facts.get(subject)
-            self._refuse(changed_facts(subject, before, facts), CORRECTED if read_differently(before or {}) else "")
-
     def explained(self, error: BaseException | None) -> UsageError | None:
         """For a run whose data was accepted when it began, and is refused now."""
-        if isinstance(error, Misread) and any(map(read_differently, self.saved_facts.values())):
+        if isinstance(error, Misread) and any(map(read_differently, self.changes.saved_facts.values())):
             return UsageError(f"{error} The reading was corrected since the run in {self._cfg.output_dir} began.")
         return None
-
-    def refuse_missing_inputs(self) -> None:
-        self._refuse([f"{subject} is missing" for subject in sorted(self.saved_facts.keys() - self.facts.keys())])
-
-    def refuse_if_shortened(self, total_steps: int) -> None:
-        before = self.resume_point.manifest["total_steps"] if self.resume_point else 0
-        if total_steps < before:
-            self._refuse([f"--epochs and --max_steps gave {before} steps, now only {total_steps}"])
-
-    def _refuse(self, changes: list[str], cause: str = "") -> None:
-        if changes:
-            remedy = f"{cause} Use" if cause else "Undo that, or use"
-            raise UsageError(
-                f"{self._cfg.output_dir} holds a different run: {'; '.join(changes)}. "
-                f"{remedy} a new --output_dir (--init_from {self._cfg.output_dir} keeps the weights)."
-            )
 
     def has_finished(self, step: int, total_steps: int) -> bool:
         """Whether neither an update nor the export is left to do."""
@@ -200,8 +179,17 @@ class Folder:
 
     # Writing
 
+    def go_ahead(self, step: int) -> None:
+        """Once nothing can refuse the launch any more, and before the metrics lose their later rows."""
+        if self._rewinding:
+            on_main(lambda: rewind(self._cfg, self.path, step))
+        elif not self.resume_point:
+            on_main(lambda: forget_rewind(self.path))
+        self.changes.announce(on_main(lambda: last_rewind(self.path).get("change")))
+
     def prepare(self, step: int) -> None:
         """To go on from `step`."""
+        self.changes.write_ledger(self.path)
         settings = yaml.safe_dump(to_dict(self._cfg), sort_keys=False)
         on_main(lambda: write_text(self.path / "config.yaml", settings))
         on_main(lambda: _writer.tidy(self.path / "checkpoints", step))
@@ -222,11 +210,6 @@ class Folder:
             path.with_name(f"{ONNX}.data").unlink(missing_ok=True)
         if not getattr(self._cfg, "onnx", False):
             say(f"note: {path} {'is removed, as it held' if ours else 'still holds'} earlier weights. Add --onnx")
-
-    def diverged(self, what: str) -> RunError:
-        """The error for a run that has gone non-finite, with what is left of it."""
-        kept = "Nothing was saved" if self.saved_step is None else f"The checkpoint of step {self.saved_step} is intact"
-        return RunError(f"{what}. {kept}. Lower --lr, or prefer bf16 to fp16, and start in a new --output_dir.")
 
 
 def export_settings(cfg: RunConfig) -> dict[str, Any]:

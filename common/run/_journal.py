@@ -4,9 +4,11 @@ import math
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from copy import deepcopy
 from typing import Any
 
 from .._host import cores_per_rank
+from .._screen import is_main
 from ..config import to_dict
 from ..errors import first_line
 from ..hardware import default_workers
@@ -150,18 +152,22 @@ class Journal:
         scored = bool(self._cfg.average_best) and self._run.due(self._cfg.eval_every)
         return scored or self._run.due(self._cfg.save_every)
 
-    def sync(self) -> None:
-        """No checkpoint may reach the disk before the rows that lead up to it."""
-        on_main(self._metrics.sync)
+    def prepare_save(self) -> Callable[[], None]:
+        """Returns what to do once this step's checkpoint is complete. The run will have moved on by then."""
+        on_main(self._metrics.sync)  # no checkpoint may reach the disk before the rows that lead up to it
+        results = deepcopy(self._results()) | {"step": self._run.step}
+        rows = self._rows() if is_main() and self._report.due else None
 
-    def note_save(self) -> None:
-        self._folder.write_results(self._results())
-        on_main(lambda: self._write_report(self._folder.results) if self._report.due else None)
+        def note_save() -> None:
+            self._folder.write_results(results)
+            on_main(lambda: None if rows is None else self._write_report(results, rows))
+
+        return note_save
 
     def note_stop(self, reason: str) -> None:
         if self._opened:
             self._folder.write_results(self._results(stopped_by=reason))
-            on_main(lambda: self._write_report(self._folder.results))
+            on_main(lambda: self._write_report(self._folder.results, self._rows()))
         step = self._folder.saved_step
         saved = "nothing to save yet" if step is None else f"step {step} is saved"
         say(f"stopped by {reason}; {saved}. Run the same command again to continue.")
@@ -173,7 +179,7 @@ class Journal:
             self._record(metrics)
         final = finite_or_null(metrics)
         results = self._results() | {"final": final, "verdict": on_main(lambda: self._judge(final))}
-        on_main(lambda: self._write_report(results))  # first: a finished run is not touched again
+        on_main(lambda: self._write_report(results, self._rows()))  # first: a finished run is not touched again
         self._folder.write_results(results)
         self._show_final(metrics)
         if skipped:
@@ -188,7 +194,10 @@ class Journal:
             return None
         start = self.scores["initial"].get(metric, self.scores["initial"].get(self._metric))
         evidence, baselines = self.evidence.get(metric), self.scores["baselines"]
-        return judge(metric, self._sign, start, final[metric], evidence, baselines, self._advice)
+        verdict = judge(metric, self._sign, start, final[metric], evidence, baselines, self._advice)
+        if verdict and any(change["kind"] == "validation data" for change in self._folder.changes.listed):
+            verdict["summary"] += " The validation data has changed since step 0."
+        return verdict
 
     def _show_verdict(self) -> None:
         if verdict := self._folder.results.get("verdict"):
@@ -207,8 +216,13 @@ class Journal:
         position: dict[str, Any] = {"finished": run.finished, "step": step, "total_steps": run.total_steps}
         if settings := export_settings(self._cfg):
             position["export_settings"] = settings
+        if self._folder.changes.listed:
+            position["changes"] = self._folder.changes.listed
         return {**position, **extra, "processes": run.accelerator.num_processes, **self.scores, "final": {}}
 
-    def _write_report(self, results: Mapping[str, Any]) -> None:
+    def _rows(self) -> list[dict[str, Any]]:
+        return [dict(row) for row in self._metrics.rows.values()]
+
+    def _write_report(self, results: Mapping[str, Any], rows: list[dict[str, Any]]) -> None:
         skipped = read_skipped(self._folder.path / "skipped.csv")
-        self._report.write(results, list(self._metrics.rows.values()), to_dict(self._cfg), skipped)
+        self._report.write(results, rows, to_dict(self._cfg), skipped)

@@ -27,11 +27,14 @@ class Lock:
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             if self._has_flock():
-                self._lock = FileLock(self._file, timeout=_WAIT_S)
+                self._lock = FileLock(self._file, timeout=_WAIT_S, thread_local=False)
             else:
                 if self._file.exists():
                     say(f"note: this file system has no flock, so an earlier run's lock expires after {_LEASE_S} s")
-                self._lock = SoftFileLease(self._file, lease_duration=_LEASE_S, timeout=_LEASE_S + _WAIT_S)
+                # Not thread-local, because the thread that saves has to confirm it.
+                self._lock = SoftFileLease(
+                    self._file, lease_duration=_LEASE_S, timeout=_LEASE_S + _WAIT_S, thread_local=False
+                )
             self._lock.acquire()
         except Timeout:
             by_hand = f" If none is, delete {self._file}." if isinstance(self._lock, SoftFileLease) else ""

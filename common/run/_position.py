@@ -22,7 +22,7 @@ class Position(Protocol):
 
 
 class Data(Protocol):
-    """A run's splits, such as `Splits` or speech's `Corpora`."""
+    """A run's splits, such as `Splits` or speech's `Corpora`. With `entries` like theirs, changes can be accepted."""
 
     @property
     def files(self) -> int: ...

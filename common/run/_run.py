@@ -33,8 +33,8 @@ from torch import Tensor
 from .._processes import begin_together, end_together
 from ..config import RunConfig
 from ..data._loader import seed_host
-from ..data._orders import Bucketed, Shuffled
-from ..data._reuse import Reuse, Reused
+from ..data._orders import Shuffled
+from ..data._reuse import Reuse
 from ..data.batches import Batch, Batching, Samples, derive_seed
 from ..hardware import describe
 from ..logs import say
@@ -43,16 +43,16 @@ from ..report.markup import Figure
 from ._accidents import explained
 from ._calls import CallOrder
 from ._dry_run import DryFeed, DryFolder, DryJournal
-from ._feed import Feed
+from ._feed import Feed, order_for
 from ._folder import Folder
 from ._journal import Journal
 from ._position import Data
+from ._recompute import set_up_model
 from ._saver import Saver
 from ._stopping import Stopped
 from ._updates import Updates
 from ._upload import check_upload, upload
 from ._verdict import Evidence
-from .parameters import summary
 
 
 class Run:
@@ -69,7 +69,8 @@ class Run:
 
         self._calls = CallOrder()
         self._folder = DryFolder(cfg, writes) if cfg.dry_run else Folder(cfg, writes)
-        self._updates = Updates(self, self._folder.diverged)
+        self._saver = Saver(self, self._folder)
+        self._updates = Updates(self, self._saver.diverged)
         if cfg.dry_run:
             journal = DryJournal(self, self._folder, self._updates)
             self._journal: Journal = journal
@@ -77,7 +78,6 @@ class Run:
         else:
             self._journal = Journal(self, self._folder, self._updates)
             self._feed = Feed(self, self._folder, self._stop)
-        self._saver = Saver(self, self._folder)
         self.dir, self.predictions_dir = self._folder.path, self._folder.predictions
         self._open_steps: Generator[list[Batch], None, None] | None = None
 
@@ -94,12 +94,13 @@ class Run:
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> bool:
         if self._open_steps:
             self._open_steps.close()
-        self._feed.end_workers()
+        failed_save = self._saver.close(error)
+        self._feed.close()
         self._journal.close()
         self._folder.close()
         self._feed.stop_listening()
         self._calls.end()
-        if clearer := explained(error, self.cfg) or self._folder.explained(error):
+        if clearer := explained(error, self.cfg) or self._folder.explained(error) or failed_save:
             raise clearer from None
         if kind in (None, Stopped):
             end_together()
@@ -126,15 +127,14 @@ class Run:
         self._calls.make("start")
         self._feed.keep_workers()
         if splits is not None:
-            for name, facts in zip(("training", "validation"), splits.fingerprints(), strict=True):
-                self._folder.expect(f"the {name} data", facts)
+            self._folder.changes.expect_data(splits)
         self._plan(order, metric, higher_is_better, 0 if splits is None else splits.files, passes)
         self._restore(state)
 
     def expect(self, subject: str, facts: Mapping[str, Any]) -> None:
         """Before `start`: describe a further input, such as a teacher, and refuse to resume if it was different."""
         self._calls.make("expect")
-        self._folder.expect(subject, facts)
+        self._folder.changes.expect(subject, facts)
 
     def plan(
         self,
@@ -149,12 +149,7 @@ class Run:
     ) -> None:
         """The first half of `start`, for a script that needs `total_steps` before it can build its model."""
         self._calls.make("plan")
-        order = Shuffled(train_set)
-        if batching:
-            order = Bucketed(train_set, batching)
-        elif reuse:
-            order = Reused(train_set, reuse)
-        self._plan(order, metric, higher_is_better, files, passes)
+        self._plan(order_for(train_set, batching, reuse), metric, higher_is_better, files, passes)
 
     def restore(self, **objects: Any) -> None:
         """The second half of `start`. `objects` are its `state`."""
@@ -164,16 +159,15 @@ class Run:
     def _plan(self, order: Shuffled, metric: str, higher_is_better: bool, files: int, passes: int) -> None:
         self.steps_per_epoch = self._feed.plan(order, files, passes)
         self.total_steps = self.cfg.max_steps or self.cfg.epochs * self.steps_per_epoch
-        self._folder.refuse_if_shortened(self.total_steps)
+        self._folder.changes.check_length(self.total_steps)
         self._journal.rank_by(metric, higher_is_better)
         self._feed.announce()
 
     def _restore(self, state: Mapping[str, Any]) -> None:
         self._saver.track(state)
-        if isinstance(state.get("model"), torch.nn.Module):
-            say(summary(state["model"]))
+        set_up_model(self.cfg, state.get("model"))
         if checkpoint := self._folder.resume_point:
-            self._folder.refuse_missing_inputs()
+            self._folder.changes.refuse_missing_inputs()
             self._saver.restore(checkpoint)
             self.step = checkpoint.manifest["step"]
             for part in (self._journal, self._updates, self._feed):
@@ -183,6 +177,7 @@ class Run:
             self._journal.show_finished()
             self._upload()
         else:
+            self._folder.go_ahead(self.step)
             self._journal.open()
             self._folder.prepare(self.step)
             self._feed.open()
@@ -321,20 +316,22 @@ class Run:
     # Saving and ending
 
     def checkpoint(self) -> None:
-        """Save if it is time to."""
+        """Save if it is time to. Except at the last step, the writing goes on in the background."""
         self._calls.make("checkpoint")
+        self._saver.check()
         if self._journal.needs_checkpoint():
-            self._save()
+            self._save(wait=self.step == self.total_steps)
 
-    def _save(self) -> None:
+    def _save(self, wait: bool = True) -> None:
+        self._saver.wait()
         self._updates.read()
         # While updates are being skipped, a new checkpoint could only push out a better one.
         if self._folder.saved_step == self.step or (self._updates.non_finite and self.step < self.total_steps):
             return
-        self._journal.sync()
-        self._saver.save(self._journal.records() | self._updates.records() | self._feed.records())
-        self._journal.note_save()
-        self._saver.prune(self._journal.ranking())
+        records = self._journal.records() | self._updates.records() | self._feed.records()
+        self._saver.save(records, self._journal.ranking(), self._journal.prepare_save())
+        if wait:
+            self._saver.wait()
 
     def best_weights(self, name: str = "model") -> dict[str, Tensor]:
         """After the last step, the weights to export, with every rank's tensors: the last, or --average_best's mean."""
@@ -351,6 +348,7 @@ class Run:
     def finish(self, metrics: Mapping[str, float]) -> None:
         """Mark the run as finished, with the scores of its export. Then upload that, if asked to."""
         self._calls.make("finish")
+        self._saver.wait()
         self.finished = True
         self._journal.finish(metrics, self._feed.skipped_files())
         self._upload()
@@ -368,12 +366,12 @@ class Run:
     @property
     def inputs(self) -> Mapping[str, Mapping[str, Any]]:
         """The facts about its data and other inputs that a resume must match, by subject."""
-        return self._folder.facts
+        return self._folder.changes.facts
 
     @property
     def saved_inputs(self) -> Mapping[str, Mapping[str, Any]]:
         """The same, as the checkpoint that is being resumed has them."""
-        return self._folder.saved_facts
+        return self._folder.changes.saved_facts
 
     def _stop(self, reason: str) -> NoReturn:
         if self.step > 0 or self._journal.scores["initial"]:  # earlier, the script may still be setting its state up

@@ -1,9 +1,11 @@
 """A run's checkpoints: restoring, writing, pruning and averaging them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import _checkpoints
@@ -11,9 +13,11 @@ from .._checkpoints import Checkpoint, Entry
 from .._host import return_freed_memory
 from ..checkpoint import read_weights
 from ..config import to_dict
+from ..errors import RunError
 from ..logs import say
-from ..ranks import on_each, on_main
+from ..ranks import largest, on_each, on_main
 from . import _writer
+from ._background import Background
 from ._folder import Folder
 from ._position import Position
 from ._snapshot import load_entry, own_share
@@ -22,10 +26,14 @@ Ranking = Mapping[int, float]  # by step; higher is better
 
 
 class Saver:
+    """A save holds up training only for a copy of the state. The rest happens in the background, one save at a time."""
+
     def __init__(self, run: Position, folder: Folder) -> None:
         self._run, self._folder = run, folder
         self._path = folder.path / "checkpoints"
         self._announced = False
+        self._saving: Background | None = None
+        self._unchecked = False  # unlike `_saving`, it is the same on all ranks
         self.state: dict[str, Any] = {}
 
     def track(self, state: Mapping[str, Any]) -> None:
@@ -33,39 +41,84 @@ class Saver:
         self.state = {name: thing for name, thing in everything.items() if thing is not None}
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        for name in self.state:
+        changed = self._folder.changes.samples
+        for name, thing in self.state.items():
             if name != "scaler" or name in checkpoint.manifest["entries"]:  # precision may change between launches
-                load_entry(self.state, name, checkpoint.read(name))
+                entry = checkpoint.read(name)
+                if changed and hasattr(thing, "carry_over"):
+                    entry = entry._replace(tensors=thing.carry_over(entry.tensors, torch.from_numpy(changed.earlier)))
+                load_entry(self.state, name, entry)
         self._folder.saved_step = checkpoint.manifest["step"]
 
-    def save(self, records: Mapping[str, Any]) -> None:
-        """`records` are what the run's other parts need to go on."""
-        run = self._run
+    def save(self, records: Mapping[str, Any], ranking: Ranking, afterwards: Callable[[], None]) -> None:
+        """Call `wait` first. `records` are what the run's other parts need to go on."""
+        run, step = self._run, self._run.step
         return_freed_memory()
         entries = own_share(self.state)
-        on_each(lambda: self._refuse_nan(entries))
-        self._folder.confirm_lock()
-        identity = {
-            "total_steps": run.total_steps,
-            "processes": run.accelerator.num_processes,
-            "settings": to_dict(run.cfg),
-            "facts": self._folder.facts,
-        }
-        _writer.write(self._path, run.step, entries, {**identity, **records})
-        self._folder.saved_step = run.step
+        manifest = {"total_steps": run.total_steps, "processes": run.accelerator.num_processes}
+        manifest = deepcopy(manifest | {"settings": to_dict(run.cfg), **self._folder.changes.records(), **records})
+        keep = max(run.cfg.keep, run.cfg.average_best or 0)
 
-    def _refuse_nan(self, entries: Mapping[str, Entry]) -> None:
+        def write() -> None:
+            on_each(lambda: self._refuse_nan(step, entries))
+            self._folder.confirm_lock()
+            _writer.write(self._path, step, entries, manifest)
+            entries.clear()
+            self._folder.saved_step = step
+            afterwards()
+            on_main(lambda: prune(self._path, keep, ranking))
+
+        self._saving, self._unchecked = Background(write), True
+
+    def wait(self) -> None:
+        """Until the last save is complete, or raise why it is not. One rank may call this alone."""
+        if failure := self._join():
+            raise failure
+
+    def _join(self) -> Exception | None:
+        saving, self._saving = self._saving, None
+        if saving is None:
+            return None
+        saving.join()
+        return saving.failure
+
+    def check(self) -> None:
+        """Between updates, on all ranks: end the run together if a save has failed."""
+        if self._unchecked and not largest(bool(self._saving and self._saving.is_alive()))[0]:
+            self._unchecked = False
+            self.wait()
+
+    def close(self, error: BaseException | None) -> Exception | None:
+        """Wait before the lock is given up. Returns a failure, unless the run ends with an `error` already."""
+        failure = self._join()
+        if failure and error:
+            say(f"warning: {failure}")
+        return None if error else failure
+
+    def _refuse_nan(self, step: int, entries: Mapping[str, Entry]) -> None:
         for key, entry in entries.items():
             for name, tensor in entry.tensors.items():
                 if tensor.isnan().any():
-                    raise self._folder.diverged(f"{key}.{name} is non-finite at step {self._run.step}")
+                    raise self._diverged(f"{key}.{name} is non-finite at step {step}", step)
 
-    def prune(self, ranking: Ranking) -> None:
-        keep = max(self._run.cfg.keep, self._run.cfg.average_best or 0)
-        on_main(lambda: prune(self._path, keep, ranking))
+    def diverged(self, what: str, since: int) -> RunError:
+        """The error for a run whose updates have been non-finite from the step `since` on."""
+        self.wait()
+        return self._diverged(what, since)
+
+    def _diverged(self, what: str, since: int) -> RunError:
+        # The weights just before that step gave the non-finite loss, so their checkpoint is of no use.
+        kept = [step for step in _checkpoints.list_steps(self._path) if step < since - 1]
+        if not kept:
+            remedy = "Lower --lr, or prefer bf16 to fp16, and start in a new --output_dir"
+            return RunError(f"{what}, and no checkpoint is from before that began. {remedy}.")
+        flags = f"--rewind {kept[0]} --lr {self._run.cfg.lr / 3:.2g} --accept_changes"
+        steps = ", ".join(map(str, sorted(kept)))
+        return RunError(f"{what}. Checkpoints from before: {steps}. To go on at a lower rate, add: {flags}")
 
     def best_weights(self, name: str, ranking: Ranking) -> dict[str, Tensor]:
         """One rank may call this alone."""
+        self.wait()
         return_freed_memory()
         if count := self._run.cfg.average_best:
             steps, tensors = average(self._path, name, count, ranking)

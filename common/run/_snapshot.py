@@ -4,6 +4,7 @@ Ranks may hold different tensors, such as experts, as long as one name means one
 """
 
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,21 +18,26 @@ from ..state import load_weights
 
 
 def own_share(objects: Mapping[str, Any]) -> dict[str, Entry]:
-    """A CPU copy of what this rank has to save: all that no lower rank holds."""
+    """A CPU copy of what this rank has to save: all that no lower rank holds, and a fair part of what is sharded."""
     names = _parameter_names(objects)
     states = {key: _live_state(thing, names) for key, thing in objects.items()}
-    lower = gather_objects({key: set(state) for key, state in states.items()})[: rank()]
+    held = gather_objects({key: set(state) for key, state in states.items()})
+    loads = [0] * len(held)  # the elements of sharded tensors that each rank saves
     share: dict[str, Entry] = {}
     for key, state in states.items():
-        taken = set().union(*(held[key] for held in lower))
+        taken = set().union(*(lower[key] for lower in held[: rank()]))
         tensors, values = {}, {}
         for name, value in state.items():
-            value = unsharded(value)  # every rank has to take part, whoever saves it
-            if name not in taken and isinstance(value, Tensor):
+            mine = name not in taken
+            if hasattr(value, "full_tensor"):
+                owner = loads.index(min(loads))
+                loads[owner] += value.numel()
+                value, mine = unsharded(value), owner == rank()  # every rank has to take part, whoever saves it
+            if mine and isinstance(value, Tensor):
                 tensors[name] = whole_copy(value)
-            elif name not in taken:
-                values[name] = value
-        if tensors or values or not lower:
+            elif mine:
+                values[name] = deepcopy(value)
+        if tensors or values or rank() == 0:
             share[key] = Entry(tensors, values)
     return share
 

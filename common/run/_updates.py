@@ -25,7 +25,7 @@ class _Unread(NamedTuple):
 class Updates:
     """Holds each update's values, and whether it was finite, as tensors until a row or a checkpoint needs them."""
 
-    def __init__(self, run: Position, diverged: Callable[[str], Exception]) -> None:
+    def __init__(self, run: Position, diverged: Callable[[str, int], Exception]) -> None:
         self._run, self._diverged = run, diverged
         self._unread: list[_Unread] = []
         self._bad: Tensor | None = None  # whether the current update is non-finite
@@ -82,7 +82,8 @@ class Updates:
             say(f"warning: the loss or its gradient is not finite at step {step}; skipping this update")
         last = self._run.total_steps
         if self.non_finite >= (min(2, last) if step == last else _NON_FINITE_LIMIT):
-            raise self._diverged(f"the loss has been non-finite for {self.non_finite} updates in a row")
+            what = f"the loss has been non-finite for {self.non_finite} updates in a row"
+            raise self._diverged(what, step - self.non_finite + 1)
 
 
 class Window:

@@ -8,7 +8,8 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 
-from .._tensors import crashes_channels_last, send
+from .._tensors import send
+from ._layouts import crashes_channels_last
 
 __all__ = ["WorkingCopy", "compile_in_pieces", "compile_layers", "send", "use_channels_last", "use_low_precision"]
 
@@ -42,7 +43,7 @@ def compile_layers(model: nn.Module) -> None:
             compile_layers(child)
 
 
-def compile_in_pieces(model: nn.Module) -> Callable[..., Any]:
+def compile_in_pieces(model: Callable[..., Any], dynamic: bool | None = None) -> Callable[..., Any]:
     """`torch.compile` for a model that has uncompiled layers inside its blocks.
 
     Each block then becomes a variant of one function, and by default PyTorch gives up after eight of those.
@@ -50,7 +51,7 @@ def compile_in_pieces(model: nn.Module) -> Callable[..., Any]:
     from torch._dynamo import config
 
     config.recompile_limit = max(config.recompile_limit, 128)
-    return torch.compile(model)
+    return torch.compile(model, dynamic=dynamic)
 
 
 class WorkingCopy:

@@ -15,7 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.recfunctions import unstructured_to_structured
 
+from ..config import RunConfig
+from ..data._ledger import Entry, held_before
 from ..data._reading import VERSION
+from ..data._spans import part_of_file
 from ..data._split_names import SPLITS
 from ..data._stores import located
 from ..data.samples import Sample
@@ -119,6 +122,18 @@ class Corpus:
         held = keys <= distinct[count - 1]
         return self.select(~held), self.select(held)
 
+    def hold_out_for(self, cfg: RunConfig, split: str, share: float) -> tuple["Corpus", "Corpus"]:
+        """What the run has held out as `split` stays so, whatever files come or go."""
+        before = held_before(cfg, split, map(str, self._rows["name"]))
+        held = np.isin(self._rows["name"], list(map(int, before)))
+        return (self.select(~held), self.select(held)) if before and not held.all() else self.hold_out(share)
+
+    def entries(self, split: str) -> Iterator[Entry]:
+        """For the run's ledger. A length in milliseconds stands for the size, which may be unknown."""
+        for utterance, row in zip(self, self._rows, strict=True):
+            name = utterance.sample.name + part_of_file(utterance.span, utterance.sample.channel)
+            yield Entry(split, name, str(row["name"]), round(1000 * utterance.seconds), str(row["content"]))
+
     def without(self, *others: "Corpus") -> "Corpus":
         """`others` are selections from the same index."""
         return self.select(~np.isin(self._rows["start"], np.concatenate([other._rows["start"] for other in others])))
@@ -193,3 +208,8 @@ class Corpora(NamedTuple):
     def fingerprints(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Of the training and of the validation data, for `Run.start`."""
         return self.train.fingerprint(), self.val.fingerprint()
+
+    def entries(self) -> Iterator[Entry]:
+        for split, corpus in [("val", self.val), ("dev", self.dev), ("train", self.train)]:
+            if corpus:
+                yield from corpus.entries(split)

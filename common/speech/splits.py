@@ -46,11 +46,11 @@ def divide(cfg: RunConfig, corpus: Corpus, val_data: Corpus | None, dev_share: f
     if dev_share is None and own_val and not corpus.split("val"):
         dev_share = cfg.val_share
     if not val:
-        train, val = train.hold_out(cfg.val_share)
+        train, val = train.hold_out_for(cfg, "val", cfg.val_share)
         say(f"note: no validation split, so {len(val)} utterances are held out (--val_share)")
     elif cfg.group_column and ({each.sample.group for each in val} - {None}) & {each.sample.group for each in train}:
         say(f"warning: training and validation share values of {cfg.group_column}")
-    train, dev = train.hold_out(dev_share) if dev_share else (train, None)
+    train, dev = train.hold_out_for(cfg, "dev", dev_share) if dev_share else (train, None)
     sizes = {"training": train, "dev": dev, "validation": val}
     say("data: " + ", ".join(f"{len(c)} {name} ({c.seconds.sum() / 60:.1f} min)" for name, c in sizes.items() if c))
     return Corpora(train, dev, val)

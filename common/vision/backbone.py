@@ -10,8 +10,8 @@ from torch import Tensor
 
 from .._hub import explained, is_timm, model_config
 from .._memory import raise_if_out_of_memory
-from .._tensors import crashes_channels_last
 from ..errors import UsageError
+from ..run._layouts import crashes_channels_last
 from ._grids import square_grid, timm_grid
 from ._timm import Blueprint, build_timm
 from .features import Features, Normalize

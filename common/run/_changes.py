@@ -1,0 +1,144 @@
+"""What a resume must match, and the changes that --accept_changes lets through."""
+
+import hashlib
+import inspect
+from collections.abc import Iterable, Mapping
+from itertools import chain
+from pathlib import Path
+from typing import Any, NoReturn
+
+from .._messages import some
+from ..config import RunConfig, differences
+from ..data._ledger import Entry, ledgers, read_ledger, write_ledger
+from ..errors import UsageError
+from ..logs import say
+from ..ranks import on_main
+from ._facts import CORRECTED, changed_facts, read_differently
+from ._position import Data
+from ._sample_changes import Difference, compare
+
+# No tensor's shape or meaning depends on these, and neither does the length of an epoch.
+_ADJUSTABLE = {"--lr", "--min_lr", "--lr_batch_size", "--backbone_rate", "--layer_decay", "--warmup", "--warmup_epochs"}
+_ADJUSTABLE |= {"--schedule", "--hold", "--clip_grad", "--weight_decay", "--seed"}
+_OUTPUTS = ("class names", "classes or ignored values")  # facts about data on which the model's last layer depends
+_DATA = ("the training data", "the validation data")
+
+
+class Changes:
+    """Every rank calls its methods. `saved` is the manifest of the checkpoint that is resumed, or empty."""
+
+    def __init__(self, cfg: RunConfig, saved: Mapping[str, Any]) -> None:
+        self._cfg, self._saved, self._step = cfg, saved, saved.get("step", 0)
+        self._data: Data | None = None
+        self._script = _script_digest(cfg)
+        self.facts: dict[str, Mapping[str, Any]] = {}
+        self.saved_facts: Mapping[str, Mapping[str, Any]] = saved.get("facts", {})
+        self.listed: list[dict[str, Any]] = list(saved.get("changes", []))  # the run's, this launch's among them
+        self.samples: Difference | None = None  # if other data was accepted
+
+    def records(self) -> dict[str, Any]:
+        return {"facts": self.facts, "changes": self.listed, "script": self._script}
+
+    def check_settings(self) -> None:
+        found = differences(self._cfg, self._saved["settings"])
+        if fixed := [text for text in found if text.split()[0] not in _ADJUSTABLE]:
+            self._refuse(fixed)
+        if found and not self._cfg.accept_changes:
+            self._refuse(found, acceptable=True)
+        for text in found:
+            self._note("setting", text)
+        if self._saved.get("script") not in (None, self._script):
+            say(f"note: the script was edited after step {self._step}, so the run may not go on as it would have")
+
+    def expect(self, subject: str, facts: Mapping[str, Any]) -> None:
+        if found := self._differing(subject, facts):
+            self._refuse(found, cause=CORRECTED if read_differently(self.saved_facts.get(subject, {})) else "")
+
+    def _differing(self, subject: str, facts: Mapping[str, Any]) -> list[str]:
+        self.facts[subject] = facts
+        return changed_facts(subject, self.saved_facts.get(subject), facts) if self._saved else []
+
+    def expect_data(self, data: Data) -> None:
+        self._data = data if hasattr(data, "entries") else None
+        now = dict(zip(_DATA, data.fingerprints(), strict=True))
+        found = {subject: self._differing(subject, facts) for subject, facts in now.items()}
+        if not (texts := [*chain(*found.values())]):
+            return
+        if any(read_differently(self.saved_facts.get(subject, {})) for subject in _DATA):
+            self._refuse(texts, cause=CORRECTED)
+        if not (difference := on_main(self._compare)):
+            unknown = "It has no list of its earlier files, which one launch on those would write."
+            self._refuse(texts, cause=unknown if self._data and self._cfg.accept_changes else "")
+        texts = [f"{'; '.join(texts)} ({difference.named})"]
+        before, train = self.saved_facts[_DATA[0]], now[_DATA[0]]
+        if any(name in before and before[name] != train.get(name) for name in _OUTPUTS):
+            self._refuse(texts, cause="The model was built for its earlier classes.")
+        if difference.leaked:
+            self._refuse(texts, cause=f"It would train on what was held out: {some(difference.leaked, 3, 70)}.")
+        if not self._cfg.accept_changes:
+            self._refuse(texts, acceptable=True)
+        self.samples = difference
+        self._note("validation data" if found[_DATA[1]] else "data", texts[0])
+
+    def _compare(self) -> Difference | None:
+        earlier = [path for first, path in ledgers(Path(self._cfg.output_dir)).items() if first <= self._step]
+        return compare(list(read_ledger(earlier[0])), list(self._entries())) if earlier and self._data else None
+
+    def _entries(self) -> Iterable[Entry]:
+        return self._data.entries()  # type: ignore[union-attr]
+
+    def check_length(self, total_steps: int) -> None:
+        """An epoch of less data is shorter, and so may the run be."""
+        before = self._saved.get("total_steps", 0)
+        if total_steps < (self._step if self.samples else before):
+            self._refuse([f"--epochs and --max_steps gave {before} steps, now only {total_steps}"])
+
+    def refuse_missing_inputs(self) -> None:
+        if missing := sorted(self.saved_facts.keys() - self.facts.keys()):
+            self._refuse([f"{subject} is missing" for subject in missing])
+
+    def _note(self, kind: str, text: str) -> None:
+        self.listed.append({"step": self._step, "kind": kind, "text": text})
+
+    def _refuse(self, changes: list[str], cause: str = "", acceptable: bool = False) -> NoReturn:
+        remedy = "Undo that, add --accept_changes to go on with it, or use" if acceptable else "Undo that, or use"
+        if cause:
+            remedy = f"{cause} {'Use' if cause == CORRECTED else remedy}"
+        elif self._cfg.accept_changes:
+            remedy = f"--accept_changes does not cover this. {remedy}"
+        raise UsageError(
+            f"{self._cfg.output_dir} holds a different run: {'; '.join(changes)}. "
+            f"{remedy} a new --output_dir (--init_from {self._cfg.output_dir} keeps the weights)."
+        )
+
+    def announce(self, rewound: Mapping[str, Any] | None) -> None:
+        """`rewound` is the run's latest rewind, which its checkpoint may predate."""
+        known = len(self._saved.get("changes", []))
+        if rewound and rewound not in self.listed:
+            self.listed.insert(known, dict(rewound))
+        for change in self.listed[known:]:
+            say(f"note: at step {change['step']}, {change['text']}")
+
+    def write_ledger(self, run: Path) -> None:
+        if self._data:
+            on_main(lambda: self._write_ledger(run))
+
+    def _write_ledger(self, run: Path) -> None:
+        """The checkpoint keeps its own ledger, so that a kill before the next one loses nothing."""
+        for first, path in ledgers(run).items():
+            if first > self._step or not self._saved:
+                path.unlink()
+        if self.samples:
+            gone = (entry._replace(present=False) for entry in self.samples.gone)
+            write_ledger(run, self._step + 1, self._cfg.val_share, chain(gone, self._entries()))
+        elif not ledgers(run):
+            write_ledger(run, self._step, self._cfg.val_share, self._entries())
+
+
+def _script_digest(cfg: RunConfig) -> str | None:
+    """Of the file that defines the settings, whatever its line ends."""
+    try:
+        text = Path(inspect.getfile(type(cfg))).read_bytes()
+    except (OSError, TypeError):  # a notebook has no such file
+        return None
+    return None if type(cfg) is RunConfig else hashlib.sha256(b"\n".join(text.splitlines())).hexdigest()[:16]
