@@ -68,3 +68,8 @@ def test_it_finds_bad_files_beyond_its_few_batches(moe, tmp_path, capsys):
     moe.run(tmp_path / "run", "--dry_run", "--data", data, "--batch_size", 2)
     output = capsys.readouterr().out
     assert summary(output)["data"].startswith("read 60 of 60 training files; 3 files") and "skipped.csv" not in output
+
+
+def test_a_run_without_updates_has_nothing_to_time(finetune, tmp_path, capsys):
+    finetune.run(tmp_path / "run", "--dry_run", "--epochs", 0, "--max_steps", "none")
+    assert "no updates to time" in capsys.readouterr().out and list(tmp_path.iterdir()) == []

@@ -106,6 +106,9 @@ class DryFeed(Feed):
         journal.wanted_updates = max(journal.wanted_updates, 6 * self._workers // run.cfg.grad_accum)
 
     def open(self) -> None:
+        if not self._run.total_steps:
+            say("dry run: with --epochs 0 there are no updates to time.")
+            raise Stopped
         super().open()
         self._train_set = self._order.samples
 
