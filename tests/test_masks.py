@@ -282,3 +282,24 @@ def test_a_crop_keeps_the_picture_and_its_mask_aligned():
         )
         nearest = np.abs(item["pixels"].permute(1, 2, 0).numpy()[..., None, :] - shown).sum(axis=-1).argmin(axis=-1)
         assert (nearest == item["label"].numpy() % 4).mean() > 0.97
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Our classes\n\nname,r,g,b\nsky,0,0,0\nwall 2,128,0,1\n",
+        "sep=;\nBlue;Green;Red;Note;Name\n0,0;0;0;checked;sky\n1;0;1,28E+02;;wall 2\n",
+        '```csv\n,name,r,g,b\n0,sky,0.0,0.0,0.0\n1,"wall 2",128.0,0.0,1.0\n```\n',
+    ],
+)
+def test_a_table_of_colours_as_a_spreadsheet_saves_it(tmp_path, text):
+    (tmp_path / "class_dict.csv").write_text(text)
+    assert read_class_file(tmp_path / "class_dict.csv", None) == [("sky", None, 0), ("wall 2", None, 0x800001)]
+
+
+@pytest.mark.parametrize("header", ["name,r,g,b\n", ""])
+@pytest.mark.parametrize("line", ["wall,128,,0", "wall,300,0,0", "wall,n/a,0,0"])
+def test_a_line_without_its_colour_is_refused_by_name(tmp_path, header, line):
+    (tmp_path / "class_dict.csv").write_text(f"{header}sky,0,0,0\n{line}\n")
+    with pytest.raises(UsageError, match=line):
+        read_class_file(tmp_path / "class_dict.csv", None)
