@@ -115,9 +115,9 @@ class RunConfig:
             raise UsageError("--list_data needs --data, and does nothing else. Run other actions apart.")
         if self.eval_only and self.predict:
             raise UsageError("--eval_only and --predict cannot be combined. Run them one after the other.")
-        for name in ("dry_run", "push_to_hub", "rewind") if self.eval_only or self.predict else ():
-            if getattr(self, name) != getattr(RunConfig(), name):
-                raise UsageError(f"--{name} does not go with --eval_only or --predict. Run them apart.")
+        if (self.eval_only or self.predict) and (self.dry_run or self.push_to_hub or self.rewind is not None):
+            actions = "--dry_run, --push_to_hub and --rewind"
+            raise UsageError(f"{actions} do not go with --eval_only or --predict. Run them apart.")
         if (self.average_best or 0) > 1 and not self.eval_every:
             raise UsageError("--average_best needs scored checkpoints to choose from. Set --eval_every above 0.")
         if self.grad_accum > self.batch_size:

@@ -9,18 +9,15 @@ from .._processes import BACKGROUND, host_group, several
 
 class Background(threading.Thread):
     def __init__(self, work: Callable[[], None]) -> None:
-        super().__init__(name=BACKGROUND)
-        self._work: Callable[[], None] | None = work
+        super().__init__(target=work, name=BACKGROUND)
         self.failure: Exception | None = None
         if several():
             host_group(BACKGROUND)  # ranks must make their groups in one order, so the main thread does it
         self.start()
 
     def run(self) -> None:
-        work, self._work = self._work, None  # so that what it holds is freed as soon as it ends
         try:
-            if work:
-                work()
+            super().run()
         except Exception as error:
             self.failure = error
 

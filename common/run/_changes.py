@@ -2,7 +2,7 @@
 
 import hashlib
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn
@@ -25,11 +25,11 @@ _DATA = ("the training data", "the validation data")
 
 
 class Changes:
-    """Every rank calls its methods. `saved` is the manifest of the checkpoint that is resumed, or empty."""
+    """Every rank calls its checks. `saved` is the manifest of the checkpoint that is resumed, or empty."""
 
     def __init__(self, cfg: RunConfig, saved: Mapping[str, Any]) -> None:
         self._cfg, self._saved, self._step = cfg, saved, saved.get("step", 0)
-        self._data: Data | None = None
+        self._entries: Callable[[], Iterable[Entry]] | None = None  # if the data can list its samples
         self._script = _script_digest(cfg)
         self.facts: dict[str, Mapping[str, Any]] = {}
         self.saved_facts: Mapping[str, Mapping[str, Any]] = saved.get("facts", {})
@@ -59,7 +59,7 @@ class Changes:
         return changed_facts(subject, self.saved_facts.get(subject), facts) if self._saved else []
 
     def expect_data(self, data: Data) -> None:
-        self._data = data if hasattr(data, "entries") else None
+        self._entries = getattr(data, "entries", None)
         now = dict(zip(_DATA, data.fingerprints(), strict=True))
         found = {subject: self._differing(subject, facts) for subject, facts in now.items()}
         if not (texts := [*chain(*found.values())]):
@@ -68,7 +68,7 @@ class Changes:
             self._refuse(texts, cause=CORRECTED)
         if not (difference := on_main(self._compare)):
             unknown = "It has no list of its earlier files, which one launch on those would write."
-            self._refuse(texts, cause=unknown if self._data and self._cfg.accept_changes else "")
+            self._refuse(texts, cause=unknown if self._entries and self._cfg.accept_changes else "")
         texts = [f"{'; '.join(texts)} ({difference.named})"]
         before, train = self.saved_facts[_DATA[0]], now[_DATA[0]]
         if any(name in before and before[name] != train.get(name) for name in _OUTPUTS):
@@ -82,10 +82,7 @@ class Changes:
 
     def _compare(self) -> Difference | None:
         earlier = [path for first, path in ledgers(Path(self._cfg.output_dir)).items() if first <= self._step]
-        return compare(list(read_ledger(earlier[0])), list(self._entries())) if earlier and self._data else None
-
-    def _entries(self) -> Iterable[Entry]:
-        return self._data.entries()  # type: ignore[union-attr]
+        return compare(list(read_ledger(earlier[0])), list(self._entries())) if earlier and self._entries else None
 
     def check_length(self, total_steps: int) -> None:
         """An epoch of less data is shorter, and so may the run be."""
@@ -120,11 +117,9 @@ class Changes:
             say(f"note: at step {change['step']}, {change['text']}")
 
     def write_ledger(self, run: Path) -> None:
-        if self._data:
-            on_main(lambda: self._write_ledger(run))
-
-    def _write_ledger(self, run: Path) -> None:
-        """The checkpoint keeps its own ledger, so that a kill before the next one loses nothing."""
+        """On rank 0 alone. The checkpoint keeps its own ledger, so that a kill before the next one loses nothing."""
+        if not self._entries:
+            return
         for first, path in ledgers(run).items():
             if first > self._step or not self._saved:
                 path.unlink()

@@ -189,7 +189,7 @@ class Folder:
 
     def prepare(self, step: int) -> None:
         """To go on from `step`."""
-        self.changes.write_ledger(self.path)
+        on_main(lambda: self.changes.write_ledger(self.path))
         settings = yaml.safe_dump(to_dict(self._cfg), sort_keys=False)
         on_main(lambda: write_text(self.path / "config.yaml", settings))
         on_main(lambda: _writer.tidy(self.path / "checkpoints", step))

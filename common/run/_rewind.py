@@ -25,9 +25,10 @@ def forget_rewind(run: Path) -> None:
 
 def rewind_target(cfg: RunConfig) -> Checkpoint | None:
     """None if there is nothing to rewind. A scheduler repeats a command, and that must not undo the progress since."""
-    run, last = Path(cfg.output_dir), last_rewind(Path(cfg.output_dir))
     if cfg.rewind is None:
         return None
+    run = Path(cfg.output_dir)
+    last = last_rewind(run)
     if last and last["change"]["step"] == cfg.rewind and not differences(cfg, last["settings"]):
         say(f"note: the run was already rewound to step {cfg.rewind}. To do that again, delete {run / _MARK}")
         return None
