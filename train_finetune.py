@@ -26,6 +26,7 @@ from common.data.sources import read_source
 from common.data.splits import labelled, list_data, load_splits, load_validation, with_labels
 from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
+from common.logs import say
 from common.media.images import IMAGE_EXTENSIONS, ImageSet, digits
 from common.media.supervised import TrainingView
 from common.ranks import sum_over_ranks, sync_buffers
@@ -225,6 +226,9 @@ def build_model(cfg: Config, run: Run, labels: Sequence[str], legend: Legend | N
     model = (Segmenter if legend else Classifier)(cfg, *open_source(cfg, labels), legend)
     size = model.card.blueprint.image_size
     if model.frozen:
+        for name in ("backbone_rate", "layer_decay", "drop_path", "decoder_width", "fixed_batch_norm"):
+            if getattr(cfg, name) != getattr(Config(), name):
+                say(f"note: --{name} has no effect with --mode probe")
         model.requires_grad_(False)
         for layer in model.last_layers:
             layer.requires_grad_(True)

@@ -76,9 +76,10 @@ def test_it_keeps_the_models_size_statistics_and_cropping(finetune, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["finetune", "segment"])
-def test_a_probe_leaves_the_backbone_as_it_was(name, request, tmp_path):
+def test_a_probe_leaves_the_backbone_as_it_was(name, request, tmp_path, capsys):
     recipe = request.getfixturevalue(name)
-    out = recipe.run(tmp_path / "run", "--mode", "probe", "--max_steps", 3)
+    out = recipe.run(tmp_path / "run", "--mode", "probe", "--max_steps", 3, "--backbone_rate", 1)
+    assert "--backbone_rate has no effect with --mode probe" in capsys.readouterr().out
     fitted = recipe.run(tmp_path / "fitted", "--mode", "probe", "--max_steps", "none", "--epochs", 0)
     before, after = load_file(f"{recipe.teachers[1]}/model.safetensors"), exported(out)
     torch.testing.assert_close({key: after[key] for key in before}, before, atol=0, rtol=0)
