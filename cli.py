@@ -97,6 +97,7 @@ def _copy(recipe: str, target: Path) -> None:
         "docs/*.md",
         "requirements.txt",
         "requirements-onnx.txt",
+        "requirements-s3.txt",
         "LICENSE",
     ]
     patterns += [f"configs/{folder}/*" for folder in (recipe, "accelerate", "slurm")]

@@ -28,7 +28,7 @@ from common.checkpoint import read_weights
 from common.config import RunConfig, parse, setting
 from common.data.batches import Batch, derive_seed
 from common.data.sources import read_source
-from common.data.splits import Splits, list_data, load_splits
+from common.data.splits import Splits, index_splits, list_data
 from common.errors import RunError, UsageError, exit_on_error
 from common.files import write_csv
 from common.hardware import make_accelerator
@@ -587,7 +587,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
         if cfg.predict:
             predict(cfg, run, cfg.predict)
             return run.results
-        splits = load_splits(cfg, VIDEO_EXTENSIONS, demo=lambda: demo_videos(run))
+        splits = index_splits(cfg, VIDEO_EXTENSIONS, demo=lambda: demo_videos(run))
         val = ClipSet(splits.val, cfg.clip, classes=splits.classes, cache=ClipCache())
         if cfg.eval_only:
             model = load_model(run.dir / "model").to(run.accelerator.device)

@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from common.config import RunConfig, parse, setting
 from common.data.batches import Batch, derive_seed
 from common.data.sources import read_source
-from common.data.splits import Splits, list_data, load_splits
+from common.data.splits import Splits, index_splits, list_data
 from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
 from common.hub import check_model_names, note_random_start
@@ -210,7 +210,7 @@ class Views:
 
 
 def load_data(cfg: Config) -> Splits:
-    splits = load_splits(cfg, IMAGE_EXTENSIONS, demo=digits, rating_column="mos")
+    splits = index_splits(cfg, IMAGE_EXTENSIONS, demo=digits, rating_column="mos")
     if cfg.content_model and not splits.rated:
         raise UsageError("--content_model helps to predict ratings, but the data has no `mos` column. Drop it.")
     return splits

@@ -23,7 +23,7 @@ from common.config import RunConfig, parse, setting
 from common.data.batches import Batch
 from common.data.samples import Sample
 from common.data.sources import read_source
-from common.data.splits import Splits, list_data, load_splits, spread
+from common.data.splits import Splits, index_splits, list_data, spread
 from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
 from common.hub import check_model_names, note_random_start
@@ -608,11 +608,11 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
         if cfg.predict:
             predict(cfg, run, cfg.predict)
         elif cfg.eval_only:
-            splits = load_splits(cfg, IMAGE_EXTENSIONS, demo=digits)
+            splits = index_splits(cfg, IMAGE_EXTENSIONS, demo=digits)
             targets = Targets(load_teachers(cfg, run), cfg.standardize, run).to(run.accelerator.device)
             run.print_scores(score_export(cfg, run, splits, targets))
         elif not cfg.only_onnx:
-            train(cfg, run, load_splits(cfg, IMAGE_EXTENSIONS, demo=digits))
+            train(cfg, run, index_splits(cfg, IMAGE_EXTENSIONS, demo=digits))
         if cfg.onnx:
             export_onnx(run)
     return run.results

@@ -10,7 +10,7 @@ The same command again resumes the run. See docs/finetune.md and docs/runs.md.
 """
 
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from common.config import RunConfig, parse, setting
 from common.data.samples import Sample
 from common.data.sources import read_source
-from common.data.splits import labelled, list_data, load_splits, load_validation, with_labels
+from common.data.splits import index_splits, labelled, list_data, load_validation, with_labels
 from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
 from common.logs import say
@@ -108,11 +108,10 @@ SEGMENT_DEMO = DEMO | {"output_dir": "runs/segment-demo", "image_size": 64, "bat
 def load_data(cfg: Config) -> tuple[Any, Legend | None, Tensor]:
     """The splits, what the values in their masks mean, and each class's share of the training labels."""
     if cfg.task == "segment":
-        masked = with_masks(cfg, load_splits(cfg, IMAGE_EXTENSIONS, demo=shapes, masks=cfg.masks))
+        masked = with_masks(cfg, index_splits(cfg, IMAGE_EXTENSIONS, demo=shapes, masks=cfg.masks))
         return masked, masked.legend, torch.tensor(masked.shares)
-    splits = with_labels(load_splits(cfg, IMAGE_EXTENSIONS, demo=digits))
-    counts = Counter(sample.label for sample in splits.train)
-    return splits, None, torch.tensor([counts[name] / len(splits.train) for name in splits.classes])
+    splits = with_labels(index_splits(cfg, IMAGE_EXTENSIONS, demo=digits))
+    return splits, None, torch.tensor([count / len(splits.train) for count in splits.counts])
 
 
 def training_set(cfg: Config, samples: Sequence[Sample], card: Card, legend: Legend | None) -> ImageSet | MaskSet:

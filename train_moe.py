@@ -28,7 +28,7 @@ from common.config import RunConfig, parse, setting
 from common.data.batches import Batch, derive_seed
 from common.data.samples import Sample
 from common.data.sources import read_source
-from common.data.splits import labelled, list_data, load_splits, load_validation, with_labels
+from common.data.splits import index_splits, labelled, list_data, load_validation, with_labels
 from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
 from common.logs import say
@@ -434,7 +434,7 @@ def evaluate(
 
 
 def measure_throughput(cfg: Config, accelerator: Accelerator) -> dict[str, float]:
-    splits = with_labels(load_splits(cfg, IMAGE_EXTENSIONS, demo=digits))
+    splits = with_labels(index_splits(cfg, IMAGE_EXTENSIONS, demo=digits))
     torch.manual_seed(cfg.seed)
     placement = Placement(cfg.experts, accelerator.process_index, accelerator.num_processes)
     return time_forward(cfg, accelerator, build_model(cfg, splits.classes, placement), splits.val)
@@ -550,7 +550,7 @@ def load_report(model: Classifier, counts: Tensor) -> dict[str, float]:
 
 def train(cfg: Config, run: Run) -> None:
     accelerator = run.accelerator
-    splits = with_labels(load_splits(cfg, IMAGE_EXTENSIONS, demo=digits))
+    splits = with_labels(index_splits(cfg, IMAGE_EXTENSIONS, demo=digits))
     view = TrainingView(cfg.image_size, cfg.min_crop, cfg.shift, cfg.flip, cfg.rand_augment)
     mix = Mixer(len(splits.classes), cfg.mixup, cfg.cutmix, cfg.smoothing, cfg.erasing)
     train_set = ImageSet(splits.train, view, splits.classes, view.min_side)

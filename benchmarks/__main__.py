@@ -19,6 +19,8 @@ BENCHMARKS = {
     "bookkeeping": "bookkeeping.bookkeeping",
     "saving": "saving.saving",
     "growth": "growth.growth",
+    "index": "large_data.index",
+    "remote": "large_data.remote",
     "distill": "distillation.distillation",
     "race": "race.from_scratch",
     "race_pretrained": "race.pretrained",

@@ -54,7 +54,7 @@ class RunConfig:
 
     # Sources count as harmless because their content is compared instead: data may move between machines.
     data: str | None = setting(
-        None, "Folder, manifest, Parquet, tars or Hub id. Without it: the demo", harmless=True, path=True
+        None, "Folder, manifest, shards, s3://... or Hub id. Without it: the demo", harmless=True, path=True
     )
     val_data: str | None = setting(None, "Validation source, if --data has none", harmless=True, path=True)
     val_share: float = setting(0.1, "Share held out when there is no validation split", low=0.001, high=0.5)
@@ -101,6 +101,7 @@ class RunConfig:
     accept_changes: bool = setting(False, "Resume with other data, rates, clipping, decay or seed", harmless=True)
     rewind: int | None = setting(None, "Go back to the checkpoint of this step, once", low=0, harmless=True)
     gradient_checkpointing: bool = setting(False, "Save memory by computing each block twice", harmless=True)
+    cache_gb: float = setting(16.0, "Room in TMPDIR for remote shards and Parquet rows", low=1e-6, harmless=True)
 
     config_file: ClassVar[str | None] = None  # no setting: `parse` notes the --config that it was given
     only_onnx: ClassVar[bool] = False  # nor is this: it was given a finished run, --onnx and nothing else

@@ -13,6 +13,7 @@ import runpy
 import signal
 import subprocess
 import sys
+import tempfile
 from types import SimpleNamespace
 
 import psutil
@@ -92,6 +93,7 @@ def _start(arguments, environment, log, prepare):
 def _interpret(arguments, environment):
     os.environ.clear()
     os.environ.update(environment)
+    tempfile.tempdir = None  # it follows TMPDIR
     if arguments[0] == "-m":
         sys.argv = arguments[1:]
         importlib.import_module(arguments[1]).main()

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from common.data._loader import Decoder
-from common.data._orders import single_pass_jobs, training_jobs
+from common.data._orders import SinglePass, training_jobs
 from common.data._workers import Workers
 from common.data.batches import steps_per_epoch
 from common.errors import RunError, Unreadable
@@ -56,7 +56,7 @@ def test_order_and_augmentation_change_with_the_epoch_and_the_seed():
 @seeded
 @given(st.integers(1, 50), st.integers(1, 9), st.integers(1, 4))
 def test_a_single_pass_counts_each_sample_once_in_equally_many_batches(samples, batch, ranks):
-    per_rank = [list(single_pass_jobs(samples, batch, 0, rank, ranks)) for rank in range(ranks)]
+    per_rank = [list(SinglePass(range(samples), batch, 0, rank, ranks)) for rank in range(ranks)]
     assert len({len(jobs) for jobs in per_rank}) == 1
     assert sorted(i for jobs in per_rank for job in jobs for i, _ in job if i >= 0) == list(range(samples))
 

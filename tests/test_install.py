@@ -18,6 +18,7 @@ SHIPPED = [
     "train_*.py",
     "cli.py",
     "requirements-onnx.txt",
+    "requirements-s3.txt",
     "_compare.py",
     "common/**/*.py",
     "configs/*/*",

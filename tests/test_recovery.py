@@ -4,6 +4,7 @@ import random
 import re
 import shutil
 
+import pyarrow as pa
 import pytest
 import torch
 from helpers import (
@@ -22,7 +23,8 @@ from helpers import (
 import train_contrast
 import train_moe
 from common.checkpoint import read_weights
-from common.data._ledger import Entry
+from common.data._ledger import entries
+from common.data._texts import as_column
 from common.errors import RunError, UsageError
 from common.run import _rewind
 from common.run._sample_changes import compare
@@ -101,8 +103,14 @@ def test_evaluation_settings_may_change_and_an_edited_script_is_pointed_out(cont
 def test_each_training_sample_finds_its_earlier_position(seed):
     rng = random.Random(seed)
     before, now = ([f"{rng.randrange(12)}.jpg" for _ in range(rng.randrange(1, 15))] for _ in range(2))
-    held = [Entry("val", "held.jpg", "", 1, "")]
-    found = compare(*(held + [Entry("train", name, name, 1, "") for name in names] for names in (before, now)))
+
+    def ledger(names):
+        parts = {"val": ["held.jpg"], "train": names}.items()
+        return pa.concat_tables(
+            entries(split, as_column(each), [1] * len(each), as_column(each)) for split, each in parts
+        )
+
+    found = compare(ledger(before), ledger(now))
     used = [position for position in found.earlier if position >= 0]
     assert len(found.earlier) == len(now) and len(set(used)) == len(used) and not found.leaked
     assert all(before[position] == name for position, name in zip(found.earlier, now, strict=True) if position >= 0)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from ..errors import UsageError
 from ._cells import nfc
 from ._reading import Reading
+from ._record import watch
 from ._split_names import split_of_shard
 from ._trees import Folder, stem_key
 from .samples import Sample
@@ -32,6 +33,7 @@ def annotate(tree: Folder, samples: Sequence[Sample], paths: Sequence[str], read
 def _labels(tree: Folder, path: str, stems: set[str], classes: set[str], reading: Reading) -> dict[str, str]:
     """By stem, from the one column that holds nothing but classes. Box corners can look like classes too."""
     columns: dict[int, dict[str, str]] = defaultdict(dict)
+    watch(tree.where(path))
     with suppress(UsageError):
         for line in reading.text_file(tree.where(path), lambda: tree.open(path)).lines():
             separator = next((each for each in "\t,;|" if each in line), " ")

@@ -4,6 +4,9 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, BinaryIO
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from .._memory import raise_if_out_of_memory
 from ..errors import UsageError, first_line
 from ._columns import LABEL_NAMES, TEXT_NAMES, column_key
@@ -28,12 +31,11 @@ def parquet_table(where: str, opener: Callable[[], BinaryIO]) -> Table:
     try:
         with opener() as file:
             data = pq.read_table(file)
-        features = json.loads((data.schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features")
-        classes = {name: kind.get("names") for name, kind in (features or {}).items() if isinstance(kind, dict)}
+        classes = class_names(data.schema)
     except Exception as error:
         raise_if_out_of_memory(error)
         raise not_parquet(where, error) from None
-    return arrow_table(where, data, classes)
+    return arrow_table(where, data.schema, light_columns(data), classes)
 
 
 def not_parquet(where: str, error: Exception) -> UsageError:
@@ -42,7 +44,6 @@ def not_parquet(where: str, error: Exception) -> UsageError:
 
 def packed_columns(schema: Any) -> list[str]:
     """Those that can hold media themselves: as a file's bytes, or as decoded sound."""
-    import pyarrow as pa
 
     def is_packed(name: str, kind: Any) -> bool:
         if pa.types.is_struct(kind):
@@ -54,11 +55,14 @@ def packed_columns(schema: Any) -> list[str]:
     return [field.name for field in schema if is_packed(field.name, field.type)]
 
 
-def arrow_table(where: str, data: Any, classes: Mapping[str, Any], wanted: tuple[str | None, ...] = ()) -> Table:
-    """`classes` has each ClassLabel column's names. Of media only the paths are read, and no arrays but `wanted`."""
-    import pyarrow as pa
-    import pyarrow.compute as pc
+def class_names(schema: Any) -> dict[str, Any]:
+    """Of each ClassLabel column, as `datasets` notes them."""
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features")
+    return {name: kind.get("names") for name, kind in (features or {}).items() if isinstance(kind, dict)}
 
+
+def light_columns(data: Any, wanted: tuple[str | None, ...] = ()) -> Any:
+    """Of media only the paths, and no arrays but `wanted`."""
     packed, columns = packed_columns(data.schema), {}
     keys = {*LABEL_NAMES, *TEXT_NAMES, *(column_key(name) for name in wanted if name)}
     for field in data.schema:
@@ -66,8 +70,12 @@ def arrow_table(where: str, data: Any, classes: Mapping[str, Any], wanted: tuple
             columns[field.name] = pc.struct_field(data.column(field.name), "path")
         elif field.name not in packed and (not pa.types.is_nested(field.type) or column_key(field.name) in keys):
             columns[field.name] = data.column(field.name)
-    light = pa.table(columns or {"": pa.nulls(len(data))})
-    numbered = {name: names for name, names in classes.items() if names and name in columns}
+    return pa.table(columns or {"": pa.nulls(len(data))})
+
+
+def arrow_table(where: str, schema: Any, light: Any, classes: Mapping[str, Any]) -> Table:
+    """`light` has the `light_columns` of a table with that `schema`, and `classes` the names of its ClassLabels."""
+    numbered = {name: names for name, names in classes.items() if names and name in light.schema.names}
 
     def rows() -> Rows:
         each = (row for batch in light.to_batches(4096) for row in batch.to_pylist())
@@ -76,4 +84,4 @@ def arrow_table(where: str, data: Any, classes: Mapping[str, Any], wanted: tuple
                 row[name] = names[row[name]] if row[name] in range(len(names)) else None
             yield number, row
 
-    return Table(where, data.schema.names, rows, "Parquet or Arrow", unit="row", packed=packed)
+    return Table(where, schema.names, rows, "Parquet or Arrow", unit="row", packed=packed_columns(schema))

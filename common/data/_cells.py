@@ -8,6 +8,8 @@ from contextlib import suppress
 from .._messages import Misread, quoted
 from ..errors import UsageError
 
+_LIST = re.compile(r"""\[\s*(['"].*['"]|[\d\s.,-]*)\s*\]""")
+
 
 def nfc(text: str) -> str:
     """macOS and Linux spell the same accented name with different code points."""
@@ -24,7 +26,7 @@ def as_text(value: object) -> str:
 def as_label(value: object, where: str) -> str | None:
     """Labels stay as written, so "007", "1.10" and "NA" survive."""
     text = as_text(value)
-    if isinstance(value, (list, dict)) or re.fullmatch(r"""\[\s*(['"].*['"]|[\d\s.,-]*)\s*\]""", text):
+    if isinstance(value, (list, dict)) or _LIST.fullmatch(text):
         raise list_of_labels(where, value)
     return text or None
 

@@ -12,6 +12,7 @@ from ..errors import UsageError, first_line
 from ._folders import read_folder
 from ._manifests import METADATA_FILES
 from ._reading import Reading
+from ._record import watch_loose
 from ._shards import import_datasets, read_rows
 from ._split_names import split_of_shard
 from ._trees import Folder
@@ -43,6 +44,9 @@ def read_repository(repository: Repository, reading: Reading) -> list[Sample]:
     except Exception as error:
         raise_if_out_of_memory(error)
         raise UsageError(_explanation(repository, error)) from None
+    if os.path.isdir(repository.name):
+        for path in Folder(repository.name).paths:
+            watch_loose(os.path.join(repository.name, path))
     reading.tell(f"layout: a data set repository, with the splits {some(list(splits))}")
     samples = []
     for name, rows in splits.items():
@@ -61,7 +65,7 @@ def _load(repository: Repository) -> dict[str, Any]:
     given = {"name": repository.subset, "revision": repository.revision}
     options = {key: value for key, value in given.items() if value}
     try:
-        return dict(datasets.load_dataset(repository.name, **options))
+        return dict(datasets.load_dataset(repository.name, keep_in_memory=False, **options))
     except Exception as error:
         raise_if_out_of_memory(error)
         if not any("torchcodec" in str(cause) for cause in _causes(error)):

@@ -5,16 +5,17 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 from .._messages import quoted, some
-from ..logs import say
 from ._cells import list_of_labels
-from .samples import Sample
+from ._index import Index
+from ._record import tell
+from ._texts import mapped
 
 _DOMINANT = 0.8
 
 
-def settle_labels(samples: Sequence[Sample], source: str, from_cells: bool) -> None:
+def settled_labels(indexes: Sequence[Index], source: str, from_cells: bool) -> list[Index]:
     """A column of a spreadsheet's "3.0" or "3,0" becomes "3", and -1 becomes no label."""
-    labels = {sample.label for sample in samples if sample.label is not None}
+    labels = {label for index in indexes for label in index.counts("label")}
     meaning: dict[str, str | None] = {label: label for label in labels}
     if from_cells:
         _refuse_lists(labels, source)
@@ -22,13 +23,13 @@ def settle_labels(samples: Sequence[Sample], source: str, from_cells: bool) -> N
             meaning = {label: re.split("[.,]", label)[0] for label in labels}
     negative = {name for name in meaning.values() if name and re.fullmatch(r"-\d+", name)}
     if set(meaning.values()) == {"-1", "1"}:
-        say(f"note: the only labels of {source} are -1 and 1, so they are read as two classes")
+        tell(f"note: the only labels of {source} are -1 and 1, so they are read as two classes")
     elif negative == {"-1"}:
         meaning = {label: None if name == "-1" else name for label, name in meaning.items()}
-        say(f"note: the label -1 in {source} is read as no label")
-    for sample in samples:
-        if sample.label is not None:
-            sample.label = meaning[sample.label]
+        tell(f"note: the label -1 in {source} is read as no label")
+    if all(label == name for label, name in meaning.items()):
+        return list(indexes)
+    return [index.with_column("label", mapped(index.column("label"), meaning.get)) for index in indexes]
 
 
 def _refuse_lists(labels: set[str], source: str) -> None:
@@ -48,22 +49,22 @@ def _refuse_lists(labels: set[str], source: str) -> None:
         raise list_of_labels(source, lists[0])
 
 
-def describe_classes(train: Sequence[Sample]) -> None:
-    counts = Counter(sample.label for sample in train if sample.label is not None)
+def describe_classes(train: Index) -> None:
+    counts = Counter(train.counts("label"))
     if not counts:
         return
     first = [f"{some([name])} ({counts[name]})" for name in sorted(counts)[:8]]
     more = f" and {len(counts) - 8} more" if len(counts) > 8 else ""
     unlabelled = f"; {len(train) - counts.total()} samples have none" if counts.total() < len(train) else ""
-    say(f"  classes in training: {', '.join(first)}{more}{unlabelled}")
+    tell(f"  classes in training: {', '.join(first)}{more}{unlabelled}")
     name, most = counts.most_common(1)[0]
     share = most / counts.total()
     if len(counts) > 1 and (share >= _DOMINANT or share > max(0.5, 2.5 / len(counts))):
-        say(f"warning: the class {quoted(name)} dominates, with {share:.0%} of the labelled training samples")
+        tell(f"warning: the class {quoted(name)} dominates, with {share:.0%} of the labelled training samples")
     if len(counts) > 20 and len(counts) > 0.9 * counts.total():
-        say("warning: nearly every sample has a class of its own. If these are not classes, add --labels none")
+        tell("warning: nearly every sample has a class of its own. If these are not classes, add --labels none")
     first_label: dict[str, str | None] = {}
-    for sample in train:
+    for sample in train.take(train.may_repeat()):
         if first_label.setdefault(sample.title, sample.label) != sample.label:
-            say(f"warning: {sample.title} is listed with several labels, and counts as one sample of each")
+            tell(f"warning: {sample.title} is listed with several labels, and counts as one sample of each")
             break

@@ -27,7 +27,7 @@ _SHARD = re.compile(r"(?i)(shard|part|batch|chunk|fold|images|videos)[-_ ]?\d+|\
 
 def without_masks(paths: Sequence[str], reading: Reading) -> list[bool]:
     """For each path, whether it is a sample rather than the mask of one."""
-    if reading.kind != "picture" or reading.labels == "folders":
+    if reading.kind != "picture" or reading.labels == "folders" or not _mentions_masks(paths):
         return [True] * len(paths)
     stems: dict[_Folder, set[str]] = defaultdict(set)
     for path in paths:
@@ -54,6 +54,11 @@ def without_masks(paths: Sequence[str], reading: Reading) -> list[bool]:
     return kept
 
 
+def _mentions_masks(paths: Sequence[str]) -> bool:
+    """A quick look, which spares most data the slow one."""
+    return bool(re.search(f"{_MASK_WORDS}|ann", "\n".join(paths).lower()))
+
+
 def _holds_masks(folder: _Folder, nearby: list[_Folder], stems: dict[_Folder, set[str]]) -> bool:
     """The name is not enough: `mask` beside `no_mask`, or beside `cat` and `dog`, is a class."""
     depth = len(folder) - 1
@@ -70,9 +75,14 @@ def _holds_masks(folder: _Folder, nearby: list[_Folder], stems: dict[_Folder, se
     return 2 * paired > len(masks)
 
 
-def mark_splits(samples: Sequence[Sample], paths: Sequence[str], reading: Reading) -> int | None:
+def mark_splits(
+    samples: Sequence[Sample], paths: Sequence[str], reading: Reading, counts: Sequence[int] | None = None
+) -> int | None:
     """Mark the splits, if some level of folders names them. Returns that level."""
-    depth, splits = find_splits(Counter(map(_folder, paths)), reading)
+    files = Counter[_Folder]()
+    for path, count in zip(paths, counts or [1] * len(paths), strict=True):
+        files[_folder(path)] += count
+    depth, splits = find_splits(files, reading)
     if depth is not None:
         for sample, path in zip(samples, paths, strict=True):
             sample.split = split_at(path, depth, splits)

@@ -52,10 +52,10 @@ class Locator:
                 if number < 20 or number.bit_count() <= 2:
                     probes.append(name)
         self.folders.update({tuple(folder.split("/")[:-1]): count for folder, count in folders.items()})
-        self._shared = _common(self.folders)
+        self._shared = shared_folders(self.folders)
         absolute = [tuple(folder.split("/")[:-1]) for folder in folders if _ABSOLUTE.match(folder)]
         if absolute and self._reading.portable:
-            self._home = Files("/".join(_common(absolute)) + "/")
+            self._home = Files("/".join(shared_folders(absolute)) + "/")
         for place in self._places:
             self._tree, self._prefix = place
             self.found_any = any(self._as_written(name, self._tree, self._prefix) for name in probes)
@@ -112,7 +112,7 @@ class Locator:
         ranked: dict[tuple[int, bool, bool], list[str]] = {}
         for path in self._namesakes(written[-1], self._tree, self._prefix):
             parts = nfc(path).split("/")
-            agreed, split = len(_common([written[-2::-1], parts[-2::-1]])), _split_of(parts[:-1])
+            agreed, split = len(shared_folders([written[-2::-1], parts[-2::-1]])), _split_of(parts[:-1])
             if agreed >= needed and (not stated or split in (stated, None)):  # val/1.jpg is not train/1.jpg
                 rank = agreed, split is not None and split == self._split, parts[-1].startswith(written[-1])
                 ranked.setdefault(rank, []).append(path)
@@ -129,7 +129,7 @@ def _slashed(name: str) -> str:
     return name.replace("\\", "/").removeprefix("./")
 
 
-def _common(folders: Iterable[Iterable[str]]) -> list[str]:
+def shared_folders(folders: Iterable[Iterable[str]]) -> list[str]:
     return [names[0] for names in takewhile(lambda names: len(set(names)) == 1, zip(*folders, strict=False))]
 
 

@@ -14,10 +14,11 @@ from ._layout import find_splits, split_at
 from ._locate import Locator
 from ._masks import MaskFiles, mask_column
 from ._reading import Reading
+from ._record import watch
 from ._roles import Roles, missing_column
 from ._split_names import split_named, split_of_shard
 from ._tables import Table, read_table
-from ._trees import Folder
+from ._trees import Archive, Folder
 from .samples import Sample
 
 METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.tsv", "metadata.parquet")
@@ -36,6 +37,8 @@ class Manifest:
     ) -> None:
         self._reading, self._name = reading, posixpath.basename(path)
         self.locator = Locator(tree, posixpath.dirname(path), reading, split or split_of_shard(self._name))
+        if not isinstance(tree, Archive) and table is None:
+            watch(tree.where(path))
         usual = [column_key(reading.file_column)] if reading.file_column else FILE_NAMES[reading.kind]
         if table is None and path.lower().endswith(".parquet"):
             table = parquet_table(tree.where(path), lambda: tree.open(path))

@@ -9,9 +9,11 @@ from itertools import islice
 from .._messages import Misread, quoted, some
 from ._cells import nfc
 from ._columns import column_key, find_column
+from ._index import Index
 from ._layout import MASK_NAME, MEDIA_NAME, without_masks
 from ._reading import Reading
 from ._tables import Table
+from ._texts import mapped
 from ._trees import Folder
 from .samples import Sample
 
@@ -113,17 +115,16 @@ def _names_a_picture(cell: object, reading: Reading) -> bool:
     return isinstance(name, str) and reading.wants(name.strip())
 
 
-def require_masks(samples: Sequence[Sample], source: str, reading: Reading) -> None:
+def require_masks(samples: Index, source: str, reading: Reading) -> Index:
     """A split without any, such as a competition's test set, cannot be scored."""
-    with_masks = {sample.split for sample in samples if sample.mask}
-    if not with_masks:
+    with_masks = set(samples.take(samples.filled("mask_name")).counts("split"))
+    if not samples.count_filled("mask_name"):
         named = "" if reading.masks == "auto" else f" called {quoted(reading.masks)}"
         raise Misread(
             f"found no masks{named} for the pictures of {source}. Give the folder that holds both images/ and masks/, "
             "or name the masks' folder, file ending or column with --masks."
         )
-    for split in {sample.split for sample in samples} & {"val", "test"} - with_masks:
+    for split in samples.counts("split").keys() & {"val", "test"} - with_masks:
         reading.tell(f"warning: the {split} split has no masks, so it is not scored")
-    for sample in samples:
-        if sample.split in ("val", "test") and sample.split not in with_masks:
-            sample.split = "unused"
+    unscored = {"val", "test"} - with_masks
+    return samples.with_column("split", mapped(samples.column("split"), lambda s: "unused" if s in unscored else s))

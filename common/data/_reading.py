@@ -2,19 +2,23 @@
 
 import codecs
 import json
+import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from .._messages import quoted
 from .._text import TextFile
-from ..config import RunConfig
 from ..errors import UsageError
-from ..logs import say
+from ._record import tell
+
+if TYPE_CHECKING:  # the processes that index shards should not have to import PyTorch
+    from ..config import RunConfig
 
 # Stored with the facts about a run's data. Runs without it come from a release that misread some layouts.
 VERSION = 2
+FLAGS = ("file_column", "label_column", "split_column", "group_column", "files_dir", "labels", "encoding")
 
 
 @dataclass
@@ -36,20 +40,31 @@ class Reading:
     portable: bool = False
     tables: bool = True  # whether train.csv and val.csv in a folder choose its files
     masks: str | None = None  # if the recipe needs them: "auto", or their column, folder or file ending
+    cache_gb: float = math.inf  # what downloads may take up
 
     roles: set[str] = field(default_factory=set)  # that columns have filled, such as "label"; or "folders"
     _lines: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def for_run(cls, cfg: RunConfig, extensions: Collection[str], **options: Any) -> "Reading":
-        names = ("file_column", "label_column", "split_column", "group_column", "files_dir", "labels", "encoding")
-        flags = {name: getattr(cfg, name) for name in names}
-        return cls(extensions, **(flags | options), portable=not _began_with_absolute_names(Path(cfg.output_dir)))
+    def for_run(cls, cfg: "RunConfig", extensions: Collection[str], **options: Any) -> "Reading":
+        flags = {name: getattr(cfg, name) for name in FLAGS}
+        return cls(
+            extensions,
+            **(flags | options),
+            portable=not began_with_absolute_names(Path(cfg.output_dir)),
+            cache_gb=cfg.cache_gb,
+        )
 
     @classmethod
-    def for_predicting(cls, cfg: RunConfig, extensions: Collection[str]) -> "Reading":
+    def for_predicting(cls, cfg: "RunConfig", extensions: Collection[str]) -> "Reading":
         flags: dict[str, Any] = {name: getattr(cfg, name) for name in ("file_column", "files_dir", "encoding")}
-        return cls(extensions, labels="folders" if cfg.labels == "folders" else "none", tables=False, **flags)
+        return cls(
+            extensions,
+            labels="folders" if cfg.labels == "folders" else "none",
+            tables=False,
+            cache_gb=cfg.cache_gb,
+            **flags,
+        )
 
     def __post_init__(self) -> None:
         try:
@@ -74,11 +89,20 @@ class Reading:
         """Keep a line for `show`. Only the first on a topic is kept, so that 500 shards do not say it 500 times."""
         self._lines.setdefault(topic or line, line)
 
+    def fresh(self) -> "Reading":
+        """The same wishes with an empty record, which `include` takes back."""
+        return replace(self, roles=set(), _lines={})
+
+    def include(self, other: "Reading") -> None:
+        self.roles |= other.roles
+        for topic, line in other._lines.items():
+            self.tell(line, topic)
+
     def show(self, source: str) -> None:
-        say(f"reading {source}")
+        tell(f"reading {source}")
         remarks = ("note", "warning")
         for line in sorted(self._lines.values(), key=lambda line: (line.startswith(remarks), line[:6] != "layout")):
-            say(line if line.startswith(remarks) else f"  {line}")
+            tell(line if line.startswith(remarks) else f"  {line}")
 
     def check_flags(self, source: str) -> None:
         """A flag that names a column must have met one."""
@@ -87,10 +111,10 @@ class Reading:
                 raise UsageError(f"{source} has no column {quoted(name)}. Check --{role}_column.")
         for flag, value in {"--files_dir": self.files_dir, "--file_column": self.file_column}.items():
             if value and not self.roles & {"file", "part"}:
-                say(f"note: {flag} has no effect on {source}, where no table is read")
+                tell(f"note: {flag} has no effect on {source}, where no table is read")
 
 
-def _began_with_absolute_names(run: Path) -> bool:
+def began_with_absolute_names(run: Path) -> bool:
     """Such a run must go on holding out the same files."""
     for path in run.glob("checkpoints/step-*/manifest.json"):
         try:

@@ -14,7 +14,8 @@ import torch
 from torch.utils._pytree import tree_map
 
 from ._loader import Job
-from ._orders import Layout, Shuffled, training_jobs
+from ._orders import Layout, Shuffled, training_jobs, window_of
+from ._windows import Windows
 from .batches import Samples, derive_seed
 
 
@@ -46,9 +47,9 @@ class Reuse:
         end = step + self._draws
         return range(max(0, end - self._window) if step == start else end - 1, end)
 
-    def _jobs(self, samples: int, steps: Sequence[int]) -> Iterator[Job]:
+    def _jobs(self, samples: int, steps: Sequence[int], windows: Windows | None = None) -> Iterator[Job]:
         groups = range(self._new(steps[0], steps[0]).start, steps[-1] + self._draws) if steps else range(0)
-        return training_jobs(samples, self._group, self._seed, groups, self._rank, self._ranks, 1)
+        return training_jobs(samples, self._group, self._seed, groups, self._rank, self._ranks, 1, windows)
 
 
 class Reused(Shuffled):
@@ -59,7 +60,10 @@ class Reused(Shuffled):
         self._reuse = reuse
 
     def jobs(self, layout: Layout, steps: range) -> Iterator[Job]:
-        return self._reuse._jobs(len(self.samples), steps)
+        return self._reuse._jobs(len(self.samples), steps, self.windows)
+
+    def window_at(self, layout: Layout, step: int, first_step: int) -> int:
+        return window_of(self.windows, len(self.samples), self._reuse._group, self._reuse._new(step, first_step).start)
 
     def jobs_at(self, layout: Layout, step: int, first_step: int) -> int:
         return len(self._reuse._new(step, first_step))

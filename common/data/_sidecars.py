@@ -1,9 +1,11 @@
 """Small files that belong to a sample of the same name: its .cls, its .json or its transcript."""
 
+import io
 import json
 import posixpath
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from .._memory import raise_if_out_of_memory
@@ -17,6 +19,7 @@ from ._trees import Archive, Folder, stem_key
 from .samples import Sample
 
 _MAX_BYTES = 1 << 22
+_JSON = json.JSONDecoder(parse_float=str)
 _TRANSCRIPTS = (".txt", ".lab")
 
 
@@ -31,7 +34,8 @@ def pair_parts(tree: Folder, media: list[str], reading: Reading) -> tuple[list[s
     # In a folder, opening every .json is worth it only if there is reason to look.
     if packed or reading.text_columns or reading.label_column or reading.group_column or reading.split_column:
         suffixes.append(".json")
-    sidecars = [path for path in tree.paths if path.lower().endswith(tuple(suffixes))]
+    endings = tuple(suffixes)
+    sidecars = [path for path in tree.paths if path.lower().endswith(endings)]
     if packed and reading.file_column:
         chosen = [path for path in media if path.lower().endswith(f".{reading.file_column.lower()}")]
         reading.roles.update(["part"] if chosen else [])
@@ -40,13 +44,14 @@ def pair_parts(tree: Folder, media: list[str], reading: Reading) -> tuple[list[s
         return media, {}
     by_stem, by_key = defaultdict(list), defaultdict(list)
     for path in media:
-        by_stem[posixpath.splitext(path)[0]].append(path)
+        by_stem[path.rpartition(".")[0]].append(path)
         by_key[_key(path)].append(path)
     known = set(media)
     parts: dict[str, list[str]] = defaultdict(list)
     for path in sidecars:
-        stems = _stems(path)
-        owners = [stems[0]] if stems[0] in known else next((by_stem[s] for s in stems if s in by_stem), [])
+        stem = path.rpartition(".")[0]
+        owners = [stem] if stem in known else by_stem.get(stem)
+        owners = owners or next((by_stem[shorter] for shorter in _stems(path) if shorter in by_stem), [])
         owners = owners or by_key.get(_key(path), []) or _namesake(tree, path, known)
         if len(owners) > 1 or (owners and path in parts[owners[0]]):
             raise Misread(
@@ -56,7 +61,7 @@ def pair_parts(tree: Folder, media: list[str], reading: Reading) -> tuple[list[s
         if owners:
             parts[owners[0]].append(path)
     # Beside 0.jpg and 0.cls, 0.normals.png is a part of that sample.
-    mains = {_key(path) for path in parts if posixpath.splitext(path)[0] == _key(path)} if packed else set()
+    mains = {key for path in parts if path.rpartition(".")[0] == (key := _key(path))} if packed else set()
     samples = [path for path in media if path in parts or _key(path) not in mains]
     if extra := sorted(known - set(samples)):
         reading.tell(f"note: leaving out further parts of samples, such as {tree.where(extra[0])}", topic="parts")
@@ -64,8 +69,8 @@ def pair_parts(tree: Folder, media: list[str], reading: Reading) -> tuple[list[s
 
 
 def _key(path: str) -> str:
-    folder, base = posixpath.split(path)
-    return posixpath.join(folder, base.split(".")[0])
+    folder, slash, base = path.rpartition("/")
+    return folder + slash + base.partition(".")[0]
 
 
 def _stems(path: str) -> list[str]:
@@ -89,11 +94,13 @@ def read_sidecars(
     tree: Folder, samples: Sequence[Sample], parts: Sequence[list[str]], reading: Reading, split: str | None
 ) -> None:
     """Fill in what each sample's `parts` say. One that cannot be read costs only what it would have said."""
-    rows = [_fields_of(tree, paths, reading) for paths in parts]
+    with tree.small_files() as read:
+        content = partial(_content, tree, reading, read, {})
+        rows = [_fields_of(tree, paths, reading, content) if paths else {} for paths in parts]
     header = list(dict.fromkeys(name for row in rows for name in row))
     if not header or (reading.text_columns and not find_column(reading.text_columns, header)):
         return
-    kinds = sorted({posixpath.splitext(path)[1] for paths in parts for path in paths})
+    kinds = sorted({path[path.rfind(".") :] for paths in parts for path in paths})
     reading.tell(f"beside each sample: {some(kinds)}")
     table = Table(tree.root, header, lambda: enumerate(rows), "", unit="sample")
     roles = Roles(table, None, reading, split, cuts=False)  # its times say where the sample was cut from
@@ -103,12 +110,12 @@ def read_sidecars(
         roles.fill(sample, number, row)
 
 
-def _fields_of(tree: Folder, paths: list[str], reading: Reading) -> dict[str, Any]:
+def _fields_of(tree: Folder, paths: list[str], reading: Reading, content_of: Callable[[str], Any]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     texts = [path for path in paths if path.lower().endswith(_TRANSCRIPTS)]
     for path in paths:
         try:
-            content = _content(tree, path, reading)
+            content = content_of(path)
         except Exception as error:  # archives and JSON fail in many ways
             raise_if_out_of_memory(error)
             if isinstance(error, Misread) and path in texts:  # one --encoding mends all transcripts
@@ -124,17 +131,23 @@ def _fields_of(tree: Folder, paths: list[str], reading: Reading) -> dict[str, An
         elif path.lower().endswith(".cls"):
             fields["cls"] = content
     # One sample may have its label in a .cls, and the next in a .json.
-    if not reading.label_column and (label := find_column(LABEL_NAMES, list(fields))):
+    if not reading.label_column and (label := next((name for name in LABEL_NAMES if name in fields), None)):
         fields["label"] = fields.pop(label)
-    if text := find_column(reading.text_columns, list(fields)):
+    if reading.text_columns and (text := find_column(reading.text_columns, list(fields))):
         fields[column_key(reading.text_columns[0])] = fields.pop(text)
     elif len(texts) > 1 and len(fields) > 1:
         raise Misread(f"{tree.root} has the transcripts {some(texts)}. Choose one of {some(fields)}: --text_column.")
     return fields
 
 
-def _content(tree: Folder, path: str, reading: Reading) -> Any:
-    if tree.samples([path])[0].size > _MAX_BYTES:
+def _content(
+    tree: Folder, reading: Reading, read: Callable[[str, int], bytes | None], known: dict[bytes, str], path: str
+) -> Any:
+    """`known` keeps short texts, since labels repeat."""
+    if (data := read(path, _MAX_BYTES)) is None:
         raise ValueError(f"larger than the limit of {_MAX_BYTES >> 20} MB")
-    text = "".join(reading.text_file(tree.where(path), lambda: tree.open(path)).lines(_MAX_BYTES))
-    return json.loads(text, parse_float=str) if path.lower().endswith(".json") else text
+    if (text := known.get(data)) is None:
+        text = "".join(reading.text_file(tree.where(path), lambda: io.BytesIO(data)).lines(_MAX_BYTES))
+        if len(data) < 32:
+            known[data] = text
+    return _JSON.decode(text) if path.lower().endswith(".json") else text

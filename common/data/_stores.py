@@ -4,16 +4,17 @@ import errno
 import io
 import os
 import posixpath
-import struct
 import unicodedata
 import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, BinaryIO, cast
 
-import numpy as np
+import pyarrow as pa
 
+from ._packed import cell_bytes
+from ._record import watch_loose
 from .samples import Sample
 
 _UNPACKED_AT_ONCE = 1 << 26  # bytes; a larger member of a zip file is unpacked as it is read
@@ -29,8 +30,9 @@ class Files:
         return open(sample.file, "rb")
 
     def sample(self, name: str, label: str | None = None, split: str | None = None) -> Sample:
+        watch_loose(path := os.path.join(self.root, name))
         try:
-            size = os.stat(os.path.join(self.root, name)).st_size
+            size = os.stat(path).st_size
         except (OSError, ValueError):
             size = 0  # reported when it is read, like any other bad file
         return Sample(name, self, label, split, size)
@@ -101,34 +103,22 @@ class Absent:
 
 
 @dataclass(frozen=True)
-class Waves:
-    """Sound that a table holds decoded, served as a WAV file."""
-
-    root: str
-    rows: Any  # a memory-mapped datasets.Dataset: a column of {array, sampling_rate}, or those two as columns
-
-    def open(self, sample: Sample) -> BinaryIO:
-        cells = [column[0].as_py() for column in self.rows.data.fast_slice(sample.key, 1).columns]
-        values, rate = (cells[0]["array"], cells[0]["sampling_rate"]) if len(cells) == 1 else cells
-        wave = np.atleast_2d(np.array(values, "<f4"))
-        wave = wave.T if len(wave) < wave.shape[1] else wave  # [time, channels]
-        if (peak := np.abs(wave).max(initial=0)) > 2 and np.array_equal(wave, wave.round()):  # integer samples
-            wave = wave / np.float32(2**15 if peak <= 2**15 else 2**31)
-        frame, size = 4 * wave.shape[1], wave.nbytes
-        form = struct.pack("<IHHIIHH", 16, 3, wave.shape[1], int(rate), int(rate) * frame, frame, 32)
-        head = b"RIFF" + struct.pack("<I", 36 + size) + b"WAVEfmt " + form + b"data" + struct.pack("<I", size)
-        return io.BytesIO(head + wave.tobytes())
-
-
-@dataclass(frozen=True)
 class Cells:
+    """In the Arrow files that `datasets` keeps. A sample's key is twice its row. Its mask's is one more."""
+
     root: str
-    rows: Any  # a memory-mapped datasets.Dataset with one column
+    files: list[str]
+    columns: list[str]
 
     def open(self, sample: Sample) -> BinaryIO:
-        # Indexing `rows` would cost more than decoding a small JPEG.
-        cell = self.rows.data.fast_slice(sample.key, 1).column(0)[0].as_py()
-        return io.BytesIO((cell["bytes"] if isinstance(cell, dict) else cell) or b"")
+        return io.BytesIO(cell_bytes(self._table, self.columns[sample.key % 2], sample.key // 2))
+
+    @cached_property
+    def _table(self) -> Any:
+        return pa.concat_tables(pa.ipc.open_stream(pa.memory_map(file)).read_all() for file in self.files)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cells, (self.root, self.files, self.columns)
 
 
 def located(sample: Sample) -> Sample:

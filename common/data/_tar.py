@@ -3,26 +3,24 @@
 import os
 import posixpath
 import tarfile
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 from ..errors import UsageError
+from ._plain_tar import LONGEST_ENDING, Member, plain_members
 from ._reading import Reading
 
 _BLOCK = tarfile.BLOCKSIZE
-_LONGEST_ENDING = tarfile.RECORDSIZE + 2 * _BLOCK  # of zeros
 _MAGIC_AT = 257
 _COMPRESSED = (b"\x1f\x8b\x08", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 
 
-class Member(NamedTuple):
-    name: str  # as stored
-    key: int  # where to find its bytes
-    size: int
-
-
-def list_tar(path: str, reading: Reading) -> list[Member]:
+def list_tar(copy: str, path: str, reading: Reading) -> list[Member]:
+    """`path` is what the user calls it."""
     try:
-        with open(path, "rb") as file:
+        with open(copy, "rb") as file:
+            if members := plain_members(file):
+                return members
+            file.seek(0)
             if file.read(6).startswith(_COMPRESSED):
                 raise UsageError(f"cannot read {path}: tars must be uncompressed. Unpack it, or gunzip a .tar.gz.")
             entries, problems = _scan(file)
@@ -30,7 +28,7 @@ def list_tar(path: str, reading: Reading) -> list[Member]:
         raise UsageError(f"cannot read {path}: {error.strerror}. Check the path.") from None
     if not entries:
         raise UsageError(f"cannot read {path}: it is empty, zeroed or not a tar. Copy it again.")
-    if entries[-1].offset_data + entries[-1].size > os.path.getsize(path):
+    if entries[-1].offset_data + entries[-1].size > os.path.getsize(copy):
         raise UsageError(f"{path} is cut short, within its member number {len(entries)}. Copy it again.")
     if problems:
         more = f", and {len(problems) - 1} more such places" if len(problems) > 1 else ""
@@ -64,7 +62,7 @@ def _scan(file: BinaryIO) -> tuple[list[tarfile.TarInfo], list[str]]:
             problems.append(f"is damaged at byte {end}")
         elif size - end < _BLOCK:
             problems.append(f"ends without tar's end mark, after {len(entries)} members, as if cut short")
-        elif start is not None or size - end > _LONGEST_ENDING:
+        elif start is not None or size - end > LONGEST_ENDING:
             problems.append(f"has {(start or size) - end} bytes of zeros from byte {end}")
     return entries, list(dict.fromkeys(problems))
 

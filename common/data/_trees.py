@@ -2,22 +2,25 @@
 
 import os
 import posixpath
+import re
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import BinaryIO
 
 from ..errors import UsageError, first_line
-from ..logs import say
 from ._cells import nfc
+from ._plain_tar import Member
 from ._reading import Reading
+from ._record import tell, watch
 from ._stores import Absent, Files, Tar, Zip
-from ._tar import Member, list_tar
+from ._tar import list_tar
 from .samples import Sample
 
-_JUNK_FOLDERS = ("__MACOSX", "@eaDir")  # and everything whose name starts with a dot
+_JUNK = re.compile(r"/(\.|__MACOSX/|@eaDir/)")
 
 
 class Folder:
@@ -48,6 +51,19 @@ class Folder:
     def open(self, path: str) -> BinaryIO:
         return self.samples([path])[0].open()
 
+    @contextmanager
+    def small_files(self) -> Iterator[Callable[[str, int], bytes | None]]:
+        """A function for reading many in a row. It gives None for one that has more than so many bytes."""
+
+        def read(path: str, limit: int) -> bytes | None:
+            (sample,) = self.samples([path])
+            if sample.size > limit:
+                return None
+            with sample.open() as file:
+                return file.read()
+
+        yield read
+
     def where(self, path: str) -> str:
         return os.path.join(self.root, path)
 
@@ -55,18 +71,20 @@ class Folder:
 class Archive(Folder):
     """Members are indexed once, and then read in any order without unpacking."""
 
-    def __init__(self, root: str, name: str, reading: Reading) -> None:
+    def __init__(self, root: str, name: str, reading: Reading, copy: str | None = None) -> None:
+        """`copy` is where it has been downloaded to."""
         path = os.path.join(root, name)
         self.name, self.is_zip = name, name.lower().endswith(".zip")
-        members = _list_zip(path) if self.is_zip else list_tar(path, reading)
-        visible = [member for member in members if not any(map(_is_junk, _path(member).split("/")))]
+        members = _list_zip(path) if self.is_zip else list_tar(copy or path, path, reading)
+        named = [(_path(member), member) for member in members]
+        visible = [pair for pair in named if not _JUNK.search(f"/{pair[0]}/")]
         # Unless all of it lies under a hidden folder.
-        members = visible or [member for member in members if not _is_junk(posixpath.basename(member.name))]
+        named = visible or [pair for pair in named if not _is_junk(posixpath.basename(pair[1].name))]
         self._members: dict[str, list[Member]] = defaultdict(list)  # a tar may hold a name twice
-        for member in members:
-            self._members[_path(member)].append(member)
-        super().__init__(path, [_path(member) for member in members])
-        self._store = Zip(root, path) if self.is_zip else Tar(root, path)
+        for member_path, member in named:
+            self._members[member_path].append(member)
+        super().__init__(path, [member_path for member_path, _ in named])
+        self._store = Zip(root, path) if self.is_zip else Tar(root, copy or path)
         self._as_folder = False
 
     def as_folder(self) -> None:
@@ -83,6 +101,16 @@ class Archive(Folder):
             samples.append(Sample(name, self._store, size=member.size, _key=member.key))
         return samples
 
+    @contextmanager
+    def small_files(self) -> Iterator[Callable[[str, int], bytes | None]]:
+        def read(path: str, limit: int) -> bytes | None:
+            member = self._members[path][0]
+            tar.seek(member.key)
+            return tar.read(member.size) if member.size <= limit else None
+
+        with super().small_files() as read_each, open(self._store.path, "rb") as tar:
+            yield read_each if self.is_zip else read
+
     def locate(self, name: str, prefix: str = "") -> Sample:
         path = posixpath.normpath(posixpath.join(prefix, name.replace("\\", "/")))
         found = [each for each in self.by_stem.get(stem_key(path), []) if nfc(each) == nfc(path)]
@@ -94,10 +122,12 @@ def stem_key(path: str) -> str:
 
 
 def _is_junk(name: str) -> bool:
-    return name.startswith(".") or name in _JUNK_FOLDERS
+    return bool(_JUNK.match(f"/{name}/"))
 
 
 def _path(member: Member) -> str:
+    if "/" not in member.name and "\\" not in member.name and member.name.strip("."):
+        return member.name
     return "/".join(part for part in member.name.replace("\\", "/").split("/") if part not in ("", ".", ".."))
 
 
@@ -125,10 +155,11 @@ def _walk(folder: str, prefix: str = "", above: frozenset[str] = frozenset()) ->
     real = os.path.realpath(folder)
     if real in above:
         return
+    watch(folder)
     try:
         entries = sorted(os.scandir(folder), key=lambda entry: nfc(entry.name))
     except OSError as error:
-        say(f"warning: cannot list {folder}: {error.strerror}; leaving it out")
+        tell(f"warning: cannot list {folder}: {error.strerror}; leaving it out")
         return
     for entry in entries:
         if _is_junk(entry.name):

@@ -10,8 +10,9 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import Image, TiffImagePlugin
 
+from ..data._index import Index
+from ..data._record import tell
 from ..data.samples import Sample
-from ..logs import say
 from ._failures import raise_unless_damaged
 
 TWELVE_BITS = 4095
@@ -81,7 +82,13 @@ def holds_twelve_bits(samples: Sequence[Sample]) -> bool:
 
     This also warns of what it finds, which the loader's workers would each do again in every pass.
     """
-    chosen = samples[:: len(samples) // _LOOKED_AT + 1] if isinstance(samples, (list, tuple)) else []
+    few = slice(None, None, len(samples) // _LOOKED_AT + 1)
+    if isinstance(samples, Index):  # so that later launches need not fetch them
+        return samples.remember("twelve bits", lambda: _are_twelve_bits(samples[few]))
+    return isinstance(samples, (list, tuple)) and _are_twelve_bits(samples[few])
+
+
+def _are_twelve_bits(chosen: Sequence[Sample]) -> bool:
     peaks: list[tuple[int, Sample]] = []
     for sample in chosen:
         if sample.name.lower().endswith((".png", ".tif", ".tiff", ".pgm", ".jp2")):
@@ -115,4 +122,4 @@ def _look_at(sample: Sample) -> int | None:
 def _warn(sample: Sample, oddity: str) -> None:
     if (topic := (sample.store.root, oddity[-20:])) not in _said:
         _said.add(topic)
-        say(f"warning: pictures such as {sample.file} have {oddity}")
+        tell(f"warning: pictures such as {sample.file} have {oddity}")

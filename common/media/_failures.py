@@ -16,6 +16,8 @@ def unreadable(error: Exception, file: str) -> Unreadable:
 
 def raise_unless_damaged(error: Exception, file: str) -> None:
     """Skipping a sound file would change what the run learns, and a resume would not repeat it."""
+    if isinstance(error, RunError):  # such as a server that does not answer
+        raise error
     # FFmpeg also says "cannot allocate memory" when a damaged header states an absurd size.
     damaged_header = type(error).__module__.startswith("av.") and _can_allocate(_LARGEST_BLOCK)
     if out_of_memory(error) and not damaged_header:

@@ -2,17 +2,20 @@
 
 import hashlib
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn
 
+import pyarrow as pa
+
 from .._messages import some
+from .._processes import rank
 from ..config import RunConfig, differences
-from ..data._ledger import Entry, ledgers, read_ledger, write_ledger
+from ..data._ledger import ledgers, read_ledger, write_ledger
 from ..errors import UsageError
 from ..logs import say
-from ..ranks import on_main
+from ..ranks import gather_objects, on_main
 from ._facts import CORRECTED, changed_facts, read_differently
 from ._position import Data
 from ._sample_changes import Difference, compare
@@ -22,6 +25,7 @@ _ADJUSTABLE = {"--lr", "--min_lr", "--lr_batch_size", "--backbone_rate", "--laye
 _ADJUSTABLE |= {"--schedule", "--hold", "--clip_grad", "--weight_decay", "--seed"}
 _OUTPUTS = ("class names", "classes or ignored values")  # facts about data on which the model's last layer depends
 _DATA = ("the training data", "the validation data")
+_NAMED_UP_TO = 1_000_000  # samples; naming the files that differ sends two ranks' lists to all
 
 
 class Changes:
@@ -29,7 +33,7 @@ class Changes:
 
     def __init__(self, cfg: RunConfig, saved: Mapping[str, Any]) -> None:
         self._cfg, self._saved, self._step = cfg, saved, saved.get("step", 0)
-        self._entries: Callable[[], Iterable[Entry]] | None = None  # if the data can list its samples
+        self._entries: Callable[[], Any] | None = None  # if the data can list its samples
         self._script = _script_digest(cfg)
         self.facts: dict[str, Mapping[str, Any]] = {}
         self.saved_facts: Mapping[str, Mapping[str, Any]] = saved.get("facts", {})
@@ -46,7 +50,7 @@ class Changes:
         if found and not self._cfg.accept_changes:
             self._refuse(found, acceptable=True)
         for text in found:
-            self._note("setting", text)
+            self.note("setting", text)
         if self._saved.get("script") not in (None, self._script):
             say(f"note: the script was edited after step {self._step}, so the run may not go on as it would have")
 
@@ -56,7 +60,20 @@ class Changes:
 
     def _differing(self, subject: str, facts: Mapping[str, Any]) -> list[str]:
         self.facts[subject] = facts
+        if subject in _DATA:
+            self._compare_ranks(subject, facts)
         return changed_facts(subject, self.saved_facts.get(subject), facts) if self._saved else []
+
+    def _compare_ranks(self, subject: str, facts: Mapping[str, Any]) -> None:
+        first, *others = gather_objects(dict(facts))
+        for number, other in enumerate(others, 1):
+            if not (found := changed_facts(subject, first, other)):
+                continue
+            text = "; ".join(found).replace(" had ", " has ").replace(", now ", " on one, and on the other ")
+            if self._entries and first.get("files", 0) <= _NAMED_UP_TO:
+                tables = gather_objects(self._entries() if rank() in (0, number) else None)
+                text += f" ({compare(tables[0], tables[number]).named})"
+            raise UsageError(f"process 0 and process {number} see different data: {text}. Make the copies equal.")
 
     def expect_data(self, data: Data) -> None:
         self._entries = getattr(data, "entries", None)
@@ -78,11 +95,11 @@ class Changes:
         if not self._cfg.accept_changes:
             self._refuse(texts, acceptable=True)
         self.samples = difference
-        self._note("validation data" if found[_DATA[1]] else "data", texts[0])
+        self.note("validation data" if found[_DATA[1]] else "data", texts[0])
 
     def _compare(self) -> Difference | None:
         earlier = [path for first, path in ledgers(Path(self._cfg.output_dir)).items() if first <= self._step]
-        return compare(list(read_ledger(earlier[0])), list(self._entries())) if earlier and self._entries else None
+        return compare(read_ledger(earlier[0]), self._entries()) if earlier and self._entries else None
 
     def check_length(self, total_steps: int) -> None:
         """An epoch of less data is shorter, and so may the run be."""
@@ -94,7 +111,7 @@ class Changes:
         if missing := sorted(self.saved_facts.keys() - self.facts.keys()):
             self._refuse([f"{subject} is missing" for subject in missing])
 
-    def _note(self, kind: str, text: str) -> None:
+    def note(self, kind: str, text: str) -> None:
         self.listed.append({"step": self._step, "kind": kind, "text": text})
 
     def _refuse(self, changes: list[str], cause: str = "", acceptable: bool = False) -> NoReturn:
@@ -124,8 +141,9 @@ class Changes:
             if first > self._step or not self._saved:
                 path.unlink()
         if self.samples:
-            gone = (entry._replace(present=False) for entry in self.samples.gone)
-            write_ledger(run, self._step + 1, self._cfg.val_share, chain(gone, self._entries()))
+            write_ledger(
+                run, self._step + 1, self._cfg.val_share, pa.concat_tables([self.samples.gone, self._entries()])
+            )
         elif not ledgers(run):
             write_ledger(run, self._step, self._cfg.val_share, self._entries())
 

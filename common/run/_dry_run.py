@@ -1,14 +1,14 @@
 """--dry_run: parts that make a run take a few updates, one evaluation and one checkpoint, and keep nothing."""
 
-import random
 import secrets
 import shutil
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any, NoReturn
 
+import numpy as np
 import psutil
 
 from .._screen import is_main
@@ -22,6 +22,7 @@ from ._feed import Feed
 from ._folder import Folder
 from ._journal import Journal
 from ._position import Position
+from ._read_ahead import Pass
 from ._skipped import Skipped
 from ._stopping import Stopped
 from ._updates import Updates
@@ -142,12 +143,14 @@ class DryFeed(Feed):
         product = f"{processes} x {accum} accumulated x {samples / (ranks * accum):.4g}"
         return f"{about}{samples} samples = {product}; {self._workers} loader workers each"
 
-    def _load_pass(self, samples: Samples, jobs: Iterator[Job]) -> Generator[Loaded, None, None]:
+    def _load_pass(self, samples: Samples, jobs: Sequence[Job], plan: Pass) -> Generator[Loaded, None, None]:
         # Shuffled, so that the start of a pass is a fair sample of it. The last batch, which may be short, stays last.
-        listed = list(jobs)
-        listed[:-1] = random.Random(0).sample(listed[:-1], len(listed[:-1]))
+        listed = np.arange(len(jobs))
+        if isinstance(plan.order, range):  # otherwise it has to follow the shards
+            np.random.RandomState(0).shuffle(listed[:-1])
+        shuffled = plan.when_ready(jobs[number] for number in listed.tolist())
         began, first, elapsed, done = time.monotonic(), 0.0, 0.0, 0
-        with closing(super()._load_pass(samples, iter(listed))) as loader:
+        with closing(self._load(samples, shuffled, substitute=False)) as loader:
             for done, loaded in enumerate(loader, 1):
                 yield loaded
                 elapsed = time.monotonic() - began

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import os
+import secrets
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -16,6 +18,8 @@ from .. import __version__, _checkpoints
 from .._exports import WEIGHTS, check_version, export_folder
 from .._messages import Misread
 from ..config import RunConfig, to_dict
+from ..data._once import LAUNCH
+from ..data._saved import Indexes, open_runs
 from ..errors import RunError, UsageError
 from ..files import write_json, write_text
 from ..logs import say
@@ -68,6 +72,7 @@ class Folder:
         self.saved_step: int | None = None  # of the checkpoint that this launch has last loaded or written
         self.changes = Changes(cfg, {})
         self._rewinding = False
+        self._indexes: Indexes | None = None
         self.results: dict[str, Any] = {}
 
     def _writing_place(self) -> Path:
@@ -79,6 +84,8 @@ class Folder:
         on_main(self._refuse_if_foreign)
         on_main(self._lock.acquire)
         try:
+            os.environ[LAUNCH] = on_main(lambda: secrets.token_hex(8))
+            open_runs[self._cfg.output_dir] = self._indexes = Indexes(self._output_dir, self.path)
             if not all(gather_objects(self.path.is_dir())):
                 raise UsageError(f"not every machine sees {self.path}. Put --output_dir on a shared file system.")
             self.results = on_main(lambda: _read_results(self.path))
@@ -95,7 +102,11 @@ class Folder:
     def close(self) -> None:
         if self._lock.held:
             shutil.rmtree(self.path / _SCRATCH, ignore_errors=True)
+            if self._indexes:
+                self._indexes.forget_new()
         self._lock.release()
+        open_runs.pop(self._cfg.output_dir, None)
+        os.environ.pop(LAUNCH, None)
 
     def make_scratch(self) -> Path:
         (self.path / _SCRATCH).mkdir(exist_ok=True)
@@ -189,6 +200,9 @@ class Folder:
 
     def prepare(self, step: int) -> None:
         """To go on from `step`."""
+        if indexes := self._indexes:
+            used = set[str]().union(*gather_objects(indexes.used))
+            on_main(lambda: indexes.keep_only(used))
         on_main(lambda: self.changes.write_ledger(self.path))
         settings = yaml.safe_dump(to_dict(self._cfg), sort_keys=False)
         on_main(lambda: write_text(self.path / "config.yaml", settings))

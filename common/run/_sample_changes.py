@@ -1,54 +1,84 @@
-"""How a run's samples differ from those in its ledger."""
+"""How a run's samples differ from those in its ledger. Both are tables of `entries`."""
 
-import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from .._messages import some
-from ..data._ledger import Entry
+from ..data._texts import as_texts, joined, spelled
 
 
 class Difference(NamedTuple):
     named: str  # for a message, such as "added a.jpg; removed b.jpg"
     leaked: list[str]  # held out before, and now in training
     earlier: np.ndarray  # for each training sample, its earlier position among them, or -1
-    gone: list[Entry]  # held out once, and now absent
+    gone: Any  # the entries that were held out once, and are now absent
 
 
-def compare(before: Sequence[Entry], now: Sequence[Entry]) -> Difference:
-    old, new = dict(_keyed(entry for entry in before if entry.present)), dict(_keyed(now))
-    added = [entry for key, entry in new.items() if key not in old]
-    removed = [entry for key, entry in old.items() if key not in new]
-    moved = {entry.name for entry in added} & {entry.name for entry in removed}
+def compare(before: Any, now: Any) -> Difference:
+    old = before.filter(before["present"])
+    places = _places(old, now)
+    known = places >= 0
+    added, kept = now.filter(~known), now.filter(known)
+    removed = old.filter(~np.isin(np.arange(len(old)), places))
+    moved = added["name"].filter(pc.is_in(added["name"], removed["name"])).unique().sort()
     kinds = {
-        "added": [entry.name for entry in added if entry.name not in moved],
-        "removed": [entry.name for entry in removed if entry.name not in moved],
-        "changed": [entry.name for key, entry in new.items() if old.get(key, entry) != entry],
-        "in another split": sorted(moved),
+        "added": _apart_from(added["name"], moved),
+        "removed": _apart_from(removed["name"], moved),
+        "changed": kept["name"].filter(pc.not_equal(_contents(kept), _contents(old).take(places[known]))),
+        "in another split": moved,
     }
-    named = "; ".join(f"{kind} {some(names, 3, width=70)}" for kind, names in kinds.items() if names)
+    named = "; ".join(f"{kind} {_some(names)}" for kind, names in kinds.items() if len(names))
 
-    still_held = {(entry.split, entry.name) for entry in now if entry.split != "train"}
-    gone = [entry for entry in before if entry.split != "train" and (entry.split, entry.name) not in still_held]
-    signs = {sign for entry in gone for sign in _signs(entry)}
-    leaked = [entry.name for entry in added if entry.split == "train" and signs.intersection(_signs(entry))]
+    held, still_held = (table.filter(~_trains(table)) for table in (before, now))
+    gone = held.filter(pc.invert(pc.is_in(_keys(held), _keys(still_held))))
+    gone = gone.drop_columns("present").append_column("present", pa.repeat(False, len(gone)))
+    new = added.filter(_trains(added))
+    leaked = new["name"].filter(pc.or_(pc.is_in(new["name"], gone["name"]), pc.is_in(_signs(new), _signs(gone))))
 
-    positions = {key: position for position, key in enumerate(key for key in old if key[0] == "train")}
-    earlier = np.array([positions.get(key, -1) for key in new if key[0] == "train"])
-    return Difference(named or "the same files in another order", leaked, earlier, gone)
-
-
-def _keyed(entries: Iterable[Entry]) -> Iterator[tuple[tuple[str, str, int], Entry]]:
-    """A manifest may list a file several times."""
-    seen = Counter[tuple[str, str]]()
-    for entry in entries:
-        seen[entry.split, entry.name] += 1
-        yield (entry.split, entry.name, seen[entry.split, entry.name]), entry
+    positions = np.append(np.cumsum(_trains(old)) - 1, -1)  # the last is for the place -1
+    return Difference(
+        named or "the same files in another order", as_texts(leaked), positions[places[_trains(now)]], gone
+    )
 
 
-def _signs(entry: Entry) -> tuple[str, str]:
-    """A sample is known by its name or, in another folder or row, by the end of its name and its size."""
-    return entry.name, f"{re.split(r'/|#[0-9]+:?', entry.name)[-1]}\0{entry.size}"
+def _places(old: Any, new: Any) -> np.ndarray:
+    """Each new entry's row among the old ones, or -1. A file that is listed several times is matched in turn."""
+    codes = pc.dictionary_encode(pa.concat_arrays([_keys(old), _keys(new)])).indices.to_numpy()
+    old_codes, new_codes = codes[: len(old)], codes[len(old) :]
+    old_order, new_order = (np.argsort(each, kind="stable") for each in (old_codes, new_codes))
+    old_codes, new_codes = old_codes[old_order], new_codes[new_order]
+    repeats = np.arange(len(new)) - np.searchsorted(new_codes, new_codes)
+    at = np.searchsorted(old_codes, new_codes) + repeats
+    found = at < np.searchsorted(old_codes, new_codes, "right")
+    places = np.full(len(new), -1)
+    places[new_order[found]] = old_order[at[found]]
+    return places
+
+
+def _trains(table: Any) -> np.ndarray:
+    return pc.equal(table["split"], b"train").to_numpy()
+
+
+def _keys(table: Any) -> Any:
+    return joined(table["split"], table["name"]).combine_chunks()
+
+
+def _contents(table: Any) -> Any:
+    return joined(pc.coalesce(table["unit"], table["name"]), spelled(table["size"]), table["content"])
+
+
+def _signs(table: Any) -> Any:
+    """In another folder or row, a sample is known by the end of its name and its size."""
+    return joined(pc.replace_substring_regex(table["name"], r"(?s)^.*(/|#[0-9]+:?)", ""), spelled(table["size"]))
+
+
+def _apart_from(names: Any, others: Any) -> Any:
+    return names.filter(pc.invert(pc.is_in(names, others)))
+
+
+def _some(names: Any) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return some(as_texts(names[:3]), width=70) + more

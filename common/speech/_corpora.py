@@ -11,6 +11,7 @@ from ..data._cells import as_number, as_transcript
 from ..data._locate import Locator
 from ..data._manifests import METADATA_FILES, Manifest
 from ..data._reading import Reading
+from ..data._record import watch
 from ..data._sources import stream_source
 from ..data._spans import as_channel
 from ..data._split_names import splits_among
@@ -27,6 +28,8 @@ _Listed = Iterator[tuple[Sample, str | None]]  # each sample, and why it cannot 
 def stream_corpus(source: str, reading: Reading) -> _Listed:
     path = Path(source)
     if folders := _kaldi_folders(path):
+        for folder in [path, path / "data", *folders]:
+            watch(folder)
         reading.tell(f"layout: Kaldi's, in {some([folder.name or '.' for folder in folders])}")
         for folder, split in folders.items():
             yield from _kaldi(folder, split, reading)
@@ -35,7 +38,7 @@ def stream_corpus(source: str, reading: Reading) -> _Listed:
         tables = (Manifest(Folder(os.path.dirname(each)), os.path.basename(each), reading) for each in manifests)
         samples: Iterator[Sample] = (sample for table in tables for sample, _ in table.rows(lazily=True))
     else:
-        samples = stream_source(source, reading, lazily=True)
+        samples = iter(stream_source(source, reading, lazily=True))
     first = list(islice(samples, 200))
     already_cut = _are_cut_already(first)
     if already_cut:
@@ -62,6 +65,7 @@ def _are_cut_already(samples: list[Sample]) -> bool:
 
 
 def _lines(path: Path, reading: Reading) -> Iterator[str]:
+    watch(path)
     return reading.text_file(str(path), lambda: path.open("rb")).lines()
 
 

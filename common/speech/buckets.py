@@ -41,6 +41,10 @@ class Buckets:
         part = bisect_right(self._ends, position)
         return self._batches(epoch, part)[position - (self._ends[part - 1] if part else 0)]
 
+    def among(self, chosen: np.ndarray, number: int) -> "Buckets":
+        """For the utterances of one window, when the data is larger than the cache."""
+        return Buckets(self._seconds[chosen], self._budget, self._most, derive_seed(self._seed, "window", number))
+
     def _form(self, epoch: int, part: int) -> list[np.ndarray]:
         """The cuts depend on the rounded lengths alone, so every epoch has equally many batches."""
         first, rng = self._edges[part], np.random.RandomState(derive_seed(self._seed, "buckets", epoch, part))

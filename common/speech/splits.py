@@ -1,5 +1,6 @@
 """A corpus read from a source, and divided into training, dev and validation utterances."""
 
+import secrets
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,30 +8,33 @@ from pathlib import Path
 from .._messages import clipped
 from ..config import RunConfig
 from ..data._listing import check_listing, write_listing
+from ..data._saved import Listing, saved_listing
+from ..data._shard_index import progress
 from ..data._stores import Files, located
 from ..data.samples import Sample
 from ..errors import UsageError
 from ..logs import say
-from ..ranks import on_main
 from .corpus import Corpora, Corpus
 from .sources import read_utterances
 
 
 def index_corpus(cfg: RunConfig, source: str, index: Path, text_column: str | None, transcribed: bool = True) -> Corpus:
-    """Rank 0 reads the source and writes `index`, which all ranks must see."""
+    """Within a run, later launches reuse the index. Otherwise it stays in a new file beside `index`."""
 
-    def build() -> Corpus:
+    def build() -> Listing:
         utterances = read_utterances(source, text_column=text_column, transcribed=transcribed, cfg=cfg)
-        corpus = Corpus.build(utterances, index, transcribed)
+        own = index.with_name(f"{index.name}-{secrets.token_hex(4)}")
+        corpus = Corpus.build(progress(utterances, source, " utterances"), own, transcribed)
         if transcribed:
             corpus = corpus.measured()
         if not len(corpus):
             example = next((f": {clipped(file, 200)}: {why}" for file, why in corpus.left_out.items()), "")
             needs = "It needs sound files with transcripts, in a table or in a .txt beside each. See also --files_dir."
             raise UsageError(f"{source} has no usable utterance{example}. {needs}")
-        return corpus
+        return corpus.as_listing()
 
-    return on_main(build)
+    options = "speech", text_column, transcribed, source == cfg.val_data != cfg.data
+    return Corpus.from_listing(saved_listing(cfg, [source], options, build))
 
 
 def divide(cfg: RunConfig, corpus: Corpus, val_data: Corpus | None, dev_share: float | None) -> Corpora:
@@ -48,7 +52,7 @@ def divide(cfg: RunConfig, corpus: Corpus, val_data: Corpus | None, dev_share: f
     if not val:
         train, val = train.hold_out_for(cfg, "val", cfg.val_share)
         say(f"note: no validation split, so {len(val)} utterances are held out (--val_share)")
-    elif cfg.group_column and ({each.sample.group for each in val} - {None}) & {each.sample.group for each in train}:
+    elif cfg.group_column and val.samples.counts("group").keys() & train.samples.counts("group").keys():
         say(f"warning: training and validation share values of {cfg.group_column}")
     train, dev = train.hold_out_for(cfg, "dev", dev_share) if dev_share else (train, None)
     sizes = {"training": train, "dev": dev, "validation": val}
@@ -59,7 +63,7 @@ def divide(cfg: RunConfig, corpus: Corpus, val_data: Corpus | None, dev_share: f
 def list_data(cfg: RunConfig, text_column: str | None, dev_share: float | None, longest: float) -> dict[str, int]:
     """For --list_data. Utterances that cannot be used, or are too long to train on, are `unused`."""
     check_listing(cfg)
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         corpus = index_corpus(cfg, cfg.data or "", Path(scratch, "data"), text_column)
         val_data = index_corpus(cfg, cfg.val_data, Path(scratch, "val"), text_column) if cfg.val_data else None
         train, dev, val = divide(cfg, corpus, val_data, dev_share)

@@ -13,6 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from ..._exports import read_part, write_part
+from ...data._selections import having
 from ...data.batches import Batch
 from ...data.samples import Sample
 from ...data.splits import Splits, spread
@@ -85,11 +86,11 @@ class QualityModel:
     def score(self, run: Run, viewer: Viewer, splits: Splits, limit: int) -> dict[str, float]:
         """Correlations with the validation ratings. Unless it was loaded, first fit on `limit` training samples."""
         if not self._fit:
-            parts, ratings = self._features(run, viewer, spread(_rated(splits.train), limit))
+            parts, ratings = self._features(run, viewer, spread(having(splits.train, "rating"), limit))
             self._fit = _ridge(torch.cat(parts, dim=1), ratings) | {"content_response": self._response()}
             if self._content:
                 self._fit |= {f"encoder_{name}": x for name, x in _ridge(parts[0], ratings).items()}
-        parts, ratings = self._features(run, viewer, _rated(splits.val))
+        parts, ratings = self._features(run, viewer, having(splits.val, "rating"))
         predictions = self._apply(parts)
         metrics, self.scored = _correlations(predictions, ratings), (ratings, predictions.tolist())
         if self._content:
@@ -126,10 +127,6 @@ class QualityModel:
 def _note_evidence(run: Run, metric: str, predictions: Tensor, ratings: Sequence[float]) -> None:
     pairs = torch.stack([predictions, torch.tensor(ratings, dtype=predictions.dtype)], dim=1)
     run.note_evidence(metric, pairs, lambda rows: _correlations(rows[:, 0], rows[:, 1].tolist())["srcc"], chance=0.0)
-
-
-def _rated(samples: Sequence[Sample]) -> list[Sample]:
-    return [sample for sample in samples if sample.rating is not None]
 
 
 def _ridge(x: Tensor, ratings: Sequence[float]) -> dict[str, Tensor]:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageEnhance, ImageOps
 
+from ...data._selections import facts_about_masks, having
 from ...data.samples import Sample
 from ...data.splits import Splits, fingerprint
 from ...errors import Unreadable, UsageError
@@ -33,23 +34,21 @@ class _MaskedSplits(Splits):
         return super().files + len(self.missing)
 
     def fingerprints(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        train, val = (fingerprint(samples) | _mask_facts(samples) for samples in (self.train, self.val))
+        train, val = (
+            fingerprint(samples) | {"masks": facts_about_masks(samples)} for samples in (self.train, self.val)
+        )
         return train | {"classes": len(self.classes), "classes or ignored values": asdict(self.legend)}, val
-
-
-def _mask_facts(samples: Sequence[Sample]) -> dict[str, str]:
-    facts = fingerprint([sample.mask for sample in samples if sample.mask])
-    return {"masks": facts["file names or order"] + facts["file sizes"]}
 
 
 def with_masks(cfg: Any, splits: Splits) -> _MaskedSplits:
     """For training a segmenter: only the pictures that have a mask, and what the masks mean. `cfg` is the script's."""
-    train, val = ([sample for sample in samples if sample.mask] for samples in (splits.train, splits.val))
+    train, val = (having(samples, "mask") for samples in (splits.train, splits.val))
     for name, kept, samples in [("training", train, splits.train), ("validation", val, splits.val)]:
         if not kept:
             raise UsageError(f"no {name} picture has a mask, such as {samples[0].file}. Check the names, or --masks.")
     legend, shares = on_main(lambda: survey(cfg, Splits(train, val, [])))
-    missing = {sample.file: "it has no mask" for sample in splits.train + splits.val if not sample.mask}
+    unmasked = (sample for samples in (splits.train, splits.val) for sample in having(samples, "mask", False))
+    missing = {sample.file: "it has no mask" for sample in unmasked}
     return _MaskedSplits(train, val, legend.names, splits.unused, legend=legend, shares=shares, missing=missing)
 
 
