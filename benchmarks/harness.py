@@ -52,6 +52,7 @@ class Comparison:
     theirs: list[float]
     at_most: bool = False
     notes: dict[str, Any] = field(default_factory=dict)
+    unit: str = "s"
 
     @property
     def ratios(self) -> list[float]:
@@ -63,8 +64,12 @@ class Comparison:
 
     def __str__(self) -> str:
         ratio = f"{median(self.ratios):.3g}x ({min(self.ratios):.3g} to {max(self.ratios):.3g})"
-        meaning = f"the time of {self.against}; at most" if self.at_most else f"as fast as {self.against}; at least"
-        times = f"{median(self.ours):.3g} s against {median(self.theirs):.3g} s"
+        meaning = (
+            f"{'the time of ' if self.unit == 's' else ''}{self.against}; at most"
+            if self.at_most
+            else f"as fast as {self.against}; at least"
+        )
+        times = f"{median(self.ours):.3g} {self.unit} against {median(self.theirs):.3g} {self.unit}"
         notes = "".join(f"\n    {name}: {value}" for name, value in self.notes.items())
         return f"{self.work}\n    {ratio} {meaning} {self.target}x: {'met' if self.met else 'MISSED'}. {times}{notes}"
 

@@ -89,7 +89,7 @@ def index(setup: Setup) -> Iterator[Comparison]:
     small_rank, large_rank = (launch([*flags(data, 60), "--workers", 1], 2)[1] for data in (few, many))
     for who in ("own", "worker"):
         more = (large_rank[who] - small_rank[who]) / 1e6
-        yield Comparison(f"MB more in a second rank: {who}", "the limit", 1, [more], [50], at_most=True)
+        yield Comparison(f"Further memory in a second rank: {who}", "the limit", 1, [more], [50], True, unit="MB")
 
 
 def _with_the_release(scratch: Path, data: Path) -> float:
@@ -135,11 +135,13 @@ def remote(setup: Setup) -> Iterator[Comparison]:
     done.set()
     server.stop()
     notes = {"from a disk": f"{on_disk:.1%}"}
-    yield Comparison("The share of training spent waiting for data", "the limit", 1, [waited], [0.05], True, notes)
+    yield Comparison("Waiting for data", "the limit", 1, [100 * waited], [5], True, notes, "%")
     whole = sum(each.sent for each in server.requests if each.method == "GET" and not each.ranged) / size
     notes = {"in parts, for evaluation": f"{server.bytes_sent() / size - whole:.2f} times the data"}
-    yield Comparison("Downloads of each shard", "the epochs and the index", 1, [whole], [epochs + 1], True, notes)
-    yield Comparison("The cache at its fullest, in MB", "the limit", 1, [max(most) / 1e6], [limit / 1e6], at_most=True)
+    yield Comparison(
+        "Downloads of each shard", "the epochs and the index", 1, [whole], [epochs + 1], True, notes, "times"
+    )
+    yield Comparison("The cache at its fullest", "the limit", 1, [max(most) / 1e6], [limit / 1e6], True, unit="MB")
 
 
 def _private(process: psutil.Process) -> int:

@@ -1,9 +1,11 @@
 """moto's S3 server on loopback, with a log of its requests, an added delay, and a way to take it down."""
 
 import logging
+import socket
 import threading
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,7 +49,11 @@ class S3Server:
     def stop(self) -> None:
         server, self._server = self._server, None
         if server:
+            listening = server.socket.dup()
             server.shutdown()
+            with suppress(OSError):  # or it would go on listening in forked loader workers
+                listening.shutdown(socket.SHUT_RDWR)
+            listening.close()
             server.server_close()
 
     def _answer(self, request: dict[str, Any], respond: Any) -> Iterable[bytes]:

@@ -114,8 +114,11 @@ def test_subsets_revisions_sound_and_causes(tmp_path):
         "me/words:en": [["train", "en main", len(sound)]],
         "me/words:de@v1": [["val", "de v1", len(sound)]],
         "me/files": [["train", "loose", len(sound)]],
+        "hf://datasets/me/words@v1/*.parquet": [[None, "de v1", len(sound)], [None, "en v1", len(sound)]],
+        "hf://datasets/me/words/en.parquet": [[None, "en main", len(sound)]],
     }
     refused = {
+        "hf://datasets/me/words/fr.parquet": "does not exist",
         "me/words": "several subsets. Name one of en, de, as in me/words:en",
         "me/words:en@v9": "has no revision v9",
         "me/absent": "nor a data set on the Hub",

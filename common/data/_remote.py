@@ -19,7 +19,7 @@ from ._patterns import spelled_out
 PATIENCE_S = 120.0  # for a server that has answered before
 _FIRST_PATIENCE_S = 10.0  # for one that has not, whose address may be wrong
 _GAP = 1 << 20  # bytes; a request costs about as much as fetching these
-_VERSIONS = ("ETag", "etag", "md5Hash", "blob_id", "mtime")
+_VERSIONS = ("ETag", "etag", "md5Hash", "blob_id", "mtime", "Last-Modified")
 _T = TypeVar("_T")
 
 

@@ -1,16 +1,16 @@
 """Indexing shards side by side. Their folders are judged together, because one shard may hold a single class."""
 
+import gc
 import os
 import posixpath
-import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from joblib import Parallel, cpu_count, delayed
-from tqdm import tqdm
 
 from .._messages import some
 from ..errors import UsageError
@@ -21,6 +21,7 @@ from ._contents import Found, judge_folders, read_tree, read_whole
 from ._index import Index
 from ._locate import shared_folders
 from ._once import appearing
+from ._progress import progress
 from ._reading import Reading
 from ._record import Record, include, recording, watch
 from ._remote import Remote, list_shards, retrying
@@ -31,7 +32,6 @@ from ._texts import as_column
 from ._trees import Archive
 from .samples import Sample
 
-_T = TypeVar("_T")
 _WORTH_PROCESSES = 1 << 26  # bytes of shards
 _DOWNLOADS = 8  # at once
 
@@ -94,12 +94,6 @@ def index_shards(shards: Sequence[Shard], reading: Reading) -> Index:
     return Index.join(_judged(shards, found, reading))
 
 
-def progress(things: Iterable[_T], source: str, unit: str, total: int | None = None) -> Iterable[_T]:
-    """On a terminal, a bar. In a log, a line now and then."""
-    pause = 0.2 if sys.stderr.isatty() else 30
-    return tqdm(things, f"indexing {source}", total, leave=False, unit=unit, delay=max(2, pause), mininterval=pause)
-
-
 def _read_all(shards: Sequence[Shard], reading: Reading) -> Iterator[_Read]:
     total, largest, limit = sum(shard.size for shard in shards), max(shards, key=_size), reading.cache_gb * 1e9
     processes = min(cpu_count(), len(shards)) if total > _WORTH_PROCESSES else 1
@@ -128,7 +122,7 @@ def _is_parquet(shard: Shard) -> bool:
 
 
 def _read(shard: Shard, reading: Reading, alone: bool, downloads: Path | None, keep: bool) -> _Read:
-    with recording() as record:
+    with recording() as record, _without_collecting():
         if not (remote := shard.remote):
             return _Read(*_read_copy(shard, reading, alone, None), reading, record)
         with tempfile.TemporaryDirectory(dir=downloads) as folder:
@@ -139,6 +133,18 @@ def _read(shard: Shard, reading: Reading, alone: bool, downloads: Path | None, k
             if keep and downloads:
                 _keep(index, copy, downloads)
         return _Read(index, folders, reading, record)
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """A shard's many small objects form no cycles, and looking for some would take a fifth of the time."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _keep(index: Index, copy: Path, cache: Path) -> None:

@@ -5,7 +5,6 @@ import json
 import posixpath
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 from .._memory import raise_if_out_of_memory
@@ -20,6 +19,7 @@ from .samples import Sample
 
 _MAX_BYTES = 1 << 22
 _JSON = json.JSONDecoder(parse_float=str)
+_Read = Callable[[str, int], bytes | None]
 _TRANSCRIPTS = (".txt", ".lab")
 
 
@@ -94,9 +94,15 @@ def read_sidecars(
     tree: Folder, samples: Sequence[Sample], parts: Sequence[list[str]], reading: Reading, split: str | None
 ) -> None:
     """Fill in what each sample's `parts` say. One that cannot be read costs only what it would have said."""
+    tree_is_tar = isinstance(tree, Archive) and not tree.is_zip
+    rows, known = [], dict[bytes | None, dict[str, Any]]()
     with tree.small_files() as read:
-        content = partial(_content, tree, reading, read, {})
-        rows = [_fields_of(tree, paths, reading, content) if paths else {} for paths in parts]
+        for paths in parts:
+            # Most shards have only a .cls for each sample, with few different contents.
+            label = read(paths[0], 64) if len(paths) == 1 and paths[0].endswith(".cls") and tree_is_tar else None
+            if label is None or label not in known:
+                known[label] = _fields_of(tree, paths, reading, read) if paths else {}
+            rows.append(known[label])
     header = list(dict.fromkeys(name for row in rows for name in row))
     if not header or (reading.text_columns and not find_column(reading.text_columns, header)):
         return
@@ -106,16 +112,21 @@ def read_sidecars(
     roles = Roles(table, None, reading, split, cuts=False)  # its times say where the sample was cut from
     deque(roles.surveyed_rows(), maxlen=0)
     roles.describe()
+    filled: dict[int, Sample] = {}
     for number, (sample, row) in enumerate(zip(samples, rows, strict=True), 1):
-        roles.fill(sample, number, row)
+        if twin := filled.get(id(row)):
+            sample.label, sample.split, sample.text, sample.group = twin.label, twin.split, twin.text, twin.group
+            sample.rating = twin.rating
+        else:
+            filled[id(row)] = roles.fill(sample, number, row)
 
 
-def _fields_of(tree: Folder, paths: list[str], reading: Reading, content_of: Callable[[str], Any]) -> dict[str, Any]:
+def _fields_of(tree: Folder, paths: list[str], reading: Reading, read: _Read) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     texts = [path for path in paths if path.lower().endswith(_TRANSCRIPTS)]
     for path in paths:
         try:
-            content = content_of(path)
+            content = _content(tree, path, reading, read)
         except Exception as error:  # archives and JSON fail in many ways
             raise_if_out_of_memory(error)
             if isinstance(error, Misread) and path in texts:  # one --encoding mends all transcripts
@@ -140,14 +151,8 @@ def _fields_of(tree: Folder, paths: list[str], reading: Reading, content_of: Cal
     return fields
 
 
-def _content(
-    tree: Folder, reading: Reading, read: Callable[[str, int], bytes | None], known: dict[bytes, str], path: str
-) -> Any:
-    """`known` keeps short texts, since labels repeat."""
+def _content(tree: Folder, path: str, reading: Reading, read: _Read) -> Any:
     if (data := read(path, _MAX_BYTES)) is None:
         raise ValueError(f"larger than the limit of {_MAX_BYTES >> 20} MB")
-    if (text := known.get(data)) is None:
-        text = "".join(reading.text_file(tree.where(path), lambda: io.BytesIO(data)).lines(_MAX_BYTES))
-        if len(data) < 32:
-            known[data] = text
+    text = "".join(reading.text_file(tree.where(path), lambda: io.BytesIO(data)).lines(_MAX_BYTES))
     return _JSON.decode(text) if path.lower().endswith(".json") else text

@@ -12,9 +12,10 @@ from ._index import Index
 from ._manifests import MANIFEST_SUFFIXES, Manifest
 from ._masks import require_masks
 from ._patterns import matching_files
+from ._progress import progress
 from ._reading import Reading
 from ._remote import is_address, list_shards
-from ._shard_index import index_shards, progress, remote_shards
+from ._shard_index import index_shards, remote_shards
 from ._shards import is_saved_dataset, read_saved
 from ._split_names import split_named, split_of_shard
 from ._trees import Folder

@@ -8,8 +8,8 @@ from pathlib import Path
 from .._messages import clipped
 from ..config import RunConfig
 from ..data._listing import check_listing, write_listing
+from ..data._progress import progress
 from ..data._saved import Listing, saved_listing
-from ..data._shard_index import progress
 from ..data._stores import Files, located
 from ..data.samples import Sample
 from ..errors import UsageError
