@@ -44,7 +44,7 @@ def write_tar(path: Path, files: Mapping[str, bytes]) -> None:
 
 def linked_shards(scratch: Path, count: int) -> Path:
     """Links to one tar of tiny pictures, each with a .cls."""
-    one, files = scratch / "one.tar", {}
+    one, files = scratch / "one.tar", dict[str, bytes]()
     for number in range(0 if one.exists() else EACH):
         Image.new("RGB", (8, 8), (number % 256, number // 256, 0)).save(picture := io.BytesIO(), "BMP")
         files |= {f"{number:07}.bmp": picture.getvalue(), f"{number:07}.cls": str(number % 100).encode()}
