@@ -37,12 +37,14 @@ from common.media.augment import Grey, Jitter
 from common.media.clips import ClipAugment, ClipCache, ClipFormat, ClipSet
 from common.media.recording import VIDEO_EXTENSIONS
 from common.ranks import on_each, on_main, sum_over_ranks, sync_buffers
-from common.recipes.av import clustering
+from common.recipes.av import clustering, encoders
 from common.recipes.av.encoders import audio_encoder, trunk, video_encoder  # noqa: F401 (programs import trunk here)
-from common.recipes.av.figures import contact_sheets
+from common.recipes.av.figures import contact_sheets, typicality
 from common.recipes.av.generated import demo_videos
+from common.recipes.av.kmeans import start_with_kmeans
 from common.recipes.av.mel import MAX_RATE, hide, log_mel
 from common.recipes.av.retrieval import descriptors, retrieval  # noqa: F401 (and descriptors)
+from common.recipes.av.scanning import EncodedClips, plain, whole_videos
 from common.recipes.av.statistics import with_stored_statistics
 from common.run import Run, Shuffled, outputs
 from common.run.parameters import block_names, freeze, millions
@@ -63,13 +65,15 @@ class Config(RunConfig):
     head_groups: int = setting(2, "Passes over the data in a relabelling round, each for some of the heads", low=1)
     rounds: int = setting(100, "Points in the relabelling schedule", low=1)
     round_power: float = setting(1.5, "Above 1, early rounds come closer together", low=0.1)
-    marginals: Literal["uniform", "gaussian"] = setting("gaussian", "Cluster sizes: equal, or drawn for each head")
+    marginals: Literal["uniform", "gaussian", "kmeans"] = setting(
+        "gaussian", "Cluster sizes: equal, drawn, or k-means'"
+    )
     sigma: float = setting(0.1, "Spread of Gaussian cluster sizes, as a share of the mean", low=0)
     sharpness: float = setting(20.0, "Sinkhorn-Knopp's lambda", low=0.01)
     align: bool = setting(True, "Before the first round, match the sound's clusters to the picture's")
     bn_warmup: int = setting(20, "Batches that set batch norm's statistics before the first round", low=0)
-    video_model: Literal["r2plus1d_18", "small"] = setting("r2plus1d_18", "The picture's encoder")
-    audio_model: Literal["resnet9", "resnet18", "small"] = setting("resnet9", "The sound's encoder")
+    video_model: str = setting("r2plus1d_18", "r2plus1d_18, small, or a pretrained image model", model=True)
+    audio_model: str = setting("resnet9", "resnet9, resnet18, small, or a pretrained sound or image model", model=True)
     width: int = setting(128, "Features of a small encoder", low=8)
     head: Literal["mlp", "linear"] = setting("mlp", "From features to clusters")
     dropout: float = setting(0.3, "In an MLP head", low=0, high=0.99)
@@ -94,11 +98,19 @@ class Config(RunConfig):
     warmup_epochs: int = setting(10, "Epochs over which the learning rate rises", low=0)
     retrieval_clips: int = setting(10, "Clips of each video in the retrieval score; 0: none", low=0, harmless=True)
     probe_samples: int = setting(10_000, "Most training videos in the retrieval gallery", low=1, harmless=True)
+    scan_seconds: float = setting(0.0, "A video's cluster comes from a clip this often; 0: from its middle", low=0)
+    needs_sound: bool = setting(True, "Skip videos that have no audio track; false: the picture labels them")
+    segments: bool = setting(False, "--predict also writes segments.csv, with a row for each scene", harmless=True)
     audio_mean: float = setting(1.93, "Subtracted from the log-mels; --init_from brings its own")
     audio_std: float = setting(17.89, "Divides them; likewise", low=1e-6)
 
     def check(self) -> None:
         super().check()
+        encoders.settle_names(self)
+        if self.segments and not self.predict:
+            raise UsageError("--segments only says what --predict writes. Add --predict SOURCE.")
+        if self.marginals == "kmeans" and not encoders.pretrained_names(self):
+            raise UsageError("--marginals kmeans needs a pretrained --video_model or --audio_model. Choose another.")
         if self.min_zoom > self.max_zoom:
             raise UsageError(f"--min_zoom {self.min_zoom:g} exceeds --max_zoom {self.max_zoom:g}. Swap them.")
 
@@ -155,8 +167,8 @@ DEMO = {
 # Model
 
 
-def make_heads(cfg: Config, encoder: str) -> nn.ModuleList:
-    width = cfg.width if encoder == "small" else 512
+def make_heads(cfg: Config, encoder: str, width: int | None = None) -> nn.ModuleList:
+    width = width or (cfg.width if encoder == "small" else 512)
     heads = nn.ModuleList()
     for _ in range(cfg.heads):
         # Made for a linear head too, so that both kinds draw their other weights alike.
@@ -170,20 +182,34 @@ class SeLaVi(nn.Module):
     def __init__(self, cfg: Config) -> None:
         super().__init__()
         self.cfg, self.video, self.audio = cfg, video_encoder(cfg), audio_encoder(cfg)
-        self.video_heads, self.audio_heads = make_heads(cfg, cfg.video_model), make_heads(cfg, cfg.audio_model)
+        self.pretrained = encoders.pretrained_names(cfg)
+        self.video_heads = make_heads(cfg, cfg.video_model, getattr(self.video, "width", None))
+        self.audio_heads = make_heads(cfg, cfg.audio_model, getattr(self.audio, "width", None))
         self._no_split_modules = block_names(self)
 
     def forward(self, batch: Batch, logits: bool = True) -> dict[str, Tensor]:
         """From a `ClipSet` batch. Logits are [clips, clusters, heads], the layout that cross-entropy takes."""
-        # On a CPU, PyTorch 2.14 gets the bf16 gradients of some 3D convolutions wrong. A GPU's autocast stays on.
-        with torch.autocast("cpu", enabled=False):
-            picture = self.video(self.pixels(batch["video"]))
-        sound = self.audio(self.spectrogram(batch["wave"], batch["hidden"]))
+        if "video_features" in batch:  # of frozen encoders
+            picture, sound = batch["video_features"][..., None, None, None], batch["audio_features"][..., None]
+        else:
+            picture, sound = self.see(batch["video"]), self.hear(batch)
         out = {"map": picture, "video": picture.flatten(2).mean(dim=2), "audio": sound.flatten(2).mean(dim=2)}
         if logits:
             out["video_logits"] = torch.stack([head(out["video"]) for head in self.video_heads], dim=2)
             out["audio_logits"] = torch.stack([head(out["audio"]) for head in self.audio_heads], dim=2)
         return out
+
+    def see(self, video: Tensor) -> Tensor:
+        if "video_model" in self.pretrained:
+            return self.video(video)
+        # On a CPU, PyTorch 2.14 gets the bf16 gradients of some 3D convolutions wrong. A GPU's autocast stays on.
+        with torch.autocast("cpu", enabled=False):
+            return self.video(self.pixels(video))
+
+    def hear(self, batch: Batch) -> Tensor:
+        if "audio_model" in self.pretrained:
+            return encoders.pretrained_sound(self.cfg, self.audio, batch)
+        return self.audio(self.spectrogram(batch["wave"], batch["hidden"]))
 
     def pixels(self, video: Tensor) -> Tensor:
         x = (video / 255 - NORMALISATION["video_mean"]) / NORMALISATION["video_std"]
@@ -319,7 +345,7 @@ def warm_batch_norm(cfg: Config, run: Run, model: nn.Module, train_set: ClipSet)
     if not cfg.bn_warmup:
         return
     for layer in model.modules():
-        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.training:  # a pretrained one never is
             layer.reset_running_stats()
     drawn = random.Random(cfg.seed).choices(train_set.samples, k=cfg.bn_warmup * cfg.batch_size // cfg.grad_accum)
     for number, batch in enumerate(run.batches(replace(train_set, samples=drawn))):
@@ -334,9 +360,11 @@ def relabel(cfg: Config, run: Run, model: nn.Module, labels: Labels, train_set: 
     accelerator, device = run.accelerator, run.accelerator.device
     sync_buffers(model.eval())
     stored = weights(model)
-    heads = {"video": make_heads(cfg, cfg.video_model), "audio": make_heads(cfg, cfg.audio_model)}
-    for name, copies in heads.items():  # whole copies, which one rank can use alone even under FSDP
-        load_weights(copies.eval().to(device), subset(stored, f"{name}_heads"))
+    heads = {}
+    for name in ("video", "audio"):  # whole copies, which one rank can use alone even under FSDP
+        own = subset(stored, f"{name}_heads")
+        heads[name] = make_heads(cfg, name, next(x.shape[1] for x in own.values() if x.ndim == 2)).eval().to(device)
+        load_weights(heads[name], own)
     aligning = cfg.align and not labels.rounds
     solved: dict[int, tuple[Tensor, Tensor, bool]] = {}
 
@@ -349,8 +377,9 @@ def relabel(cfg: Config, run: Run, model: nn.Module, labels: Labels, train_set: 
         audio = log_probabilities(heads["audio"][head], rows["audio"])
         if not (video + audio).isfinite().all():
             raise RunError(f"the model's outputs are not finite at step {run.step}. Use --rewind and a lower --lr.")
-        order = alignment(video.exp(), audio.exp()) if aligning else torch.arange(cfg.clusters)
-        log_p = video + audio[:, order]
+        heard = (rows["audible"] | cfg.needs_sound).to(audio.device)
+        order = alignment(video[heard].exp(), audio[heard].exp()) if aligning else torch.arange(cfg.clusters)
+        log_p = video + audio[:, order] * heard[:, None]
         chosen, converged = sinkhorn(log_p, cluster_masses(log_p, labels.sizes[head].to(log_p.device)), cfg.sharpness)
         column = torch.full((len(train_set),), -1)
         column[rows["index"]] = chosen.cpu()
@@ -388,10 +417,11 @@ def relabel(cfg: Config, run: Run, model: nn.Module, labels: Labels, train_set: 
 # Loss
 
 
-def self_labelling_loss(out: dict[str, Tensor], targets: Tensor) -> Tensor:
+def self_labelling_loss(out: dict[str, Tensor], targets: Tensor, audible: Tensor | None = None) -> Tensor:
     """Summed over the clips; the mean over the heads and both modalities. `targets` is [clips, heads]."""
+    targets = torch.cat([targets, targets if audible is None else torch.where(audible[:, None], targets, -1)], dim=1)
     logits = torch.cat([out["video_logits"], out["audio_logits"]], dim=2).float()
-    return F.cross_entropy(logits, targets.repeat(1, 2), ignore_index=-1, reduction="none").mean(dim=1).sum()
+    return F.cross_entropy(logits, targets, ignore_index=-1, reduction="none").mean(dim=1).sum()
 
 
 # Evaluation
@@ -404,23 +434,34 @@ def collect(run: Run, model: Any, clips: ClipSet, read: Any, *purpose: int | str
 
 def features(model: Any, batch: Batch) -> dict[str, Tensor]:
     out = model(batch, logits=False)
-    return {name: out[name].float() for name in ("video", "audio")}
+    return {name: out[name].float() for name in ("video", "audio")} | {"audible": batch["audible"]}
+
+
+def probabilities(model: Any, batch: Batch) -> dict[str, Tensor]:
+    """Of each head's clusters by the picture, by the sound, and by the product of both. Silence has no say."""
+    out, audible = model(batch), batch["audible"]
+    video, audio = (out[f"{name}_logits"].float().log_softmax(dim=1) for name in ("video", "audio"))
+    both = (video + audio * audible[:, None, None]).softmax(dim=1)
+    embedding = torch.cat([out["video"], out["audio"] * audible[:, None]], dim=1).float()
+    return {"both": both, "video": video.exp(), "audio": audio.exp(), "embedding": embedding}
 
 
 def assignments(model: Any, batch: Batch) -> dict[str, Tensor]:
-    """Each head's cluster by the picture, by the sound, and by the product of both. Silence has no say."""
-    out, audible = model(batch), batch["audible"]
-    video, audio = (out[f"{name}_logits"].float().log_softmax(dim=1) for name in ("video", "audio"))
-    confidence, both = (video + audio * audible[:, None, None]).softmax(dim=1).max(dim=1)
-    embedding = torch.cat([out["video"], out["audio"] * audible[:, None]], dim=1).float()
-    rows = {"both": both, "video": video.argmax(dim=1), "audio": audio.argmax(dim=1)}
-    return rows | {"confidence": confidence[:, 0], "embedding": embedding}
+    return clustering.decide(probabilities(model, batch))
+
+
+def assign_videos(run: Run, model: Any, clips: ClipSet) -> dict[str, Tensor]:
+    """By their middle clips, or by their clips' mean probabilities."""
+    cfg: Any = run.cfg
+    if cfg.scan_seconds or cfg.segments or not cfg.needs_sound:
+        return clustering.decide(whole_videos(run, clips, partial(probabilities, model), cfg.segments))
+    return collect(run, model, clips, assignments)
 
 
 def evaluate(cfg: Config, run: Run, model: nn.Module, val: ClipSet) -> dict[str, float]:
     """Every score is the mean over the heads. Choosing a head by its score would use the true classes."""
     sync_buffers(model.eval())
-    rows = collect(run, model, val, assignments)
+    rows = assign_videos(run, model, val)
     model.train()
     clustering.note_evidence(run, rows)
     metrics: dict[str, float] = {}
@@ -433,7 +474,8 @@ def evaluate(cfg: Config, run: Run, model: nn.Module, val: ClipSet) -> dict[str,
             if name == "both":
                 metrics["nmi_head0"] = heads[0]["nmi"]
     metrics["balance"] = fmean(clustering.balance(clusters, cfg.clusters) for clusters in rows["both"].T)
-    metrics["agreement"] = fmean(map(clustering.ami, rows["video"].T, rows["audio"].T))
+    heard = rows.get("audible", slice(None))
+    metrics["agreement"] = fmean(map(clustering.ami, rows["video"][heard].T, rows["audio"][heard].T))
     return metrics
 
 
@@ -457,29 +499,31 @@ def load_model(folder: str | os.PathLike[str]) -> SeLaVi:
     config, stored = outputs.read_export(Path(folder))
     described = config["model"] | {name: config["preprocessing"][name] for name in INPUT_SETTINGS}
     cfg = outputs.restore_settings(Config, config.get("plainloop_settings", described), Path(folder))
-    model = SeLaVi(replace(cfg, audio_mask=0.0))  # masks are for training
+    model = SeLaVi(encoders.with_descriptions(replace(cfg, audio_mask=0.0), Path(folder)))  # masks are for training
     load_weights(model, stored)
     return model.eval()
 
 
 def export(cfg: Config, run: Run, model: nn.Module, splits: Splits, val: ClipSet) -> dict[str, float]:
-    """Write the model, read it back, check it against the live one, score it, and label the training videos."""
-    folder, stored = run.dir / "model", weights(model)
+    """Write the model, read it back, check it against the live one, score it, and label the videos."""
+    folder, stored, settings = run.dir / "model", weights(model), outputs.model_settings(cfg)
     config = {
-        "model": {name: getattr(cfg, name) for name in MODEL_SETTINGS},
+        "model": {name: settings[name] for name in MODEL_SETTINGS},
         "preprocessing": NORMALISATION | {name: getattr(cfg, name) for name in INPUT_SETTINGS + SOUND_STATISTICS},
-        "plainloop_settings": outputs.model_settings(cfg),
+        "plainloop_settings": settings,
     }
+    on_main(lambda: encoders.export_descriptions(cfg, folder))
     on_main(lambda: outputs.write_export(folder, config, stored))
     exported = load_model(folder).to(run.accelerator.device)
-    outputs.check_export(run, val, model, live=partial(all_logits, model), exported=partial(all_logits, exported))
-    metrics = evaluate(cfg, run, exported, val) | retrieval(cfg, run, exported, splits, val)
-    _, files, columns = label_videos(run, exported.eval(), replace(val, samples=splits.train))
+    outputs.check_export(run, plain(val), model, partial(all_logits, model), partial(all_logits, exported))
+    metrics = evaluate(cfg, run, exported, val) | retrieval(cfg, run, exported, splits, plain(val))
+    _, files, columns = label_videos(run, exported.eval(), replace(val, samples=splits.everything))
     table = zip(files, *columns.values(), strict=True)
     on_main(lambda: write_csv(run.dir / "clusters.csv", ["file", *columns], table))
-    say(f"the labels of {len(files)} training videos are in {run.dir / 'clusters.csv'}")
+    say(f"the labels of {len(files)} videos are in {run.dir / 'clusters.csv'}")
     summary = f"Picture and sound encoders that sort videos into {cfg.clusters} clusters, trained with plainloop."
-    on_main(lambda: outputs.write_model_card(folder, "SeLaVi", summary, metrics, LOADING_SNIPPET, "plainloop", run=run))
+    card = folder, "SeLaVi", summary, metrics, LOADING_SNIPPET, "plainloop"
+    on_main(lambda: outputs.write_model_card(*card, run=run, sources=list(encoders.pretrained_names(cfg).values())))
     return metrics
 
 
@@ -489,10 +533,10 @@ def all_logits(model: nn.Module, batch: Batch) -> Tensor:
 
 
 def label_videos(run: Run, model: SeLaVi, clips: ClipSet) -> tuple[Tensor, list[str], dict[str, list[Any]]]:
-    rows = collect(run, model, clips, assignments)
-    frames = replace(clips, format=replace(clips.format, size=112), cache=None)
-    labels = rows["index"], rows["both"][:, 0], rows["confidence"]
-    run.illustrate(lambda: contact_sheets(frames, *labels, model.cfg.clusters))
+    rows = assign_videos(run, model, clips)
+    frames = replace(plain(clips), format=replace(clips.format, size=112), cache=None)
+    labels = rows["index"], rows["both"][:, 0], typicality(rows["embedding"], rows["both"][:, 0])
+    run.illustrate(lambda: contact_sheets(frames, *labels, model.cfg.clusters, rows.get("place"), run.dir))
     columns = {"cluster": rows["both"][:, 0].tolist(), "confidence": rows["confidence"].tolist()}
     return rows["embedding"], [clips.samples[i].title for i in rows["index"].tolist()], columns
 
@@ -523,12 +567,12 @@ def learning_rate(cfg: Config, epoch: int) -> float:
 
 def train(cfg: Config, run: Run, splits: Splits, val: ClipSet) -> None:
     accelerator = run.accelerator
-    train_set = replace(val, samples=splits.train, augment=cfg.augment, classes=())
-    check_enough(cfg, len(train_set))
-
+    check_enough(cfg, len(splits.train))
     run.reseed()
-    labels = Labels(cfg, len(train_set)).to(accelerator.device)
+    labels = Labels(cfg, len(splits.train)).to(accelerator.device)
     network = build_model(cfg, run)
+    val = EncodedClips.of(val) if encoders.are_fixed(network) else val
+    train_set = replace(val, samples=splits.train, augment=cfg.augment, classes=())
     model, optimizer = accelerator.prepare(network, make_optimizer(cfg, network))
     forward = torch.compile(model) if cfg.compile else model  # evaluation stays uncompiled
     metric = "nmi" if splits.labelled else "agreement"
@@ -539,11 +583,16 @@ def train(cfg: Config, run: Run, splits: Splits, val: ClipSet) -> None:
         return
     run.advise(config=None if accelerator.device.type == "cuda" else "configs/av/cpu.yaml")
     due = set(relabelling_steps(run.total_steps, 1 if cfg.dry_run else cfg.rounds, cfg.round_power))
+    if isinstance(val, EncodedClips):
+        replace(val, samples=splits.everything).encode(run, partial(features, model))
+    baselines = {}
     if not labels.rounds:
         warm_batch_norm(cfg, run, model, train_set)
+        if network.pretrained and not cfg.dry_run:
+            baselines = start_with_kmeans(run, model, labels, train_set, val, partial(features, model))
     if run.needs_evaluation:
         say(f"evaluating at step {run.step}")
-        run.report(evaluate(cfg, run, model, val))
+        run.report(evaluate(cfg, run, model, val), baselines)
     if run.step in due and labels.last_step != run.step:
         relabel(cfg, run, model, labels, train_set)
     stability = labels.report()
@@ -557,7 +606,8 @@ def train(cfg: Config, run: Run, splits: Splits, val: ClipSet) -> None:
             with accelerator.accumulate(model):
                 with accelerator.autocast():
                     out = forward(batch)
-                loss = self_labelling_loss(out, labels.of_videos[batch["index"]]) / cfg.batch_size
+                audible = None if cfg.needs_sound else batch["audible"]  # silence is then no clue to a label
+                loss = self_labelling_loss(out, labels.of_videos[batch["index"]], audible) / cfg.batch_size
                 accelerator.backward(loss * passes)
             total += loss.detach()
 
@@ -588,7 +638,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
             predict(cfg, run, cfg.predict)
             return run.results
         splits = index_splits(cfg, VIDEO_EXTENSIONS, demo=lambda: demo_videos(run))
-        val = ClipSet(splits.val, cfg.clip, classes=splits.classes, cache=ClipCache())
+        val = ClipSet(splits.val, cfg.clip, classes=splits.classes, needs_sound=cfg.needs_sound, cache=ClipCache())
         if cfg.eval_only:
             model = load_model(run.dir / "model").to(run.accelerator.device)
             run.print_scores(evaluate(cfg, run, model, val) | retrieval(cfg, run, model, splits, val))

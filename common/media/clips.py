@@ -121,6 +121,15 @@ class ClipSet:
         hidden = torch.tensor([[low := random.uniform(0, 1 - share), low + share] for share in shares])
         return {"video": video, "wave": wave, "hidden": hidden, "audible": bool(wave.any()), "label": label}
 
+    def usable_part(self, sample: Sample, recording: Recording) -> tuple[float, float]:
+        """Where there is both picture and sound, on the file's clock."""
+        if self.needs_sound and recording.sound is None:
+            raise ValueError("no audio track")
+        picture, sound = recording.picture, recording.sound or recording.picture
+        start, end = max(picture[0], sound[0]), min(picture[1], sound[1])
+        start, end = (start, end) if start < end else picture
+        return _within(sample.span, start, end, origin=picture[0]) if sample.span else (start, end)
+
     def _read(self, sample: Sample, place: float) -> tuple[_Stretch, int]:
         """A stretch that holds the clip, and the clip's first frame in it."""
         clip, augment = self.format, self.augment
@@ -131,13 +140,7 @@ class ClipSet:
             return stretch, _first_frame(len(stretch.video) - clip.frames, place)
 
         with sample.open() as file, Recording(file) as recording:
-            if self.needs_sound and recording.sound is None:
-                raise ValueError("no audio track")
-            picture, sound = recording.picture, recording.sound or recording.picture
-            start, end = max(picture[0], sound[0]), min(picture[1], sound[1])  # where there is both
-            start, end = (start, end) if start < end else picture
-            if sample.span:
-                start, end = _within(sample.span, start, end, origin=picture[0])
+            (start, end), sound = self.usable_part(sample, recording), recording.sound or recording.picture
             spare = max(0, math.floor((end - start - clip.seconds) * clip.fps + 1e-3))  # in frames
             whole, first = spare <= clip.frames, _first_frame(spare, place)
             start, extra = (start, spare) if whole else (start + first / clip.fps, 0)

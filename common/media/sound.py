@@ -3,15 +3,14 @@
 import io
 import math
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import chain
 from typing import Any, BinaryIO
 
 import av
 import numpy as np
 
-from ._ffmpeg import CANCELLED, SOUND_OPTIONS
+from ._channels import cancels, one_channel, opened
 from .recording import VIDEO_EXTENSIONS
 
 AUDIO_EXTENSIONS = (
@@ -26,17 +25,6 @@ class TooLong(ValueError):
     pass
 
 
-@contextmanager
-def _opened(file: BinaryIO) -> Iterator[tuple[Any, Any]]:
-    if not file.seek(0, io.SEEK_END):
-        raise ValueError("empty file")
-    file.seek(0)
-    with av.open(file, "r", container_options=dict(SOUND_OPTIONS), metadata_errors="ignore") as container:
-        if (stream := container.streams.best("audio")) is None:
-            raise ValueError("no audio track")
-        yield container, stream
-
-
 def _stated_seconds(container: Any, stream: Any) -> float:
     return float(stream.duration * stream.time_base) if stream.duration else (container.duration or 0) / 1e6
 
@@ -47,7 +35,7 @@ def _packet_seconds(container: Any, stream: Any) -> float:
 
 def sound_seconds(file: BinaryIO) -> float:
     """From the header; if that states none, from the packets. Nothing is decoded."""
-    with _opened(file) as (container, stream):
+    with opened(file) as (container, stream):
         return _stated_seconds(container, stream) or _packet_seconds(container, stream)
 
 
@@ -63,14 +51,14 @@ def decode_sound(
         if end - start > limit and _is_longer(file, start + limit):
             raise TooLong(f"longer than the limit of {limit:g} s")
     wave, energies = _decode(file, rate, limit, span, channel)
-    if channel is None and len(energies) > 1 and _cancels(wave, energies):
+    if channel is None and len(energies) > 1 and cancels(wave, energies):
         return _decode(file, rate, limit, span, int(energies.argmax()))[0]
     return wave
 
 
 def _is_longer(file: BinaryIO, seconds: float) -> bool:
     size = file.seek(0, io.SEEK_END)
-    with _opened(file) as (container, stream):
+    with opened(file) as (container, stream):
         stated = _stated_seconds(container, stream)
         if 0 < stated <= seconds + 1:
             return False
@@ -81,18 +69,13 @@ def _is_longer(file: BinaryIO, seconds: float) -> bool:
         return bool(exact) or _packet_seconds(container, stream) > seconds + 1
 
 
-def _cancels(mean: np.ndarray, energies: np.ndarray) -> bool:
-    """Unrelated channels, or one among silent ones, keep the sum of their energies when they are added."""
-    return float(mean @ mean) * len(energies) ** 2 < CANCELLED * float(energies.sum())
-
-
 def _decode(
     file: BinaryIO, rate: int, limit: float, span: tuple[float, float] | None, channel: int | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The wave, and the energy of each channel over the same stretch."""
     start, end = span or (0, math.inf)
     wanted = round((end - start) * rate) if end < math.inf else sys.maxsize
-    with _opened(file) as (container, stream):
+    with opened(file) as (container, stream):
         origin = float((stream.start_time or 0) * stream.time_base)
         if start > 1:
             with suppress(av.FFmpegError):
@@ -105,7 +88,7 @@ def _decode(
                     skip = max(0, round((origin + start - (piece.time or 0)) * rate))
                 channels = piece.to_ndarray()[:, skip : skip + wanted - count]
                 skip = max(0, skip - piece.samples)
-                pieces.append(_one_channel(channels, channel))
+                pieces.append(one_channel(channels, channel))
                 count += channels.shape[1]
                 if len(channels) > 1:
                     energies = energies + np.einsum("ct,ct->c", channels, channels)
@@ -122,14 +105,6 @@ def _decode(
     if not np.isfinite(wave).all():
         raise ValueError("its sound is not finite")
     return wave, energies
-
-
-def _one_channel(channels: np.ndarray, channel: int | None) -> np.ndarray:
-    if channel is None or (len(channels) == 1 and channel <= 1):  # some corpora call a mono file's channel 1
-        return channels.mean(axis=0)
-    if channel >= len(channels):
-        raise ValueError(f"its row names channel {channel}, counted from 0, and it has only {len(channels)}")
-    return channels[channel].copy()
 
 
 def cut_at_pauses(wave: np.ndarray, rate: int, seconds: float) -> list[np.ndarray]:

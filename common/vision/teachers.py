@@ -33,6 +33,9 @@ class Teacher(nn.Module):
 
     @torch.no_grad()
     def forward(self, pixels: Tensor) -> Features:
+        return self.with_gradient(pixels)
+
+    def with_gradient(self, pixels: Tensor) -> Features:
         cls, patch = self._features(self.normalize(pixels))
         return Features(cls.float(), patch.float())
 
@@ -44,19 +47,19 @@ class Teacher(nn.Module):
         self.response = (cls / cls.square().mean().sqrt().clamp_min(1e-12))[0, :32].tolist()
 
 
-def load_teacher(name: str, size: int) -> Teacher:
+def load_teacher(name: str, size: int, pretrained: bool = True) -> Teacher:
     """Load a transformers or timm model, by Hub id, timm name or folder, for pictures of about `size`.
 
     The size moves to the nearest whole number of patches, since a ViT would silently ignore the
-    rest, or to the model's own size if it takes no other.
+    rest, or to the model's own size if it takes no other. Unless it is `pretrained`, its weights are random.
     """
     config = model_config(name)
     with explained(f"cannot load the teacher {name}", "It must be a pretrained transformers or timm vision model."):
         if config.get("model_type") in DENSE_ENCODERS:
-            dense = _DenseTeacher(name, DENSE_ENCODERS[config["model_type"]], size)
+            dense = _DenseTeacher(name, DENSE_ENCODERS[config["model_type"]], size, pretrained)
             dense._measure(dense.encoder.size)
             return dense
-        teacher = _TimmTeacher(name, config) if is_timm(config) else _TransformersTeacher(name)
+        teacher = _TimmTeacher(name, config, pretrained) if is_timm(config) else _TransformersTeacher(name, pretrained)
         try:
             teacher._measure(max(1, math.floor(size / teacher.patch_size + 0.5)) * teacher.patch_size)
         except Exception as error:
@@ -66,13 +69,13 @@ def load_teacher(name: str, size: int) -> Teacher:
 
 
 class _TimmTeacher(Teacher):
-    def __init__(self, name: str, config: dict[str, Any]) -> None:
+    def __init__(self, name: str, config: dict[str, Any], pretrained: bool) -> None:
         import timm
 
         super().__init__()
-        model: Any = create_timm(name, config, pretrained=True, num_classes=0)
+        model: Any = create_timm(name, config, pretrained=pretrained, num_classes=0)
         if hasattr(model, "dynamic_img_size") and not model.dynamic_img_size:  # lets it resample its positions
-            model = create_timm(name, config, pretrained=True, num_classes=0, dynamic_img_size=True)
+            model = create_timm(name, config, pretrained=pretrained, num_classes=0, dynamic_img_size=True)
         self.model = model
         pixels = timm.data.resolve_model_data_config(model)
         self.normalize, self.native_size = Normalize(pixels["mean"], pixels["std"]), pixels["input_size"][-1]
@@ -90,9 +93,9 @@ class _TimmTeacher(Teacher):
 
 
 class _TransformersTeacher(Teacher):
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, pretrained: bool) -> None:
         super().__init__()
-        model, missing = _load_transformers(name)
+        model, missing = _load_transformers(name, pretrained)
         self.model: Any = getattr(model, "vision_model", model)  # the picture half of CLIP and its kin
         config, arguments = self.model.config, inspect.signature(self.model.forward).parameters
         if "pixel_values" not in arguments or getattr(config, "is_encoder_decoder", False):
@@ -132,9 +135,9 @@ class _TransformersTeacher(Teacher):
 class _DenseTeacher(Teacher):
     """The image encoder of a segmenter or a detector. It has no class token."""
 
-    def __init__(self, name: str, encoder: type[DenseEncoder], size: int) -> None:
+    def __init__(self, name: str, encoder: type[DenseEncoder], size: int, pretrained: bool) -> None:
         super().__init__()
-        model, missing = _load_transformers(name)
+        model, missing = _load_transformers(name, pretrained)
         weights = model.state_dict(keep_vars=True)
         self.encoder = encoder(model, size)
         kept = {id(weight) for weight in self.encoder.state_dict(keep_vars=True).values()}
@@ -147,12 +150,14 @@ class _DenseTeacher(Teacher):
         return Features(feature_map.mean(dim=(2, 3)), feature_map.permute(0, 2, 3, 1))
 
 
-def _load_transformers(name: str) -> tuple[Any, list[str]]:
+def _load_transformers(name: str, pretrained: bool) -> tuple[Any, list[str]]:
     """The model, and the names of the weights that its checkpoint lacks."""
     import transformers
 
     transformers.logging.set_verbosity_error()  # what matters in its load report is checked by the caller
     transformers.logging.disable_progress_bar()
+    if not pretrained:
+        return transformers.AutoModel.from_config(transformers.AutoConfig.from_pretrained(name)).float(), []
     model, report = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
     return model, list(report["missing_keys"])
 

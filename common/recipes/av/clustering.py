@@ -63,6 +63,12 @@ def _informative(a: Tensor, b: Tensor) -> bool:
     return len(a.unique()) > 1 and len(b.unique()) > 1
 
 
+def decide(rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """From the probabilities `both`, `video` and `audio` to each head's cluster, and the first head's `confidence`."""
+    chosen = {name: rows[name].argmax(dim=1) for name in ("both", "video", "audio")}
+    return {**rows, **chosen, "confidence": rows["both"][:, :, 0].amax(dim=1)}
+
+
 def note_evidence(run: Run, rows: Mapping[str, Tensor]) -> None:
     """For the verdict, from the script's `assignments`."""
     known = rows["label"] >= 0
@@ -76,6 +82,6 @@ def note_evidence(run: Run, rows: Mapping[str, Tensor]) -> None:
         chance = mean_nmi(torch.column_stack([shuffled, clusters]))
         run.note_evidence("nmi", torch.column_stack([classes, clusters]), mean_nmi, chance=chance)
     # This score is slow, so the first head's noise stands for that of the heads' mean.
-    pairs = torch.stack([rows["video"][:, 0], rows["audio"][:, 0]], dim=1)
+    pairs = torch.stack([rows["video"][:, 0], rows["audio"][:, 0]], dim=1)[rows.get("audible", slice(None))]
     caveat = "Without labels, only the agreement of picture and sound was checked, not what the clusters mean."
     run.note_evidence("agreement", pairs, lambda x: ami(*x.T), chance=0.0, caveat=caveat)

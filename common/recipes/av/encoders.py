@@ -1,13 +1,64 @@
-"""Stock encoders for the picture and the sound, and small ones for a CPU. `cfg` is the script's."""
+"""Stock encoders for the picture and the sound, small ones for a CPU, and pretrained ones. `cfg` is the script's."""
 
+import re
+from dataclasses import replace
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+
+from ...data.batches import Batch
+from ._pretrained import DESCRIPTION, Frames, Speech, describe, sound_encoder
+from .mel import hide, log_mel
+
+_OWN = {"video_model": ("r2plus1d_18", "small"), "audio_model": ("resnet9", "resnet18", "small")}
+
+
+def settle_names(cfg: Any) -> None:
+    """The script's own encoders may be named in any letter case, and with or without hyphens."""
+    for setting, names in _OWN.items():
+        plain = {name.replace("_", ""): name for name in names}
+        setattr(cfg, setting, plain.get(re.sub("[-_]", "", getattr(cfg, setting).lower()), getattr(cfg, setting)))
+
+
+def pretrained_names(cfg: Any) -> dict[str, str]:
+    """By setting."""
+    chosen = {setting: getattr(cfg, setting, "small") for setting in _OWN}
+    return {setting: name for setting, name in chosen.items() if name not in _OWN[setting]}
+
+
+def are_fixed(model: Any) -> bool:
+    """Whether both encoders of the script's model are pretrained and frozen, so that their features never change."""
+    trained = any(p.requires_grad for encoder in (model.video, model.audio) for p in encoder.parameters())
+    return len(model.pretrained) == 2 and not trained
+
+
+def export_descriptions(cfg: Any, folder: Path) -> None:
+    """So that the export opens without the models that it began with."""
+    for setting, name in pretrained_names(cfg).items():
+        describe(name, folder / f"{setting}{DESCRIPTION}")
+
+
+def with_descriptions(cfg: Any, folder: Path) -> Any:
+    found = {setting: folder.absolute() / f"{setting}{DESCRIPTION}" for setting in pretrained_names(cfg)}
+    return replace(cfg, **{setting: str(path) for setting, path in found.items() if path.is_dir()})
+
+
+def pretrained_sound(cfg: Any, encoder: nn.Module, batch: Batch) -> Tensor:
+    """A speech model hears the wave, and an image model sees its spectrogram."""
+    if isinstance(encoder, Speech):
+        return encoder(batch["wave"])
+    with torch.autocast(batch["wave"].device.type, enabled=False):
+        x = log_mel(batch["wave"], cfg.sample_rate, cfg.mel_bands)
+    return encoder((hide(x, batch["hidden"]) if cfg.audio_mask else x)[:, None])
 
 
 def video_encoder(cfg: Any) -> nn.Module:
     """From [clips, 3, frames, height, width] to the last convolutional map."""
+    if "video_model" in pretrained_names(cfg):
+        return Frames(cfg.video_model, cfg.image_size)
     if cfg.video_model == "r2plus1d_18":
         from torchvision.models.video import r2plus1d_18
 
@@ -21,6 +72,8 @@ def video_encoder(cfg: Any) -> nn.Module:
 
 def audio_encoder(cfg: Any) -> nn.Module:
     """From [clips, 1, bands, time] to the last convolutional map."""
+    if "audio_model" in pretrained_names(cfg):
+        return sound_encoder(cfg)
     if cfg.audio_model != "small":
         from torchvision.models.resnet import BasicBlock, ResNet
 
