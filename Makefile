@@ -40,10 +40,10 @@ drill: .venv/installed
 	$(BIN)/pip install -r requirements.txt
 	touch $@
 
-.venv/installed-dev: requirements-dev.txt requirements-onnx.txt requirements-s3.txt .venv/installed
+.venv/installed-dev: $(wildcard requirements-*.txt) .venv/installed
 	$(BIN)/pip install -r requirements-dev.txt
 	touch $@
 
-.venv/installed-bench: requirements-bench.txt requirements-s3.txt .venv/installed
+.venv/installed-bench: requirements-bench.txt .venv/installed
 	$(BIN)/pip install -r requirements-bench.txt
 	touch $@

@@ -96,6 +96,8 @@ def _copy(recipe: str, target: Path) -> None:
         "common/**/*.py",
         "docs/*.md",
         "requirements.txt",
+        "requirements-funasr.txt",
+        "requirements-lora.txt",
         "requirements-onnx.txt",
         "requirements-s3.txt",
         "LICENSE",

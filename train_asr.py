@@ -1,4 +1,4 @@
-"""Fine-tuning a speech recogniser: any transformers CTC model, or Whisper.
+"""Fine-tuning a speech recogniser: a transformers CTC model, Whisper, Moonshine, Paraformer or SenseVoice.
 
 With the features of FunASR's trainer: length buckets, data splits, SpecAugment, and averaging of the best checkpoints.
 
@@ -15,7 +15,6 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
@@ -41,10 +40,14 @@ from common.run.parameters import freeze
 from common.run.speed import compile_layers, send
 from common.speech.buckets import Buckets, pack
 from common.speech.corpus import Corpora, Corpus
+from common.speech.families import Family, family_of, main_metric, open_recogniser
 from common.speech.figures import transcripts
 from common.speech.generated import sung_words
-from common.speech.models import SCRATCH, letter_case, load_recogniser, save_recogniser
+from common.speech.lora import add_lora, merged, save_only_trained
+from common.speech.models import SCRATCH, load_recogniser
+from common.speech.packing import PackedSpeech
 from common.speech.splits import divide, index_corpus, list_data
+from common.speech.subtitles import write_subtitles
 from common.state import load_weights, unsharded, weights
 
 # Settings
@@ -56,8 +59,12 @@ class Config(RunConfig):
     epochs: int = setting(10, "Passes over the training data", low=1, harmless=True)
     batch_size: int = setting(200, "At most this many utterances per update, over all processes", low=1)
     lr: float = setting(5e-5, "Peak learning rate", low=0)
-    model: str = setting("facebook/wav2vec2-base-960h", "A CTC model or Whisper: Hub id or folder", model=True)
-    language: str | None = setting(None, "For a multilingual Whisper: a name or a code (default: English)")
+    model: str = setting("facebook/wav2vec2-base-960h", "A recogniser's Hub id or folder", model=True)
+    language: str | None = setting(None, "A name, a code or auto (default: the data's column, or English)")
+    lora: int | None = setting(None, "Train only LoRA adapters of this rank; they need a higher --lr", low=1)
+    pack: bool = setting(False, "Whisper: fill each 30 s window with consecutive cues or short utterances")
+    timestamps: float = setting(0.5, "With --pack: share of the windows that have timestamp tokens", low=0, high=1)
+    subtitles: Literal["srt", "vtt"] | None = setting(None, "--predict also writes timed cues", harmless=True)
     text_column: str | None = setting(None, "Column with the transcripts, if it has an unusual name", harmless=True)
     label_column: str | None = setting(None, "The same as --text_column", harmless=True)
     batch_seconds: float = setting(120.0, "Padded audio per update, over all processes; Whisper pads to 30 s", low=0.1)
@@ -85,6 +92,10 @@ class Config(RunConfig):
         super().check()
         if self.schedule == "three_stage" and self.warmup + self.hold > 1:
             raise UsageError("--warmup and --hold add up to more than the run. Lower one.")
+        if self.subtitles and not self.predict:
+            raise UsageError("--subtitles only says what --predict writes. Add --predict SOURCE.")
+        if (self.pack and self.data_splits > 1) or (not self.pack and self.timestamps != Config().timestamps):
+            raise UsageError("--timestamps needs --pack, and --data_splits does not go with it. Drop one.")
 
 
 DEMO = {
@@ -120,10 +131,11 @@ class Speech:
         return len(self.corpus)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        recipe = self.recipe
+        recipe, sample = self.recipe, self.corpus[index].sample
         if not self.training:
             pieces = cut_at_pauses(self.corpus.wave(index, recipe.rate, LONGEST_RECORDING), recipe.rate, PIECE_SECONDS)
-            return {"pieces": [recipe.item(piece) for piece in pieces if piece.any()]}
+            language = recipe.family.language_of(sample.language)
+            return {"pieces": [recipe.item(piece) | {"language": language} for piece in pieces if piece.any()]}
         # A batch's samples draw the same speed, which adds no padding. What fails at that speed is tried as it is.
         for speed in (random.choice(recipe.cfg.speeds or [1]), 1):
             wave = self.corpus.wave(index, round(recipe.rate / speed), recipe.limit)
@@ -131,7 +143,7 @@ class Speech:
                 continue
             item = recipe.item(wave)
             try:
-                item["labels"] = recipe.labels(self.corpus[index].sample.text or "", item["length"])
+                item["labels"] = recipe.labels(sample.text or "", item["length"], sample.language)
                 return {"pieces": [item]}
             except ValueError as error:
                 problem = str(error)
@@ -179,70 +191,44 @@ def load_data(cfg: Config, run: Run) -> Corpora:
 
 
 class Recipe:
-    """What differs between CTC and Whisper: inputs, labels, the loss and decoding. It holds no weights."""
+    """Inputs, labels and the loss. What differs between kinds of model is in `family`. It holds no weights."""
 
     def __init__(self, cfg: Config, model: Any, extractor: Any, tokenizer: Any) -> None:
         self.cfg, self.extractor, self.tokenizer, self.config = cfg, extractor, tokenizer, model.config
-        self.rate, self.input_name = extractor.sampling_rate, model.main_input_name
-        self.whisper = model.config.model_type == "whisper"
-        self.limit = min(cfg.max_seconds, PIECE_SECONDS) if self.whisper else cfg.max_seconds
-        # A model that was trained without an attention mask hears padding as silence.
-        self.masked = not self.whisper and getattr(extractor, "return_attention_mask", True)
-        if not self.whisper:
-            self.case = letter_case(tokenizer.get_vocab())
-            shrink = getattr(model, "_get_feat_extract_output_lengths", None) or model._get_subsampling_output_length
-            longest = int(max(2 * self.limit, PIECE_SECONDS) + 1) * self.rate  # at half speed
-            self.frames = shrink(torch.arange(longest)).int()  # for each input length
-            self.latent_masks = LatentMasks(cfg)
+        self.family = family = family_of(model, extractor, tokenizer, cfg.language, cfg.max_seconds)
+        self.rate, self.input_name, self.masked = family.rate, family.input_name, family.masked
+        self.whisper, self.limit = bool(family.window), min(cfg.max_seconds, family.window or math.inf)
+        if family.objective == "ctc":
+            self.case, self.frames, self.latent_masks = family.case, family.frames, LatentMasks(cfg)
             if self.input_name == "input_values" and hasattr(model.base_model, "feature_projection"):
                 model.base_model.feature_projection.register_forward_hook(self.latent_masks)
 
     def item(self, wave: np.ndarray) -> dict[str, Any]:
         """`input` is [time] or [time, channels], of which `length` is no padding. `cost` is in padded seconds."""
         wave = np.pad(wave, (0, max(0, int(SHORTEST_SECONDS * self.rate) - len(wave))))
-        x = self.extractor(wave, sampling_rate=self.rate, return_tensors="pt")[self.input_name][0]
-        seconds = len(wave) / self.rate
-        if self.whisper:
-            length = len(wave) // self.extractor.hop_length
-            return {"input": x.T, "length": length, "seconds": seconds, "cost": PIECE_SECONDS}
-        return {"input": x, "length": len(x), "seconds": seconds, "cost": seconds}
+        (x, length), seconds = self.family.features(wave), len(wave) / self.rate
+        return {"input": x, "length": length, "seconds": seconds, "cost": self.family.window or seconds}
 
-    def labels(self, text: str, length: int) -> list[int]:
+    def labels(self, text: str, length: int, language: str | None = None) -> list[int]:
         """Raises ValueError if the model could not write them for an input of that length."""
-        if self.whisper:
-            ids = self.tokenizer(" " + text).input_ids[1:]  # the decoder is given its start token
-            most = self.config.max_target_positions
-            if len(ids) > most:
-                raise ValueError(f"its transcript has {len(ids)} tokens, over the limit of {most}")
-            return ids
-        if delimiter := getattr(self.tokenizer, "word_delimiter_token", None):
-            tokens = list(self.case(text).replace(" ", delimiter))  # letter by letter, even "<unk>"
-        else:
-            tokens = self.tokenizer.tokenize(self.case(text))
-        ids = self.tokenizer.convert_tokens_to_ids(tokens)
-        if self.tokenizer.unk_token_id in ids:
-            raise ValueError("the model's vocabulary cannot spell its transcript")
-        needed = len(ids) + sum(a == b for a, b in pairwise(ids))  # a blank separates a doubled letter
-        frames = int(self.frames[length])
-        if needed > frames:
-            raise ValueError(f"its transcript needs {needed} frames, and its sound gives {frames}")
-        return ids
+        return self.family.labels(text, length, self.family.language_of(language))
 
     def inputs(self, items: Sequence[dict[str, Any]], device: torch.device, augment: bool = False) -> dict[str, Tensor]:
         x = send(pad_sequence([item["input"] for item in items], batch_first=True), device)
         lengths = lengths_of(items)
         if augment and x.ndim == 3:  # a spectrogram
             x = spec_augment(self.cfg, x, lengths)
-        mask = {"attention_mask": within(lengths, x).long()} if self.masked else {}
-        return {self.input_name: x.mT if self.whisper else x, **mask}
+        return self.family.inputs(x, within(lengths, x))
 
     def loss(self, model: Any, items: Sequence[dict[str, Any]], device: torch.device) -> Tensor:
         """Summed over the utterances and their labels."""
         inputs, counts = self.inputs(items, device, augment=True), [len(item["labels"]) for item in items]
         labels = pad_sequence([torch.tensor(item["labels"]) for item in items], batch_first=True, padding_value=-100)
-        if self.whisper:
-            given = F.pad(labels[:, :-1].clamp(min=0), [1, 0], value=self.config.decoder_start_token_id)
-            logits = model(**inputs, decoder_input_ids=send(given, device), use_cache=False).logits
+        if self.family.objective == "its own":
+            return self.family.loss(model, inputs, labels)
+        if self.family.objective == "next token":
+            given = self.family.given(model, inputs, labels)  # the labels, one place later
+            logits = model(**inputs, decoder_input_ids=given, use_cache=False).logits
             return F.cross_entropy(logits.float().flatten(0, 1), send(labels.flatten(), device), reduction="sum")
         self.latent_masks.lengths = frames = self.frames[lengths_of(items)]
         log_p = model(**inputs).logits.float().log_softmax(dim=2).transpose(0, 1)
@@ -252,24 +238,12 @@ class Recipe:
         targets, blank = send(labels.clamp(min=0), log_p.device), self.config.pad_token_id
         return F.ctc_loss(log_p, targets, frames.long(), torch.tensor(counts), blank, reduction="sum").to(device)
 
-    def logits(self, network: Any, items: Sequence[dict[str, Any]], device: torch.device) -> Tensor:
-        """For each frame; for Whisper, for its first token."""
-        inputs = self.inputs(items, device)
-        if self.whisper:
-            inputs["decoder_input_ids"] = torch.full((len(items), 1), self.config.decoder_start_token_id, device=device)
-        return network(**inputs).logits
+    def hear(self, network: Any, items: Sequence[dict[str, Any]], device: torch.device) -> list[Any]:
+        """Greedy decoding. Each has a `text`, and a `language` if that was detected."""
+        return self.family.decode(network, self.inputs(items, device), items, timed=False)
 
     def transcribe(self, network: Any, items: Sequence[dict[str, Any]], device: torch.device) -> list[str]:
-        """Greedy decoding."""
-        inputs = self.inputs(items, device)
-        if self.whisper:
-            ids = network.generate(**inputs, num_beams=1, return_timestamps=False)
-            return self.tokenizer.batch_decode(ids, skip_special_tokens=True)
-        best, frames = network(**inputs).logits.argmax(dim=2).cpu(), self.frames[lengths_of(items)]
-        rows = [row[:count].unique_consecutive().tolist() for row, count in zip(best, frames, strict=True)]
-        special = set(self.tokenizer.all_special_ids) - {getattr(self.tokenizer, "word_delimiter_token_id", None)}
-        spelled = [[i for i in row if i not in special and i != self.config.pad_token_id] for row in rows]
-        return self.tokenizer.batch_decode(spelled, group_tokens=False, clean_up_tokenization_spaces=False)
+        return [heard.text for heard in self.hear(network, items, device)]
 
 
 def lengths_of(items: Sequence[dict[str, Any]]) -> Tensor:
@@ -324,43 +298,62 @@ class LatentMasks:
         return spec_augment(self.cfg, output, self.lengths)
 
 
-def build_model(cfg: Config, run: Run, characters: frozenset[str]) -> tuple[Any, Recipe]:
+def build_model(cfg: Config, run: Run, characters: frozenset[str], corpus: Corpus | None = None) -> tuple[Any, Recipe]:
     source, start = cfg.model, Path(cfg.init_from) if cfg.init_from else None
     exported = start is not None and (export_folder(start) / "config.json").is_file()
     if exported and start:  # also on a resume: its vocabulary may be larger than --model's
         source = str(export_folder(start))
-    model, extractor, tokenizer = load_recogniser(source, characters, cfg.language)
-    if start and not exported and not run.resumed:
+    if corpus is None or (run.resumed and "the language" not in run.saved_inputs):  # begun by an earlier release
+        model, extractor, tokenizer = load_recogniser(source, characters, cfg.language)
+    else:
+        model, extractor, tokenizer = open_recogniser(source, cfg.language, corpus)
+    recipe = Recipe(cfg, model, extractor, tokenizer)
+    if recipe.family.language is not None and (not run.resumed or "the language" in run.saved_inputs):
+        run.expect("the language", {"code": recipe.family.language})
+    if start and not exported and (cfg.lora or not run.resumed):
         if not (stored := read_weights(start)):
             raise UsageError(f"--init_from {start} holds neither an export nor a checkpoint. Check the path.")
         load_weights(model, stored)
     if cfg.freeze_feature_encoder and hasattr(model, "freeze_feature_encoder"):
         model.freeze_feature_encoder()
-    if not run.resumed or "the vocabulary" in run.saved_inputs:  # other data may need other characters
+    if hasattr(tokenizer, "get_vocab") and (not run.resumed or "the vocabulary" in run.saved_inputs):
         run.expect("the vocabulary", {"characters": "".join(sorted(x for x in tokenizer.get_vocab() if len(x) == 1))})
     freeze(model, cfg.freeze, within=model.base_model_prefix)
-    return model.train(), Recipe(cfg, model, extractor, tokenizer)
+    if cfg.lora:
+        run.expect("the frozen model", add_lora(model, cfg.lora))
+    if cfg.pack and not recipe.whisper:
+        raise UsageError("--pack is for Whisper, which pads every input to 30 s. Drop it.")
+    recipe.family.spare_frozen(model)
+    return model.train(), recipe
 
 
 # Evaluation
 
 
 @torch.no_grad()
-def transcribe(cfg: Config, run: Run, network: Any, recipe: Recipe, corpus: Corpus) -> dict[int, str]:
-    """The text of each readable utterance, by its index, on every rank."""
+def hear(cfg: Config, run: Run, network: Any, recipe: Recipe, corpus: Corpus) -> dict[int, tuple[str, str | None]]:
+    """The text of each readable utterance and the language that was detected, by its index, on every rank."""
     accelerator, texts = run.accelerator, {}
-    budget = cfg.batch_seconds / (accelerator.num_processes * cfg.grad_accum)
+    for language in corpus.samples.counts("language"):
+        recipe.family.language_of(language)  # one that the model lacks is refused
+    budget = max(cfg.batch_seconds / (accelerator.num_processes * cfg.grad_accum), recipe.family.least_budget)
     for batch in run.batches(Speech(corpus, recipe), batch_size=8):
         # Without a mask, padding would make a transcript depend on its companions.
         for items in passes(batch["host"], budget, most=8 if recipe.masked or recipe.whisper else 1):
             with accelerator.autocast():
-                for item, text in zip(items, recipe.transcribe(network, items, accelerator.device), strict=True):
-                    item["text"] = text
+                for item, heard in zip(items, recipe.hear(network, items, accelerator.device), strict=True):
+                    item["heard"] = heard
         for index in batch["index"].tolist():
-            texts[index] = " ".join(" ".join(item["text"] for item in batch["host"] if item["index"] == index).split())
+            pieces = [item["heard"] for item in batch["host"] if item["index"] == index]
+            text = " ".join(word for piece in pieces for word in piece.text.split())
+            texts[index] = text, pieces[0].language if pieces else None
     for part in gather_objects(texts):
         texts |= part
     return {index: texts[index] for index in sorted(texts) if index >= 0}  # a stand-in has index -1
+
+
+def transcribe(cfg: Config, run: Run, network: Any, recipe: Recipe, corpus: Corpus) -> dict[int, str]:
+    return {index: text for index, (text, _) in hear(cfg, run, network, recipe, corpus).items()}
 
 
 def evaluate(
@@ -375,48 +368,48 @@ def evaluate(
             texts = transcribe(cfg, run, network, recipe, corpus)
             samples, written = [corpus[index].sample for index in texts], list(texts.values())
             said = [sample.text or "" for sample in samples]
-            rates = error_rates(said, written)
+            languages = [recipe.family.language_of(sample.language) for sample in samples]
+            rates = error_rates(said, written, languages)
             if name == "val" and final:
-                note_evidence(run, said, written)
-                run.illustrate(partial(transcripts, [sample.name for sample in samples], said, written))
+                note_evidence(run, said, written, languages)
+                run.illustrate(partial(transcripts, [sample.name for sample in samples], said, written, languages))
             metrics |= {f"{name}_{key}".removeprefix("val_"): value for key, value in rates.items()}
     return metrics
 
 
 # Export
 
-LOADING_SNIPPET = """\
-from transformers import pipeline
-
-recognise = pipeline("automatic-speech-recognition", folder)
-text = recognise(wave)["text"]  # a NumPy array at 16 kHz; a file name needs FFmpeg on the system
-"""
+LOADING_SNIPPET = Family.snippet
 
 
 def open_export(cfg: Config, run: Run) -> tuple[Any, Recipe]:
-    network, extractor, tokenizer = load_recogniser(str(run.dir / "model"))
+    language = cfg.language if cfg.predict or cfg.eval_only else None  # otherwise the export must remember it
+    network, extractor, tokenizer = open_recogniser(str(run.dir / "model"), language)
     return network.to(run.accelerator.device).eval(), Recipe(cfg, network, extractor, tokenizer)
 
 
 def export(cfg: Config, run: Run, network: Any, recipe: Recipe, **corpora: Corpus | None) -> dict[str, float]:
     """Write the model, read it back, check it against the live one, and score it."""
-    folder, device = run.dir / "model", run.accelerator.device
-    on_main(lambda: save_recogniser(folder, network, recipe.extractor, recipe.tokenizer, run.best_weights()))
+    folder, device, family = run.dir / "model", run.accelerator.device, recipe.family
+    if cfg.average_best or run.accelerator.is_fsdp2:  # otherwise `network` has these weights already
+        load_weights(network.to(device), run.best_weights())
+    on_main(
+        lambda: family.save(folder, network, merged(network, run.best_weights()) if cfg.lora else run.best_weights())
+    )
     exported, exported_recipe = open_export(cfg, run)
+    exported_recipe.family.spare_frozen(exported, twin=(family, network))
 
     def logits(model: Any, recipe: Recipe, batch: Batch) -> Tensor:
         pieces = batch["host"][:1]  # silence has none
-        return recipe.logits(model, pieces, device) if pieces else torch.zeros(0)
+        return recipe.family.outputs(model, recipe.inputs(pieces, device)) if pieces else torch.zeros(0)
 
     if val := corpora.get("val"):
-        if cfg.average_best or run.accelerator.is_fsdp2:  # otherwise `network` has these weights already
-            load_weights(network.to(device), run.best_weights())
         live, read_back = partial(logits, network, recipe), partial(logits, exported, exported_recipe)
         check_export(run, Speech(val, recipe), network, live, read_back, batch_size=1)
     metrics = evaluate(cfg, run, exported, exported_recipe, True, **corpora)
     summary = f"A speech recogniser, fine-tuned with plainloop from {Path(cfg.model).name}."
     title, sources = recipe.config.model_type, [None if cfg.model == SCRATCH else cfg.model]
-    card = folder, title, summary, metrics, LOADING_SNIPPET, "transformers"
+    card = folder, title, summary, metrics, family.snippet, family.library
     on_main(lambda: write_model_card(*card, run=run, sources=sources))
     return metrics
 
@@ -424,9 +417,12 @@ def export(cfg: Config, run: Run, network: Any, recipe: Recipe, **corpora: Corpu
 def predict(cfg: Config, run: Run, source: str) -> None:
     corpus = read_corpus(cfg, run, source, "predict", transcribed=False)
     run.skip(corpus.left_out, len(corpus))
-    rows = [(corpus[index].file, text) for index, text in transcribe(cfg, run, *open_export(cfg, run), corpus).items()]
+    if cfg.subtitles:
+        return write_subtitles(run, *open_export(cfg, run), corpus, cfg.subtitles)
+    rows = [(corpus[i].file, *heard) for i, heard in hear(cfg, run, *open_export(cfg, run), corpus).items()]
+    header = ["file", "text", "language"] if any(language for *_, language in rows) else ["file", "text"]
     path = run.predictions_dir / "predictions.csv"
-    on_main(lambda: write_csv(path, ["file", "text"], rows))
+    on_main(lambda: write_csv(path, header, [row[: len(header)] for row in rows]))
     say(f"wrote {len(rows)} rows to {path}")
 
 
@@ -459,16 +455,20 @@ def train(cfg: Config, run: Run) -> None:
     accelerator = run.accelerator
     corpus, dev, val = corpora = load_data(cfg, run)
     run.reseed()
-    network, recipe = build_model(cfg, run, corpus.characters)
-    train_set = Speech(corpus.without_longer(recipe.limit), recipe, training=True)
-    order = Bucketed(train_set, make_buckets(cfg, train_set))
+    network, recipe = build_model(cfg, run, corpus.characters, corpus)
+    usable = corpus.without_longer(recipe.limit)
+    train_set: Any = PackedSpeech(usable, recipe) if cfg.pack else Speech(usable, recipe, training=True)
+    order = Bucketed(train_set, train_set.batching() if cfg.pack else make_buckets(cfg, train_set))
 
     # Ranks decode for different numbers of steps, which a sharded model cannot do.
     whole = copy.deepcopy(network) if accelerator.is_fsdp2 else network
     model, optimizer = accelerator.prepare(network, make_optimizer(cfg, network))
     if cfg.compile:
         compile_layers(network)  # evaluation stays uncompiled
-    metric = "dev_wer" if dev else "wer"
+    if cfg.lora:
+        for each in {network, whole}:
+            save_only_trained(each)
+    metric = ("dev_" if dev else "") + ("wer" if recipe.family.language is None else main_metric(corpus))
     run.start(order, corpora, metric=metric, higher_is_better=False, state={"model": model, "optimizer": optimizer})
     if run.finished:
         return

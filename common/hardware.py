@@ -51,7 +51,7 @@ def make_accelerator(cfg: RunConfig, accumulate: bool = False) -> Accelerator:
     if accelerator.device.type == "cuda":
         torch.set_float32_matmul_precision("high")  # TF32, which convolutions use by default
     if accelerator.device.type == "cpu":
-        keep_freed_memory()
+        keep_freed_memory(not cfg.gradient_checkpointing)
     _set_deterministic(cfg.deterministic)
     return accelerator
 

@@ -1,13 +1,16 @@
 """train_asr.py from flags to files."""
 
 import json
+import random
 import re
 import shutil
 
 import numpy as np
+import pysubs2
 import pytest
 import torch
 from helpers import ROOT, assert_same_weights, call, exported, fork, results, rows, table
+from layouts import folder
 from recognisers import save_ctc, save_whisper
 
 import train_asr
@@ -77,11 +80,51 @@ def test_the_ctc_loss_is_transformers_and_ignores_padding(tmp_path):
     assert recipe.loss(model, items, CPU).item() != pytest.approx(expected.item(), rel=1e-3)
 
 
-def test_it_learns_from_scratch_and_transcribes_a_long_recording(asr, tmp_path, capsys):
+@pytest.fixture(scope="module")
+def learned(asr, tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("learned")
     sung_words(tmp_path / "data", train=80, val=10)
     flags = [f"--{name}={value}" for name, value in train_asr.DEMO.items() if name in ("model", "lr", "masks")]
     flags += ["--freeze_feature_encoder", "false", "--speeds", 1, "--data", tmp_path / "data", "--log_every", 50]
-    out = asr.run(tmp_path / "run", *flags, "--max_steps", 300, "--save_every", 0)
+    return asr.run(tmp_path / "run", *flags, "--max_steps", 300, "--save_every", 0)
+
+
+def test_a_ctc_models_cues_are_where_the_sound_is(asr, learned, tmp_path):
+    out = learned
+    rng, parts, starts = random.Random(0), [], []
+    for _ in range(25):
+        starts.append(sum(map(len, parts)) / 16_000)
+        parts += [
+            tones("do mi la", np.random.RandomState(len(parts))),
+            0.02 * np.random.RandomState(0).randn(rng.randrange(12_000, 30_000)),
+        ]
+    write_wav(tmp_path / "talks/a.wav", np.concatenate(parts))
+    write_wav(tmp_path / "talks/deep/A.wav", np.zeros(8000))
+    (tmp_path / "talks/a.mp3").write_text("broken")
+    flags = [
+        "--output_dir",
+        out,
+        "--predict",
+        tmp_path / "talks",
+        "--subtitles",
+        "srt",
+        "--predict_to",
+        tmp_path / "to",
+    ]
+    call(*flags, script=asr.script)
+    talk, silence = table(tmp_path / "to/predictions.csv")
+    found = [cue.start / 1000 for cue in pysubs2.load(talk["subtitles"])]
+    assert sum(min(abs(start - each) for each in found) < 0.3 for start in starts) >= 23 and len(found) <= 30
+    assert silence["subtitles"] == str(tmp_path / "to/subtitles/deep/A.srt") and re.search(
+        r"a\.mp3", str(table(tmp_path / "to/skipped.csv"))
+    )
+    folder(tmp_path / "theirs", ["subtitles/a.srt"])
+    with pytest.raises(UsageError, match="files of its own"):
+        call(*flags, "--predict_to", tmp_path / "theirs", script=asr.script)
+
+
+def test_it_learns_from_scratch_and_transcribes_a_long_recording(asr, learned, tmp_path, capsys):
+    out = learned
     assert results(out)["final"]["wer"] < 0.2 and all(row["padding"] <= 0.1 for row in rows(out)[1:])
 
     rng = np.random.RandomState(1)
@@ -95,7 +138,7 @@ def test_it_learns_from_scratch_and_transcribes_a_long_recording(asr, tmp_path, 
     assert error_rates([" ".join(said)], [long])["cer"] < 0.25 and one == run_snippet(out, short) != silent == ""
     assert list(skipped(out)) == ["broken.mp3"] and not list(out.glob(".plainloop.scratch"))
 
-    call("--output_dir", out, "--eval_only", "--val_data", tmp_path / "data/val", script=asr.script)
+    call("--output_dir", out, "--eval_only", "--val_data", out.parent / "data/val", script=asr.script)
     assert json.loads(capsys.readouterr().out.splitlines()[-1]) == results(out)["final"]
 
 

@@ -17,6 +17,8 @@ import cli
 SHIPPED = [
     "train_*.py",
     "cli.py",
+    "requirements-funasr.txt",
+    "requirements-lora.txt",
     "requirements-onnx.txt",
     "requirements-s3.txt",
     "_compare.py",

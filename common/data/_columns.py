@@ -14,6 +14,7 @@ FILE_NAMES = {
 TEXT_NAMES = ("text", "target", "transcription", "transcript", "sentence", "normalized_text", "txt", "normalized_txt")
 LABEL_NAMES = ("label", "class", "class_name", "category", "labels", "cls", "fine_label")
 SPLIT_NAMES = ("split", "set", "subset", "partition", "splits", "data_split", "split_name", "usage", "phase", "fold")
+LANGUAGE_NAMES = ("language", "lang", "locale", "text_language", "language_code")
 CHANNEL_NAMES = ("channel_selector", "channel", "channel_id", "channel_index", "channel_number", "chan")
 
 

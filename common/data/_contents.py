@@ -14,6 +14,7 @@ from ._masks import MaskFiles
 from ._reading import Reading
 from ._sidecars import pair_parts, read_sidecars
 from ._split_names import split_of_shard
+from ._subtitles import asks_for_subtitles, subtitled
 from ._trees import Archive, Folder, stem_key
 from .samples import Sample
 
@@ -70,7 +71,9 @@ def read_tree(tree: Folder, reading: Reading) -> Found:
         sample.split = split
     read_sidecars(tree, samples, [parts.get(path, []) for path in media], reading, split)
     lacks_text = bool(reading.text_columns) and not any(sample.text for sample in samples)
-    rows = transcribed(tree, tables, samples, media, reading) if lacks_text else []
+    rows = transcribed(tree, tables, samples, media, reading) if lacks_text and not asks_for_subtitles(reading) else []
+    if reading.text_columns:
+        rows = subtitled(tree, samples, media, reading, needed=lacks_text and not rows) or rows
     if not reading.text_columns and not parts:
         rows = labelled_by_tables(tree, tables, samples, media, reading)
     if rows:

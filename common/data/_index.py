@@ -24,11 +24,12 @@ _AT_ONCE = 4096
 # A column that is empty in every row is left out. `store` is a position in `stores`, and `lot` follows from `name`.
 _COLUMNS = {
     **{"name": TEXT, "store": pa.int32(), "size": pa.int64(), "key": pa.int64(), "lot": pa.uint64()},
-    **dict.fromkeys(["label", "split", "text", "group"], TEXT),
+    **dict.fromkeys(["label", "split", "text", "group", "language"], TEXT),
     **dict.fromkeys(["rating", "start", "end", "seconds"], pa.float64()),
     **{"channel": pa.int64(), "unit": pa.uint32(), "content": pa.uint32()},  # the last two are speech's
     **{"mask_name": TEXT, "mask_store": pa.int32(), "mask_size": pa.int64(), "mask_key": pa.int64()},
 }
+_PLAIN = ("label", "split", "text", "group", "language", "rating", "channel", "seconds")  # as a sample has them
 
 
 class Index(Sequence[Sample]):
@@ -121,7 +122,7 @@ class Index(Sequence[Sample]):
 
     def _sample(self, cells: dict[str, Any]) -> Sample:
         sample = Sample(decoded(cells["name"]), self.stores[cells["store"]], size=cells["size"], _key=cells["key"])
-        for name in ("label", "split", "text", "group", "rating", "channel", "seconds"):
+        for name in _PLAIN:
             if (cell := cells.get(name)) is not None:
                 setattr(sample, name, decoded(cell) if isinstance(cell, bytes) else cell)
         if cells.get("start") is not None:
@@ -259,7 +260,7 @@ def _as_table(samples: list[Sample], stores: dict[int, tuple[int, Any]]) -> Any:
         "store": [number(sample.store) for sample in samples],
         "lot": [lot(sample.name) for sample in samples],
     }
-    for name in ("name", "size", "key", "label", "split", "text", "group", "rating", "channel", "seconds"):
+    for name in ("name", "size", "key", *_PLAIN):
         cells[name] = list(map(attrgetter(name), samples))
     if any(sample.span for sample in samples):
         cells["start"] = [sample.span and sample.span[0] for sample in samples]

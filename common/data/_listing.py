@@ -14,7 +14,7 @@ from ..logs import say
 from ._manifests import METADATA_FILES
 from .samples import Sample
 
-_COLUMNS = ("label", "rating", "text", "start", "end", "channel", "group", "mask")
+_COLUMNS = ("label", "rating", "text", "language", "start", "end", "channel", "group", "mask")
 
 
 def write_listing(cfg: RunConfig, rows: Callable[[], Iterable[tuple[Sample, str]]]) -> dict[str, int]:
@@ -59,5 +59,5 @@ def _cells(sample: Sample) -> dict[str, object]:
     if end == math.inf:
         end = round((start or 0) + sample.seconds, 3) if sample.seconds else None
     mask = sample.mask.file if sample.mask else None
-    values = sample.label, sample.rating, sample.text, start, end, sample.channel, sample.group, mask
+    values = sample.label, sample.rating, sample.text, sample.language, start, end, sample.channel, sample.group, mask
     return dict(zip(_COLUMNS, values, strict=True))

@@ -69,7 +69,8 @@ class Bucketed(Shuffled):
     """Batches that `batching` forms, such as by length.
 
     They vary in size, so an unreadable sample is left out rather than replaced. A micro-batch that would be empty
-    holds a stand-in whose `index` is -1: give that no weight.
+    holds a stand-in whose `index` is -1: give that no weight. A batch may also have rows of indices, padded with -1:
+    the samples of a row stay together, and share a seed.
     """
 
     full_batches = False
@@ -97,12 +98,16 @@ class Bucketed(Shuffled):
     def jobs(self, layout: Layout, steps: range) -> Iterator[Job]:
         for step in steps:
             seed = derive_seed(layout.seed, "batch", step)  # shared, so that a batch's samples can agree on a draw
-            mine = self._batching(step)[layout.rank :: layout.ranks]
-            for part in np.array_split(mine, layout.grad_accum):
-                yield [(index, seed) for index in part.tolist() or [-1]]
+            batch = self._batching(step)
+            for part in np.array_split(np.arange(len(batch))[layout.rank :: layout.ranks], layout.grad_accum):
+                if np.ndim(batch) == 1:
+                    job = [(int(batch[row]), seed) for row in part]
+                else:
+                    job = [(int(i), derive_seed(seed, row)) for row in part for i in batch[row] if i >= 0]
+                yield job or [(-1, seed)]
 
     def samples_at(self, layout: Layout, step: int) -> int:
-        return len(self._batching(step))
+        return int(np.count_nonzero(np.asarray(self._batching(step)) >= 0))
 
 
 class _WindowedBatches:
@@ -138,7 +143,8 @@ class _WindowedBatches:
     def __call__(self, step: int) -> np.ndarray:
         window, own_step = self.place(step)
         samples, batches = self._within(self.first_like(window))
-        return samples[batches(own_step)].astype(int)
+        chosen = batches(own_step)
+        return np.where(chosen < 0, -1, samples[chosen].astype(int))
 
 
 def window_of(windows: Windows | None, samples: int, batch_size: int, step: int) -> int:

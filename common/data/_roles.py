@@ -8,7 +8,7 @@ from typing import Any
 from .._messages import Misread, clipped, quoted, some
 from ..errors import UsageError
 from ._cells import as_label, as_rating, as_text, as_transcript
-from ._columns import CHANNEL_NAMES, LABEL_NAMES, SPLIT_NAMES, column_key, find_column
+from ._columns import CHANNEL_NAMES, LABEL_NAMES, LANGUAGE_NAMES, SPLIT_NAMES, column_key, find_column
 from ._reading import Reading
 from ._spans import Times, as_channel, names_channels
 from ._split_names import split_named
@@ -52,6 +52,7 @@ class Roles:
         recorded = cuts and reading.kind != "picture"
         self._times = Times(self._free if recorded else [], table.name)
         self._channel = find_column(CHANNEL_NAMES, self._free) if recorded else None
+        self._language = find_column(LANGUAGE_NAMES, self._free) if reading.kind == "sound" else None
 
     def _column(self, name: str | None, role: str) -> str | None:
         if name and not (found := find_column([name], self._table.header)):
@@ -106,6 +107,7 @@ class Roles:
             "mask": self._mask,
             "label": self._label,
             "text": self._text,
+            "language": self._language,
             "rating": self._rating,
             "split": self._split,
             "group": self._group,
@@ -130,6 +132,8 @@ class Roles:
             sample.text = as_transcript(row.get(self._text), where)
         if self._group:
             sample.group = as_text(row.get(self._group)) or None
+        if self._language:
+            sample.language = as_text(row.get(self._language)) or None
         if self._channel:
             sample.channel = as_channel(row.get(self._channel))
         sample.split = self._split_in(self._split, row, where) if self._split else self._named_split

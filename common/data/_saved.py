@@ -38,7 +38,15 @@ _LARGE = 100_000  # samples; what follows from fewer is worked out again by each
 _COSTLY_S = 30
 _STORES = {
     kind.__name__: kind
-    for kind in (_stores.Files, _stores.Tar, _stores.Zip, _stores.Absent, _stores.Cells, *_blocks.KINDS)
+    for kind in (
+        _stores.Files,
+        _stores.Tar,
+        _stores.Zip,
+        _stores.Absent,
+        _stores.Refused,
+        _stores.Cells,
+        *_blocks.KINDS,
+    )
 }
 
 

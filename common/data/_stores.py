@@ -103,6 +103,17 @@ class Absent:
 
 
 @dataclass(frozen=True)
+class Refused:
+    """For what a source lists, and is known to be of no use."""
+
+    root: str
+    reason: str
+
+    def open(self, sample: Sample) -> BinaryIO:
+        raise ValueError(self.reason)
+
+
+@dataclass(frozen=True)
 class Cells:
     """In the Arrow files that `datasets` keeps. A sample's key is twice its row. Its mask's is one more."""
 

@@ -30,6 +30,7 @@ class Sample:
     group: str | None = None  # such as a speaker: a held-out share takes all of a group or nothing
     seconds: float | None = None  # the length that a manifest states
     mask: "Sample | None" = None  # a picture of each pixel's class
+    language: str | None = None  # as its source writes it
 
     @property
     def file(self) -> str:

@@ -53,6 +53,11 @@ class Splits:
         return len(having(self.train, "rating")) > 1 and bool(having(self.val, "rating"))
 
     @property
+    def everything(self) -> Sequence[Sample]:
+        """`train`, and then `val`."""
+        return self.train + self.val  # type: ignore[operator]
+
+    @property
     def files(self) -> int:
         return len(self.train) + len(self.val)
 

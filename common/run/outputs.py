@@ -43,7 +43,10 @@ def model_settings(cfg: RunConfig) -> dict[str, Any]:
     """
     incidental = {field.name for field in dataclasses.fields(RunConfig) if field.metadata["harmless"]}
     settings = {name: value for name, value in to_dict(cfg).items() if name not in incidental}
-    return {name: _shareable(value) if name == "model" else value for name, value in settings.items()}
+    return {
+        name: _shareable(value) if name in ("model", "video_model", "audio_model") else value
+        for name, value in settings.items()
+    }
 
 
 def restore_settings(cls: type[_Config], settings: Mapping[str, Any], folder: Path) -> _Config:

@@ -15,7 +15,7 @@ from ..data._record import watch
 from ..data._sources import stream_source
 from ..data._spans import as_channel
 from ..data._split_names import splits_among
-from ..data._stores import Files, located
+from ..data._stores import Files, Refused, located
 from ..data._trees import Folder
 from ..data.samples import Sample
 from ..errors import UsageError
@@ -46,7 +46,10 @@ def stream_corpus(source: str, reading: Reading) -> _Listed:
     for sample in chain(first, samples):
         if already_cut:
             sample.span = sample.seconds = None
-        yield sample, "an address, not a file: download it first" if "://" in sample.name else None
+        if isinstance(sample.store, Refused):
+            yield sample, sample.store.reason
+        else:
+            yield sample, "an address, not a file: download it first" if "://" in sample.name else None
 
 
 def _are_cut_already(samples: list[Sample]) -> bool:

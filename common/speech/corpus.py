@@ -22,7 +22,7 @@ from ..data._record import tell, watch_loose
 from ..data._saved import Listing
 from ..data._spans import part_of_file
 from ..data._stores import Files, located
-from ..data._texts import as_column, spelled
+from ..data._texts import as_column, digest, joined, spelled
 from ..data.samples import Sample
 from ..errors import UsageError
 from ..media._failures import unreadable
@@ -130,7 +130,8 @@ class Corpus:
         if rows.has("channel"):
             names = as_column(sample.name + part_of_file(sample.span, sample.channel) for sample in rows)
         lengths = np.rint(1000 * np.nan_to_num(self.seconds.astype(float))).astype(np.int64)
-        return entries(split, names, lengths, spelled(rows.column("content")), spelled(rows.column("unit")))
+        contents = joined(spelled(rows.column("content")), rows.column("language"))
+        return entries(split, names, lengths, contents, spelled(rows.column("unit")))
 
     def without(self, *others: "Corpus") -> "Corpus":
         """`others` are selections from the same index."""
@@ -150,13 +151,16 @@ class Corpus:
         digests = {
             what: hashlib.sha256(self._rows.numbers(column).data).hexdigest()[:16] for what, column in columns.items()
         }
+        digests |= {"languages": digest(self._rows.column("language"))}
         return {"files": len(self), **digests, "reading": 1 if self._absolute else VERSION}
 
-    def wave(self, index: int, rate: int, limit: float) -> np.ndarray:
+    def wave(self, index: int, rate: int, limit: float, longer: float = 0.0) -> np.ndarray:
+        """A part of a recording can be read `longer` by some seconds."""
         utterance = self[index]
+        span = utterance.span and (utterance.span[0], utterance.span[1] + longer)
         try:
             with located(utterance.sample).open() as file:
-                return decode_sound(file, rate, limit, utterance.span, utterance.sample.channel)
+                return decode_sound(file, rate, limit, span, utterance.sample.channel)
         except Exception as error:  # decoders fail on damaged files in every way imaginable
             raise unreadable(error, utterance.file) from None
 

@@ -6,16 +6,18 @@ from markupsafe import Markup
 
 from ..report._html import table, tag
 from ..report.markup import Figure
+from ._comparing import Languages, as_words, comparable
 
 _MOST_TRANSCRIPTS = 20
 
 
-def transcripts(files: Sequence[str], references: Sequence[str], predictions: Sequence[str]) -> Figure:
+def transcripts(
+    files: Sequence[str], references: Sequence[str], predictions: Sequence[str], language: Languages = None
+) -> Figure:
     import jiwer
 
-    from .scores import normalise
-
-    words = jiwer.process_words(list(map(normalise, references)), list(map(normalise, predictions)))
+    references, predictions = comparable(references, predictions, language)
+    words = jiwer.process_words(as_words(references), as_words(predictions))
     rows = []
     for file, said, heard, chunks in zip(files, words.references, words.hypotheses, words.alignments, strict=True):
         errors, parts = 0, list[str]()

@@ -1,8 +1,8 @@
 """Word and character error rates of a whole corpus. `evaluate.load("wer")` would fetch a script from the Hub."""
 
 import tempfile
-import unicodedata
 from collections.abc import Sequence
+from typing import Any
 
 import datasets
 import evaluate
@@ -10,13 +10,9 @@ import jiwer
 import torch
 
 from ..run import Run
+from ._comparing import Languages, as_characters, as_words, comparable, normalise
 
-
-def normalise(text: str) -> str:
-    """What is compared: no letter case, and no punctuation but an apostrophe inside a word."""
-    text = unicodedata.normalize("NFKC", text).casefold().replace("\u2019", "'")
-    kept = "".join(" " if c != "'" and unicodedata.category(c).startswith("P") else c for c in text)
-    return " ".join(filter(None, (word.strip("'") for word in kept.split())))
+__all__ = ["error_rates", "normalise", "note_evidence"]
 
 
 class _ErrorRates(evaluate.Metric):
@@ -25,23 +21,28 @@ class _ErrorRates(evaluate.Metric):
         return evaluate.MetricInfo(description="Edits over reference length", citation="", features=features)
 
     def _compute(self, predictions: list[str], references: list[str]) -> dict[str, float]:
-        return {"wer": float(jiwer.wer(references, predictions)), "cer": float(jiwer.cer(references, predictions))}
+        return {
+            "wer": float(jiwer.wer(as_words(references), as_words(predictions))),
+            "cer": float(jiwer.cer(as_characters(references), as_characters(predictions))),
+        }
 
 
-def error_rates(references: Sequence[str], predictions: Sequence[str]) -> dict[str, float]:
-    """All edits over all reference words (or characters, spaces among them), after `normalise`."""
+def error_rates(references: Sequence[str], predictions: Sequence[str], language: Languages = None) -> dict[str, float]:
+    """All edits over all reference words (or characters, spaces among them), after `normalise`.
+
+    `language` is that of all, or of each.
+    """
+    said, written = comparable(references, predictions, language)
     with tempfile.TemporaryDirectory() as folder:
-        metric = _ErrorRates(keep_in_memory=True, cache_dir=folder)
-        return metric.compute(
-            references=list(map(normalise, references)), predictions=list(map(normalise, predictions))
-        )
+        return _ErrorRates(keep_in_memory=True, cache_dir=folder).compute(references=said, predictions=written)
 
 
-def note_evidence(run: Run, references: Sequence[str], predictions: Sequence[str]) -> None:
-    """For the verdict on `wer`: each utterance's word errors and words. Saying nothing scores 1."""
-    counts = []
-    for reference, prediction in zip(references, predictions, strict=True):
-        words = jiwer.process_words(normalise(reference), normalise(prediction))
-        counts.append([words.substitutions + words.deletions + words.insertions, len(words.references[0])])
-    rows = torch.tensor(counts, dtype=torch.float64)
-    run.note_evidence("wer", rows, lambda x: (x[:, 0].sum() / x[:, 1].sum()).item(), chance=1.0)
+def note_evidence(run: Run, references: Sequence[str], predictions: Sequence[str], language: Languages = None) -> None:
+    """For the verdict: each utterance's errors and length. Saying nothing scores 1."""
+    texts = comparable(references, predictions, language)
+    ways: dict[str, Any] = {"wer": (as_words, jiwer.process_words), "cer": (as_characters, jiwer.process_characters)}
+    for metric, (divide, align) in ways.items():
+        edits = map(align, *map(divide, texts))
+        counts = [[each.substitutions + each.deletions + each.insertions, len(each.references[0])] for each in edits]
+        rows = torch.tensor(counts, dtype=torch.float64)
+        run.note_evidence(metric, rows, lambda x: (x[:, 0].sum() / x[:, 1].sum()).item(), chance=1.0)
