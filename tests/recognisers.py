@@ -73,7 +73,7 @@ def save_moonshine(folder):
 
 
 def save_mms(folder):
-    """A vocabulary and an adapter for each of two languages. Returns the French adapter too."""
+    """A vocabulary and an adapter for each of two languages."""
     from safetensors.torch import save_file
 
     save_ctc(folder, masked=True)

@@ -1,9 +1,9 @@
 """train_asr.py from flags to files."""
 
 import json
-import random
 import re
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pysubs2
@@ -16,6 +16,7 @@ from recognisers import save_ctc, save_whisper
 import train_asr
 from common.errors import UsageError
 from common.files import write_csv
+from common.speech.families import open_recogniser
 from common.speech.generated import sung_words, tones, write_wav
 from common.speech.models import load_recogniser
 from common.speech.scores import error_rates
@@ -89,35 +90,41 @@ def learned(asr, tmp_path_factory):
     return asr.run(tmp_path / "run", *flags, "--max_steps", 300, "--save_every", 0)
 
 
-def test_a_ctc_models_cues_are_where_the_sound_is(asr, learned, tmp_path):
-    out = learned
-    rng, parts, starts = random.Random(0), [], []
-    for _ in range(25):
+def test_a_ctc_models_cues_follow_its_frames(tmp_path):
+    model, extractor, tokenizer = open_recogniser(save_ctc(tmp_path / "model"))
+    recipe = Recipe(Config(), model, extractor, tokenizer)
+    items = [recipe.item(np.ones(20 * 16_000, np.float32))]
+    inputs = recipe.inputs(items, CPU)
+    ids = torch.zeros(model(**inputs).logits.shape[1], dtype=torch.long)  # blanks, 20 ms apart
+    written = {50: "DDO|MI", 100: "|LA", 200: "SO", 400: "|FA" + "|" * 300 + "RE|", 750: "TI|" * 30}
+    for frame, letters in written.items():
+        ids[frame : frame + len(letters)] = torch.tensor(tokenizer.convert_tokens_to_ids(list(letters)))
+
+    def network(**_):
+        return SimpleNamespace(logits=torch.nn.functional.one_hot(ids)[None])
+
+    (heard,) = recipe.family.decode(network, inputs, items, timed=True)
+    assert [cue.text for cue in heard.cues] == ["DO MI", "LA", "SO", "FA", "RE", " ".join(["TI"] * 28), "TI TI"]
+    frames = [(50, 56), (101, 103), (200, 202), (401, 403), (703, 705), (750, 833), (834, 839)]
+    np.testing.assert_allclose([cue[:2] for cue in heard.cues], 0.02 * np.array(frames), atol=0.03)
+
+
+def test_subtitles_are_timed_over_the_whole_recording_and_named_after_it(asr, learned, tmp_path):
+    rng, parts, starts = np.random.RandomState(0), [], []
+    for _ in range(40):
         starts.append(sum(map(len, parts)) / 16_000)
-        parts += [
-            tones("do mi la", np.random.RandomState(len(parts))),
-            0.02 * np.random.RandomState(0).randn(rng.randrange(12_000, 30_000)),
-        ]
+        parts += [tones("do mi la", rng), 0.02 * rng.randn(rng.randint(24_000, 40_000))]
     write_wav(tmp_path / "talks/a.wav", np.concatenate(parts))
     write_wav(tmp_path / "talks/deep/A.wav", np.zeros(8000))
-    (tmp_path / "talks/a.mp3").write_text("broken")
-    flags = [
-        "--output_dir",
-        out,
-        "--predict",
-        tmp_path / "talks",
-        "--subtitles",
-        "srt",
-        "--predict_to",
-        tmp_path / "to",
-    ]
-    call(*flags, script=asr.script)
+    (tmp_path / "talks/b.mp3").write_text("broken")
+    flags = ["--output_dir", learned, "--predict", tmp_path / "talks", "--subtitles", "srt"]
+    call(*flags, "--predict_to", tmp_path / "to", script=asr.script)
     talk, silence = table(tmp_path / "to/predictions.csv")
+    assert talk["subtitles"] == str(tmp_path / "to/subtitles/a.srt") and list(skipped(tmp_path / "to")) == ["b.mp3"]
+    assert silence["subtitles"] == str(tmp_path / "to/subtitles/deep/A.srt") and silence["text"] == ""
     found = [cue.start / 1000 for cue in pysubs2.load(talk["subtitles"])]
-    assert sum(min(abs(start - each) for each in found) < 0.3 for start in starts) >= 23 and len(found) <= 30
-    assert silence["subtitles"] == str(tmp_path / "to/subtitles/deep/A.srt") and re.search(
-        r"a\.mp3", str(table(tmp_path / "to/skipped.csv"))
-    )
+    assert sum(min(abs(start - each) for each in found) < 0.3 for start in starts) >= 37 and len(found) <= 48
+
     folder(tmp_path / "theirs", ["subtitles/a.srt"])
     with pytest.raises(UsageError, match="files of its own"):
         call(*flags, "--predict_to", tmp_path / "theirs", script=asr.script)

@@ -48,8 +48,31 @@ def test_moonshine(asr, tmp_path):
     assert rows(out)[-1]["loss"] < 0.6 * rows(out)[1]["loss"]
     (row,) = predicted(asr, out, asr.photos / "val/0.wav")
     assert row["text"] == run_snippet(out, heard(row["file"])) != ""
+    assert json.loads((out / "model/generation_config.json").read_text())["num_beams"] == 1
     (row,) = predicted(asr, out, asr.photos / "val/0.wav", "--subtitles", "srt")
     assert f"\n{row['text']}\n" in (out / "subtitles/0.srt").read_text()
+
+
+def test_a_frozen_whisper_encoder_hears_an_utterance_once(tmp_path):
+    model, extractor, tokenizer = open_recogniser(save_whisper(tmp_path / "model"))
+    recipe, encoder = Recipe(Config(), model.eval(), extractor, tokenizer), model.get_encoder()
+    first, second = ([recipe.item(tones(said, np.random.RandomState(0)))] for said in ("do", "re mi"))
+    encoded, decoded = [], []
+    encoder.register_forward_hook(lambda _module, _inputs, output: encoded.append(output))
+    model.proj_out.register_forward_hook(lambda _module, _inputs, output: decoded.append(output))
+
+    @torch.no_grad()
+    def logits():
+        encoded.clear(), decoded.clear()
+        recipe.family.spare_frozen(model)
+        for items in (first, second, first):
+            recipe.transcribe(model, items, CPU)
+        return torch.cat(decoded, dim=1)
+
+    expected = logits()
+    assert len(encoded) == 3
+    encoder.requires_grad_(False)
+    assert logits().equal(expected) and len(encoded) == 2
 
 
 def test_mms_loads_the_languages_adapter(asr, tmp_path):

@@ -19,6 +19,7 @@ from ._languages import UNSPACED, lower, upper
 _LONGEST_S = 30  # that is ever decoded
 # A cue ends at a pause or after a sentence, and has to fit two lines on a screen.
 _PAUSE_S, _CUE_S, _CUE_CHARACTERS = 0.45, 7.0, 84
+_WORD_PAUSE_S = 1.0  # ends a word, even if the model wrote no space
 
 
 class Ctc(Family):
@@ -67,7 +68,8 @@ class Ctc(Family):
         delimiter = getattr(self.tokenizer, "word_delimiter_token_id", None)
         for token in tokens:
             spelled = self.tokenizer.convert_ids_to_tokens(token[0])
-            if token[0] == delimiter or re.match(f"[\u2581{UNSPACED}]", spelled):
+            paused = bool(words[-1]) and token[1] - words[-1][-1][2] > _WORD_PAUSE_S
+            if token[0] == delimiter or paused or re.match(f"[\u2581{UNSPACED}]", spelled):
                 words.append([])
             if token[0] != delimiter:
                 words[-1].append(token)

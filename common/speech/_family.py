@@ -83,7 +83,7 @@ text = recognise(wave)["text"]  # a NumPy array at 16 kHz; a file name needs FFm
         raise NotImplementedError
 
     def spare_frozen(self, network: Any, twin: "tuple[Family, Any] | None" = None) -> None:
-        """Let `decode` keep what frozen layers give, where that pays. `twin` has a trained network with the same ones."""
+        """Let `decode` keep what frozen layers give, where that pays. `twin` has a network with the same ones."""
 
     def save(self, folder: Path, model: Any, weights: Mapping[str, Tensor]) -> None:
         save_pretrained(folder, model, self.extractor, self.tokenizer, weights)
