@@ -5,7 +5,7 @@ self-supervision", 2020). Two encoders learn to predict one label for each video
 recomputes the labels from time to time.
 
     accelerate launch train_av.py                           # a one-minute demo on generated videos
-    accelerate launch train_av.py --config configs/av/cpu.yaml --data videos --output_dir runs/videos
+    accelerate launch train_av.py --config configs/av/everyday.yaml --data videos --output_dir runs/videos
 
 The same command again resumes the run. See docs/av.md and docs/runs.md.
 """
@@ -581,7 +581,7 @@ def train(cfg: Config, run: Run, splits: Splits, val: ClipSet) -> None:
     run.start(Shuffled(train_set), splits, metric=metric, state=state, passes=relabelling_passes)
     if run.finished:
         return
-    run.advise(config=None if accelerator.device.type == "cuda" else "configs/av/cpu.yaml")
+    run.advise(config=None if accelerator.device.type == "cuda" else "configs/av/everyday.yaml")
     due = set(relabelling_steps(run.total_steps, 1 if cfg.dry_run else cfg.rounds, cfg.round_power))
     if isinstance(val, EncodedClips):
         replace(val, samples=splits.everything).encode(run, partial(features, model))

@@ -136,7 +136,8 @@ SHIPPED = sorted(path for path in ROOT.glob("configs/*/*.yaml") if path.parent.n
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda p: f"{p.parent.name}/{p.name}")
 def test_shipped_configs_parse(path):
     cls = importlib.import_module(f"train_{path.parent.name}").Config
-    assert parse(cls, ["--config", str(path)]).batch_size == yaml.safe_load(path.read_text())["batch_size"]
+    cfg, written = parse(cls, ["--config", str(path)]), yaml.safe_load(path.read_text())
+    assert all(getattr(cfg, name) == (None if value == "none" else value) for name, value in written.items())
 
 
 def test_a_mistake_is_one_line_and_exit_2():

@@ -112,7 +112,7 @@ def test_copy_overwrites_nothing(tmp_path, capsys):
     ("words", "message"),
     [
         (["run", "distil"], "Choose from distill"),
-        (["run", "av", "--config=gpu"], "one of cpu, selavi"),
+        (["run", "av", "--config=gpu"], "one of cpu, everyday, selavi"),
         (["go"], "--help"),
     ],
 )

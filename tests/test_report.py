@@ -5,6 +5,7 @@ import io
 import re
 import shutil
 from html.parser import HTMLParser
+from urllib.parse import unquote
 
 import pytest
 import torch
@@ -43,7 +44,9 @@ class Page(HTMLParser):
 
 def report(out):
     page = Page((out / "report.html").read_text())
-    assert not {"script", "link", "iframe", "a"} & {tag for tag, _ in page.tags}
+    assert not {"script", "link", "iframe"} & {tag for tag, _ in page.tags}
+    for address in (attributes["href"] for tag, attributes in page.tags if tag == "a"):  # only to the videos
+        assert address.startswith("./") and (out / unquote(address)).is_file() and "Clusters" in str(page.texts)
     assert all(attributes.get("src", "data:").startswith("data:") for _, attributes in page.tags)
     return page
 
