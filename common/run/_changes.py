@@ -46,7 +46,7 @@ class Changes:
     def check_settings(self) -> None:
         found = differences(self._cfg, self._saved["settings"])
         if fixed := [text for text in found if text.split()[0] not in _ADJUSTABLE]:
-            self._refuse(fixed)
+            self._refuse(fixed, more=f" Its own settings are in {Path(self._cfg.output_dir, 'config.yaml')}.")
         if found and not self._cfg.accept_changes:
             self._refuse(found, acceptable=True)
         for text in found:
@@ -114,7 +114,7 @@ class Changes:
     def note(self, kind: str, text: str) -> None:
         self.listed.append({"step": self._step, "kind": kind, "text": text})
 
-    def _refuse(self, changes: list[str], cause: str = "", acceptable: bool = False) -> NoReturn:
+    def _refuse(self, changes: list[str], cause: str = "", acceptable: bool = False, more: str = "") -> NoReturn:
         remedy = "Undo that, add --accept_changes to go on with it, or use" if acceptable else "Undo that, or use"
         if cause:
             remedy = f"{cause} {'Use' if cause == CORRECTED else remedy}"
@@ -122,7 +122,7 @@ class Changes:
             remedy = f"--accept_changes does not cover this. {remedy}"
         raise UsageError(
             f"{self._cfg.output_dir} holds a different run: {'; '.join(changes)}. "
-            f"{remedy} a new --output_dir (--init_from {self._cfg.output_dir} keeps the weights)."
+            f"{remedy} a new --output_dir (--init_from {self._cfg.output_dir} keeps the weights).{more}"
         )
 
     def announce(self, rewound: Mapping[str, Any] | None) -> None:

@@ -71,7 +71,9 @@ class Corpus:
         index = Index.of(samples())
         for name, values in {"seconds": seconds, "unit": units, "content": contents}.items():
             index = index.with_column(name, pa.array(np.asarray(values)))
-        return cls(path, index.saved_as(path), index.stores, frozenset(characters), left_out, grouped, absolute)
+        index = index.saved_as(path)
+        pa.default_memory_pool().release_unused()
+        return cls(path, index, index.stores, frozenset(characters), left_out, grouped, absolute)
 
     def as_listing(self) -> Listing:
         return Listing({"all": self._rows}, [sorted(self.characters), self.left_out, self._grouped, self._absolute])
@@ -188,7 +190,8 @@ class Corpus:
             rate = np.median(lengths[unknown[known]] / sizes[known]) if known.any() else 1 / 32_000
             lengths[unknown] = np.maximum(sizes * rate, 0.1)
         path = self.path.with_name(f"{self.path.name}.measured")
-        rows = self._rows.with_column("seconds", pa.array(lengths)).take(usable).saved_as(path)
+        rows = self._rows.with_column("seconds", pa.array(lengths))
+        rows = (rows if usable.all() else rows.take(usable)).saved_as(path)  # taking rows copies all columns
         return replace(self, path=path, _rows=rows, left_out=left_out)
 
     def _measure(self, index: int) -> tuple[float, str | None]:

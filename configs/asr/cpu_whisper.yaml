@@ -1,4 +1,4 @@
-# The decoder of whisper-tiny, on a quarter of an hour of speech: a minute and a half on two cores.
+# The decoder of whisper-tiny, on a quarter of an hour of speech: a minute or two on two cores.
 model: openai/whisper-tiny
 freeze: [encoder, decoder.embed_tokens]
 pack: true
