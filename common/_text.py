@@ -56,7 +56,7 @@ class TextFile:
                         "whole file as UTF-8 or, for data, name its encoding: --encoding cp1251, for example."
                     )
                 text = line.rstrip("\r\n")
-                if text or not previous.endswith("\r"):  # some programs end a line with CR CR LF
+                if line != "\r\n" or not previous.endswith("\r"):  # some programs end a line with CR CR LF
                     yield text.lstrip("\ufeff") + ("" if text == line else "\n")
                 previous = line
 

@@ -77,8 +77,11 @@ def read(source, **settings):
         ("a.wav.srt", SRT.replace("\n\n", "\n").encode("utf-16")),
         ("a.en.srt", SRT.replace("\n\n", "\n\n\n").replace(",500 ", ".500 ")),
         ("a.vtt", VTT),
+        ("a.vtt", VTT.replace("\n", "\r")),
+        ("a.vtt", VTT.replace("\n", "\r\r\n")),
+        ("a.vtt", "\n" + VTT.replace("\n\n", "\n \n")),
     ],
-    ids=["plain", "windows", "no blank lines", "loose", "vtt"],
+    ids=["plain", "windows", "no blank lines", "loose", "vtt", "cr", "cr cr lf", "spaces on blank lines"],
 )
 def test_each_cue_is_an_utterance(tmp_path, name, content):
     files = {"a.wav": wav(tmp_path), name: content}

@@ -93,9 +93,8 @@ def _cues(tree: Folder, file: str, reading: Reading) -> Iterator[_Cue]:
 
     watch(tree.where(file))
     content = "".join(reading.text_file(tree.where(file), lambda: tree.open(file)).lines())
-    content = (
-        re.sub(r"(?m)(?<=\n\n)(NOTE|STYLE|REGION)\b.*(\n.+)*", "", content) if "WEBVTT" in content[:9] else content
-    )
+    if content.lstrip().startswith("WEBVTT"):
+        content = re.sub(r"(?m)^[ \t]*\n(NOTE|STYLE|REGION)\b.*(\n[ \t]*\S.*)*", "", content)
     # A line of times may follow a number or, after a blank line, any name.
     parts = re.split(rf"(?m)(?:^[ \t]*\n.+\n|^ *\d+ *\n)?^(.*-->.*|[ \t]*{_TIME}\W+{_TIME}[ \t]*)$", content)
     for times, body in zip(parts[1::4], parts[4::4], strict=True):
