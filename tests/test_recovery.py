@@ -70,7 +70,9 @@ def test_a_new_rate_goes_on_with_the_optimizers_state_and_is_recorded(moe, finis
     out = moe.run(tmp_path, "--stop_at", 4)
     with pytest.raises(UsageError, match=r"--lr was 0.001, now 0.002\. Undo that, add --accept_changes"):
         moe.run(out, "--lr", 2e-3)
-    with pytest.raises(UsageError, match=r": --top_k was 1, now 2\. --accept_changes does not cover this.*config\.yaml"):
+    with pytest.raises(
+        UsageError, match=r": --top_k was 1, now 2\. --accept_changes does not cover this.*config\.yaml"
+    ):
         moe.run(out, "--lr", 2e-3, "--top_k", 2, "--accept_changes")
     changed = ["--lr", 2e-3, "--seed", 1, "--clip_grad", 1, "--weight_decay", 0]
     moe.run(out, *changed, "--accept_changes", "--stop_at", 5)

@@ -145,7 +145,7 @@ def test_a_backbone_from_the_hub_or_a_folder_is_said_to_start_at_random(contrast
         ("recipe", "distill/adapt"),
         ("contrast", "contrast/cpu"),
         ("moe", "moe/cpu"),
-        ("av", "av/cpu"),
+        ("av", "av/everyday"),
         ("asr", "asr/cpu"),
     ],
 )
