@@ -15,8 +15,9 @@ def keep_freed_memory(keep: bool = True) -> None:
     """Otherwise every step faults its activations in anew. But recomputed blocks leave gaps that glibc cannot reuse."""
     if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
         trim_threshold, mmap_threshold, mmap_max = -1, -3, -4
-        for option, value in {mmap_max: 0 if keep else 65536, mmap_threshold: 1 << 20, trim_threshold: 1 << 30}.items():
-            ctypes.CDLL(None).mallopt(option, value)
+        ctypes.CDLL(None).mallopt(mmap_max, 0 if keep else 65536)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 20)
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
 
 
 def return_freed_memory() -> None:

@@ -1,7 +1,6 @@
 """transformers' CTC models, and a vocabulary that fits the data."""
 
 import json
-import os
 import re
 import tempfile
 from collections.abc import Callable, Collection, Sequence
@@ -111,6 +110,20 @@ def in_case(case: Any, text: str, language: str | None) -> str:
     return upper(text, language) if case is str.upper else lower(text, language) if case is str.lower else text
 
 
+def letter_tokenizer(vocabulary: dict[str, int], like: Any) -> Any:
+    """With the special tokens of the tokenizer `like`, unless that is None."""
+    from transformers import Wav2Vec2CTCTokenizer
+
+    special: dict[str, Any] = {"pad_token": "<pad>", "unk_token": "<unk>", "word_delimiter_token": "|"}
+    special |= {"bos_token": None, "eos_token": None}
+    if like:
+        special = {name: getattr(like, name) for name in special}
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "vocab.json")
+        path.write_text(json.dumps(vocabulary))
+        return Wav2Vec2CTCTokenizer(str(path), **special)
+
+
 def fit_vocabulary(model: Any, tokenizer: Any, spell: Callable[[Any], Collection[str]]) -> Any:
     """`spell(case)` gives the characters of the transcripts in that `letter_case`."""
     from transformers import Wav2Vec2CTCTokenizer
@@ -118,12 +131,6 @@ def fit_vocabulary(model: Any, tokenizer: Any, spell: Callable[[Any], Collection
     if tokenizer is not None and type(tokenizer) is not Wav2Vec2CTCTokenizer:
         return tokenizer  # word pieces or phonemes: an utterance that they cannot spell gets listed
     old = tokenizer.get_vocab() if tokenizer else {}
-    names = ("pad_token", "unk_token", "bos_token", "eos_token", "word_delimiter_token")
-    special = (
-        {name: getattr(tokenizer, name) for name in names}
-        if tokenizer
-        else dict(zip(names, ("<pad>", "<unk>", None, None, "|"), strict=True))
-    )
     vocabulary = old or {"<pad>": 0, "<unk>": 1, "|": 2}
     needed = set(spell(letter_case(old) if old else str.lower))
     if not (new := sorted(needed - vocabulary.keys() - {" "})) and old:
@@ -132,9 +139,7 @@ def fit_vocabulary(model: Any, tokenizer: Any, spell: Callable[[Any], Collection
     say(f"vocabulary: adding {len(new)} characters: {''.join(new[:60])}")
     first = max(len(vocabulary), max(vocabulary.values()) + 1)
     vocabulary = vocabulary | {character: first + i for i, character in enumerate(new)}
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "vocab.json").write_text(json.dumps(vocabulary))
-        tokenizer = Wav2Vec2CTCTokenizer(os.path.join(folder, "vocab.json"), **special)
+    tokenizer = letter_tokenizer(vocabulary, like=tokenizer)
 
     before, head = model.lm_head, nn.Linear(model.lm_head.in_features, first + len(new))
     if old:  # the new characters start too unlikely to change what the model writes

@@ -1,9 +1,6 @@
 """Recognisers behind one interface, `Family`: CTC models, Whisper, other encoder-decoders, and FunASR's."""
 
-import json
-import tempfile
 from collections.abc import Collection, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +12,7 @@ from ..data._texts import as_texts
 from ..errors import UsageError
 from ..logs import say
 from ..run.parameters import freeze_unreached
-from ._ctc import Ctc, fit_vocabulary, in_case
+from ._ctc import Ctc, fit_vocabulary, in_case, letter_tokenizer
 from ._decoders import EncoderDecoder
 from ._family import LANGUAGE_KEY, Family
 from ._funasr import FAMILIES, download, funasr_folder, load_funasr
@@ -127,11 +124,7 @@ def _load_adapter(model: Any, tokenizer: Any, flag: str | None, chosen: str | No
             model.load_adapter(code)
         tokenizer.set_target_lang(code)
     say(f"language: the adapter {code}")
-    names = ("pad_token", "unk_token", "bos_token", "eos_token", "word_delimiter_token")
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "vocab.json").write_text(json.dumps(tokenizer.encoder))
-        flat = type(tokenizer)(str(Path(folder, "vocab.json")), **{name: getattr(tokenizer, name) for name in names})
-    return code, flat
+    return code, letter_tokenizer(tokenizer.encoder, like=tokenizer)
 
 
 def _plain_language(model: Any, flag: str | None, chosen: str | None, corpus: Corpus | None) -> str:

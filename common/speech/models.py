@@ -19,7 +19,8 @@ def load_recogniser(name: str, characters: Collection[str] = (), language: str |
     if name == SCRATCH:
         model, extractor, tokenizer = *scratch(), None
     else:
-        model_config(name := model_folder(name))
+        name = model_folder(name)
+        model_config(name)  # for its errors, which say what is wrong with a name
         model, extractor, tokenizer = load_pretrained(name)
     if model.config.model_type == "whisper":
         set_language(model, tokenizer, language)
