@@ -237,6 +237,7 @@ def build_model(cfg: Config, run: Run) -> SeLaVi:
             else:
                 load_weights(part, subset(stored, name))
     freeze(model, cfg.freeze)
+    encoders.note_idle_settings(model)
     if cfg.batch_size // (accelerator.num_processes * cfg.grad_accum) < 2:
         raise UsageError("batch norm needs 2 clips in each pass. Raise --batch_size.")
     if accelerator.num_processes > 1 and accelerator.device.type == "cuda":

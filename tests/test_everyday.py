@@ -137,6 +137,14 @@ def test_pretrained_encoders_can_train_and_keep_their_statistics(flags, tiny_tea
     assert train_av.load_model(out / "model").audio.width == {"picture": 24, "waveform": 16}[ear]
 
 
+def test_flags_that_pretrained_encoders_ignore_are_named(flags, tmp_path, capsys):
+    changes = ["--motion_only", "--grey", 0.5, "--stop_at", 1]
+    run(tmp_path / "frozen", *flags, *changes)
+    assert "encoders ignore --motion_only, --grey\n" in capsys.readouterr().out
+    run(tmp_path / "training", *flags, *changes, "--freeze", "audio")
+    assert "encoders ignore --motion_only\n" in capsys.readouterr().out
+
+
 def test_whisper_without_padding_is_whisper(tmp_path):
     encoder, wave = Speech(save_whisper(tmp_path / "ear"), 16_000, 1), 3000 * torch.randn(1, 30 * 16_000)
     x = encoder.extractor(wave[0].numpy() / 32768, sampling_rate=16_000, return_tensors="pt").input_features

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ...data.batches import Batch
+from ...logs import say
 from ._pretrained import DESCRIPTION, Frames, Speech, describe, sound_encoder
 from .mel import hide, log_mel
 
@@ -33,6 +34,22 @@ def are_fixed(model: Any) -> bool:
     """Whether both encoders of the script's model are pretrained and frozen, so that their features never change."""
     trained = any(p.requires_grad for encoder in (model.video, model.audio) for p in encoder.parameters())
     return len(model.pretrained) == 2 and not trained
+
+
+def note_idle_settings(model: Any) -> None:
+    """Name the settings that were changed, and that the pretrained encoders of the script's model pass over."""
+    idle = set()
+    if "video_model" in model.pretrained:
+        idle |= {"motion_only"}
+    if "audio_model" in model.pretrained:
+        idle |= {"audio_mean", "audio_std"}
+    if isinstance(model.audio, Speech):
+        idle |= {"mel_bands", "audio_mask"}
+    if are_fixed(model):
+        idle |= {"min_zoom", "max_zoom", "colour_jitter", "grey", "volume_jitter", "audio_shift", "audio_mask"}
+    given, defaults = vars(model.cfg), vars(type(model.cfg)())
+    if flags := [f"--{name}" for name in defaults if name in idle and given[name] != defaults[name]]:
+        say(f"note: these pretrained encoders ignore {', '.join(flags)}")
 
 
 def export_descriptions(cfg: Any, folder: Path) -> None:
