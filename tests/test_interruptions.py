@@ -31,6 +31,15 @@ def training(job, out, processes):
     return ranks
 
 
+def stands_still(job):
+    """A thread in a system call, such as one that writes a save, stops some time after the signal."""
+    try:
+        threads = [psutil.Process(thread.id) for process in job.family() for thread in process.threads()]
+        return all(thread.status() == psutil.STATUS_STOPPED for thread in threads)
+    except psutil.NoSuchProcess:
+        return False
+
+
 def kill_at_random(job, out, ranks, rng):
     time.sleep(rng.uniform(0, 0.3))
     job.send(signal.SIGKILL)
@@ -112,6 +121,7 @@ def test_a_second_run_on_the_same_folder_is_turned_away(recipe, tmp_path):
     with Launch(flags, forked=True) as first:
         training(first, tmp_path, 1)
         first.send(signal.SIGSTOP)
+        first.until(lambda: stands_still(first))
         before = snapshot(tmp_path)
         output = launch(flags, processes=None, status=2, forked=True)
         assert output.startswith("error: another run is using") and output.count("\n") == 1
