@@ -40,10 +40,10 @@ drill: .venv/installed
 	$(BIN)/pip install -r requirements.txt
 	touch $@
 
-.venv/installed-dev: $(wildcard requirements-*.txt) .venv/installed
-	$(BIN)/pip install -r requirements-dev.txt
+.venv/installed-dev: pyproject.toml .venv/installed
+	$(BIN)/pip install -e '.[dev]'
 	touch $@
 
-.venv/installed-bench: requirements-bench.txt .venv/installed
-	$(BIN)/pip install -r requirements-bench.txt
+.venv/installed-bench: pyproject.toml .venv/installed
+	$(BIN)/pip install -e '.[bench]'
 	touch $@

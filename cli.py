@@ -1,7 +1,7 @@
 """The `plainloop` command, for an installed package.
 
     plainloop run [LAUNCHER OPTIONS] RECIPE [FLAGS]    `accelerate launch` with your configuration
-    plainloop copy RECIPE DIR                          the script, common/ and its configs, ready to edit
+    plainloop copy RECIPE DIR                          the script, what it imports and its configs, to edit
     plainloop import FILE DIR [--as KIND]              a published checkpoint, as the run folder DIR
     plainloop compare RUN...                           the settings that differ between runs, and their scores
 
@@ -9,10 +9,8 @@ With `run`, `--config NAME` may name a packaged config, and so may the launcher'
 KIND is needed where the file does not tell: pycontrast, reiqa-quality, reiqa-content, or a timm model's name.
 """
 
-# This never imports `common` by that name, which may belong to another package here. A script that is run by
-# its path finds its own sibling first.
 import argparse
-import importlib
+import ast
 import os
 import shutil
 import signal
@@ -20,7 +18,6 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import NoReturn
 
 _HOME = Path(__file__).resolve().parent
@@ -29,6 +26,7 @@ _RECIPES = ("distill", "contrast", "moe", "av", "asr", "finetune")
 
 def main(argv: Sequence[str] | None = None) -> None:
     command, *words = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    sys.path.insert(0, str(_HOME))  # another package here may be called `common` too
     if command in ("-h", "--help", "help") or words in (["-h"], ["--help"]):
         listed = (f"  {name:12}{' '.join(_configs(name))}" for name in (*_RECIPES, "accelerate"))
         print(__doc__, "Recipes and their configs, then the launcher's:", *listed, sep="\n")
@@ -91,19 +89,9 @@ def _run(words: Sequence[str]) -> NoReturn:
 
 
 def _copy(recipe: str, target: Path) -> None:
-    patterns = [
-        f"train_{recipe}.py",
-        "common/**/*.py",
-        "docs/*.md",
-        "requirements.txt",
-        "requirements-funasr.txt",
-        "requirements-lora.txt",
-        "requirements-onnx.txt",
-        "requirements-s3.txt",
-        "LICENSE",
-    ]
-    patterns += [f"configs/{folder}/*" for folder in (recipe, "accelerate", "slurm")]
-    files = {path: target / path.relative_to(_HOME) for pattern in patterns for path in _HOME.glob(pattern)}
+    configs = [path for folder in (recipe, "accelerate", "slurm") for path in _HOME.glob(f"configs/{folder}/*")]
+    needed = [*_with_imports(_HOME / f"train_{recipe}.py"), *configs, _HOME / "requirements.txt", _HOME / "LICENSE"]
+    files = {path: target / path.relative_to(_HOME) for path in needed}
     try:
         if taken := [new for old, new in files.items() if new.exists() and new.read_bytes() != old.read_bytes()]:
             _fail(f"{taken[0]} exists and differs, so nothing was copied. Choose another folder.")
@@ -116,26 +104,49 @@ def _copy(recipe: str, target: Path) -> None:
     print(f"copied {len(files)} files. In {target}, start with: accelerate launch train_{recipe}.py")
 
 
+def _with_imports(script: Path) -> set[Path]:
+    """`script`, and each file of ours that it imports, however indirectly or late."""
+    found, waiting = set(), [script]
+    while waiting:
+        path = waiting.pop()
+        if path in found or not path.is_file():
+            continue
+        found.add(path)
+        if path.parent != _HOME:
+            waiting += [folder / "__init__.py" for folder in path.parents if _HOME in folder.parents]
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                modules = [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom) and node.module:
+                modules = [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
+            else:
+                continue
+            for module in modules:
+                location = _HOME.joinpath(*module.split("."))
+                waiting += [location.with_suffix(".py"), location / "__init__.py"]
+    return found
+
+
 def _import(words: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="plainloop import", allow_abbrev=False)
     parser.add_argument("file", metavar="FILE")
     parser.add_argument("folder", metavar="DIR")
     parser.add_argument("--as", dest="kind", metavar="KIND")
     given = parser.parse_args(words)
-    _own_module("common.recipes._importing").main(given.file, given.folder, given.kind)
+    from recipes import importing
 
-
-def _own_module(name: str) -> ModuleType:
-    """Installed, this file is part of a package. In a clone it is a script."""
-    return importlib.import_module(f"{__package__}.{name}" if __package__ else name)
+    importing.main(given.file, given.folder, given.kind)
 
 
 def _compare(folders: Sequence[str]) -> None:
-    comparison = _own_module("_compare")
+    from common.compare import compare
+    from common.errors import UsageError
+    from common.logs import printable
+
     try:
-        print(comparison.compare(folders))
-    except comparison.NoRun as error:
-        _fail(comparison.printable(str(error)))
+        print(compare(folders))
+    except UsageError as error:
+        _fail(printable(str(error)))
 
 
 if __name__ == "__main__":

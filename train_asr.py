@@ -27,28 +27,35 @@ from torch.nn.utils.rnn import pad_sequence
 from common import schedules
 from common.checkpoint import read_weights
 from common.config import RunConfig, parse, setting
-from common.data.batches import Batch
 from common.errors import Unreadable, UsageError, exit_on_error
+from common.exports import export_folder
 from common.files import write_csv
 from common.hardware import make_accelerator
 from common.logs import say
-from common.media.sound import cut_at_pauses
+from common.orders import Batch
 from common.ranks import gather_objects, largest, on_main, sum_over_ranks, sync_buffers
 from common.run import Bucketed, Run
-from common.run.outputs import check_export, export_folder, write_model_card
+from common.run.outputs import check_export, write_model_card
 from common.run.parameters import freeze
 from common.run.speed import compile_layers, send
-from common.speech.buckets import Buckets, pack
-from common.speech.corpus import Corpora, Corpus
-from common.speech.families import Family, family_of, main_metric, open_recogniser
-from common.speech.figures import transcripts
-from common.speech.generated import sung_words
-from common.speech.lora import add_lora, merged, save_only_trained
-from common.speech.models import SCRATCH, load_recogniser
-from common.speech.packing import PackedSpeech
-from common.speech.splits import divide, index_corpus, list_data
-from common.speech.subtitles import write_subtitles
 from common.state import load_weights, unsharded, weights
+from readers.sound import cut_at_pauses
+from readers.speech import Corpora, Corpus, divide, index_corpus, list_data
+from recipes.asr.batches import Buckets, PackedSpeech, pack
+from recipes.asr.demo import sung_words
+from recipes.asr.family import Family
+from recipes.asr.models import (
+    SCRATCH,
+    add_lora,
+    family_of,
+    load_recogniser,
+    main_metric,
+    merged,
+    open_recogniser,
+    save_only_trained,
+)
+from recipes.asr.scores import transcripts
+from recipes.asr.subtitles import write_subtitles
 
 # Settings
 
@@ -82,11 +89,13 @@ class Config(RunConfig):
     channel_mask: float = setting(0.1, "Largest share of the channels under one mask", low=0, high=1)
     time_warp: int = setting(0, "SpecAugment: one frame moves by up to this many", low=0)
     optimizer: Literal["adamw", "sgd"] = setting("adamw", "SGD has momentum 0.9")
-    schedule: Literal["linear", "inverse_sqrt", "noam", "three_stage", "cosine"] = setting("linear", "Of the rate")
-    warmup: float = setting(0.1, "Share of the run spent warming up", low=0, high=1)
-    hold: float = setting(0.4, "For three_stage: share of the run at the peak", low=0, high=1)
-    weight_decay: float = setting(0.0, "None on biases and norms", low=0)
-    clip_grad: float = setting(5.0, "Largest norm of the whole gradient; 0: no clipping", low=0)
+    schedule: Literal["linear", "inverse_sqrt", "noam", "three_stage", "cosine"] = setting(
+        "linear", "Of the rate", adjustable=True
+    )
+    warmup: float = setting(0.1, "Share of the run spent warming up", low=0, high=1, adjustable=True)
+    hold: float = setting(0.4, "For three_stage: share of the run at the peak", low=0, high=1, adjustable=True)
+    weight_decay: float = setting(0.0, "None on biases and norms", low=0, adjustable=True)
+    clip_grad: float = setting(5.0, "Largest norm of the whole gradient; 0: no clipping", low=0, adjustable=True)
 
     def check(self) -> None:
         super().check()
@@ -98,19 +107,7 @@ class Config(RunConfig):
             raise UsageError("--timestamps needs --pack, and --data_splits does not go with it. Drop one.")
 
 
-DEMO = {
-    "output_dir": "runs/asr-demo",
-    "model": "scratch",
-    "freeze_feature_encoder": False,
-    "speeds": [1.0],
-    "masks": 0,
-    "batch_seconds": 3.0,
-    "epochs": 5,
-    "lr": 4e-3,
-    "log_every": 50,
-    "eval_every": 100,
-    "average_best": 2,
-}
+DEMO = Path(__file__).parent / "configs/asr/demo.yaml"
 
 # Data
 
@@ -360,7 +357,7 @@ def evaluate(
     cfg: Config, run: Run, network: Any, recipe: Recipe, final: bool = False, **corpora: Corpus | None
 ) -> dict[str, float]:
     """`wer` and `cer` for `val`; `dev_wer` and `dev_cer` for `dev`."""
-    from common.speech.scores import error_rates, note_evidence
+    from recipes.asr.scores import error_rates, note_evidence
 
     metrics: dict[str, float] = {}
     for name, corpus in corpora.items():

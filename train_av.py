@@ -26,31 +26,26 @@ from torch import Tensor, nn
 
 from common.checkpoint import read_weights
 from common.config import RunConfig, parse, setting
-from common.data.batches import Batch, derive_seed
-from common.data.sources import read_source
-from common.data.splits import Splits, index_splits, list_data
 from common.errors import RunError, UsageError, exit_on_error
 from common.files import write_csv
 from common.hardware import make_accelerator
 from common.logs import say
-from common.media.augment import Grey, Jitter
-from common.media.clips import ClipAugment, ClipCache, ClipFormat, ClipSet
-from common.media.recording import VIDEO_EXTENSIONS
+from common.orders import Batch, derive_seed
 from common.ranks import on_each, on_main, sum_over_ranks, sync_buffers
-from common.recipes.av import clustering, encoders
-from common.recipes.av.encoders import audio_encoder, trunk, video_encoder  # noqa: F401 (programs import trunk here)
-from common.recipes.av.figures import contact_sheets, typicality
-from common.recipes.av.generated import demo_videos
-from common.recipes.av.kmeans import start_with_kmeans
-from common.recipes.av.mel import MAX_RATE, hide, log_mel
-from common.recipes.av.retrieval import descriptors, retrieval  # noqa: F401 (and descriptors)
-from common.recipes.av.scanning import EncodedClips, plain, whole_videos
-from common.recipes.av.statistics import with_stored_statistics
 from common.run import Run, Shuffled, outputs
 from common.run.parameters import block_names, freeze, millions
 from common.run.speed import use_channels_last
 from common.schedules import set_lr
 from common.state import fits, load_weights, subset, weights
+from readers.augment import Grey, Jitter
+from readers.clips import ClipAugment, ClipCache, ClipFormat, ClipSet
+from readers.sources import read_source
+from readers.splits import Splits, index_splits, list_data
+from readers.video import VIDEO_EXTENSIONS
+from recipes.av import clustering, encoders
+from recipes.av.clustering import contact_sheets, retrieval, start_with_kmeans, typicality
+from recipes.av.encoders import MAX_RATE, audio_encoder, hide, log_mel, video_encoder, with_stored_statistics
+from recipes.av.videos import EncodedClips, demo_videos, plain, whole_videos
 
 # Settings
 
@@ -93,9 +88,11 @@ class Config(RunConfig):
     audio_shift: float = setting(0.0, "The sound starts up to this many seconds early or late", low=0, high=60)
     audio_mask: float = setting(0.0, "Hide up to this share of the bands, and of the time", low=0, high=1)
     optimizer: Literal["sgd", "adamw"] = setting("sgd", "SGD has momentum 0.9")
-    weight_decay: float = setting(1e-5, "On every parameter", low=0)
-    lr_batch_size: int | None = setting(None, "If set, --lr is meant for this batch size and is scaled", low=1)
-    warmup_epochs: int = setting(10, "Epochs over which the learning rate rises", low=0)
+    weight_decay: float = setting(1e-5, "On every parameter", low=0, adjustable=True)
+    lr_batch_size: int | None = setting(
+        None, "If set, --lr is meant for this batch size and is scaled", low=1, adjustable=True
+    )
+    warmup_epochs: int = setting(10, "Epochs over which the learning rate rises", low=0, adjustable=True)
     retrieval_clips: int = setting(10, "Clips of each video in the retrieval score; 0: none", low=0, harmless=True)
     probe_samples: int = setting(10_000, "Most training videos in the retrieval gallery", low=1, harmless=True)
     scan_seconds: float = setting(0.0, "A video's cluster comes from a clip this often; 0: from its middle", low=0)
@@ -132,36 +129,7 @@ INPUT_SETTINGS = ("frames", "fps", "image_size", "motion_only", "audio_seconds",
 SOUND_STATISTICS = ("audio_mean", "audio_std")
 NORMALISATION = {"video_mean": 0.45, "video_std": 0.225, "audio_mean": 1.93, "audio_std": 17.89}
 
-DEMO = {
-    "output_dir": "runs/av-demo",
-    "clusters": 4,
-    "heads": 4,
-    "head_groups": 1,
-    "rounds": 30,
-    "marginals": "uniform",
-    "video_model": "small",
-    "audio_model": "small",
-    "width": 64,
-    "frames": 6,
-    "fps": 12.0,
-    "image_size": 24,
-    "motion_only": True,
-    "audio_seconds": 0.5,
-    "sample_rate": 8000,
-    "mel_bands": 24,
-    "min_zoom": 1.0,
-    "flip": False,
-    "audio_mask": 0.2,
-    "optimizer": "adamw",
-    "lr": 2e-3,
-    "warmup_epochs": 2,
-    "batch_size": 32,
-    "epochs": 60,
-    "retrieval_clips": 2,
-    "log_every": 50,
-    "eval_every": 150,
-    "save_every": 150,
-}
+DEMO = Path(__file__).parent / "configs/av/demo.yaml"
 
 
 # Model

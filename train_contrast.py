@@ -24,35 +24,29 @@ from PIL import Image
 from torch import Tensor, nn
 
 from common.config import RunConfig, parse, setting
-from common.data.batches import Batch, derive_seed
-from common.data.sources import read_source
-from common.data.splits import Splits, index_splits, list_data
 from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
-from common.hub import check_model_names, note_random_start
 from common.logs import say
-from common.media.augment import Augment, Blur, Grey, Jitter, RandAugment, Solarize, Step, resize
-from common.media.images import IMAGE_EXTENSIONS, ImageSet, digits
+from common.orders import Batch, derive_seed
 from common.ranks import concatenate, on_main, sum_over_ranks, sync_buffers
-from common.recipes.contrast import figures
-from common.recipes.contrast.distortions import DISTORTIONS
-from common.recipes.contrast.evaluation import advise, evaluate
-from common.recipes.contrast.export import open_export, warm_start
-from common.recipes.contrast.halves import Halves
-from common.recipes.contrast.lars import LARS
-from common.recipes.contrast.pairs import QualityPairs
-from common.recipes.contrast.quality import QualityModel, Viewer
 from common.run import Run, Shuffled
 from common.run.outputs import check_export, write_model_card, write_predictions
 from common.run.parameters import block_names, fix_batch_norm, freeze, freeze_unreached, millions
 from common.run.speed import WorkingCopy, send, use_channels_last
 from common.schedules import cosine, set_lr, warmup_cosine
 from common.state import subset, unsharded, weights
-from common.vision.backbone import create_backbone, small_image_stem
-from common.vision.deploy import check_onnx, export_onnx
-from common.vision.embed import CentreCrops, embed, predicted_labels
-from common.vision.export import LOADING_SNIPPET, save_encoder
-from common.vision.features import Normalize
+from readers.augment import Augment, Blur, Grey, Jitter, RandAugment, Solarize, Step, resize
+from readers.images import IMAGE_EXTENSIONS, ImageSet, digits
+from readers.sources import read_source
+from readers.splits import Splits, index_splits, list_data
+from recipes import contrast as figures
+from recipes.contrast import LARS, Halves, advise, evaluate, open_export, warm_start
+from recipes.hub import check_model_names, note_random_start
+from recipes.reiqa import DISTORTIONS, QualityModel, QualityPairs, Viewer
+from recipes.vision.evaluation import CentreCrops, embed, predicted_labels
+from recipes.vision.export import LOADING_SNIPPET, save_encoder
+from recipes.vision.models import Normalize, create_backbone, small_image_stem
+from recipes.vision.onnx import check_onnx, export_onnx
 
 # Settings
 
@@ -116,14 +110,18 @@ class Config(RunConfig):
     scales: int = setting(2, "Re-IQA: 2 adds pairs at half size", low=1, high=2)
     mix_distortions: float = setting(0.0, "Re-IQA: chance of a second distortion on a copy", low=0, high=1)
     optimizer: Literal["sgd", "adamw", "lars"] = setting("sgd", "SGD and LARS have momentum 0.9")
-    weight_decay: float = setting(1e-4, "On every parameter; LARS spares 1-D tensors", low=0)
-    lr_batch_size: int | None = setting(None, "If set, --lr is meant for this batch size and is scaled", low=1)
-    schedule: Literal["cosine", "epoch_cosine", "step"] = setting("cosine", "The last two are PyContrast's")
-    warmup: float = setting(0.05, "Share of the run spent warming up", low=0, high=1)
+    weight_decay: float = setting(1e-4, "On every parameter; LARS spares 1-D tensors", low=0, adjustable=True)
+    lr_batch_size: int | None = setting(
+        None, "If set, --lr is meant for this batch size and is scaled", low=1, adjustable=True
+    )
+    schedule: Literal["cosine", "epoch_cosine", "step"] = setting(
+        "cosine", "The last two are PyContrast's", adjustable=True
+    )
+    warmup: float = setting(0.05, "Share of the run spent warming up", low=0, high=1, adjustable=True)
     probe_samples: int = setting(50_000, "Most training pictures for the probes and ridge", low=2, harmless=True)
     content_model: str | None = setting(None, "With ratings: a pretrained model that joins in", model=True, export=True)
     fixed_batch_norm: bool = setting(False, "Keep the batch-norm statistics that the backbone starts with")
-    onnx: bool = setting(False, "Also write model/model.onnx", harmless=True)
+    onnx: bool = setting(False, "Also write model/model.onnx", converts=True)
 
     @property
     def parts(self) -> Parts:
@@ -146,25 +144,7 @@ class Config(RunConfig):
             )
 
 
-DEMO = {
-    "output_dir": "runs/contrast-demo",
-    "method": "simclr",
-    "backbone": "resnet10t",
-    "backbone_args": ["stem_width=8", "channels=[16,32,48,64]"],
-    "image_size": 32,
-    "small_stem": False,
-    "head_width": 128,
-    "negatives": 512,
-    "ema": 0.9,
-    "min_crop": 0.6,
-    "flip": False,
-    "optimizer": "adamw",
-    "batch_size": 64,
-    "epochs": 12,
-    "lr": 4e-3,
-    "eval_every": 150,
-    "save_every": 150,
-}
+DEMO = Path(__file__).parent / "configs/contrast/demo.yaml"
 
 # Data
 
@@ -643,24 +623,11 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
         elif cfg.eval_only:
             splits, quality = load_data(cfg), QualityModel.load(run.dir / "model", cfg.content_model)
             run.print_scores(evaluate(cfg, run, *open_export(run), splits, quality, final=True))
-        elif not cfg.only_onnx:
+        elif cfg.action == "train":
             train(cfg, run, load_data(cfg))
         if cfg.onnx:
             export_onnx(run)
     return run.results
-
-
-# For programs that import these from an earlier release. A copy of this script can drop them.
-
-follow = update_momentum_encoder
-
-
-def contrast(
-    cfg: Config, run: Run, model: Any, key_encoder: Any, memory: Any, views: list[Tensor], batch: Batch
-) -> tuple[Tensor, Tensor]:
-    with run.accelerator.autocast():
-        queries, keys = encode(cfg, run.step, model, key_encoder, views, batch)
-    return contrastive_loss(cfg, queries, keys, memory, batch.get("index", torch.empty(0))), keys[0].detach()
 
 
 if __name__ == "__main__":

@@ -20,36 +20,43 @@ from PIL import Image
 from torch import Tensor, nn
 
 from common.config import RunConfig, parse, setting
-from common.data.batches import Batch
-from common.data.samples import Sample
-from common.data.sources import read_source
-from common.data.splits import Splits, index_splits, list_data, spread
 from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
-from common.hub import check_model_names, note_random_start
 from common.logs import say
-from common.media.augment import Augment, Blur, Grey, Jitter, Solarize, resize
-from common.media.images import IMAGE_EXTENSIONS, ImageSet, digits
+from common.orders import Batch
 from common.ranks import on_main, sum_over_ranks, sync_buffers
-from common.recipes.distill.comparison import advise, compare_costs, score_download
-from common.recipes.distill.export import check_exportable, loading_snippet, read_export, warm_start, write_export
-from common.recipes.distill.figures import patch_figure
-from common.recipes.distill.hadamard import hadamard
-from common.recipes.distill.ridge import start_by_ridge
-from common.recipes.distill.teachers import load_teachers
 from common.run import Reuse, Reused, Run, Shuffled
 from common.run.outputs import check_export, write_model_card, write_predictions
 from common.run.parameters import block_names, fix_batch_norm, freeze, freeze_unreached, millions
 from common.run.speed import use_channels_last
 from common.schedules import cosine, set_lr, warmup_cosine
 from common.state import load_weights, subset, weights
-from common.vision.backbone import BlockReader, create_backbone
-from common.vision.deploy import check_onnx, export_onnx
-from common.vision.embed import CentreCrops, embed, predicted_labels, probe
-from common.vision.export import load_encoder
-from common.vision.features import Features
-from common.vision.figures import neighbours
-from common.vision.teachers import Teacher
+from readers.augment import Augment, Blur, Grey, Jitter, Solarize, resize
+from readers.images import IMAGE_EXTENSIONS, ImageSet, digits
+from readers.samples import Sample
+from readers.sources import read_source
+from readers.splits import Splits, index_splits, list_data, spread
+from recipes.distill import (
+    advise,
+    check_exportable,
+    compare_costs,
+    hadamard,
+    load_teachers,
+    loading_snippet,
+    patch_figure,
+    read_export,
+    score_download,
+    start_by_ridge,
+    warm_start,
+    write_export,
+)
+from recipes.hub import check_model_names, note_random_start
+from recipes.vision.evaluation import CentreCrops, embed, predicted_labels, probe
+from recipes.vision.export import load_encoder
+from recipes.vision.figures import neighbours
+from recipes.vision.models import BlockReader, Features, create_backbone
+from recipes.vision.onnx import check_onnx, export_onnx
+from recipes.vision.teachers import Teacher
 
 # Settings
 
@@ -79,16 +86,18 @@ class Config(RunConfig):
     min_crop: float = setting(0.08, "Smallest share of a picture's area in a training crop", low=0.01, high=1)
     flip: bool = setting(True, "Mirror half of the training crops")
     color_augment: float = setting(1.0, "Scales the chances of jitter, grey, blur and solarising", low=0, high=1)
-    lr_batch_size: int | None = setting(None, "If set, --lr is meant for this batch size and is scaled", low=1)
-    min_lr: float = setting(1e-6, "Learning rate at the end", low=0)
-    warmup: float = setting(0.05, "Share of the run spent warming up", low=0, high=1)
-    weight_decay: float = setting(0.03, "AdamW's decay; none on biases and 1-D tensors", low=0)
-    clip_grad: float = setting(0.0, "Largest gradient norm of each tensor; 0: no clipping", low=0)
+    lr_batch_size: int | None = setting(
+        None, "If set, --lr is meant for this batch size and is scaled", low=1, adjustable=True
+    )
+    min_lr: float = setting(1e-6, "Learning rate at the end", low=0, adjustable=True)
+    warmup: float = setting(0.05, "Share of the run spent warming up", low=0, high=1, adjustable=True)
+    weight_decay: float = setting(0.03, "AdamW's decay; none on biases and 1-D tensors", low=0, adjustable=True)
+    clip_grad: float = setting(0.0, "Largest gradient norm of each tensor; 0: no clipping", low=0, adjustable=True)
     probe_samples: int = setting(50_000, "Most training pictures for the kNN and linear probes", low=1, harmless=True)
     ridge_start: bool = setting(False, "Fit linear projectors in closed form before step 0, on --calibration_samples")
     fixed_batch_norm: bool = setting(False, "Keep the batch-norm statistics that the student starts with")
     embedding: Literal["backbone", "projector"] = setting("backbone", "Whose output the exported model gives")
-    onnx: bool = setting(False, "Also write model/model.onnx", harmless=True)
+    onnx: bool = setting(False, "Also write model/model.onnx", converts=True)
 
     def check(self) -> None:
         super().check()
@@ -107,21 +116,7 @@ class Config(RunConfig):
             raise UsageError("--fixed_batch_norm needs statistics to keep. Add --pretrained or --init_from.")
 
 
-DEMO = {
-    "output_dir": "runs/distill-demo",
-    "student": "vit_tiny_patch16_224",
-    "student_args": ["patch_size=8", "embed_dim=96", "depth=4"],
-    "image_size": 32,
-    "min_crop": 0.8,
-    "flip": False,
-    "color_augment": 0.0,
-    "calibration_samples": 256,
-    "batch_size": 32,
-    "epochs": 6,
-    "lr": 2e-3,
-    "eval_every": 150,
-    "save_every": 150,
-}
+DEMO = Path(__file__).parent / "configs/distill/demo.yaml"
 
 # Data
 
@@ -611,7 +606,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
             splits = index_splits(cfg, IMAGE_EXTENSIONS, demo=digits)
             targets = Targets(load_teachers(cfg, run), cfg.standardize, run).to(run.accelerator.device)
             run.print_scores(score_export(cfg, run, splits, targets))
-        elif not cfg.only_onnx:
+        elif cfg.action == "train":
             train(cfg, run, index_splits(cfg, IMAGE_EXTENSIONS, demo=digits))
         if cfg.onnx:
             export_onnx(run)

@@ -21,32 +21,46 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.config import RunConfig, parse, setting
-from common.data.samples import Sample
-from common.data.sources import read_source
-from common.data.splits import index_splits, labelled, list_data, load_validation, with_labels
 from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
 from common.logs import say
-from common.media.images import IMAGE_EXTENSIONS, ImageSet, digits
-from common.media.supervised import TrainingView
 from common.ranks import sum_over_ranks, sync_buffers
-from common.recipes.finetune.classification import classify, predict_labels
-from common.recipes.finetune.export import read_model, write_card, write_model
-from common.recipes.finetune.generated import shapes
-from common.recipes.finetune.masks import IGNORED, Legend, MaskedCrop, MaskSet, with_masks
-from common.recipes.finetune.muon import Muon
-from common.recipes.finetune.segmentation import count_pixels, predict_masks, show_masks
-from common.recipes.finetune.start import last_layers, layer_depths, open_source, start_from_probe, warm_start
 from common.run import Run, Shuffled
 from common.run.outputs import check_export, restore_settings
 from common.run.parameters import block_names, fix_batch_norm, freeze, freeze_unreached
 from common.run.speed import use_channels_last
 from common.schedules import warmup_cosine
 from common.state import load_weights, weights
-from common.vision.backbone import BlockReader
-from common.vision.classifier import Card
-from common.vision.deploy import check_onnx, export_onnx
-from common.vision.figures import confusion
+from readers.augment import TrainingView
+from readers.images import IMAGE_EXTENSIONS, ImageSet, digits
+from readers.samples import Sample
+from readers.sources import read_source
+from readers.splits import index_splits, labelled, list_data, load_validation, with_labels
+from recipes.finetune.legend import IGNORED, Legend
+from recipes.finetune.models import (
+    Muon,
+    last_layers,
+    layer_depths,
+    open_source,
+    read_model,
+    start_from_probe,
+    warm_start,
+    write_card,
+    write_model,
+)
+from recipes.finetune.segmentation import (
+    MaskedCrop,
+    MaskSet,
+    count_pixels,
+    predict_masks,
+    shapes,
+    show_masks,
+    with_masks,
+)
+from recipes.vision.classifier import Card, classify, predict_labels
+from recipes.vision.figures import confusion
+from recipes.vision.models import BlockReader
+from recipes.vision.onnx import check_onnx, export_onnx
 
 # Settings
 
@@ -63,13 +77,19 @@ class Config(RunConfig):
     model_args: list[str] = setting([], "Arguments for the timm model, such as global_pool=avg")
     pretrained: bool = setting(True, "Start from the model's weights")
     image_size: int | None = setting(None, "The picture's short side (default: the model's own)", low=8)
-    backbone_rate: float = setting(0.1, "The backbone's top layer learns at this multiple of --lr", low=0)
-    layer_decay: float = setting(0.85, "Each layer below learns at this multiple of the one above", low=0, high=1)
+    backbone_rate: float = setting(
+        0.1, "The backbone's top layer learns at this multiple of --lr", low=0, adjustable=True
+    )
+    layer_decay: float = setting(
+        0.85, "Each layer below learns at this multiple of the one above", low=0, high=1, adjustable=True
+    )
     class_weights: float = setting(0.0, "A class weighs its frequency to minus this power; 1 evens them", low=0, high=1)
     smoothing: float = setting(0.0, "Label smoothing", low=0, high=1)
-    weight_decay: float = setting(0.05, "Decoupled, as in AdamW; none on biases, norms and positions", low=0)
-    warmup: float = setting(0.05, "Share of the run spent warming up", low=0, high=1)
-    clip_grad: float = setting(5.0, "Largest norm of the whole gradient; 0: no clipping", low=0)
+    weight_decay: float = setting(
+        0.05, "Decoupled, as in AdamW; none on biases, norms and positions", low=0, adjustable=True
+    )
+    warmup: float = setting(0.05, "Share of the run spent warming up", low=0, high=1, adjustable=True)
+    clip_grad: float = setting(5.0, "Largest norm of the whole gradient; 0: no clipping", low=0, adjustable=True)
     drop_path: float = setting(0.0, "Stochastic depth of the last block", low=0, high=0.9)
     fixed_batch_norm: bool = setting(True, "Keep pretrained batch-norm statistics, on which the probe was fitted")
     probe_samples: int = setting(10_000, "Most pictures or patches for the probe at the start", low=2, harmless=True)
@@ -88,7 +108,7 @@ class Config(RunConfig):
         None, "Segment: a file that names them (default: classes.txt)", harmless=True, path=True
     )
     ignore: list[str] = setting(["auto"], "Segment: values, colours or classes to leave out; auto: 255", harmless=True)
-    onnx: bool = setting(False, "Also write model/model.onnx", harmless=True)
+    onnx: bool = setting(False, "Also write model/model.onnx", converts=True)
 
     def check(self) -> None:
         super().check()
@@ -99,8 +119,8 @@ class Config(RunConfig):
                 raise UsageError(f"--{name} has no effect with --task {self.task}. Drop it, or change the task.")
 
 
-DEMO = {"output_dir": "runs/finetune-demo", "image_size": 32, "flip": False, "epochs": 4, "backbone_rate": 1.0}
-SEGMENT_DEMO = DEMO | {"output_dir": "runs/segment-demo", "image_size": 64, "batch_size": 8, "epochs": 6, "lr": 3e-3}
+DEMO = Path(__file__).parent / "configs/finetune/demo.yaml"
+SEGMENT_DEMO = Path(__file__).parent / "configs/finetune/demo_segment.yaml"
 
 # Data
 
@@ -408,7 +428,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
             model = open_export(run)
             val = load_validation(cfg, IMAGE_EXTENSIONS, shapes if masks else digits, model.card.labels, masks)
             run.print_scores(evaluate(run, model, model, val if masks else labelled(val, "validation")))
-        elif not cfg.only_onnx:
+        elif cfg.action == "train":
             train(cfg, run)
         if cfg.onnx:
             export_onnx(run, load_model, "logits")

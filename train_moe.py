@@ -25,26 +25,24 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from common.config import RunConfig, parse, setting
-from common.data.batches import Batch, derive_seed
-from common.data.samples import Sample
-from common.data.sources import read_source
-from common.data.splits import index_splits, labelled, list_data, load_validation, with_labels
 from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
 from common.logs import say
-from common.media.images import IMAGE_EXTENSIONS, ImageSet, digits
-from common.media.supervised import TINY, Mixer, TrainingView
+from common.orders import Batch, derive_seed
 from common.ranks import on_main, sum_over_ranks
-from common.recipes.moe.costs import print_costs, time_forward
-from common.recipes.moe.figures import show_routing
-from common.recipes.moe.placement import Exchange, Placement, dispatch  # noqa: F401 (programs import Exchange here)
 from common.run import Run, Shuffled
 from common.run.outputs import check_export, model_settings, restore_settings, write_model_card, write_predictions
 from common.run.parameters import block_names, freeze
 from common.run.speed import compile_in_pieces, send
 from common.schedules import cosine, set_lr
 from common.state import load_weights, subset, unsharded
-from common.vision.classifier import (
+from readers.augment import TINY, Mixer, TrainingView
+from readers.images import IMAGE_EXTENSIONS, ImageSet, digits
+from readers.samples import Sample
+from readers.sources import read_source
+from readers.splits import index_splits, labelled, list_data, load_validation, with_labels
+from recipes.moe import Placement, dispatch, print_costs, show_routing, time_forward
+from recipes.vision.classifier import (
     Card,
     create_classifier,
     multiply_adds,
@@ -54,8 +52,9 @@ from common.vision.classifier import (
     use_fused_attention,
     warm_start_weights,
 )
-from common.vision.deploy import check_onnx, dispatch_in_graph, export_onnx
-from common.vision.figures import confusion
+from recipes.vision.figures import confusion
+from recipes.vision.mixtures import dispatch_in_graph
+from recipes.vision.onnx import check_onnx, export_onnx
 
 # Settings
 
@@ -95,13 +94,17 @@ class Config(RunConfig):
     mixup: float = setting(0.8, "Mixup's alpha; 0: off", low=0)
     cutmix: float = setting(1.0, "CutMix's alpha; 0: off", low=0)
     smoothing: float = setting(0.1, "Label smoothing", low=0, high=1)
-    lr_batch_size: int | None = setting(None, "If set, --lr is meant for this batch size and is scaled", low=1)
-    warmup: float = setting(0.1, "Share of the run spent warming up", low=0, high=1)
-    weight_decay: float = setting(0.1, "AdamW's decay; none on biases, norms, positions and cosine routers", low=0)
-    clip_grad: float = setting(3.0, "Largest norm of the whole gradient; 0: no clipping", low=0)
+    lr_batch_size: int | None = setting(
+        None, "If set, --lr is meant for this batch size and is scaled", low=1, adjustable=True
+    )
+    warmup: float = setting(0.1, "Share of the run spent warming up", low=0, high=1, adjustable=True)
+    weight_decay: float = setting(
+        0.1, "AdamW's decay; none on biases, norms, positions and cosine routers", low=0, adjustable=True
+    )
+    clip_grad: float = setting(3.0, "Largest norm of the whole gradient; 0: no clipping", low=0, adjustable=True)
     throughput: bool = setting(False, "Only time the model's forward pass on validation pictures", harmless=True)
     source_preprocessing: bool = setting(False, "Resize and crop for evaluation as the model that is upcycled does")
-    onnx: bool = setting(False, "Also write model/model.onnx", harmless=True)
+    onnx: bool = setting(False, "Also write model/model.onnx", converts=True)
 
     @property
     def starts_pretrained(self) -> bool:
@@ -126,25 +129,7 @@ class Config(RunConfig):
 # How the model departs from timm's, for config.json to say. Loading uses all settings, so add nothing here.
 LAYER_SETTINGS = ("position_bias", "mlp_out_bias", "experts", "moe_blocks", "top_k", "router", "normalize_gates")
 
-DEMO = {
-    "output_dir": "runs/moe-demo",
-    "model_args": ["patch_size=2", "embed_dim=32", "depths=[1,2]", "num_heads=[2,4]", "window_size=4"],
-    "image_size": 16,
-    "experts": 4,
-    "shift": 1,
-    "flip": False,
-    "rand_augment": None,
-    "erasing": 0.0,
-    "mixup": 0.0,
-    "cutmix": 0.0,
-    "drop_path": 0.0,
-    "batch_size": 64,
-    "epochs": 30,
-    "lr": 3e-3,
-    "log_every": 50,
-    "eval_every": 250,
-    "save_every": 250,
-}
+DEMO = Path(__file__).parent / "configs/moe/demo.yaml"
 
 # Model: routing and its balance loss
 
@@ -330,7 +315,7 @@ class Classifier(nn.Module):
 
 def apply_swin_moe_changes(cfg: Config, net: nn.Module) -> None:
     if cfg.position_bias == "mlp":
-        from common.vision.position_bias import use_mlp_position_bias
+        from recipes.vision.mixtures import use_mlp_position_bias
 
         use_mlp_position_bias(net)
     if not cfg.mlp_out_bias:
@@ -624,7 +609,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
             model = open_export(run)
             val = load_validation(cfg, IMAGE_EXTENSIONS, demo=digits, classes=model.card.labels)
             run.print_scores(evaluate(run, model, model, labelled(val, "validation")))
-        elif not cfg.only_onnx:
+        elif cfg.action == "train":
             train(cfg, run)
         if cfg.onnx:
             export_onnx(run, load_with_normalisation, "logits")

@@ -11,13 +11,13 @@ import torch.nn.functional as F
 from PIL import Image
 from torch.utils.data import default_collate
 
-from common._host import keep_freed_memory
-from common.data._loader import Decoder
-from common.data.sources import read_source
-from common.media.augment import to_tensor
-from common.media.images import IMAGE_EXTENSIONS, ImageSet
-from common.recipes.contrast.distortions import DISTORTIONS, distort
-from common.vision.features import IMAGENET_MEAN, IMAGENET_STD, Normalize
+from common.hardware import keep_freed_memory
+from common.loader import Decoder
+from readers.augment import to_tensor
+from readers.images import IMAGE_EXTENSIONS, ImageSet
+from readers.sources import read_source
+from recipes.reiqa import DISTORTIONS, distort
+from recipes.vision.models import IMAGENET_MEAN, IMAGENET_STD, Normalize
 from train_contrast import Config, QualityPairs, Views
 
 from . import inputs

@@ -43,8 +43,8 @@ _PRELOADED += ["transformers.models.wav2vec2.modeling_wav2vec2"]
 
 
 def make_flags(recipe: str, scratch: Path) -> list[str]:
-    from common.recipes.av.generated import moving_dots
-    from common.speech.generated import sung_words
+    from recipes.asr.demo import sung_words
+    from recipes.av.videos import moving_dots
 
     data, extra = scratch / recipe, list[str]()
     if recipe == "asr":

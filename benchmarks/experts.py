@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import nn
 
-from common._host import keep_freed_memory
+from common.hardware import keep_freed_memory
 from train_moe import Config, MoE, Placement
 
 from .harness import Comparison, Setup, apart, interleave, timed

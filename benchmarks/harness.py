@@ -100,7 +100,7 @@ def now() -> float:
 
 def timed(work: Callable[[], object], repeats: int = 1, warm: bool = True) -> Callable[[int], float]:
     """A contestant: seconds for one call. It is seeded by the round, and warmed up here."""
-    from common.data._loader import seed_host
+    from common.loader import seed_host
 
     def contestant(number: int) -> float:
         seed_host(number)
@@ -151,4 +151,4 @@ def peer(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError:
-        raise Unavailable(f"{name} is not installed: pip install -r requirements-bench.txt") from None
+        raise Unavailable(f"{name} is not installed: pip install '.[bench]'") from None

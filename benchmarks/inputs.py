@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from common.data.sources import read_source
-from common.media.images import IMAGE_EXTENSIONS
+from readers.images import IMAGE_EXTENSIONS
+from readers.sources import read_source
 
 from .harness import Setup
 
@@ -80,7 +80,7 @@ def write_film(path: Path, seconds: int = 10, size: tuple[int, int] = (640, 360)
 
 def speech(setup: Setup) -> tuple[Path, str]:
     """A folder of recordings with a metadata.csv, and what they are."""
-    from common.speech.generated import sung_words
+    from recipes.asr.demo import sung_words
 
     if real := setup.real("an4"):
         return real / "train", "AN4"

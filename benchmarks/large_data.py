@@ -26,7 +26,7 @@ FLAGS = ["--config", ROOT / "configs/contrast/cpu.yaml", "--probe_samples", 500,
 READ_TARS = """
 import sys, time
 from common.config import RunConfig
-from common.media.splits import fingerprint, load_splits
+from readers.splits import fingerprint, load_splits
 began = time.perf_counter()
 fingerprint(load_splits(RunConfig(data=sys.argv[1]), [".bmp"], list).train)
 print(time.perf_counter() - began)

@@ -9,7 +9,7 @@ from joblib import cpu_count
 from torch import nn
 from torch.utils.data import DataLoader
 
-from common.vision.backbone import create_backbone
+from recipes.vision.models import create_backbone
 
 from . import inputs
 from .harness import Comparison, Setup, apart, interleave, now, peer, train

@@ -15,8 +15,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from common.vision.export import centre_crop, load_encoder
-from common.vision.probes import knn_top1
+from recipes.vision.evaluation import knn_top1
+from recipes.vision.export import centre_crop, load_encoder
 
 from ._lightly_train import BATCH, STUDENT_SIZE, TEACHER, TEACHER_SIZE
 from .harness import ROOT, Comparison, Setup, Unavailable, now
@@ -57,7 +57,7 @@ def pretrained(setup: Setup) -> Iterator[Comparison]:
 def _race(setup: Setup, start: Start) -> Comparison:
     """Each round is a seed. The validation photos choose LightlyTrain's rate, and the test photos judge the race."""
     if not importlib.util.find_spec("lightly_train"):
-        raise Unavailable("lightly-train is not installed: pip install -r requirements-bench.txt")
+        raise Unavailable("lightly-train is not installed: pip install '.[bench]'")
     track = _Track(setup, start)
     trials = best_rate(lambda rate: track.theirs(rate, TRIAL_EPOCHS, seed=0), start.rate)
     rate = max(trials, key=lambda rate: trials[rate].val)

@@ -11,7 +11,7 @@ from torch import nn
 from common.config import RunConfig
 from common.hardware import make_accelerator
 from common.run import Run, Shuffled
-from common.run._background import wait_for_background
+from common.run.saver import wait_for_background
 
 from .harness import Comparison, Setup, apart, now
 

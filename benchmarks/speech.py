@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from common.config import parse
-from common.data._stores import located
-from common.media.sound import decode_sound
 from common.run.parameters import freeze
-from common.speech.models import load_recogniser
-from common.speech.sources import read_utterances
+from readers.samples import located
+from readers.sound import decode_sound
+from readers.speech import read_utterances
+from recipes.asr.models import load_recogniser
 from train_asr import Config
 
 from . import inputs

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.data.sources import read_source
-from common.media.clips import ClipSet
-from common.media.recording import VIDEO_EXTENSIONS
+from readers.clips import ClipSet
+from readers.sources import read_source
+from readers.video import VIDEO_EXTENSIONS
 from train_av import Config, sinkhorn
 
 from . import inputs

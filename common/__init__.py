@@ -5,8 +5,6 @@ docs/common.md is the map of this package.
 
 import os
 
-from ._moved import forward_old_paths
-
 __version__ = "0.1.0"
 
 # Set before the Hub libraries are imported: both report usage unless told otherwise.
@@ -14,5 +12,3 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
 # On CUDA, transformers would fetch code from the Hub in the middle of a run, and fail where that is out of reach.
 os.environ.setdefault("USE_HUB_KERNELS", "0")
-
-forward_old_paths(__name__)

@@ -3,108 +3,165 @@
 import argparse
 import dataclasses
 import difflib
+import io
 import math
 import os
 import re
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NoReturn, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from ._hub import is_model_folder
-from ._launcher import accumulation_steps
-from ._messages import clipped, quoted
-from ._settings_file import read_settings
-from .errors import UsageError
-from .logs import say
+import yaml
+
+from common.errors import UsageError, clipped, quoted
+from common.exports import is_model_folder
+from common.files import TextFile
+from common.launcher import accumulation_steps
+from common.logs import say
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _NOTHING = ("", "~", "null", "none")
-# These describe one launch rather than the run, so config.yaml leaves them out.
-_PER_LAUNCH = {"stop_at", "time_limit", "eval_only", "predict", "predict_to", "dry_run", "push_to_hub", "public"}
-_PER_LAUNCH |= {"list_data", "onnx", "accept_changes", "rewind"}
+_MAX_BYTES = 1 << 16  # of a YAML file
+_HOW = "Write one `name: value` a line."
 
 
 def setting(
     default: Any,
     help: str,
     *,
+    group: str = "",
     low: float | None = None,
     high: float | None = None,
     harmless: bool = False,
-    path: bool = False,
+    adjustable: bool = False,
+    per_launch: bool = False,
     export: bool = False,
+    converts: bool = False,
+    path: bool = False,
     model: bool = False,
 ) -> Any:
-    """Declare a field. `low` and `high` are inclusive; a `harmless` one may change on resume.
+    """Declare a field. A resume is refused if its value has changed, unless one of the marks says otherwise.
 
-    A `path` that exists is made absolute, so that the run's config.yaml works from any folder. So is a `model`,
-    unless it is a bare name that only happens to be a folder's too.
-    An `export` setting affects only what is written at the end: changing it exports a finished run again.
+    group       a heading in --help, for this field and those that follow it
+    low, high   inclusive bounds
+    harmless    it may change on a resume
+    adjustable  it may change with --accept_changes: no tensor's shape and no epoch's length depends on it
+    per_launch  it describes one launch rather than the run, so config.yaml leaves it out
+    export      it affects only what is written at the end, so a change exports a finished run again
+    converts    it asks for another form of the export, so given alone for a finished run, nothing trains
+    path        one that exists is made absolute, so that the run's config.yaml works from any folder
+    model       likewise, unless it is a bare name that only happens to be a folder's too
     """
-    metadata = {"help": help, "low": low, "high": high, "harmless": harmless or export, "path": path, "export": export}
-    return dataclasses.field(default_factory=lambda: copy(default), metadata=metadata | {"model": model})
+    per_launch = per_launch or converts
+    metadata = {
+        "help": help,
+        "group": group,
+        "low": low,
+        "high": high,
+        "harmless": harmless or per_launch or export,
+        "adjustable": adjustable,
+        "per_launch": per_launch,
+        "export": export,
+        "converts": converts,
+        "path": path,
+        "model": model,
+    }
+    return dataclasses.field(default_factory=lambda: copy(default), metadata=metadata)
 
 
 @dataclass
 class RunConfig:
-    """The flags of every script. A script's own dataclass adds to these and may redeclare them."""
+    """The flags of every script. A script's own dataclass adds to these, and may declare them again."""
 
     # Sources count as harmless because their content is compared instead: data may move between machines.
     data: str | None = setting(
-        None, "Folder, manifest, shards, s3://... or Hub id. Without it: the demo", harmless=True, path=True
+        None,
+        "Folder, manifest, shards, s3://... or Hub id. Without it: the demo",
+        group="Data",
+        harmless=True,
+        path=True,
     )
     val_data: str | None = setting(None, "Validation source, if --data has none", harmless=True, path=True)
     val_share: float = setting(0.1, "Share held out when there is no validation split", low=0.001, high=0.5)
     file_column: str | None = setting(None, "Column with the files, if it has an unusual name", harmless=True)
     label_column: str | None = setting(None, "Column with the labels, if it has an unusual name", harmless=True)
+    split_column: str | None = setting(None, "Column with the splits, if it has an unusual name", harmless=True)
+    group_column: str | None = setting(None, "Column, such as speaker, that no held-out share divides", harmless=True)
+    rating_column: str | None = setting(None, "Column with the ratings, where they are used", harmless=True)
+    files_dir: str | None = setting(None, "Where a manifest's files lie", harmless=True, path=True)
+    labels: Literal["auto", "none", "folders"] = setting(
+        "auto", "none: folder names are not classes; folders: they are, whatever they look like", harmless=True
+    )
+    encoding: str | None = setting(None, "Of text files that are not UTF-8, such as cp1252", harmless=True)
     max_skipped: float = setting(0.1, "Stop past this share of unreadable files", low=0, high=1, harmless=True)
-    output_dir: str = setting("runs/run", "The run's folder. The same command again resumes it", harmless=True)
-    epochs: int = setting(100, "Passes over the training data", low=1, harmless=True)
+    cache_gb: float = setting(16.0, "Room in TMPDIR for remote shards and Parquet rows", low=1e-6, harmless=True)
+
+    epochs: int = setting(100, "Passes over the training data", group="Training", low=1, harmless=True)
     max_steps: int | None = setting(None, "Length of the run in updates; wins over --epochs", low=1, harmless=True)
     batch_size: int = setting(64, "Samples per update, over all processes", low=1)
-    grad_accum: int = setting(
-        1, "Split each process's batch into this many parts, or as Accelerate is set to", low=1, harmless=True
+    lr: float = setting(1e-3, "Peak learning rate", low=0, adjustable=True)
+    seed: int = setting(0, "Decides initial weights, sample order, augmentation and dropout", low=0, adjustable=True)
+    init_from: str | None = setting(None, "Warm start from an export or a run; not a resume", harmless=True, path=True)
+    freeze: list[str] = setting([], "Whole dotted prefixes of parameters that stay fixed")
+
+    output_dir: str = setting(
+        "runs/run", "The run's folder. The same command again resumes it", group="Saving and logging", harmless=True
     )
-    lr: float = setting(1e-3, "Peak learning rate", low=0)
-    seed: int = setting(0, "Decides initial weights, sample order, augmentation and dropout", low=0)
-    workers: int | None = setting(None, "Loader processes per rank (default: from the cores)", low=0, harmless=True)
-    compile: bool = setting(False, "Train through torch.compile", harmless=True)
-    deterministic: bool = setting(False, "On GPUs, use only kernels that repeat bit for bit", harmless=True)
     log_every: int = setting(20, "Updates between rows of metrics.jsonl", low=1, harmless=True)
     eval_every: int = setting(500, "Updates between evaluations; 0: only first and last", low=0, harmless=True)
     save_every: int = setting(500, "Updates between checkpoints; 0: only on stopping", low=0, harmless=True)
     keep: int = setting(2, "Keep the latest checkpoint and this many best others", low=1, harmless=True)
     average_best: int | None = setting(None, "Export the mean of this many best checkpoints", low=1, export=True)
-    stop_at: int | None = setting(None, "Save and exit on reaching this step", low=1, harmless=True)
-    time_limit: str | None = setting(None, "Save and exit after this long: 45s, 90m, 1h30m, 2:00:00", harmless=True)
-    init_from: str | None = setting(None, "Warm start from an export or a run; not a resume", harmless=True, path=True)
-    freeze: list[str] = setting([], "Whole dotted prefixes of parameters that stay fixed")
     log_with: list[str] = setting([], "Accelerate trackers, such as tensorboard or wandb", harmless=True)
-    eval_only: bool = setting(False, "Score the run's export and print the metrics", harmless=True)
-    predict: str | None = setting(None, "Apply the run's export to this source", harmless=True)
-    dry_run: bool = setting(False, "Check the data, take a few steps, print estimates and keep nothing", harmless=True)
-    push_to_hub: str | None = setting(None, "Upload the finished model to this Hub repository", harmless=True)
-    public: bool = setting(False, "Let --push_to_hub use a public repository", harmless=True)
-    predict_to: str | None = setting(None, "Where --predict writes (default: the run's folder)", harmless=True)
-    list_data: str | None = setting(None, "Only list the samples, as understood, in this CSV file", harmless=True)
-    files_dir: str | None = setting(None, "Where a manifest's files lie", harmless=True, path=True)
-    split_column: str | None = setting(None, "Column with the splits, if it has an unusual name", harmless=True)
-    group_column: str | None = setting(None, "Column, such as speaker, that no held-out share divides", harmless=True)
-    rating_column: str | None = setting(None, "Column with the ratings, where they are used", harmless=True)
-    labels: Literal["auto", "none", "folders"] = setting(
-        "auto", "none: folder names are not classes; folders: they are, whatever they look like", harmless=True
-    )
-    encoding: str | None = setting(None, "Of manifests and transcripts that are not Unicode", harmless=True)
-    accept_changes: bool = setting(False, "Resume with other data, rates, clipping, decay or seed", harmless=True)
-    rewind: int | None = setting(None, "Go back to the checkpoint of this step, once", low=0, harmless=True)
-    gradient_checkpointing: bool = setting(False, "Save memory by computing each block twice", harmless=True)
-    cache_gb: float = setting(16.0, "Room in TMPDIR for remote shards and Parquet rows", low=1e-6, harmless=True)
 
-    config_file: ClassVar[str | None] = None  # no setting: `parse` notes the --config that it was given
-    only_onnx: ClassVar[bool] = False  # nor is this: it was given a finished run, --onnx and nothing else
+    stop_at: int | None = setting(
+        None, "Save and exit on reaching this step", group="Stopping and resuming", low=1, per_launch=True
+    )
+    time_limit: str | None = setting(None, "Save and exit after this long: 45s, 90m, 1h30m, 2:00:00", per_launch=True)
+    accept_changes: bool = setting(False, "Resume with other data, rates, clipping, decay or seed", per_launch=True)
+    rewind: int | None = setting(None, "Go back to the checkpoint of this step, once", low=0, per_launch=True)
+
+    grad_accum: int = setting(
+        1,
+        "Split each process's batch into this many parts, or as Accelerate is set to",
+        group="Speed and memory",
+        low=1,
+        harmless=True,
+    )
+    gradient_checkpointing: bool = setting(False, "Save memory by computing each block twice", harmless=True)
+    workers: int | None = setting(None, "Loader processes per rank (default: from the cores)", low=0, harmless=True)
+    compile: bool = setting(False, "Train through torch.compile", harmless=True)
+    deterministic: bool = setting(False, "On GPUs, use only kernels that repeat bit for bit", harmless=True)
+
+    list_data: str | None = setting(
+        None, "Only list the samples, as understood, in this CSV file", group="Other actions", per_launch=True
+    )
+    dry_run: bool = setting(
+        False, "Check the data, take a few steps, print estimates and keep nothing", per_launch=True
+    )
+    eval_only: bool = setting(False, "Score the run's export and print the metrics", per_launch=True)
+    predict: str | None = setting(None, "Apply the run's export to this source", per_launch=True)
+    predict_to: str | None = setting(None, "Where --predict writes (default: the run's folder)", per_launch=True)
+    push_to_hub: str | None = setting(None, "Upload the finished model to this Hub repository", per_launch=True)
+    public: bool = setting(False, "Let --push_to_hub use a public repository", per_launch=True)
+
+    # No settings: `parse` notes these.
+    config_file: ClassVar[str | None] = None  # the --config that it was given
+    only_converts: ClassVar[bool] = False
+
+    @property
+    def action(self) -> Literal["list", "predict", "score", "convert", "train"]:
+        """What this launch is to do. "convert" leaves only a flag such as --onnx to act on a finished run."""
+        if self.list_data:
+            return "list"
+        if self.predict:
+            return "predict"
+        if self.eval_only:
+            return "score"
+        return "convert" if self.only_converts else "train"
 
     def check(self) -> None:
         """Reject combinations of values. A script extends this with its own."""
@@ -128,36 +185,74 @@ class RunConfig:
 _Config = TypeVar("_Config", bound=RunConfig)
 
 
+def marked(cls: type[RunConfig], mark: str) -> set[str]:
+    """The settings with that mark of `setting`. One that a script declares again keeps the marks that it had."""
+    bases = [base for base in cls.__mro__ if dataclasses.is_dataclass(base)]
+    return {field.name for base in bases for field in dataclasses.fields(base) if field.metadata.get(mark)}
+
+
+def to_dict(cfg: RunConfig) -> dict[str, Any]:
+    """The settings that describe the run, as stored in config.yaml and in checkpoints."""
+    left_out = marked(type(cfg), "per_launch")
+    return {name: value for name, value in dataclasses.asdict(cfg).items() if name not in left_out}
+
+
+def differences(cfg: RunConfig, saved: Mapping[str, Any]) -> dict[str, str]:
+    """By setting, the changes since `saved` that would make a resumed run a different run."""
+    found = {}
+    for field in dataclasses.fields(cfg):
+        # A setting newer than the checkpoint counts as having had its default.
+        before, now = saved.get(field.name, _default(field)), getattr(cfg, field.name)
+        if before != now and not field.metadata.get("harmless"):
+            found[field.name] = f"--{field.name} was {before}, now {now}"
+    return found
+
+
+def seconds(duration: str) -> float:
+    """Read "45s", "90m", "1h30m", "2d" or "H:MM:SS". A bare number could mean anything, so it is refused."""
+    text = duration.lower().replace(",", ".").replace(" ", "")
+    if clock := re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", text):
+        text = "{}h{}m{}s".format(*clock.groups())
+    part = r"(\d+(?:\.\d+)?)(d|h|min|m|s)"
+    if not re.fullmatch(f"(?:{part})+", text):
+        raise UsageError(f"--time_limit {quoted(duration)} is not a duration, such as 45s, 90m, 1h30m or 2:00:00.")
+    unit = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+    return sum(float(number) * unit[name[0]] for number, name in re.findall(part, text))
+
+
+# The command line
+
+
 def parse(
-    cls: type[_Config],
-    argv: Sequence[str] | None = None,
-    *,
-    demo: Mapping[str, Any] | None = None,
-    description: str | None = None,
+    cls: type[_Config], argv: Sequence[str] | None = None, *, demo: Path | None = None, description: str | None = None
 ) -> _Config:
-    """Build `cls` from the command line. `demo` replaces the defaults when there is no --data."""
+    """Build `cls` from the command line. The YAML file `demo` replaces the defaults when there is no --data."""
     flags, unknown = _parser(cls, description).parse_known_args(argv)
     if unknown:
         _reject_name(cls, unknown[0].split("=")[0], "unknown argument")
     given = vars(flags)
     file = given.pop("config", None)
-    values = (_read_yaml(cls, Path(file).expanduser()) if file else {}) | _typed(cls, given, "--")
-    fallback = dict(demo or {}) if values.get("data") is None else {}
-    only_uploading = values.get("push_to_hub") and values.keys() <= {"output_dir", "push_to_hub", "public"}
-    folder = values.get("output_dir") or fallback.get("output_dir") or cls().output_dir
-    only_onnx = values.get("onnx") and values.keys() <= {"output_dir", "onnx", "push_to_hub", "public"}
-    only_onnx = bool(only_onnx) and Path(folder, "model", "config.json").expanduser().is_file()
-    if values.get("eval_only") or values.get("predict") or only_uploading or only_onnx:
-        saved = Path(folder).expanduser() / "config.yaml"
-        if not saved.is_file():
+    values = read_settings(cls, Path(file).expanduser()) if file else {}
+    values |= _typed(cls, given, "--")
+    defaults = read_settings(cls, demo) if demo and values.get("data") is None else {}
+
+    # A launch that only uses the export takes its other settings from the run.
+    folder = values.get("output_dir") or defaults.get("output_dir") or cls().output_dir
+    run, conversions = Path(folder).expanduser(), marked(cls, "converts")
+    others = values.keys() - {"output_dir", "push_to_hub", "public"}
+    only_uploads = values.get("push_to_hub") and not others
+    only_converts = others <= conversions and any(map(values.get, others)) and (run / "model/config.json").is_file()
+    if values.get("eval_only") or values.get("predict") or only_uploads or only_converts:
+        if not (run / "config.yaml").is_file():
             raise UsageError(f"{folder} holds no run. Point --output_dir at the folder of a finished one.")
-        fallback = _read_yaml(cls, saved) | {"output_dir": folder}
+        defaults = read_settings(cls, run / "config.yaml") | {"output_dir": folder}
         if values.get("predict"):  # where the training files lay says nothing about these
-            fallback["files_dir"] = None
-    cfg = cls(**(fallback | values))
-    cfg.config_file, cfg.only_onnx = file, only_onnx  # type: ignore[misc]
+            defaults["files_dir"] = None
+
+    cfg = cls(**(defaults | values))
+    cfg.config_file, cfg.only_converts = file, only_converts  # type: ignore[misc]
     cfg.check()
-    return cfg if "grad_accum" in fallback | values else _with_launchers_accumulation(cfg)
+    return cfg if "grad_accum" in defaults | values else _with_launchers_accumulation(cfg)
 
 
 def _with_launchers_accumulation(cfg: _Config) -> _Config:
@@ -175,34 +270,6 @@ def _with_launchers_accumulation(cfg: _Config) -> _Config:
     return accumulating
 
 
-def to_dict(cfg: RunConfig) -> dict[str, Any]:
-    """The settings that describe the run, as stored in config.yaml and in checkpoints."""
-    return {name: value for name, value in dataclasses.asdict(cfg).items() if name not in _PER_LAUNCH}
-
-
-def differences(cfg: RunConfig, saved: Mapping[str, Any]) -> list[str]:
-    """The changes since `saved` that would make a resumed run a different run."""
-    found = []
-    for field in dataclasses.fields(cfg):
-        # A setting newer than the checkpoint counts as having had its default.
-        before, now = saved.get(field.name, _default(field)), getattr(cfg, field.name)
-        if before != now and not field.metadata.get("harmless"):
-            found.append(f"--{field.name} was {before}, now {now}")
-    return found
-
-
-def seconds(duration: str) -> float:
-    """Read "45s", "90m", "1h30m", "2d" or "H:MM:SS". A bare number could mean anything, so it is refused."""
-    text = duration.lower().replace(",", ".").replace(" ", "")
-    if clock := re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", text):
-        text = "{}h{}m{}s".format(*clock.groups())
-    part = r"(\d+(?:\.\d+)?)(d|h|min|m|s)"
-    if not re.fullmatch(f"(?:{part})+", text):
-        raise UsageError(f"--time_limit {quoted(duration)} is not a duration, such as 45s, 90m, 1h30m or 2:00:00.")
-    unit = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-    return sum(float(number) * unit[name[0]] for number, name in re.findall(part, text))
-
-
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{clipped(message, 200)}. See --help.")
@@ -212,32 +279,61 @@ def _default(field: dataclasses.Field[Any]) -> Any:
     return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 
 
+def _groups(cls: type[RunConfig]) -> dict[str, list[str]]:
+    """The settings under each heading of --help, the script's own first.
+
+    A shared one that the script declares again before its first `group` stays where it was.
+    """
+    headings: dict[str, str] = {}
+    for base in cls.__mro__:
+        heading = ""
+        for name in vars(base).get("__annotations__", {}):
+            field = getattr(base, "__dataclass_fields__", {}).get(name)
+            if field is None or field not in dataclasses.fields(base):
+                continue
+            heading = field.metadata.get("group") or heading
+            if heading or name not in RunConfig.__dataclass_fields__:
+                headings.setdefault(name, heading or "This recipe")
+    return {title: [name for name in headings if headings[name] == title] for title in headings.values()}
+
+
 def _parser(cls: type[RunConfig], description: str | None) -> _Parser:
     parser = _Parser(
+        usage="accelerate launch %(prog)s [--config FILE] [--FLAG VALUE ...]",
         description=description,
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
+        add_help=False,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--config", metavar="FILE", help="YAML file of settings; flags override it")
     hints = get_type_hints(cls)
-    for field in dataclasses.fields(cls):
-        kind, default = hints[field.name], _default(field)
-        if get_origin(kind) in (Union, types.UnionType):
-            kind = get_args(kind)[0]
-        options: dict[str, Any] = {"dest": field.name, "metavar": "X"}
-        if kind is bool:
-            options |= {"nargs": "?", "const": "true", "metavar": "true|false"}
-        elif get_origin(kind) is list:
-            options["nargs"] = "*"
-        elif get_origin(kind) is Literal:
-            options["metavar"] = "|".join(get_args(kind))
-        shown = " ".join(map(str, default)) if isinstance(default, list) else default
-        text = field.metadata.get("help", "") + ("" if shown in (None, "") else f" (default: {shown})")
-        parser.add_argument(f"--{field.name}", help=text.replace("%", "%%"), **options)
-        if "_" in field.name:
-            parser.add_argument(f"--{field.name.replace('_', '-')}", help=argparse.SUPPRESS, **options)
+    for title, names in _groups(cls).items():
+        group = parser.add_argument_group(title)
+        for name in names:
+            _add_flag(group, cls.__dataclass_fields__[name], hints[name])
+    group = parser.add_argument_group("Settings")
+    group.add_argument("--config", metavar="FILE", help="YAML file of settings; flags override it")
+    group.add_argument("-h", "--help", action="help", help="Show this text")
     return parser
+
+
+def _add_flag(group: Any, field: dataclasses.Field[Any], kind: Any) -> None:
+    """argparse hands on text, so that flags and files are converted and checked by the same code."""
+    if get_origin(kind) in (Union, types.UnionType):
+        kind = get_args(kind)[0]
+    options: dict[str, Any] = {"dest": field.name, "metavar": "X"}
+    if kind is bool:
+        options |= {"nargs": "?", "const": "true", "metavar": "true|false"}
+    elif get_origin(kind) is list:
+        options["nargs"] = "*"
+    elif get_origin(kind) is Literal:
+        options["metavar"] = "|".join(get_args(kind))
+    default = _default(field)
+    shown = " ".join(map(str, default)) if isinstance(default, list) else default
+    text = field.metadata.get("help", "") + ("" if shown in (None, "") else f" (default: {shown})")
+    group.add_argument(f"--{field.name}", help=text.replace("%", "%%"), **options)
+    if "_" in field.name:
+        group.add_argument(f"--{field.name.replace('_', '-')}", help=argparse.SUPPRESS, **options)
 
 
 def _reject_name(cls: type[RunConfig], name: str, problem: str) -> NoReturn:
@@ -246,12 +342,78 @@ def _reject_name(cls: type[RunConfig], name: str, problem: str) -> NoReturn:
     raise UsageError(f"{problem} {name}. " + (f"Did you mean --{close[0]}?" if close else "See --help."))
 
 
-def _read_yaml(cls: type[RunConfig], path: Path) -> dict[str, Any]:
+# YAML files
+
+
+def read_settings(cls: type[RunConfig], path: Path) -> dict[str, Any]:
+    """The values in a file, converted and checked."""
     names = {field.name for field in dataclasses.fields(cls)}
-    raw = read_settings(path, names)
+    raw = _read_yaml(path, names)
     if unknown := [name for name in raw if name not in names]:
         _reject_name(cls, unknown[0], f"{path}: unknown setting")
     return _typed(cls, raw, f"{path}: ")
+
+
+def _read_yaml(path: Path, names: Collection[str]) -> dict[str, str | list[str]]:
+    """As text: nothing is built, expanded or evaluated. A title must not resemble any of the settings' `names`."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+    if len(data) > _MAX_BYTES:
+        raise UsageError(f"{path} is larger than the limit of {_MAX_BYTES >> 10} kB for settings. Is it a manifest?")
+    text = "".join(TextFile(path, lambda: io.BytesIO(data)).lines()).expandtabs(2).replace("\xa0", " ")
+    text = _without_title(path, re.sub(r"(?m)^(-*\w[\w-]*(?: [\w-]+){0,3}) *= *", r"\1: ", text), names)
+    try:
+        depth = 0
+        for event in yaml.parse(text, yaml.BaseLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > 2:
+                raise UsageError(f"{path} has a nested block or list. {_HOW}")
+        root = yaml.compose(text, yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f" near line {mark.line + 1}" if mark else ""
+        raise UsageError(f"{path} is not valid YAML{where}. {_HOW}") from None
+    if root is None:
+        return {}
+    if not isinstance(root, yaml.MappingNode) or not all(isinstance(key, yaml.ScalarNode) for key, _ in root.value):
+        raise UsageError(f"{path} holds no settings. {_HOW}")
+    raw, size = {}, 0
+    for key, node in root.value:
+        name = _key(key.value)
+        if name in raw:
+            raise UsageError(f"{path} sets {quoted(name)} twice. Remove one.")
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        if not all(isinstance(item, yaml.ScalarNode) for item in items):
+            raise UsageError(f"{path}: {quoted(name)} must be a value or a flat list, not a nested block.")
+        if (size := size + sum(len(item.value) + 1 for item in items)) > _MAX_BYTES:
+            raise UsageError(f"{path} expands past the limit of {_MAX_BYTES >> 10} kB. Remove its aliases.")
+        raw[name] = node.value if isinstance(node, yaml.ScalarNode) else [item.value for item in items]
+    return raw
+
+
+def _key(text: str) -> str:
+    return re.sub(r"[\s-]+", "_", text.strip().lstrip("-").lower())
+
+
+def _without_title(path: Path, text: str, names: Collection[str]) -> str:
+    first = re.match(r"\s*(\w[^:\n]*)\n", text)
+    if not first or ":" not in text:
+        return text
+    line = first[1].strip()
+    words = line.split()
+    like_a_name = any(difflib.get_close_matches(_key(" ".join(words[:n])), names, cutoff=0.8) for n in (1, 2))
+    like_a_value = re.fullmatch(r"(?i)\d*[.,]\d+|[\d.]+e-?\d+|true|false", words[-1])
+    like_code = "=" in line or "_" in words[0] or (line[0].islower() and len(words) <= 3 and line[-1].isdigit())
+    if like_code or (len(words) <= 3 and (like_a_name or like_a_value)):
+        raise UsageError(f"{path} is not valid YAML: {quoted(line)} lacks a colon. {_HOW} A title can start with #.")
+    say(f"note: {path} starts with {quoted(line)}, which is read as a title")
+    return "\n" * first[0].count("\n") + text[first.end() :]
+
+
+# From text to values
 
 
 def _typed(cls: type[RunConfig], raw: Mapping[str, Any], where: str) -> dict[str, Any]:

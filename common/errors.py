@@ -2,19 +2,25 @@
 
 import errno
 import os
+import re
+import reprlib
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import NoReturn
 
-from ._memory import out_of_memory
-
 _NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+_NO_MEMORY = r"out of memory|can(no|')t allocate memory|not enough memory|ALLOC_FAILED|bad_alloc|Invalid buffer size"
 
 
 class UsageError(Exception):
     """A wrong flag, path, column or model name. Exit status 2."""
+
+
+class Misread(UsageError):
+    """Data that is refused because any reading of it might be wrong. A stored run may have begun on such data."""
 
 
 class RunError(Exception):
@@ -27,12 +33,6 @@ class Unreadable(Exception):
     def __init__(self, file: str, reason: str) -> None:
         super().__init__(file, reason)
         self.file, self.reason = file, reason
-
-
-def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote inside one of ours."""
-    lines = str(error).strip().splitlines()
-    return lines[0][:300] if lines else type(error).__name__
 
 
 @contextmanager
@@ -63,3 +63,52 @@ def _exit(message: str, status: int) -> NoReturn:
         message = f"{message[:300]} ... {message[-200:]}"
     print(f"error: {message}", file=sys.stderr)
     raise SystemExit(status)
+
+
+@contextmanager
+def explained(problem: str, remedy: str) -> Iterator[None]:
+    """Libraries reject a wrong name, size or argument with every kind of exception."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:
+        raise_if_out_of_memory(error)
+        raise UsageError(f"{problem}: {first_line(error).rstrip('.')}. {remedy}") from None
+
+
+def out_of_memory(error: BaseException) -> bool:
+    """Each library reports it in a way of its own."""
+    if isinstance(error, OSError) and error.errno:  # its text would include a file's name
+        return error.errno == errno.ENOMEM
+    worded = isinstance(error, RuntimeError | OSError) and re.search(_NO_MEMORY, str(error), re.IGNORECASE)
+    return isinstance(error, MemoryError) or bool(worded)
+
+
+def raise_if_out_of_memory(error: BaseException) -> None:
+    """For a handler that blames any error on a file or a name."""
+    if out_of_memory(error):
+        raise error
+
+
+# Putting other people's text into a message
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__
+
+
+def clipped(text: str, width: int = 60) -> str:
+    return text if len(text) <= width else f"{text[: width // 2]}...{text[-width // 3 :]}"
+
+
+def quoted(value: object) -> str:
+    return repr(clipped(value)) if isinstance(value, str) else clipped(reprlib.repr(value))
+
+
+def some(names: Collection[str], most: int = 6, width: int = 30) -> str:
+    """The first few, for a message: "a, b and 7 more"."""
+    shown = ", ".join(clipped(name, width) if name.isprintable() else quoted(name) for name in islice(names, most))
+    return f"{shown} and {len(names) - most} more" if len(names) > most else shown

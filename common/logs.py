@@ -1,11 +1,25 @@
 """Messages and tables on the screen."""
 
+import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from tqdm import tqdm
 
-from ._screen import is_main, printing
+
+def is_main() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+@contextmanager
+def printing() -> Iterator[None]:
+    """A closed terminal or a dead launcher must not get between a run and its checkpoint."""
+    try:
+        yield
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def say(message: str) -> None:
@@ -16,12 +30,28 @@ def say(message: str) -> None:
             tqdm.write(message.encode(encoding, "backslashreplace").decode(encoding), file=sys.stdout)
 
 
-def format_table(columns: Mapping[str, Mapping[str, float | None]]) -> str:
-    """One row per metric and one column per model. Scores that do not apply stay blank."""
-    metrics = list(dict.fromkeys(name for scores in columns.values() for name in scores))
-    rows = [["", *columns]]
-    for name in metrics:
-        rows.append([name, *("" if (v := scores.get(name)) is None else f"{v:.3f}" for scores in columns.values())])
-    widths = [max(len(cell) for cell in column) for column in zip(*rows, strict=True)]
+def printable(text: str) -> str:
+    """With control characters, and whatever the terminal's encoding lacks, spelled out."""
+    text = "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """A table of text, with its first column on the left and the others on the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
     return "\n".join(line.rstrip() for line in lines)
+
+
+def score_rows(columns: Mapping[str, Mapping[str, float | None]]) -> list[list[str]]:
+    """A heading, then one row for each metric, with one column for each model. Scores that do not apply stay blank."""
+    rows = [["", *columns]]
+    for name in dict.fromkeys(name for scores in columns.values() for name in scores):
+        values = [scores.get(name) for scores in columns.values()]
+        rows.append([name, *("" if value is None else f"{value:.3f}" for value in values)])
+    return rows
+
+
+def format_table(columns: Mapping[str, Mapping[str, float | None]]) -> str:
+    return aligned(score_rows(columns))

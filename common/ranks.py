@@ -1,16 +1,61 @@
 """Agreement between processes. Every rank must make the same calls in the same order."""
 
+import atexit
+import threading
 from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ._processes import host_group, several
-from .errors import RunError, UsageError
+from common.errors import RunError, UsageError
 
 _T = TypeVar("_T")
+
+BACKGROUND = "plainloop background"  # the name of the thread that saves
+_host_groups: dict[Any, Any] = {}  # by the main group, which a program may replace, and the thread
+
+
+# The group of launched processes. It lasts as long as the program, which may make several runs.
+
+
+def several() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def rank() -> int:
+    return dist.get_rank() if several() else 0
+
+
+def host_group(thread: str = "") -> Any:
+    """Bookkeeping travels between CPUs, so that it never waits for a GPU's queue. Saving has a group of its own."""
+    key = dist.group.WORLD, (thread or threading.current_thread().name) == BACKGROUND
+    if key not in _host_groups:
+        _host_groups[key] = dist.new_group(backend="gloo", timeout=timedelta(hours=1))
+    return _host_groups[key]
+
+
+def begin_together() -> None:
+    """Until `end_together`, an exit is a failure, and must not wait for ranks that may be stuck."""
+    atexit.unregister(_disband)
+
+
+def end_together() -> None:
+    """No rank may leave while another still talks to it."""
+    if several():
+        dist.barrier(host_group())
+    atexit.register(_disband)
+
+
+def _disband() -> None:
+    if dist.is_available() and dist.is_initialized():
+        dist.destroy_process_group()
+    _host_groups.clear()
+
+
+# Collectives
 
 
 def on_main(action: Callable[[], _T]) -> _T:

@@ -21,7 +21,12 @@ from helpers import (
 
 # These send signals, set resource limits or run shell scripts.
 if sys.platform != "linux":
-    collect_ignore = ["test_cluster.py", "test_install.py", "test_interruptions.py", "test_limits.py"]
+    collect_ignore = [
+        "common/test_interruptions.py",
+        "platforms/test_cluster.py",
+        "readers/test_limits.py",
+        "test_install.py",
+    ]
 
 
 def pytest_collection_finish():
@@ -105,7 +110,7 @@ def asr(tmp_path_factory):
     pytest.importorskip("av")
     from recognisers import save_ctc
 
-    from common.speech.generated import sung_words
+    from recipes.asr.demo import sung_words
 
     root = tmp_path_factory.mktemp("speech")
     sung_words(root / "data", train=24, val=5)

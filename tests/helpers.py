@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import zipfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,6 +22,10 @@ from PIL import Image, ImageDraw
 from safetensors.torch import load_file, save_file
 
 ROOT = Path(__file__).parent.parent
+SOURCE = [
+    *ROOT.glob("*.py"),
+    *(path for name in ("common", "readers", "recipes") for path in (ROOT / name).rglob("*.py")),
+]
 SCRIPT = ROOT / "train_distill.py"
 TINY_VIT = ["--student", "test_vit", "--student_args", "patch_size=8", "embed_dim=32", "depth=2", "qkv_bias=false"]
 TINY_CNN = ["--student", "test_resnet", "--student_args"]
@@ -354,10 +357,3 @@ def snapshot(folder):
     return {
         str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file() and p.suffix != ".lock"
     }
-
-
-def released_scripts(folder):
-    """The five scripts of release 0dc087b, unchanged. Whatever runs them has to supply `common`."""
-    with zipfile.ZipFile(ROOT / "tests/released/scripts.zip") as archive:
-        archive.extractall(folder)
-    return folder

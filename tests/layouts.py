@@ -8,10 +8,10 @@ import zipfile
 import numpy as np
 
 from common.config import RunConfig
-from common.data.splits import load_splits
-from common.media.images import IMAGE_EXTENSIONS
-from common.speech.generated import write_wav
-from common.speech.sources import read_utterances
+from readers.images import IMAGE_EXTENSIONS
+from readers.speech import read_utterances
+from readers.splits import load_splits
+from recipes.asr.demo import write_wav
 
 
 def as_bytes(files):

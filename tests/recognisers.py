@@ -5,6 +5,8 @@ import json
 import torch
 import transformers
 
+PLAIN = ["--masks", 0, "--optimizer", "sgd", "--lr", 0.05]
+
 
 def save_ctc(folder, masked=False):
     torch.manual_seed(1)

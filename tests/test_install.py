@@ -1,6 +1,5 @@
 """The wheel, in an environment of its own that borrows only the dependencies, beside a foreign `common`."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -10,37 +9,11 @@ import zipfile
 
 import pytest
 import yaml
-from helpers import ROOT, released_scripts, results
+from helpers import ROOT, SOURCE, results
 
 import cli
 
-SHIPPED = [
-    "train_*.py",
-    "cli.py",
-    "requirements-funasr.txt",
-    "requirements-lora.txt",
-    "requirements-onnx.txt",
-    "requirements-s3.txt",
-    "_compare.py",
-    "common/**/*.py",
-    "configs/*/*",
-    "docs/*.md",
-    "requirements.txt",
-    "LICENSE",
-]
-
-RELEASED_PROGRAM = """
-import importlib, json, sys
-
-for script, flags in json.loads(sys.argv[1]).items():
-    importlib.import_module(script).main(flags)
-for name in sys.argv[2:]:
-    importlib.import_module(f"plainloop.{name}")
-from plainloop.common.media.splits import Splits
-from plainloop.common.report.pictures import routing
-assert Splits.__module__ == "plainloop.common.data.splits" and routing.__module__.startswith("plainloop.")
-assert sys.modules["common"].__file__ == sys.modules["plainloop.common"].__file__
-"""
+SHIPPED = [*SOURCE, *ROOT.glob("configs/*/*"), ROOT / "requirements.txt", ROOT / "LICENSE"]
 
 
 def run(*command, cwd, status=0):
@@ -58,7 +31,7 @@ def test_the_wheel_runs_and_copies_a_recipe(moe, request, tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         names, metadata = archive.namelist(), archive.read(next(n for n in archive.namelist() if "METADATA" in n))
-    expected = {f"plainloop/{path.relative_to(ROOT)}" for pattern in SHIPPED for path in ROOT.glob(pattern)}
+    expected = {f"plainloop/{path.relative_to(ROOT)}" for path in SHIPPED}
     assert {name for name in names if ".dist-info/" not in name} == expected
     required = [
         line for line in metadata.decode().splitlines() if line.startswith("Requires-Dist") and "extra" not in line
@@ -85,15 +58,6 @@ def test_the_wheel_runs_and_copies_a_recipe(moe, request, tmp_path):
         python, script.name, *moe.flags("run", "--config", "configs/moe/cpu.yaml"), cwd=script.parent
     )
 
-    # The released scripts, beside the installed package's `common`; and its old paths under their long names.
-    released_scripts(site / "plainloop")
-    recipes = [request.getfixturevalue(name) for name in ("recipe", "contrast", "moe", "av", "asr")]
-    runs = {r.script.stem: r.flags(work / r.script.stem, "--max_steps", 2) for r in recipes}
-    modules = (ROOT / "tests/released/modules.txt").read_text().split()
-    (site / "plainloop/released.py").write_text(RELEASED_PROGRAM)
-    run(python, site / "plainloop/released.py", json.dumps(runs), *modules, cwd=work)
-    assert all(results(work / name)["finished"] for name in runs)
-
 
 def test_copy_overwrites_nothing(tmp_path, capsys):
     cli.main(["copy", "av", str(tmp_path)])
@@ -112,7 +76,7 @@ def test_copy_overwrites_nothing(tmp_path, capsys):
     ("words", "message"),
     [
         (["run", "distil"], "Choose from distill"),
-        (["run", "av", "--config=gpu"], "one of cpu, everyday, selavi"),
+        (["run", "av", "--config=gpu"], "one of cpu, demo, everyday, selavi"),
         (["go"], "--help"),
     ],
 )

@@ -14,10 +14,9 @@ import torch
 from helpers import ROOT, assert_same_weights, call, fork, released_scripts, results, rows, snapshot, table
 from safetensors.torch import load_file
 
-from common.checkpoint import read_weights
+from common.checkpoint import own_share, read_weights
 from common.errors import UsageError
-from common.run._saver import Saver
-from common.run._snapshot import own_share
+from common.run.saver import Saver
 
 STORED, RELEASED = Path(__file__).with_name("stored"), Path(__file__).with_name("released")
 RECIPES = ("distill", "contrast", "moe", "av", "asr")

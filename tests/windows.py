@@ -76,7 +76,7 @@ def follow_windows_rules(monkeypatch):
     replacements = {"os": like(os, path=paths, sep="\\", name="nt"), "glob": like(glob, glob=matches), "Path": Path}
     for name, module in list(sys.modules.items()):
         # The settings make models' paths absolute, for libraries whose native code knows nothing of this.
-        if name.startswith(("common.", "train_")) and name != "common.config":
+        if name.startswith(("common.", "readers.", "recipes.", "train_")) and name != "common.config":
             for attribute in replacements.keys() & vars(module).keys():
                 monkeypatch.setattr(module, attribute, replacements[attribute])
     return refused

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from .._tensors import unwrap
-from ..errors import UsageError
-from ..ranks import gather_objects
+from common.errors import UsageError
+from common.ranks import gather_objects
+from common.state import unwrap
 
 
 def freeze(model: nn.Module, prefixes: Sequence[str], within: str = "") -> None:

@@ -1,17 +1,39 @@
 """Ways to hold and move tensors that are faster, and change results by rounding at most."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from accelerate import Accelerator
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from .._tensors import send
-from ._layouts import crashes_channels_last
+from common.config import RunConfig
+from common.logs import say
+from common.run.parameters import summary
 
-__all__ = ["WorkingCopy", "compile_in_pieces", "compile_layers", "send", "use_channels_last", "use_low_precision"]
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """To `device`, without waiting for its queue. Only on CUDA: on MPS, such a copy can read freed memory."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+# Which layers cannot be stored channels-last.
+
+
+def crashes_channels_last(layer: nn.Module) -> bool:
+    """On a CPU, PyTorch 2.14 corrupts memory in this layer's backward pass. RepVGG and FastViT begin with one."""
+    return (
+        isinstance(layer, nn.Conv2d | nn.Conv3d)
+        and max(layer.kernel_size) == 1
+        and max(layer.stride) > 1
+        and layer.in_channels < 8
+    )
 
 
 def use_channels_last(model: nn.Module, accelerator: Accelerator) -> None:
@@ -91,3 +113,69 @@ def _autocast_weights(model: nn.Module, accelerator: Accelerator) -> list[tuple[
         dtype = torch.get_autocast_dtype(accelerator.device.type)
     layers = [layer for layer in model.modules() if type(layer) in (nn.Linear, nn.Conv2d)]
     return [(parameter, dtype) for layer in layers for parameter in layer.parameters(recurse=False)]
+
+
+# --gradient_checkpointing: a block keeps only its input, and computes the rest again in the backward pass.
+
+
+_LISTS = (nn.Sequential, nn.ModuleList)
+
+
+def set_up_model(cfg: RunConfig, model: object) -> None:
+    """For what a script gives `Run` as its `model`: say its size, and apply --gradient_checkpointing."""
+    if isinstance(model, nn.Module):
+        say(summary(model))
+    if cfg.gradient_checkpointing:
+        recompute_blocks(model if isinstance(model, nn.Module) else nn.Identity(), cfg.compile)
+
+
+def recompute_blocks(model: nn.Module, compile: bool) -> None:
+    blocks = _blocks(model)
+    compiled_by_the_script = any("forward" in vars(block) for block in blocks)  # as `compile_layers` does
+    for block in blocks:
+        forward: Any = block.forward
+        if compile and not compiled_by_the_script:  # block by block, so that both passes run the same code
+            forward = compile_in_pieces(forward, dynamic=False)  # blocks share their code, but not their shapes
+        recomputing = partial(_recomputing, block, forward)
+        block.forward = torch.compiler.disable(recomputing) if compile else recomputing
+    if blocks:
+        say(f"gradient checkpointing: {len(blocks)} blocks are computed twice")
+    else:
+        say("note: --gradient_checkpointing has no effect, because this model has no list of blocks")
+
+
+def _blocks(module: nn.Module) -> list[nn.Module]:
+    """The innermost members of lists that have a class of their own and several layers with weights."""
+    found = []
+    for child in module.children():
+        layers = sum(any(True for _ in part.parameters(recurse=False)) for part in child.modules())
+        is_block = isinstance(module, _LISTS) and not isinstance(child, _LISTS) and layers > 1
+        found += _blocks(child) or ([child] if is_block else [])
+    return list(dict.fromkeys(found))
+
+
+def _recomputing(block: nn.Module, forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **options)
+    # To its end, because a block with experts exchanges tokens, and every rank must take part in that.
+    with set_checkpoint_early_stop(False):
+        return checkpoint(
+            partial(forward, **options),
+            *args,
+            use_reentrant=False,
+            context_fn=lambda: (nullcontext(), _spare_statistics(block)),
+        )
+
+
+@contextmanager
+def _spare_statistics(block: nn.Module) -> Iterator[None]:
+    """Batch norm has counted this batch already, so the second pass updates copies."""
+    norms = [layer for layer in block.modules() if hasattr(layer, "running_mean")]
+    buffers = [(layer, name, x) for layer in norms for name, x in layer.named_buffers(recurse=False)]
+    for layer, name, x in buffers:
+        setattr(layer, name, x.clone())
+    try:
+        yield
+    finally:
+        for layer, name, x in buffers:
+            setattr(layer, name, x)

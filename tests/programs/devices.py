@@ -20,10 +20,9 @@ from sharding import LAUNCHED, shard_on_a_cpu_mesh
 from torch import nn
 from torch.utils.data import DataLoader
 
-from common._tensors import unwrap
-from common.data import _workers
+from common import loader as _workers
 from common.run import Run
-from common.state import weights
+from common.state import unwrap, weights
 
 hardware, folder, jobs = sys.argv[1], Path(sys.argv[2]), json.loads(sys.argv[3])
 steps, create, start_loading = Run.steps, accelerate.Accelerator.__init__, DataLoader.__iter__

@@ -124,7 +124,7 @@ class Pretended(TorchFunctionMode):
 
 def pretend(kind):
     """For the rest of this process."""
-    from common import _devices
+    from common import hardware as _devices
 
     def on_cpu(function):
         return lambda device="cpu", *args, **options: function("cpu" if device == kind else device, *args, **options)

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from common.vision import _logistic
+from recipes.vision import evaluation as _logistic
 
 folder, logits, sizes = Path(sys.argv[1]), _logistic.logits, []
 _logistic.logits, _logistic._WORTH_SHARING = lambda x, weights: sizes.append(len(x)) or logits(x, weights), 0

@@ -13,12 +13,12 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import torch
 
-from common._exports import write_export
 from common.config import RunConfig, parse
 from common.errors import exit_on_error
 from common.hardware import make_accelerator
 from common.ranks import on_main
 from common.run import Run, Shuffled
+from common.run.outputs import write_export
 from common.state import weights
 
 

@@ -1,1 +1,0 @@
-"""From what the user names to samples, splits and batches. No sample is decoded here."""

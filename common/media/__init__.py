@@ -1,1 +1,0 @@
-"""Decoding and augmenting pictures, sound and video."""

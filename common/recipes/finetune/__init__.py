@@ -1,1 +1,0 @@
-"""What only train_finetune.py needs."""

@@ -1,0 +1,333 @@
+"""A run's batches: their order, loading them, and the files that had to be skipped."""
+
+import csv
+import math
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any, NoReturn
+
+import psutil
+from accelerate.utils import send_to_device
+
+from common.config import seconds, to_dict
+from common.errors import RunError, UsageError, clipped
+from common.files import as_text, write_csv
+from common.hardware import default_workers
+from common.launcher import launcher, under_launcher
+from common.loader import STOP_SIGNALS, Loaded, Workers
+from common.logs import say
+from common.orders import (
+    Batch,
+    Batching,
+    Bucketed,
+    Job,
+    Layout,
+    Reuse,
+    Reused,
+    Samples,
+    Shuffled,
+    SinglePass,
+    derive_seed,
+)
+from common.ranks import gather_objects, largest, on_main
+from common.run.folder import Folder
+from common.run.position import Position
+from common.run.read_ahead import Pass, ReadAhead
+from readers.cache import Interrupted
+from readers.remote import Unreachable
+
+# skipped.csv, and the limit on how much of the data may be unreadable.
+
+
+def read_skipped(path: Path) -> dict[str, str]:
+    """The files in a skipped.csv, and their reasons."""
+    if not path.exists():
+        return {}
+    with path.open(encoding="utf-8", errors="replace", newline="") as file:
+        return {row[0]: row[1] for row in list(csv.reader(file))[1:] if len(row) == 2}
+
+
+class Skipped:
+    _ALWAYS_ALLOWED = 3  # or one bad file would end a run on a handful of photos
+    _NAMED_ON_SCREEN = 5
+
+    def __init__(self, path: Path, share: float, kept: bool = True) -> None:
+        self._path, self._share = path, share
+        self._where = f", listed in {path}" if kept else ""
+        self.known: set[str] = set()
+        self.files = 0
+        self._moves: dict[str, str] = {}
+        self._appended = False
+
+    def restore(self, known: Iterable[str], before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+        """`before` and `now` are the run's settings. If the data has moved, its bad files are still the same ones."""
+        self._moves = _moves(before, now)
+        self.known = set(map(self._moved, known))
+
+    def _moved(self, file: str) -> str:
+        old = next((old for old in self._moves if file.startswith(old)), None)
+        return file if old is None else self._moves[old] + file.removeprefix(old)
+
+    def add(self, reasons: Mapping[str, str]) -> None:
+        """Called on all ranks, with the same files."""
+        on_main(lambda: self._append(reasons))
+        for file, reason in reasons.items():
+            self.known.add(file)
+            count = len(self.known)
+            if count <= self._NAMED_ON_SCREEN or count.bit_count() == 1:
+                say(f"warning: skipped {clipped(file, 200)}: {reason} ({count} so far{self._where})")
+        if len(self.known) > max(self._share * self.files, self._ALWAYS_ALLOWED if self._share else 0):
+            raise RunError(
+                f"{len(self.known)} of {self.files} files are unreadable, more than --max_skipped {self._share}"
+                f"{self._where}. Raise the limit, or mend the data and add --accept_changes."
+            )
+
+    def _append(self, reasons: Mapping[str, str]) -> None:
+        if not self._appended:
+            self.rewrite()  # for its header, and so that its last line is whole
+        with self._path.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            csv.writer(file).writerows((as_text(name), as_text(reason)) for name, reason in reasons.items())
+        self._appended = True
+
+    def rewrite(self, fresh: bool = False) -> None:
+        """In order, and each file once. What training or an earlier prediction put there stays, unless `fresh`."""
+        listed = {} if fresh else {self._moved(file): why for file, why in read_skipped(self._path).items()}
+        write_csv(self._path, ["file", "reason"], sorted(listed.items()))
+
+    def close(self) -> None:
+        if self._appended:
+            with suppress(OSError):  # it is complete already, and a full disk has its own message
+                self.rewrite()
+
+
+def _moves(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
+    """From each old start of a path to the new one, longest first. A manifest's or a pattern's files lie beside it."""
+    pairs = [(before.get(name), now.get(name)) for name in ("data", "val_data", "files_dir")]
+    folders = [(old, new) for old, new in pairs if old and new]
+    folders += [(os.path.dirname(old), os.path.dirname(new)) for old, new in folders if not os.path.isdir(new)]
+    moves = {os.path.join(old, ""): os.path.join(new, "") for old, new in folders if old and new}
+    moves |= {new: new for new in moves.values() if new not in moves}  # so that no path moves twice
+    return dict(sorted(moves.items(), key=lambda move: -len(move[0])))
+
+
+# Requests to stop early: signals, a STOP file, the time limit, and a launcher that has died.
+
+
+STOP_FILE = "the STOP file"
+# Ranks agree on a reason by taking the largest position in this list.
+REASONS = ("", "the time limit", "the launcher's exit", "a signal", STOP_FILE)
+_PARENT_AT_START = os.getppid()
+
+
+class Stopped(Exception):
+    """Leaves the script's `with Run(...)` block, which swallows it."""
+
+
+class StopRequests:
+    """Only takes note. The run asks between steps, where all ranks can save together."""
+
+    def __init__(self, time_limit: str | None) -> None:
+        self._deadline = psutil.Process().create_time() + seconds(time_limit) if time_limit else None
+        self._signalled = False
+        self._launcher = launcher()
+        self._file: Path | None = None
+        self._handlers: dict[signal.Signals, Any] = {}
+
+    def listen(self, file: Path | None) -> None:
+        self._file = file
+        if threading.current_thread() is threading.main_thread():
+            self._handlers = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+
+    def close(self) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+        self._handlers = {}
+
+    def reason(self) -> int:
+        """A position in `REASONS`; 0 to carry on."""
+        if self._file and os.path.isfile(self._file):
+            return 4
+        if self._signalled:
+            return 3
+        # Ranks outlive a killed launcher. Left alone, they would hold the folder against the next launch.
+        if under_launcher() and os.getppid() != _PARENT_AT_START:
+            return 2
+        if sys.platform == "win32" and self._launcher and not self._launcher.is_running():  # an orphan keeps its ppid
+            return 2
+        return int(self._deadline is not None and time.time() >= self._deadline)
+
+    def _note(self, _number: int, _frame: object) -> None:
+        # A repeat does not force an exit: one Ctrl-C arrives twice, from the terminal and from the launcher.
+        self._signalled = True
+
+
+def order_for(samples: Samples, batching: Batching | None, reuse: Reuse | None) -> Shuffled:
+    if batching:
+        return Bucketed(samples, batching)
+    return Reused(samples, reuse) if reuse else Shuffled(samples)
+
+
+class Feed:
+    """Each delivery is a moment at which all ranks can stop together. `stop` is called then, and does not return."""
+
+    def __init__(self, run: Position, folder: Folder, stop: Callable[[str], NoReturn]) -> None:
+        cfg, accelerator = run.cfg, run.accelerator
+        self._run, self._folder, self._stop = run, folder, stop
+        self._layout = Layout(
+            cfg.batch_size, cfg.seed, accelerator.process_index, accelerator.num_processes, cfg.grad_accum
+        )
+        self._workers = default_workers(accelerator) if cfg.workers is None else cfg.workers
+        self._loaders = Workers(self._workers, pin=accelerator.device.type == "cuda")
+        self._loaders.fork_anew = True  # programs from before `Run.start` may rely on it
+        self._skipped = Skipped(folder.predictions / "skipped.csv", 1.0 if cfg.predict else cfg.max_skipped)
+        self._requests = StopRequests(cfg.time_limit)
+        self._stop_at = cfg.stop_at
+        self._ahead = ReadAhead(run, folder, self._layout, self._requests.reason)
+
+    def keep_workers(self) -> None:
+        self._loaders.fork_anew = False
+
+    def close(self) -> None:
+        self._loaders.close()
+        self._ahead.close()
+        self._skipped.close()
+
+    def plan(self, order: Shuffled, files: int, passes: int) -> int:
+        """Returns the steps in an epoch. `files` counts all splits."""
+        self._order, self._passes = order, passes
+        self._skipped.files = max(files, len(order.samples))
+        self._ahead.plan(order)
+        return order.steps_per_epoch(self._layout)
+
+    def announce(self) -> None:
+        samples, batch_size, total = len(self._order.samples), self._layout.batch_size, self._run.total_steps
+        epochs = total / self._order.steps_per_epoch(self._layout)
+        about = "" if self._order.full_batches else "about "
+        say(f"plan: {total} updates of {about}{self._usual_batch()} samples, {epochs:.3g} epochs")
+        if self._order.full_batches and samples < batch_size:
+            say(f"note: only {samples} training samples, so each batch of {batch_size} repeats some")
+
+    def _usual_batch(self) -> int:
+        if self._order.full_batches:
+            return self._layout.batch_size
+        return round(len(self._order.samples) / self._order.steps_per_epoch(self._layout))
+
+    def records(self) -> dict[str, Any]:
+        return {"skipped": sorted(self._skipped.known)} | self._ahead.records()
+
+    def restore(self, records: Mapping[str, Any]) -> None:
+        if not self._folder.changes.samples:  # otherwise any of them may have been mended, and the list starts anew
+            self._skipped.restore(records["skipped"], records["settings"], to_dict(self._run.cfg))
+
+    def open(self) -> None:
+        """From here on there is something to save, so a signal no longer ends the process."""
+        on_main(lambda: self._skipped.rewrite(fresh=not self._run.resumed or bool(self._folder.changes.samples)))
+        self._requests.listen(self._folder.path / "STOP" if self._run.accelerator.is_main_process else None)
+        self._ahead.reach(self._run.step, self._run.step)
+
+    def stop_listening(self) -> None:
+        self._requests.close()
+
+    def steps(self) -> Generator[list[Batch], None, None]:
+        order, layout = self._order, self._layout
+        steps = range(self._run.step, self._run.total_steps)
+        jobs = self._ahead.when_ready(order.jobs(layout, steps))
+        with closing(self._load(order.samples, jobs, order.full_batches)) as loader:
+            for step in steps:
+                if step == self._stop_at and step > steps.start:  # so that the same command again goes on
+                    self._leave("--stop_at")
+                batches = self._deliver(loader, order.jobs_at(layout, step, steps.start))
+                self._ahead.reach(step + 1, steps.start)
+                yield batches
+
+    def samples_at(self, step: int) -> int:
+        return self._order.samples_at(self._layout, step)
+
+    def batches(self, samples: Samples, size: int | None, purpose: Sequence[int | str]) -> Iterator[Batch]:
+        layout = self._layout
+        size = size or math.ceil(layout.batch_size / (layout.ranks * layout.grad_accum))
+        if not self._folder.training:
+            self._skipped.files += len(samples)
+        seed = derive_seed(layout.seed, *purpose) if purpose else layout.seed
+        most, minus_least = largest(len(samples), -len(samples))
+        if most != -minus_least:
+            raise UsageError(
+                f"the processes see different data: {most} samples and {-minus_least}. Make the copies equal."
+            )
+        plan = self._ahead.plan_pass(samples)
+        jobs = SinglePass(plan.order, size, seed, layout.rank, layout.ranks)
+        plan.reach(0)
+        try:
+            with closing(self._load_pass(samples, jobs, plan)) as loader:
+                for done in range(1, len(jobs) + 1):
+                    if not (batches := self._deliver(loader, 1)):
+                        return
+                    plan.reach(done * size * layout.ranks)
+                    yield batches[0]
+                next(loader, None)
+        finally:
+            plan.reach(len(samples))
+
+    def skip(self, reasons: Mapping[str, str], among: int) -> None:
+        if not self._folder.training:
+            self._skipped.files += len(reasons) + among
+        if new := self._unknown(reasons):
+            self._skipped.add(new)
+
+    def skipped_files(self) -> int:
+        return len(self._skipped.known)
+
+    def _unknown(self, reasons: Mapping[str, str]) -> dict[str, str]:
+        return {file: why for file, why in reasons.items() if file not in self._skipped.known}
+
+    def _load_pass(self, samples: Samples, jobs: Sequence[Job], plan: Pass) -> Generator[Loaded, None, None]:
+        return self._load(samples, plan.when_ready(jobs), substitute=False)
+
+    def _load(self, samples: Samples, jobs: Iterable[Job], substitute: bool) -> Generator[Loaded, None, None]:
+        return self._loaders.load(samples, jobs, substitute)
+
+    def _deliver(self, loader: Iterator[Loaded], count: int) -> list[Batch]:
+        """The one place where ranks compare notes, so that all of them stop, or fail, together."""
+        loaded, outage, requested = list[Loaded](), "", 0
+        try:
+            loaded = list(islice(loader, count))
+        except Unreachable as error:
+            outage = str(error)
+        except Interrupted as request:
+            requested = request.args[0]
+        batches = [batch for batch, _ in loaded if batch is not None]
+        new: dict[str, str] = {}
+        for _, failed in loaded:
+            new |= self._unknown(failed)
+        notes = requested or self._requests.reason(), bool(new), len(batches) < len(loaded), bool(outage)
+        reason, any_new, any_empty, any_outage = largest(*notes)
+        if any_new:
+            self._skipped.add({file: why for part in gather_objects(new) for file, why in part.items()})
+        if any_empty:
+            listed = self._folder.predictions / "skipped.csv"
+            raise RunError(f"found no readable file to fill a batch. The reasons are in {listed}.")
+        if reason:
+            self._leave(REASONS[reason])
+        if any_outage:
+            problem = max(gather_objects(outage))
+            if self._folder.training and not self._run.cfg.dry_run:
+                with suppress(Stopped):
+                    self._stop("data that cannot be read")
+            raise Unreachable(problem)
+        device = self._run.accelerator.device
+        if device.type == "cpu":
+            return batches
+        pinned = device.type == "cuda"
+        return [send_to_device(batch, device, non_blocking=pinned, skip_keys="host") for batch in batches]
+
+    def _leave(self, reason: str) -> NoReturn:
+        if not self._folder.training:
+            raise RunError(f"stopped by {reason} before the end. Run the same command again.")
+        self._stop(reason)

@@ -1,0 +1,364 @@
+"""A run's folder: whose it is, who is using it, and whether this launch continues what it holds."""
+
+import dataclasses
+import errno
+import json
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
+
+from common import __version__
+from common import checkpoint as _checkpoints
+from common import checkpoint as _writer
+from common.checkpoint import Checkpoint, Damaged, list_steps, verify
+from common.config import RunConfig, differences, to_dict
+from common.errors import Misread, RunError, UsageError
+from common.exports import WEIGHTS, check_version, export_folder, read_results
+from common.files import LAUNCH, sync, write_json, write_text
+from common.logs import say
+from common.ranks import gather_objects, on_main
+from common.run.changes import Changes, read_differently
+from common.run.position import trains
+from readers.saved import Indexes, open_runs
+
+# Keeping two live runs out of one folder, also where the file system has no flock, as on some Lustre mounts.
+
+
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP)
+_WAIT_S = 10  # long enough for the ranks of a killed launcher to save and leave
+_LEASE_S = 20  # without flock, a holder that has not touched the file for this long counts as dead
+
+
+class Lock:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._file = folder, folder / ".plainloop.lock"
+        self._lock: BaseFileLock | None = None
+
+    @property
+    def held(self) -> bool:
+        return self._lock is not None and self._lock.is_locked and not self._lost()
+
+    def acquire(self) -> None:
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            if self._has_flock():
+                self._lock = FileLock(self._file, timeout=_WAIT_S, thread_local=False)
+            else:
+                if self._file.exists():
+                    say(f"note: this file system has no flock, so an earlier run's lock expires after {_LEASE_S} s")
+                # Not thread-local, because the thread that saves has to confirm it.
+                self._lock = SoftFileLease(
+                    self._file, lease_duration=_LEASE_S, timeout=_LEASE_S + _WAIT_S, thread_local=False
+                )
+            self._lock.acquire()
+        except Timeout:
+            by_hand = f" If none is, delete {self._file}." if isinstance(self._lock, SoftFileLease) else ""
+            raise UsageError(
+                f"another run is using {self._folder}. Wait for it, stop it, or choose another --output_dir.{by_hand}"
+            ) from None
+        except OSError as error:
+            raise UsageError(
+                f"cannot write to {self._folder}: {error.strerror}. Choose another --output_dir."
+            ) from None
+
+    def confirm(self) -> None:
+        """Before writing. A run that was suspended for longer than its lease may have been replaced."""
+        if self._lost():
+            raise RunError(f"this run has lost {self._file}, perhaps to another run, so it stops without saving.")
+
+    def release(self) -> None:
+        if self._lock is not None:
+            self._lock.release()
+
+    def _lost(self) -> bool:
+        if not isinstance(self._lock, SoftFileLease) or not self._lock.is_locked:
+            return False
+        owner = self._lock.owner  # read now: the lease's own thread may not have noticed yet
+        return owner is None or owner.token != self._lock.token
+
+    def _has_flock(self) -> bool:
+        """Tried on a file of its own, which leaves a lease in the real one alone."""
+        with tempfile.TemporaryDirectory(prefix=".plainloop.probe", dir=self._folder) as probe:
+            try:
+                with FileLock(Path(probe, "lock"), fallback_to_soft=False):
+                    return True
+            except OSError as error:
+                if error.errno not in _NO_FLOCK:
+                    raise
+                return False
+
+
+# --rewind: going back to a kept checkpoint, once. Rank 0 does all of it.
+
+
+_MARK = ".plainloop.rewind.json"  # the latest rewind: the change that it made, and the settings that it was given
+
+
+def last_rewind(run: Path) -> dict[str, Any]:
+    return json.loads((run / _MARK).read_bytes()) if (run / _MARK).is_file() else {}
+
+
+def forget_rewind(run: Path) -> None:
+    (run / _MARK).unlink(missing_ok=True)
+
+
+def rewind_target(cfg: RunConfig) -> Checkpoint | None:
+    """None if there is nothing to rewind. A scheduler repeats a command, and that must not undo the progress since."""
+    if cfg.rewind is None:
+        return None
+    run = Path(cfg.output_dir)
+    last = last_rewind(run)
+    if last and last["change"]["step"] == cfg.rewind and not differences(cfg, last["settings"]):
+        say(f"note: the run was already rewound to step {cfg.rewind}. To do that again, delete {run / _MARK}")
+        return None
+    kept = list_steps(run / "checkpoints")
+    if cfg.rewind not in kept:
+        choice = f"Choose one of {', '.join(map(str, sorted(kept)))}." if kept else "Drop --rewind."
+        raise UsageError(f"{run} has no checkpoint of step {cfg.rewind}. {choice}")
+    try:
+        return verify(kept[cfg.rewind])
+    except Damaged as problem:
+        raise UsageError(f"checkpoint {kept[cfg.rewind]} is damaged ({problem}). Choose another --rewind.") from None
+
+
+def rewind(cfg: RunConfig, run: Path, step: int) -> None:
+    """The mark comes last, so that the same command completes a rewind that was killed."""
+    folder = run / "checkpoints"
+    later = {number: path for number, path in list_steps(folder).items() if number > step}
+    text = "rewound"
+    if later:
+        aside = next(path for path in (folder / f"rewound-{number}" for number in count(1)) if not path.exists())
+        aside.mkdir()
+        if (run / "metrics.jsonl").is_file():
+            shutil.copy(run / "metrics.jsonl", aside)
+        for path in later.values():
+            path.rename(aside / path.name)
+        sync(folder)
+        text = f"rewound from step {max(later)}, whose checkpoints are in checkpoints/{aside.name}"
+    write_json(run / _MARK, {"change": {"step": step, "kind": "rewind", "text": text}, "settings": to_dict(cfg)})
+
+
+_OUR_NAMES = (
+    "config.yaml",
+    "metrics.jsonl",
+    "results.json",
+    "checkpoints",
+    "model",
+    "predictions.csv",
+    "embeddings.npy",
+    "skipped.csv",
+)
+_PREDICTIONS = ("predictions.csv", "embeddings.npy", "skipped.csv")
+_PREDICTIONS_MARK = ".plainloop.predictions"
+_SCRATCH = ".plainloop.scratch"
+ONNX, ONNX_PRODUCER = "model.onnx", "plainloop"
+_LIBRARIES = (
+    "torch",
+    "torchvision",
+    "accelerate",
+    "transformers",
+    "timm",
+    "datasets",
+    "safetensors",
+    "pillow",
+    "numpy",
+)
+
+
+class Folder:
+    """Every rank calls its methods, and rank 0 does the work. `names` are the script's own files."""
+
+    def __init__(self, cfg: RunConfig, names: Sequence[str] = ()) -> None:
+        self._cfg, self._names = cfg, (*_OUR_NAMES, *names)
+        self._output_dir = Path(cfg.output_dir)
+        self.path = self._writing_place()
+        self.predictions = Path(cfg.predict_to) if cfg.predict_to else self.path
+        self._lock = Lock(self.path)
+        self.training = trains(cfg)
+        self.resume_point: _checkpoints.Checkpoint | None = None
+        self.saved_step: int | None = None  # of the checkpoint that this launch has last loaded or written
+        self.changes = Changes(cfg, {})
+        self._rewinding = False
+        self._indexes: Indexes | None = None
+        self.results: dict[str, Any] = {}
+
+    def _writing_place(self) -> Path:
+        return self._output_dir
+
+    def open(self) -> None:
+        if self._cfg.list_data:
+            raise UsageError("this script does not offer --list_data. Use one of the recipes on the same data.")
+        on_main(self._refuse_if_foreign)
+        on_main(self._lock.acquire)
+        try:
+            os.environ[LAUNCH] = on_main(lambda: secrets.token_hex(8))
+            open_runs[self._cfg.output_dir] = self._indexes = Indexes(self._output_dir, self.path)
+            if not all(gather_objects(self.path.is_dir())):
+                raise UsageError(f"not every machine sees {self.path}. Put --output_dir on a shared file system.")
+            self.results = on_main(lambda: read_results(self.path))
+            if self.training:
+                self._find_start()
+            else:
+                self._require_export()
+            if self._cfg.predict:
+                on_main(self._claim_predictions)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if self._lock.held:
+            shutil.rmtree(self.path / _SCRATCH, ignore_errors=True)
+            if self._indexes:
+                self._indexes.forget_new()
+        self._lock.release()
+        open_runs.pop(self._cfg.output_dir, None)
+        os.environ.pop(LAUNCH, None)
+
+    def make_scratch(self) -> Path:
+        (self.path / _SCRATCH).mkdir(exist_ok=True)
+        return self.path / _SCRATCH
+
+    def _refuse_if_foreign(self) -> None:
+        folder = self._output_dir
+        taken = [name for name in self._names if (folder / name).exists()]
+        if taken and not read_results(folder) and not any(folder.glob("checkpoints/step-*/manifest.json")):
+            raise UsageError(
+                f"{folder} holds {', '.join(taken)} from something other than a plainloop run, "
+                "which a run would overwrite. Choose another --output_dir."
+            )
+
+    def confirm_lock(self) -> None:
+        on_main(self._lock.confirm)
+
+    def _require_export(self) -> None:
+        check_version(export_folder(self.path))
+        if not (self.path / "model" / WEIGHTS).is_file():
+            raise UsageError(f"{self.path} has no export yet. Run the training command again to finish the run.")
+
+    def _claim_predictions(self) -> None:
+        """Only what an earlier --predict wrote may be replaced."""
+        folder = self.predictions
+        if folder.resolve() != self.path.resolve():
+            taken = [name for name in _PREDICTIONS if (folder / name).exists()]
+            if taken and not (folder / _PREDICTIONS_MARK).exists():
+                raise UsageError(f"{folder} holds {', '.join(taken)} of its own. Choose another --predict_to.")
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / _PREDICTIONS_MARK).touch()
+            except OSError as error:
+                raise UsageError(f"cannot write to {folder}: {error.strerror}. Choose another --predict_to.") from None
+            (folder / "skipped.csv").unlink(missing_ok=True)  # it lists an earlier prediction's files
+        if (folder / "predictions.csv").exists():
+            say(f"note: this replaces the predictions in {folder}. To keep them, give a new --predict_to DIR")
+
+    # Resuming
+
+    def _find_start(self) -> None:
+        if self.results.get("imported"):
+            raise UsageError(
+                f"{self._output_dir} holds an imported model, which training would overwrite. "
+                f"Choose another --output_dir, and add --config {self._output_dir / 'config.yaml'} "
+                f"--init_from {self._output_dir}."
+            )
+        target = on_main(lambda: rewind_target(self._cfg))
+        self.resume_point, self._rewinding = target or on_main(self._latest_checkpoint), target is not None
+        if self.resume_point:
+            self.changes = Changes(self._cfg, self.resume_point.manifest)
+            self.changes.check_settings()
+        elif source := self._cfg.init_from:
+            if not Path(source).is_dir():
+                raise UsageError(f"--init_from {source} is not a folder. Give a run or its model folder.")
+            check_version(export_folder(Path(source)))
+
+    def _latest_checkpoint(self) -> _checkpoints.Checkpoint | None:
+        folder = self._output_dir
+        latest = _checkpoints.find_latest(folder / "checkpoints")
+        reached = read_results(folder).get("step", 0)
+        if latest is None and reached > 0:
+            raise RunError(
+                f"the run in {folder} reached step {reached}, but its checkpoints are gone. Restore them, "
+                f"or use a new --output_dir (with --init_from {folder / 'model'} if it was exported)."
+            )
+        return latest
+
+    def explained(self, error: BaseException | None) -> UsageError | None:
+        """For a run whose data was accepted when it began, and is refused now."""
+        if isinstance(error, Misread) and any(map(read_differently, self.changes.saved_facts.values())):
+            return UsageError(f"{error} The reading was corrected since the run in {self._cfg.output_dir} began.")
+        return None
+
+    def has_finished(self, step: int, total_steps: int) -> bool:
+        """Whether neither an update nor the export is left to do."""
+        results, exported = self.results, on_main((self.path / "model" / WEIGHTS).exists)
+        if not exported or results.get("export_settings", {}) != export_settings(self._cfg):
+            return False
+        return bool(results.get("finished")) and results["step"] == step == total_steps
+
+    # Writing
+
+    def go_ahead(self, step: int) -> None:
+        """Once nothing can refuse the launch any more, and before the metrics lose their later rows."""
+        if self._rewinding:
+            on_main(lambda: rewind(self._cfg, self.path, step))
+        elif not self.resume_point:
+            on_main(lambda: forget_rewind(self.path))
+        self.changes.announce(on_main(lambda: last_rewind(self.path).get("change")))
+
+    def prepare(self, step: int) -> None:
+        """To go on from `step`."""
+        if indexes := self._indexes:
+            used = set[str]().union(*gather_objects(indexes.used))
+            on_main(lambda: indexes.keep_only(used))
+        on_main(lambda: self.changes.write_ledger(self.path))
+        settings = yaml.safe_dump(to_dict(self._cfg), sort_keys=False)
+        on_main(lambda: write_text(self.path / "config.yaml", settings))
+        on_main(lambda: _writer.tidy(self.path / "checkpoints", step))
+
+    def write_results(self, results: Mapping[str, Any]) -> None:
+        self.confirm_lock()
+        self.results = on_main(lambda: write_results(self.path, results))
+
+    def drop_onnx(self) -> None:
+        """It holds the weights of an earlier export."""
+        path = self.path / "model" / ONNX
+        if not path.is_file():
+            return
+        with path.open("rb") as file:
+            ours = ONNX_PRODUCER.encode() in file.read(32)  # the format names its producer first
+        if ours:
+            path.unlink()
+            path.with_name(f"{ONNX}.data").unlink(missing_ok=True)
+        if not getattr(self._cfg, "onnx", False):
+            say(f"note: {path} {'is removed, as it held' if ours else 'still holds'} earlier weights. Add --onnx")
+
+
+def export_settings(cfg: RunConfig) -> dict[str, Any]:
+    """Those that affect only what is written at the end."""
+    names = [field.name for field in dataclasses.fields(cfg) if field.metadata.get("export")]
+    return {name: getattr(cfg, name) for name in names if getattr(cfg, name) is not None}
+
+
+def write_results(folder: Path, results: Mapping[str, Any]) -> dict[str, Any]:
+    write_json(folder / "results.json", {**results, "versions": _versions()})
+    return read_results(folder)
+
+
+@cache
+def _versions() -> dict[str, str]:
+    versions = {"plainloop": __version__}
+    for name in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions

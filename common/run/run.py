@@ -1,0 +1,474 @@
+"""`Run` keeps the books of a training loop: where it is, what to save and log, and when to stop.
+
+    with Run(cfg, accelerator) as run:
+        run.start(Shuffled(train_set), splits, metric="top1", state={"model": model, "optimizer": optimizer})
+        if run.needs_evaluation:
+            run.report(evaluate())
+        for micro_batches in run.steps():
+            ...forward and backward...
+            run.guard(optimizer, loss, grad_norm)
+            optimizer.step()
+            run.advance(loss=loss, lr=lr)
+            if run.needs_evaluation:
+                run.report(evaluate())
+            run.checkpoint()
+        run.load_best()
+        run.finish(evaluate())
+
+An early stop saves, then leaves the `with` block from inside `steps` or `batches`.
+"""
+
+import json
+import re
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from functools import cached_property
+from pathlib import Path
+from types import TracebackType
+from typing import Any, NoReturn, Self
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+
+from common.config import RunConfig
+from common.errors import RunError, UsageError, first_line, out_of_memory
+from common.hardware import describe
+from common.loader import lost_worker, no_shared_memory, seed_host
+from common.logs import say
+from common.orders import Batch, Batching, Reuse, Samples, Shuffled, derive_seed
+from common.ranks import begin_together, end_together, gather_rows
+from common.run.dry_run import DryFeed, DryFolder, DryJournal
+from common.run.feed import Feed, Stopped, order_for
+from common.run.folder import Folder
+from common.run.journal import Journal
+from common.run.position import Data, trains
+from common.run.report import Figure
+from common.run.saver import Saver
+from common.run.speed import set_up_model
+from common.run.updates import Updates
+from common.run.upload import check_upload, upload
+from common.run.verdict import Evidence
+
+# The order in which a script may call `Run`. A wrong one would give a run that cannot be resumed exactly.
+
+
+# Each stage, and what to tell a script that is in it and calls something else.
+_ADVICE = {
+    "outside": "it belongs inside `with Run(...) as run`",
+    "entered": "call run.start() first, or run.plan() and then run.restore()",
+    "planned": "run.plan() must be followed by run.restore()",
+    "started": "the run has started, and is between two updates",
+    "updating": "the run has started, and is in the middle of an update",
+    "guarded": "the update is not counted until run.advance()",
+}
+_RUNNING = ("started", "updating", "guarded")
+_BEFORE_START = "It belongs before run.start() or run.restore()."
+_ONCE = "A run starts once: with run.start(), or with run.plan() and then run.restore()."
+_IN_THE_LOOP = "It belongs in the loop over run.steps(), with run.advance() once in each pass, after the update."
+
+# For each call: the stages that allow it, the stage that it leads to, and where it belongs.
+_CALLS: dict[str, tuple[tuple[str, ...], str | None, str]] = {
+    "with": (("outside",), "entered", "Make a new Run for each launch."),
+    "expect": (("entered", "planned"), None, _BEFORE_START),
+    "start": (("entered",), "started", _ONCE),
+    "plan": (("entered", "planned"), "planned", _ONCE),
+    "restore": (("planned",), "started", _ONCE),
+    "steps": (_RUNNING, None, ""),
+    "skip": (_RUNNING, None, ""),
+    "needs_evaluation": (_RUNNING, None, ""),
+    "report": (_RUNNING, None, ""),
+    "guard": (("updating", "guarded"), "guarded", _IN_THE_LOOP),
+    "should_update": (("updating", "guarded"), "guarded", _IN_THE_LOOP),
+    "advance": (("updating", "guarded"), "started", _IN_THE_LOOP),
+    "checkpoint": (("started", "updating"), None, ""),
+    "load_best": (_RUNNING, None, ""),
+    "finish": (_RUNNING, None, ""),
+}
+
+
+class CallOrder:
+    def __init__(self) -> None:
+        self._stage = "outside"
+
+    def make(self, call: str) -> None:
+        """A RuntimeError, not a UsageError: the script is at fault, and the traceback shows where."""
+        allowed, next_stage, place = _CALLS[call]
+        if self._stage not in allowed:
+            raise RuntimeError(f"run.{call} is called out of order: {_ADVICE[self._stage]}. {place}".rstrip())
+        self._stage = next_stage or self._stage
+
+    @contextmanager
+    def update(self) -> Iterator[None]:
+        """Around one pass of the script's loop."""
+        self._stage = "updating"
+        yield
+        if self._stage != "started":
+            raise RuntimeError("call run.advance() exactly once in each pass of run.steps()")
+
+    def end(self) -> None:
+        self._stage = "outside"
+
+
+# Errors that are no bugs, although PyTorch reports them like one.
+
+
+def explained(error: BaseException | None, cfg: RunConfig) -> Exception | None:
+    """A clearer error in its place, if there is one."""
+    if error and out_of_memory(error):
+        error.add_note(_saving_memory(cfg, str(error)))  # it keeps its type, which a program may catch to try again
+        return None
+    text = str(error) if isinstance(error, RuntimeError) else ""
+    if re.match(r"DataLoader worker \(pid.*Bus error", text):
+        return no_shared_memory()
+    if re.match(r"DataLoader worker \(pid.*(is killed|exited unexpectedly)", text):
+        return lost_worker()
+    if re.search(r"gloo.*(Connection (closed|reset) by peer|Broken pipe)", text):
+        return RunError(
+            "another process of this run has died; its own output may say why. The same command resumes the run."
+        )
+    if error and re.search(r"InvalidCxxCompiler|Compiler: \S+ is not found|working triton|too old .* triton", text):
+        return UsageError(f"this machine cannot compile: {first_line(error).rstrip('.')}. Drop --compile.")
+    return None
+
+
+def _saving_memory(cfg: RunConfig, text: str) -> str:
+    if "in DataLoader worker" in text:
+        return "Lower --workers, or give the job more memory."
+    size = "--batch_seconds" if hasattr(cfg, "batch_seconds") else "--batch_size"
+    if not trains(cfg):
+        return f"Lower {size}."
+    return (
+        f"Raise --grad_accum from {cfg.grad_accum}, which splits each batch, or add --gradient_checkpointing: "
+        f"both can resume this run. Otherwise lower {size} in a new --output_dir."
+    )
+
+
+class Run:
+    """One launch on one output folder. Every rank makes the same calls.
+
+    `writes` names further files that the script puts there, so that nobody else's get overwritten.
+    """
+
+    def __init__(self, cfg: RunConfig, accelerator: Accelerator, writes: Sequence[str] = ()) -> None:
+        self.cfg, self.accelerator = cfg, accelerator
+        self.step = 0  # updates done so far
+        self.total_steps = self.steps_per_epoch = 0
+        self.resumed = self.finished = False
+
+        self._calls = CallOrder()
+        self._folder = DryFolder(cfg, writes) if cfg.dry_run else Folder(cfg, writes)
+        self._saver = Saver(self, self._folder)
+        self._updates = Updates(self, self._saver.diverged)
+        if cfg.dry_run:
+            journal = DryJournal(self, self._folder, self._updates)
+            self._journal: Journal = journal
+            self._feed: Feed = DryFeed(self, self._folder, journal, self._save)
+        else:
+            self._journal = Journal(self, self._folder, self._updates)
+            self._feed = Feed(self, self._folder, self._stop)
+        self.dir, self.predictions_dir = self._folder.path, self._folder.predictions
+        self._open_steps: Generator[list[Batch], None, None] | None = None
+
+    def __enter__(self) -> Self:
+        begin_together()
+        check_upload(self.cfg)
+        self._folder.open()
+        self._calls.make("with")
+        self.resumed = self._folder.resume_point is not None
+        self.reseed()
+        say(describe(self.accelerator))
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> bool:
+        if self._open_steps:
+            self._open_steps.close()
+        failed_save = self._saver.close(error)
+        self._feed.close()
+        self._journal.close()
+        self._folder.close()
+        self._feed.stop_listening()
+        self._calls.end()
+        if clearer := explained(error, self.cfg) or self._folder.explained(error) or failed_save:
+            raise clearer from None
+        if kind in (None, Stopped):
+            end_together()
+        return kind is Stopped
+
+    # Starting
+
+    def start(
+        self,
+        order: Shuffled,
+        splits: Data | None = None,
+        *,
+        metric: str,
+        state: Mapping[str, Any],
+        higher_is_better: bool = True,
+        passes: int = 0,
+    ) -> None:
+        """Fix the run's length and resume it, if there is anything to resume. Call after `accelerator.prepare`.
+
+        `splits` must be the same on a resume. `metric` ranks checkpoints, and `state` names what they hold: modules,
+        optimizers, or objects with a flat `state_dict` of tensors and JSON values; None stands for a part that this
+        run lacks. `passes` tells --dry_run how often the script goes over the training set again between updates.
+        """
+        self._calls.make("start")
+        self._feed.keep_workers()
+        if splits is not None:
+            self._folder.changes.expect_data(splits)
+        self._plan(order, metric, higher_is_better, 0 if splits is None else splits.files, passes)
+        self._restore(state)
+
+    def expect(self, subject: str, facts: Mapping[str, Any]) -> None:
+        """Before `start`: describe a further input, such as a teacher, and refuse to resume if it was different."""
+        self._calls.make("expect")
+        self._folder.changes.expect(subject, facts)
+
+    def plan(
+        self,
+        train_set: Samples,
+        *,
+        metric: str,
+        higher_is_better: bool = True,
+        files: int = 0,
+        batching: Batching | None = None,
+        reuse: Reuse | None = None,
+        passes: int = 0,
+    ) -> None:
+        """The first half of `start`, for a script that needs `total_steps` before it can build its model."""
+        self._calls.make("plan")
+        self._plan(order_for(train_set, batching, reuse), metric, higher_is_better, files, passes)
+
+    def restore(self, **objects: Any) -> None:
+        """The second half of `start`. `objects` are its `state`."""
+        self._calls.make("restore")
+        self._restore(objects)
+
+    def _plan(self, order: Shuffled, metric: str, higher_is_better: bool, files: int, passes: int) -> None:
+        self.steps_per_epoch = self._feed.plan(order, files, passes)
+        self.total_steps = self.cfg.max_steps or self.cfg.epochs * self.steps_per_epoch
+        self._folder.changes.check_length(self.total_steps)
+        self._journal.rank_by(metric, higher_is_better)
+        self._feed.announce()
+
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        self._saver.track(state)
+        set_up_model(self.cfg, state.get("model"))
+        if checkpoint := self._folder.resume_point:
+            self._folder.changes.refuse_missing_inputs()
+            self._saver.restore(checkpoint)
+            self.step = checkpoint.manifest["step"]
+            for part in (self._journal, self._updates, self._feed):
+                part.restore(checkpoint.manifest)
+            self.finished = self._folder.has_finished(self.step, self.total_steps)
+        if self.finished:
+            self._journal.show_finished()
+            self._upload()
+        else:
+            self._folder.go_ahead(self.step)
+            self._journal.open()
+            self._folder.prepare(self.step)
+            self._feed.open()
+
+    @cached_property
+    def scratch(self) -> Path:
+        """A folder that all ranks see, for files that this launch alone needs. It goes when the launch ends."""
+        return self._folder.make_scratch()
+
+    def reseed(self, *purpose: int | str) -> None:
+        """Seed the global generators from --seed and `purpose`. `steps` does so for each step and rank."""
+        seed = derive_seed(self.cfg.seed, *purpose)
+        if self.accelerator.device.type != "cpu":  # it would cost a CPU step half a millisecond
+            torch.manual_seed(seed)
+        seed_host(seed)
+
+    # Data
+
+    def steps(self) -> Iterator[list[Batch]]:
+        """For each remaining update, this rank's micro-batches, on its device."""
+        self._calls.make("steps")
+        self._open_steps = self._steps()
+        return self._open_steps
+
+    def _steps(self) -> Generator[list[Batch], None, None]:
+        window = self._updates.window
+        with self._journal.progress_bar(), closing(self._feed.steps()) as steps:
+            window.start_step()
+            for micro_batches in steps:
+                window.data_arrived()
+                self.reseed("step", self.step, self.accelerator.process_index)
+                with self._calls.update():
+                    yield micro_batches
+                window.start_step()
+
+    def batches(
+        self, samples: Samples, batch_size: int | None = None, purpose: Sequence[int | str] = ()
+    ) -> Iterator[Batch]:
+        """One pass over `samples`, shared between the ranks, leaving out what cannot be read.
+
+        A rank with nothing to do gets a stand-in whose `index` is -1. `batch_size` is for each rank; the default is
+        that of a training pass. Passes with the same `purpose` augment alike.
+        """
+        return self._feed.batches(samples, batch_size, purpose)
+
+    @torch.no_grad()
+    def collect(
+        self,
+        samples: Samples,
+        compute: Callable[[Batch], Mapping[str, Tensor]],
+        batch_size: int | None = None,
+        purpose: Sequence[int | str] = (),
+    ) -> dict[str, Tensor]:
+        """What `compute` gives for each of the `batches`, joined: one row for each readable sample, in order.
+
+        The rows are on the CPU of every rank. They include each sample's `index`, and its `label` if it has one.
+        """
+        parts = []
+        for batch in self.batches(samples, batch_size, purpose):
+            rows = {name: batch[name] for name in ("index", "label") if name in batch} | dict(compute(batch))
+            parts.append({name: x.to("cpu", copy=True) for name, x in rows.items()})
+        return gather_rows(parts)
+
+    def skip(self, reasons: Mapping[str, str], among: int = 0) -> None:
+        """List files that the script leaves out beforehand. Call it with the same on all ranks.
+
+        In training, call it after `start`. Otherwise `among` says how many usable files there are.
+        """
+        if self._folder.training:
+            self._calls.make("skip")
+        self._feed.skip(reasons, among)
+
+    # After each update
+
+    def guard(self, optimizer: torch.optim.Optimizer, loss: Tensor, grad_norm: Tensor) -> Tensor:
+        """Make the next `optimizer.step()` do nothing if it would poison the weights. Returns whether it is sound.
+
+        With a fused optimizer, the host does not wait for the answer: it finds out at the next logged row or
+        checkpoint, and ends the run if that keeps happening.
+        """
+        self._calls.make("guard")
+        return self._updates.guard(optimizer, loss, grad_norm)
+
+    def should_update(self, loss: Tensor, grad_norm: Tensor) -> bool:
+        """In place of `guard`, for a script that has to know at once. It waits for the device."""
+        self._calls.make("should_update")
+        return self._updates.should_update(loss, grad_norm)
+
+    def advance(
+        self, deferred: Callable[[], Mapping[str, float]] = dict, /, *, lr: float, **values: Tensor | float
+    ) -> None:
+        """Count the update as done. A logged row holds the mean of each of `values` since the last row.
+
+        Tensors are not read until then. Likewise `deferred`, which returns further values, is not called until then.
+        """
+        self._calls.make("advance")
+        samples = self._feed.samples_at(self.step)
+        self.step += 1
+        self._updates.hold(values, deferred, samples)
+        self._journal.note_update(list(values), lr, samples)
+
+    def due(self, every: int) -> bool:
+        """True every `every` updates, and after the last."""
+        return self.step == self.total_steps or (every > 0 and self.step % every == 0)
+
+    @property
+    def needs_evaluation(self) -> bool:
+        """True at step 0 and every --eval_every, until reported. The last step is usually left to `finish`."""
+        self._calls.make("needs_evaluation")
+        return self._journal.needs_evaluation()
+
+    def report(self, metrics: Mapping[str, float], baselines: Mapping[str, Mapping[str, float]] | None = None) -> None:
+        """Record an evaluation. `baselines` are other models' scores, shown beside it from now on."""
+        self._calls.make("report")
+        self._journal.note_evaluation(metrics, baselines or {})
+
+    def note_evidence(
+        self,
+        metric: str,
+        rows: Tensor,
+        score: Callable[[Tensor], float] | None = None,
+        chance: float | None = None,
+        caveat: str = "",
+    ) -> None:
+        """For the verdict: `metric` is `score(rows)`, by default their mean, where each row is a validation sample."""
+        self._journal.evidence[metric] = Evidence(rows.cpu(), score, chance, caveat)
+
+    def advise(self, config: str | None = None, if_worse: str = "") -> None:
+        """What to suggest to a user who gave no --config, and to one whose model ends worse than it began."""
+        self._journal.advise(config, if_worse)
+
+    def illustrate(self, draw: Callable[[], Figure]) -> None:
+        """Add a figure to report.html. Only rank 0 calls `draw`, which must not talk to the other ranks."""
+        self._journal.illustrate(draw)
+
+    # Saving and ending
+
+    def checkpoint(self) -> None:
+        """Save if it is time to. Except at the last step, the writing goes on in the background."""
+        self._calls.make("checkpoint")
+        self._saver.check()
+        if self._journal.needs_checkpoint():
+            self._save(wait=self.step == self.total_steps)
+
+    def _save(self, wait: bool = True) -> None:
+        self._saver.wait()
+        self._updates.read()
+        # While updates are being skipped, a new checkpoint could only push out a better one.
+        if self._folder.saved_step == self.step or (self._updates.non_finite and self.step < self.total_steps):
+            return
+        records = self._journal.records() | self._updates.records() | self._feed.records()
+        self._saver.save(records, self._journal.ranking(), self._journal.prepare_save())
+        if wait:
+            self._saver.wait()
+
+    def best_weights(self, name: str = "model") -> dict[str, Tensor]:
+        """After the last step, the weights to export, with every rank's tensors: the last, or --average_best's mean."""
+        return self._saver.best_weights(name, self._journal.ranking())
+
+    def load_best(self, name: str = "model") -> None:
+        """Put `best_weights` into the live module. Without --average_best it has them already."""
+        self._calls.make("load_best")
+        if not self.total_steps:  # no pass of the loop has saved it
+            self._save()
+        if self.cfg.average_best:
+            self._saver.load_weights(name, self.best_weights(name))
+
+    def finish(self, metrics: Mapping[str, float]) -> None:
+        """Mark the run as finished, with the scores of its export. Then upload that, if asked to."""
+        self._calls.make("finish")
+        self._saver.wait()
+        self.finished = True
+        self._journal.finish(metrics, self._feed.skipped_files())
+        self._upload()
+
+    def print_scores(self, metrics: Mapping[str, float]) -> None:
+        """For --eval_only: print them as JSON, and make them the `final` of `results`. Nothing is written."""
+        say(json.dumps(metrics))
+        self._folder.results = self._folder.results | {"final": dict(metrics)}
+
+    @property
+    def results(self) -> dict[str, Any]:
+        """What results.json holds, on every rank, also after the `with` block."""
+        return self._folder.results
+
+    @property
+    def inputs(self) -> Mapping[str, Mapping[str, Any]]:
+        """The facts about its data and other inputs that a resume must match, by subject."""
+        return self._folder.changes.facts
+
+    @property
+    def saved_inputs(self) -> Mapping[str, Mapping[str, Any]]:
+        """The same, as the checkpoint that is being resumed has them."""
+        return self._folder.changes.saved_facts
+
+    def _stop(self, reason: str) -> NoReturn:
+        if self.step > 0 or self._journal.scores["initial"]:  # earlier, the script may still be setting its state up
+            self._save()
+        self._journal.note_stop(reason)
+        raise Stopped
+
+    def _upload(self) -> None:
+        if self.cfg.push_to_hub:
+            self._feed.stop_listening()  # nothing is left to save, so a signal may end this at once
+            upload(self.cfg, self.dir)

@@ -1,1 +1,0 @@
-"""What speech recognition needs beside its loop: corpora, length buckets, models and scores."""

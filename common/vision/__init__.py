@@ -1,1 +1,0 @@
-"""Image models from timm and transformers, behind one shape of features."""

@@ -1,0 +1,1 @@
+"""From what --data names to samples, and from samples to tensors."""

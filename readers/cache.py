@@ -1,0 +1,435 @@
+"""Threads that fill this machine's cache with what is wanted, and keep it within its limit.
+
+Every rank says what it wants, and all want the same. The cache's keeper does the fetching, and the others watch.
+"""
+
+import atexit
+import errno
+import hashlib
+import io
+import os
+import shutil
+import socket
+import tempfile
+import threading
+import time
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, lru_cache
+from itertools import accumulate, groupby
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+import psutil
+import pyarrow as pa
+
+from common.files import LAUNCH, appearing
+from common.logs import say
+from readers import remote as _remote
+from readers.reading import stamp
+from readers.remote import Remote, Unreachable, failure, is_address, pauses, retrying
+from readers.samples import Sample, cell_bytes
+
+# Where a launch keeps blocks on this machine, and how a sample is found there.
+#
+# TMPDIR/plainloop-HOST-LAUNCH/BLOCK/whole         a block: a tar as it is, or the cells of Parquet rows
+#                                    NAME.arrow    the few of its samples that some pass needs
+#                              unbounded           if nobody reads ahead, so that each process keeps what it reads
+#                              keeper-PID          who deletes it all in the end
+
+
+WHOLE, UNBOUNDED = "whole", "unbounded"
+_SCHEMA = pa.schema({"key": pa.int64(), "bytes": pa.large_binary()})
+_OWN = "PLAINLOOP_OWN_CACHE"  # outside a run; a variable, so that loader workers use the same
+
+
+def cache_folder() -> Path:
+    """It exists only after `make_cache`."""
+    if launch := os.environ.get(LAUNCH):
+        return Path(tempfile.gettempdir(), f"{_prefix()}{launch}")
+    if _OWN not in os.environ:
+        os.environ[_OWN] = tempfile.mkdtemp(prefix=_prefix())
+        for name in (UNBOUNDED, f"keeper-{os.getpid()}"):
+            Path(os.environ[_OWN], name).touch()
+        atexit.register(_remove, os.environ[_OWN], os.getpid())
+    return Path(os.environ[_OWN])
+
+
+def make_cache() -> bool:
+    """Returns whether this process is its keeper: the first of those that share it. What kills have left is deleted."""
+    folder = cache_folder()
+    with suppress(FileExistsError):
+        folder.mkdir(mode=0o700)
+        (folder / f"keeper-{os.getpid()}").touch()
+        for mark in folder.parent.glob(f"{_prefix()}*/keeper-*"):
+            if not _is_alive(int(mark.name.removeprefix("keeper-"))):
+                shutil.rmtree(mark.parent, ignore_errors=True)
+    return (folder / f"keeper-{os.getpid()}").exists()
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error as error:
+        return not isinstance(error, psutil.NoSuchProcess)
+
+
+def keep_all() -> None:
+    make_cache()
+    (cache_folder() / UNBOUNDED).touch()
+
+
+def remove_cache() -> None:
+    if (cache_folder() / f"keeper-{os.getpid()}").exists():
+        shutil.rmtree(cache_folder(), ignore_errors=True)
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@cache
+def _prefix() -> str:
+    return f"plainloop-{socket.gethostname()}-"
+
+
+def write_cells(file: Path, batches: Iterable[tuple[Sequence[int], Sequence[bytes]]]) -> None:
+    """Each batch has rising keys, and their bytes."""
+    with file.open("wb") as stream, pa.ipc.new_file(stream, _SCHEMA) as writer:
+        for keys, cells in batches:
+            writer.write_batch(pa.record_batch([keys, cells], schema=_SCHEMA))
+
+
+def read_cells(file: Path, keys: Sequence[int]) -> list[bytes] | None:
+    """None if one is not there. The file is mapped only meanwhile, so that deleting it frees its room."""
+    found: dict[int, bytes] = {}
+    with pa.memory_map(str(file)) as source:
+        reader = pa.ipc.open_file(source)
+        for number in range(reader.num_record_batches):
+            held, cells = reader.get_batch(number).columns
+            for key, row in zip(keys, np.searchsorted(held.to_numpy(), keys).tolist(), strict=True):
+                if row < len(held) and held[row].as_py() == key:
+                    found[key] = cells[row].as_py()
+            if len(found) == len(keys):
+                return [found[key] for key in keys]
+    return None
+
+
+# Stores whose samples are slow to read one by one: a tar on a server, and some row groups of a Parquet file.
+#
+# A run reads such blocks ahead into its cache. A sample that is not there is still read, straight from its source.
+
+
+Wanted = Sequence[tuple[int, int]]  # the keys of some samples, rising, and their sizes
+_SLICE_BYTES = 1 << 25  # of Parquet that is decoded at once
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    root: str
+    path: str
+    size: int  # of the file at `path`
+    version: str
+
+    @property
+    def room(self) -> int:
+        """The bytes that it takes in the cache."""
+        return self.size
+
+    def room_for(self, wanted: Wanted) -> int:
+        """The same for an extract."""
+        return sum(size + 16 for _, size in wanted) + 1024
+
+    @cached_property
+    def name(self) -> str:
+        return hashlib.sha256(repr(replace(self, root="")).encode()).hexdigest()[:20]
+
+    @property
+    def remote(self) -> Remote | None:
+        return Remote(self.path, self.size, self.version) if is_address(self.path) else None
+
+    def write_whole(self, file: Path) -> None:
+        raise NotImplementedError
+
+    def read_whole(self, file: Path, wanted: Wanted) -> list[bytes]:
+        """From what `write_whole` has written."""
+        raise NotImplementedError
+
+    def read_source(self, wanted: Wanted) -> list[bytes]:
+        raise NotImplementedError
+
+    def write_extract(self, file: Path, wanted: Wanted) -> None:
+        try:
+            cells = self.read_whole(file.with_name(WHOLE), wanted)
+        except FileNotFoundError:
+            cells = self.read_source(wanted)
+        write_cells(file, [([key for key, _ in wanted], cells)])
+
+    def open(self, sample: Sample) -> BinaryIO:
+        return io.BytesIO(self._read(sample))
+
+    def _read(self, sample: Sample) -> bytes:
+        folder, wanted = cache_folder() / self.name, [(sample.key, sample.size)]
+        with suppress(FileNotFoundError):
+            return self.read_whole(folder / WHOLE, wanted)[0]
+        for extract in folder.glob("*.arrow"):
+            with suppress(FileNotFoundError):
+                if found := read_cells(extract, [sample.key]):
+                    return found[0]
+        if self.remote or not folder.with_name(UNBOUNDED).exists():
+            return retrying(self.path, lambda: self.read_source(wanted))[0]
+        folder.mkdir(exist_ok=True)
+        with appearing(folder / WHOLE) as partial:
+            retrying(self.path, lambda: self.write_whole(partial))
+        return self.read_whole(folder / WHOLE, wanted)[0]
+
+
+@dataclass(frozen=True, eq=False)
+class RemoteTar(Block):
+    def write_whole(self, file: Path) -> None:
+        Remote(self.path, self.size, self.version).download(file)
+
+    def read_whole(self, file: Path, wanted: Wanted) -> list[bytes]:
+        found = []
+        with file.open("rb") as tar:
+            for start, length in wanted:
+                tar.seek(start)
+                found.append(tar.read(length))
+        return found
+
+    def read_source(self, wanted: Wanted) -> list[bytes]:
+        return Remote(self.path, self.size, self.version).read(wanted)
+
+
+@dataclass(frozen=True, eq=False)
+class RowGroups(Block):
+    """A sample's key is twice its row in the block. Its mask's is one more."""
+
+    columns: list[str]  # of the samples, and perhaps of their masks
+    first_group: int
+    group_rows: list[int]
+    unpacked: int  # bytes
+    all_of_file: bool
+    swell: int  # the most bytes that a cell is served as, for each unit of its size
+
+    @property
+    def room(self) -> int:
+        return self.unpacked
+
+    def room_for(self, wanted: Wanted) -> int:
+        return super().room_for([(key, self.swell * size) for key, size in wanted])
+
+    def write_whole(self, file: Path, copy: str | None = None) -> None:
+        """`copy` is the Parquet file, if it has been downloaded."""
+
+        def batches(parquet: Any) -> Iterator[tuple[list[int], list[bytes]]]:
+            row, sides = 0, range(len(self.columns))
+            for batch in self._batches(parquet, range(len(self.group_rows))):
+                keys = [2 * (row + i) + side for i in range(len(batch)) for side in sides]
+                yield keys, [cell_bytes(batch, self.columns[key % 2], key // 2 - row) for key in keys]
+                row += len(batch)
+
+        with self._parquet(whole=self.all_of_file, copy=copy) as parquet:
+            write_cells(file, batches(parquet))
+
+    def read_whole(self, file: Path, wanted: Wanted) -> list[bytes]:
+        return read_cells(file, [key for key, _ in wanted]) or [b""] * len(wanted)
+
+    def read_source(self, wanted: Wanted) -> list[bytes]:
+        if len(wanted) == 1:  # the next one asked for is often its neighbour
+            group, row = self._place(wanted[0][0])
+            batch = _slice_of(self, group, row // self._slice_rows)
+            return [cell_bytes(batch, self.columns[wanted[0][0] % 2], row % self._slice_rows)]
+        found = []
+        with self._parquet(whole=False) as parquet:
+            for group, keys in groupby((key for key, _ in wanted), lambda key: self._place(key)[0]):
+                batches, batch, start = self._batches(parquet, [group]), [], 0
+                for key in keys:
+                    while (row := self._place(key)[1] - start) >= len(batch):
+                        start, batch = start + len(batch), next(batches)
+                    found.append(cell_bytes(batch, self.columns[key % 2], row))
+        return found
+
+    def read_slice(self, group: int, number: int) -> Any:
+        with self._parquet(whole=False) as parquet:
+            return next(batch for at, batch in enumerate(self._batches(parquet, [group])) if at == number)
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return [0, *accumulate(self.group_rows)]
+
+    def _place(self, key: int) -> tuple[int, int]:
+        """Its row group within the block, and its row in that."""
+        group = bisect_right(self._starts, key // 2) - 1
+        return group, key // 2 - self._starts[group]
+
+    @property
+    def _slice_rows(self) -> int:
+        return max(1, self._starts[-1] * _SLICE_BYTES // self.unpacked)
+
+    def _batches(self, parquet: Any, groups: Sequence[int]) -> Iterator[Any]:
+        columns = [*self.columns, *({"sampling_rate"} & set(parquet.schema_arrow.names))]
+        numbers = [self.first_group + group for group in groups]
+        return parquet.iter_batches(self._slice_rows, numbers, columns, use_threads=False)
+
+    @contextmanager
+    def _parquet(self, whole: bool, copy: str | None = None) -> Iterator[Any]:
+        import pyarrow.parquet as pq
+
+        if self.remote and not copy:
+            with self.remote.open(whole) as file:
+                yield pq.ParquetFile(file, pre_buffer=False)
+            return
+        if not copy and str(stamp(self.path)) != self.version:
+            raise OSError("it has changed or gone since it was indexed")
+        with pq.ParquetFile(copy or self.path, buffer_size=1 << 20, pre_buffer=False) as parquet:
+            yield parquet
+
+
+@lru_cache(maxsize=2)
+def _slice_of(block: RowGroups, group: int, number: int) -> Any:
+    return block.read_slice(group, number)
+
+
+KINDS = (RemoteTar, RowGroups)
+
+
+_THREADS = 4
+
+
+class Piece(NamedTuple):
+    """A whole block, or an extract with the `wanted` samples."""
+
+    block: Block
+    name: str = WHOLE
+    wanted: Wanted = ()
+    extract_room: int = 0
+
+    @property
+    def room(self) -> int:
+        return self.extract_room or self.block.room
+
+
+class Interrupted(Exception):
+    """The run has been asked to stop."""
+
+
+class Fetcher:
+    def __init__(self, limit: float) -> None:
+        self.limit, self._folder = limit, cache_folder()
+        self._lists: dict[str, Sequence[Piece]] = {"pass": [], "training": []}  # the more urgent first
+        self._wanted: dict[Path, Piece] = {}
+        self._changed, self._closed = threading.Condition(), False
+        # Bytes on disk or on their way there, in the order in which they may be deleted.
+        self._held: dict[Path, int] = {}
+        self._threads = []
+        if make_cache():
+            self._held = {path: path.stat().st_size for path in self._folder.glob(f"*/{WHOLE}")}  # from indexing
+            self._threads = [threading.Thread(target=self._work, daemon=True) for _ in range(_THREADS)]
+        self._busy: set[Path] = set()
+        for thread in self._threads:
+            thread.start()
+
+    def _path(self, piece: Piece) -> Path:
+        return self._folder / piece.block.name / piece.name
+
+    def want(self, purpose: str, pieces: Sequence[Piece]) -> None:
+        """In place of what `purpose` wanted before. Both lists together must fit."""
+        with self._changed:
+            before = {path: self._held[path] for path in map(self._path, self._lists[purpose]) if path in self._held}
+            rest = {path: size for path, size in self._held.items() if path not in before}
+            # Training is done with a block for this epoch, whereas the next evaluation needs the same again.
+            self._held = before | rest if purpose == "training" else rest | before
+            self._lists[purpose] = pieces
+            self._wanted = {self._path(piece): piece for each in self._lists.values() for piece in each}
+            self._changed.notify_all()
+
+    def wait(self, piece: Piece, interrupted: Callable[[], object]) -> None:
+        """Unless it is not wanted yet: then its samples are read from their source."""
+        path, began, warned = self._path(piece), time.monotonic(), False
+        while path in self._wanted and not path.exists():
+            if reason := interrupted():
+                raise Interrupted(reason)
+            with suppress(FileNotFoundError):
+                problem = _note_of(path).read_text("utf-8", "replace")
+                if time.monotonic() - began > _remote.PATIENCE_S:
+                    raise Unreachable(problem or failure(piece.block.path, OSError(errno.ENOSPC, "")))
+                if not warned:
+                    say(f"warning: cannot fetch {piece.block.path}; trying again for {_remote.PATIENCE_S:g} s")
+                warned = True
+            time.sleep(0.005)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        deadline = time.monotonic() + 3  # nothing is gained by finishing a download
+        for thread in self._threads:
+            thread.join(max(0, deadline - time.monotonic()))
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                if self._closed:
+                    return
+                if not (path := self._claim()):
+                    self._changed.wait(1)
+                    continue
+                piece = self._wanted[path]
+            size = self._fetch(piece, path)
+            with self._changed:
+                self._busy.remove(path)
+                self._held[path] = size
+                if not size:
+                    del self._held[path]
+                self._changed.notify_all()
+
+    def _claim(self) -> Path | None:
+        """The most urgent piece that is missing, if room can be made for it."""
+        path = next((path for path in self._wanted if path not in self._held), None)
+        if path is None:
+            return None
+        excess = sum(self._held.values()) + self._wanted[path].room - self.limit
+        for old in list(self._held):
+            if excess <= 0:
+                break
+            if old not in self._wanted and old not in self._busy:
+                with suppress(PermissionError):  # on Windows, while a worker reads it
+                    old.unlink(missing_ok=True)
+                    excess -= self._held.pop(old)
+        if excess > 0:
+            return None
+        self._held[path] = self._wanted[path].room
+        self._busy.add(path)
+        return path
+
+    def _fetch(self, piece: Piece, path: Path) -> int:
+        """Its size. It is 0 if the piece stopped being wanted before an attempt succeeded."""
+        for pause in pauses():
+            try:
+                path.parent.mkdir(exist_ok=True)
+                _note_of(path).unlink(missing_ok=True)
+                with appearing(path) as partial:
+                    if piece.wanted:
+                        piece.block.write_extract(partial, piece.wanted)
+                    else:
+                        piece.block.write_whole(partial)
+                return path.stat().st_size
+            except Exception as error:  # whoever waits for the piece passes it on
+                problem = failure(piece.block.path, error)
+            with suppress(OSError):  # on a full disk it stays empty
+                path.parent.mkdir(parents=not self._closed, exist_ok=True)
+                _note_of(path).write_text(problem, "utf-8", "replace")
+            with self._changed:
+                if self._changed.wait_for(lambda: self._closed or path not in self._wanted, pause):
+                    break
+        return 0
+
+
+def _note_of(path: Path) -> Path:
+    """It says why the last attempt failed, until the next begins."""
+    return path.with_name(f"{path.name}.failed")

@@ -1,0 +1,286 @@
+"""A sample: a name, perhaps a label, and a way to get its bytes."""
+
+import errno
+import io
+import os
+import posixpath
+import struct
+import unicodedata
+import zipfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Any, BinaryIO, Protocol, cast
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from common.errors import RunError, Unreadable, first_line, out_of_memory
+from readers.columns import part_of_file
+from readers.reading import watch_loose
+
+
+class _Store(Protocol):
+    """Where a group of samples is kept. Stores are sent to loader workers, so they hold no open file."""
+
+    @property
+    def root(self) -> str: ...
+    def open(self, sample: "Sample") -> BinaryIO: ...
+
+
+@dataclass(slots=True)
+class Sample:
+    name: str  # relative to the source, so it stays the same when the source moves
+    _store: _Store
+    label: str | None = None
+    split: str | None = None  # "train", "val", "test" or "unused"
+    size: int = 0  # in bytes
+    _key: int = 0  # a row or an offset, if the store needs one
+    rating: float | None = None  # a number to predict, such as a mean opinion score
+    text: str | None = None  # a transcript
+    span: tuple[float, float] | None = None  # in seconds, if it is a part of a recording; the end may be infinite
+    channel: int | None = None  # if only one of the recording's is meant
+    group: str | None = None  # such as a speaker: a held-out share takes all of a group or nothing
+    seconds: float | None = None  # the length that a manifest states
+    mask: "Sample | None" = None  # a picture of each pixel's class
+    language: str | None = None  # as its source writes it
+
+    @property
+    def file(self) -> str:
+        return os.path.join(self._store.root, self.name)
+
+    @property
+    def title(self) -> str:
+        """What skipped.csv and predictions.csv call it: the file, and which part of it is meant."""
+        return self.file + part_of_file(self.span, self.channel)
+
+    @property
+    def store(self) -> _Store:
+        return self._store
+
+    @property
+    def key(self) -> int:
+        return self._key
+
+    def open(self) -> BinaryIO:
+        return self._store.open(self)
+
+
+# Media within the cells of a table: a file's bytes, or decoded sound.
+
+
+_WAV_HEADER = 44
+
+
+def _holds_waves(kind: Any) -> bool:
+    """For a column that holds media."""
+    return pa.types.is_nested(kind) and not (pa.types.is_struct(kind) and "bytes" in kind.names)
+
+
+def cell_sizes(cells: Any) -> list[int | None]:
+    if pa.types.is_struct(cells.type):
+        cells = pc.struct_field(cells, "bytes" if "bytes" in cells.type.names else "array")
+    return (pc.list_value_length if pa.types.is_nested(cells.type) else pc.binary_length)(cells).to_pylist()
+
+
+def cell_room(cells: Any) -> list[int]:
+    """At least the length of each one's `cell_bytes`."""
+    if not _holds_waves(cells.type):
+        return [size or 0 for size in cell_sizes(cells)]
+    values, rows = pc.struct_field(cells, "array") if pa.types.is_struct(cells.type) else cells, np.arange(len(cells))
+    while pa.types.is_nested(values.type):
+        values, rows = pc.list_flatten(values), rows[pc.list_parent_indices(values).to_numpy()]
+    return (_WAV_HEADER + 4 * np.bincount(rows, minlength=len(cells))).tolist()
+
+
+def cell_bytes(table: Any, column: str, row: int) -> bytes:
+    """Decoded sound is served as a WAV file. A cell that makes no sense is empty."""
+    cell = table.column(column)[row]
+    if not cell.is_valid:
+        return b""
+    if not _holds_waves(cell.type):
+        return (cell["bytes"] if pa.types.is_struct(cell.type) else cell).as_py() or b""
+    if pa.types.is_struct(cell.type):
+        values, rate = cell["array"], cell["sampling_rate"]
+    else:
+        values, rate = cell, table.column("sampling_rate")[row]
+    try:
+        flat = values.is_valid and not pa.types.is_nested(values.values.type)
+        return _as_wav(values.values.to_numpy(zero_copy_only=False) if flat else values.as_py() or [], rate.as_py())
+    except (ValueError, TypeError, struct.error):
+        return b""
+
+
+def _as_wav(values: Any, rate: float) -> bytes:
+    wave = np.atleast_2d(np.array(values, "<f4"))
+    wave = wave.T if len(wave) < wave.shape[1] else wave  # [time, channels]
+    if (peak := np.abs(wave).max(initial=0)) > 2 and np.array_equal(wave, wave.round()):  # integer samples
+        wave = wave / np.float32(2**15 if peak <= 2**15 else 2**31)
+    frame, size = 4 * wave.shape[1], wave.nbytes
+    form = struct.pack("<IHHIIHH", 16, 3, wave.shape[1], int(rate), int(rate) * frame, frame, 32)
+    return (
+        b"RIFF" + struct.pack("<I", 36 + size) + b"WAVEfmt " + form + b"data" + struct.pack("<I", size) + wave.tobytes()
+    )
+
+
+# Where the bytes of samples are kept: in files, in memory, in an archive or in a table.
+
+
+_UNPACKED_AT_ONCE = 1 << 26  # bytes; a larger member of a zip file is unpacked as it is read
+
+
+@dataclass(frozen=True)
+class Files:
+    root: str
+
+    def open(self, sample: Sample) -> BinaryIO:
+        if os.path.exists(sample.file) and not os.path.isfile(sample.file):  # opening a pipe would hang
+            raise OSError("not a regular file")
+        return open(sample.file, "rb")
+
+    def sample(self, name: str, label: str | None = None, split: str | None = None) -> Sample:
+        watch_loose(path := os.path.join(self.root, name))
+        try:
+            size = os.stat(path).st_size
+        except (OSError, ValueError):
+            size = 0  # reported when it is read, like any other bad file
+        return Sample(name, self, label, split, size)
+
+    def locate(self, name: str, prefix: str = "") -> Sample:
+        """Find a file whose name was written down on Windows or macOS."""
+        slashed = name.replace("\\", "/")
+        for spelling in (slashed, name, unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed)):
+            sample = self.sample(_below(prefix, spelling.removeprefix("./")))
+            if sample.size:
+                return sample
+        return self.sample(_below(prefix, slashed))
+
+
+def _below(folder: str, name: str) -> str:
+    """A sample's name has "/" on every system, since splits and what a resume must match follow from it."""
+    return name if os.path.isabs(name) else posixpath.join(folder, name)
+
+
+@dataclass(frozen=True)
+class Memory:
+    root: str
+    contents: Sequence[bytes]
+
+    def open(self, sample: Sample) -> BinaryIO:
+        return io.BytesIO(self.contents[sample.key])
+
+
+@dataclass(frozen=True)
+class Tar:
+    root: str
+    path: str
+
+    def open(self, sample: Sample) -> BinaryIO:
+        with open(self.path, "rb") as file:
+            file.seek(sample.key)
+            return io.BytesIO(file.read(sample.size))
+
+
+@dataclass(frozen=True)
+class Zip:
+    root: str
+    path: str
+
+    def open(self, sample: Sample) -> BinaryIO:
+        archive = _open_zip(self.path, os.getpid(), os.stat(self.path).st_mtime_ns)
+        member = archive.open(archive.infolist()[sample.key])
+        if sample.size > _UNPACKED_AT_ONCE:
+            return cast(BinaryIO, member)
+        with member:
+            return io.BytesIO(member.read(sample.size + 1))
+
+
+@lru_cache(maxsize=64)
+def _open_zip(path: str, process: int, version: int) -> zipfile.ZipFile:
+    """Once for each process: reading its list of members is slow, and a forked worker would share the position."""
+    return zipfile.ZipFile(path)
+
+
+@dataclass(frozen=True)
+class Absent:
+    """For what a manifest lists and its archive lacks."""
+
+    root: str
+
+    def open(self, sample: Sample) -> BinaryIO:
+        raise FileNotFoundError(errno.ENOENT, "not in the archive")
+
+
+@dataclass(frozen=True)
+class Refused:
+    """For what a source lists, and is known to be of no use."""
+
+    root: str
+    reason: str
+
+    def open(self, sample: Sample) -> BinaryIO:
+        raise ValueError(self.reason)
+
+
+@dataclass(frozen=True)
+class Cells:
+    """In the Arrow files that `datasets` keeps. A sample's key is twice its row. Its mask's is one more."""
+
+    root: str
+    files: list[str]
+    columns: list[str]
+
+    def open(self, sample: Sample) -> BinaryIO:
+        return io.BytesIO(cell_bytes(self._table, self.columns[sample.key % 2], sample.key // 2))
+
+    @cached_property
+    def _table(self) -> Any:
+        return pa.concat_tables(pa.ipc.open_stream(pa.memory_map(file)).read_all() for file in self.files)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cells, (self.root, self.files, self.columns)
+
+
+def located(sample: Sample) -> Sample:
+    """Find a listed file. That costs a look at the disk, so a large corpus waits until the file is needed."""
+    if not isinstance(sample.store, Files) or sample.size:
+        return sample
+    found = sample.store.locate(sample.name)
+    # Kaldi's and FunASR's own tools resolve paths from the working directory.
+    if not found.size and os.path.isfile(sample.name):
+        found = Files("").sample(sample.name)
+    return replace(sample, name=found.name, _store=found.store, size=found.size)
+
+
+# Telling a damaged file from a machine that is short of memory.
+
+
+_LARGEST_BLOCK = 1 << 31  # that FFmpeg ever asks for
+
+
+def unreadable(error: Exception, file: str) -> Unreadable:
+    """For whatever a decoder has raised. If the file is not to blame, this ends the run instead."""
+    raise_unless_damaged(error, file)
+    return Unreadable(file, getattr(error, "strerror", None) or first_line(error))
+
+
+def raise_unless_damaged(error: Exception, file: str) -> None:
+    """Skipping a sound file would change what the run learns, and a resume would not repeat it."""
+    if isinstance(error, RunError):  # such as a server that does not answer
+        raise error
+    # FFmpeg also says "cannot allocate memory" when a damaged header states an absurd size.
+    damaged_header = type(error).__module__.startswith("av.") and _can_allocate(_LARGEST_BLOCK)
+    if out_of_memory(error) and not damaged_header:
+        raise RunError(
+            f"memory ran out while reading {file}. Lower --workers, or give the job more memory. "
+            "The same command resumes the run."
+        ) from None
+
+
+def _can_allocate(size: int) -> bool:
+    try:
+        np.empty(size, np.uint8)
+    except MemoryError:
+        return False
+    return True

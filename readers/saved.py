@@ -1,0 +1,173 @@
+"""A run's saved indexes: built by the first launch, and reused for as long as their sources look the same.
+
+    .plainloop.samples/index-KEY-STAMPS/samples.arrow   the `Index`
+                                        about.json      its stores, and the `Record` of reading it
+                                        PART.npy        the rows of each part, such as a split
+
+KEY stands for the sources and the flags, and STAMPS for their sizes and times. So ranks whose copies of the data
+differ each get the index of their own copy.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from common import __version__
+from common.config import RunConfig
+from common.files import LAUNCH, appearing, sync, taking_turns
+from common.logs import say
+from readers import cache as _blocks
+from readers import samples as _stores
+from readers.index import Index
+from readers.ledger import FOLDER
+from readers.reading import FLAGS, VERSION, Record, began_with_absolute_names, recording, stamp
+from readers.sources import expanded
+
+_LAYOUT = 1  # of the files
+_LARGE = 100_000  # samples; what follows from fewer is worked out again by each launch
+_COSTLY_S = 30
+_STORES = {
+    kind.__name__: kind
+    for kind in (
+        _stores.Files,
+        _stores.Tar,
+        _stores.Zip,
+        _stores.Absent,
+        _stores.Refused,
+        _stores.Cells,
+        *_blocks.KINDS,
+    )
+}
+
+
+class Listing(NamedTuple):
+    parts: Mapping[str, Index]  # selections from one table
+    extra: Any = None  # for JSON
+
+
+@dataclass
+class Indexes:
+    """Those of the run in `folder`. A dry run writes `elsewhere`."""
+
+    folder: Path
+    elsewhere: Path
+    used: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self._earlier = set(self._entries())
+
+    def _entries(self) -> list[Path]:
+        return sorted((self.elsewhere / FOLDER).glob("index-*"))
+
+    def keep_only(self, names: Collection[str]) -> None:
+        """For a launch that goes ahead. On rank 0 alone, as is `forget_new`."""
+        for path in [*self._entries(), *(self.elsewhere / FOLDER).glob(".*.partial")]:
+            if path.name not in names:
+                shutil.rmtree(path, ignore_errors=True)
+        for path in (self.elsewhere / FOLDER).glob(".*.lock"):  # of killed launches, like the partial ones
+            path.unlink(missing_ok=True)
+        self._earlier = set(self._entries())
+
+    def forget_new(self) -> None:
+        """A launch that is refused, or only scores, leaves the folder as it was, unless that would waste minutes."""
+        for path in set(self._entries()) - self._earlier:
+            if not (path / "costly").exists():
+                shutil.rmtree(path, ignore_errors=True)
+        with suppress(OSError):
+            (self.elsewhere / FOLDER).rmdir()
+
+
+open_runs: dict[str, Indexes] = {}  # by --output_dir. Outside a run, an index stays in memory.
+
+
+def saved_listing(cfg: RunConfig, sources: Sequence[str], options: Any, read: Callable[[], Listing]) -> Listing:
+    """What `read` gives. It may depend on `sources`, on the flags that say how to read them, and on `options`."""
+    indexes = open_runs.get(cfg.output_dir)
+    if not indexes or not sources:
+        return read()
+    found = [expanded(source) for source in sources]
+    flags = [*(getattr(cfg, name) for name in FLAGS), began_with_absolute_names(indexes.folder)]
+    key = _digest([_LAYOUT, VERSION, __version__, sources, found, flags, options])
+    if listing := _find(indexes, key, cfg.accept_changes):
+        return listing
+    folder = indexes.elsewhere / FOLDER
+    folder.mkdir(exist_ok=True)
+    copy = _digest([stamp(str(names[0])) for names in found if names])  # machines with their own copies need not wait
+    with taking_turns(folder / f"{key}-{copy}"):
+        return _find(indexes, key, cfg.accept_changes) or _make(indexes, key, read)
+
+
+def _find(indexes: Indexes, key: str, thorough: bool) -> Listing | None:
+    """With `thorough`, it is not enough that a sample of the files is unchanged."""
+    for path in [path for run in {indexes.folder, indexes.elsewhere} for path in (run / FOLDER).glob(f"index-{key}-*")]:
+        with suppress(OSError, ValueError, KeyError, pa.ArrowException):  # a damaged one is made again
+            about = json.loads((path / "about.json").read_bytes())
+            if thorough and not about["complete"] and about["launch"] != _launch():
+                continue
+            if all(stamp(file) == known for file, known in about["stamps"].items()):
+                listing = _open(indexes, path, about)
+                for line in about["said"]:
+                    say(line)
+                return listing
+    return None
+
+
+def _make(indexes: Indexes, key: str, read: Callable[[], Listing]) -> Listing:
+    began = time.monotonic()
+    with recording() as record:
+        listing = read()
+    whole = next(iter(listing.parts.values()))
+    about = _about(record, whole.stores, listing)
+    path = indexes.elsewhere / FOLDER / f"index-{key}-{_digest(about)}"
+    with appearing(path) as partial:
+        partial.mkdir()
+        Index(whole.table, whole.stores).write(partial / "samples.arrow")
+        for name, part in listing.parts.items():
+            part.write_rows(partial / f"{name}.npy")
+        (partial / "about.json").write_text(json.dumps(about))
+        if time.monotonic() - began > _COSTLY_S:
+            (partial / "costly").touch()
+        for file in partial.iterdir():
+            sync(file)
+    del listing, whole
+    pa.default_memory_pool().release_unused()
+    return _open(indexes, path, about)
+
+
+def _about(record: Record, stores: Sequence[Any], listing: Listing) -> dict[str, Any]:
+    return {
+        "launch": _launch(),
+        "said": record.said,
+        "stamps": dict(record.loose) | record.stamps,
+        "complete": record.stride == 1,
+        "stores": [[type(store).__name__, *(getattr(store, each.name) for each in fields(store))] for store in stores],
+        "parts": list(listing.parts),
+        "extra": listing.extra,
+    }
+
+
+def _open(indexes: Indexes, path: Path, about: Mapping[str, Any]) -> Listing:
+    path = path.absolute()
+    stores = [_STORES[kind](*values) for kind, *values in about["stores"]]
+    whole = Index.open(path / "samples.arrow", stores)
+    slow = len(whole) > _LARGE or any(isinstance(store, _blocks.KINDS) for store in stores)
+    parts = {name: whole.part(path / f"{name}.npy", path / name if slow else None) for name in about["parts"]}
+    indexes.used.add(path.name)
+    return Listing(parts, about["extra"])
+
+
+def _launch() -> str:
+    return os.environ.get(LAUNCH, "")
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:12]

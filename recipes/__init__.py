@@ -1,0 +1,1 @@
+"""What the scripts need beside their mathematics: models, scores, exports and figures."""

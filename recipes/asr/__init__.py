@@ -1,0 +1,1 @@
+"""What train_asr.py needs beside its loop."""

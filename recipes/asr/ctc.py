@@ -1,0 +1,149 @@
+"""transformers' CTC models, and a vocabulary that fits the data."""
+
+import json
+import re
+import tempfile
+from collections.abc import Callable, Collection, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from common.logs import say
+from recipes.asr.family import UNSPACED, Cue, Family, Heard, Inputs, Items, lower, upper
+
+_LONGEST_S = 30  # that is ever decoded
+# A cue ends at a pause or after a sentence, and has to fit two lines on a screen.
+_PAUSE_S, _CUE_S, _CUE_CHARACTERS = 0.45, 7.0, 84
+_WORD_PAUSE_S = 1.0  # ends a word, even if the model wrote no space
+
+
+class Ctc(Family):
+    objective = "ctc"
+    timed = True
+
+    def __init__(self, model: Any, extractor: Any, tokenizer: Any, flag: str | None, limit: float) -> None:
+        super().__init__(model, extractor, tokenizer, flag)
+        self.case = letter_case(tokenizer.get_vocab())
+        shrink = getattr(model, "_get_feat_extract_output_lengths", None) or model._get_subsampling_output_length
+        longest = int(max(2 * limit, _LONGEST_S) + 1) * self.rate  # at half speed
+        self.frames = shrink(torch.arange(longest)).int()  # for each input length
+
+    def labels(self, text: str, length: int, language: str | None) -> list[int]:
+        text = self.case(text) if self.language is None else in_case(self.case, text, language)
+        if delimiter := getattr(self.tokenizer, "word_delimiter_token", None):
+            tokens = list(text.replace(" ", delimiter))  # letter by letter, even "<unk>"
+        else:
+            tokens = self.tokenizer.tokenize(text)
+        ids = self.tokenizer.convert_tokens_to_ids(tokens)
+        if self.tokenizer.unk_token_id in ids:
+            raise ValueError("the model's vocabulary cannot spell its transcript")
+        check_frames(ids, int(self.frames[length]))
+        return ids
+
+    def decode(self, network: Any, inputs: Inputs, items: Items, timed: bool) -> list[Heard]:
+        special = set(self.tokenizer.all_special_ids) - {getattr(self.tokenizer, "word_delimiter_token_id", None)}
+        special.add(self.config.pad_token_id)
+        heard = []
+        for row, item in zip(network(**inputs).logits.argmax(dim=2).cpu(), items, strict=True):
+            count = int(self.frames[item["length"]])
+            ids, runs = row[:count].unique_consecutive(return_counts=True)
+            ends, frame = runs.cumsum(dim=0), item["seconds"] / max(1, count)
+            found = zip(ids.tolist(), ((ends - runs) * frame).tolist(), (ends * frame).tolist(), strict=True)
+            tokens = [token for token in found if token[0] not in special]
+            heard.append(
+                Heard(self._text([i for i, *_ in tokens]), cues=as_cues(self._words(tokens)) if timed else None)
+            )
+        return heard
+
+    def _text(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids, group_tokens=False, clean_up_tokenization_spaces=False)
+
+    def _words(self, tokens: list[tuple[int, float, float]]) -> list[Cue]:
+        words: list[list[tuple[int, float, float]]] = [[]]
+        delimiter = getattr(self.tokenizer, "word_delimiter_token_id", None)
+        for token in tokens:
+            spelled = self.tokenizer.convert_ids_to_tokens(token[0])
+            paused = bool(words[-1]) and token[1] - words[-1][-1][2] > _WORD_PAUSE_S
+            if token[0] == delimiter or paused or re.match(f"[\u2581{UNSPACED}]", spelled):
+                words.append([])
+            if token[0] != delimiter:
+                words[-1].append(token)
+        return [Cue(word[0][1], word[-1][2], self._text([i for i, *_ in word])) for word in words if word]
+
+
+def as_cues(words: Sequence[Cue]) -> list[Cue]:
+    cues: list[Cue] = []
+    for word in words:
+        last = cues[-1] if cues else None
+        if (
+            not last
+            or word.start - last.end > _PAUSE_S
+            or word.end - last.start > _CUE_S
+            or len(last.text) + len(word.text) >= _CUE_CHARACTERS
+            or last.text.endswith(tuple(".?!\u3002"))
+        ):
+            cues.append(word)
+        else:
+            space = "" if re.fullmatch(f"[{UNSPACED}]+", last.text[-1:] + word.text[:1]) else " "
+            cues[-1] = Cue(last.start, word.end, last.text + space + word.text)
+    return cues
+
+
+def check_frames(ids: Sequence[int], frames: int) -> None:
+    needed = len(ids) + sum(a == b for a, b in pairwise(ids))  # a blank separates a doubled letter
+    if needed > frames:
+        raise ValueError(f"its transcript needs {needed} frames, and its sound gives {frames}")
+
+
+def letter_case(vocabulary: Collection[str]) -> Any:
+    """The function that brings text to the vocabulary's letter case, if it has only one."""
+    letters = "".join(token for token in vocabulary if len(token) == 1)
+    return str.upper if letters.isupper() else str.lower if letters.islower() else str
+
+
+def in_case(case: Any, text: str, language: str | None) -> str:
+    """`case` is what `letter_case` gives."""
+    return upper(text, language) if case is str.upper else lower(text, language) if case is str.lower else text
+
+
+def letter_tokenizer(vocabulary: dict[str, int], like: Any) -> Any:
+    """With the special tokens of the tokenizer `like`, unless that is None."""
+    from transformers import Wav2Vec2CTCTokenizer
+
+    special: dict[str, Any] = {"pad_token": "<pad>", "unk_token": "<unk>", "word_delimiter_token": "|"}
+    special |= {"bos_token": None, "eos_token": None}
+    if like:
+        special = {name: getattr(like, name) for name in special}
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "vocab.json")
+        path.write_text(json.dumps(vocabulary))
+        return Wav2Vec2CTCTokenizer(str(path), **special)
+
+
+def fit_vocabulary(model: Any, tokenizer: Any, spell: Callable[[Any], Collection[str]]) -> Any:
+    """`spell(case)` gives the characters of the transcripts in that `letter_case`."""
+    from transformers import Wav2Vec2CTCTokenizer
+
+    if tokenizer is not None and type(tokenizer) is not Wav2Vec2CTCTokenizer:
+        return tokenizer  # word pieces or phonemes: an utterance that they cannot spell gets listed
+    old = tokenizer.get_vocab() if tokenizer else {}
+    vocabulary = old or {"<pad>": 0, "<unk>": 1, "|": 2}
+    needed = set(spell(letter_case(old) if old else str.lower))
+    if not (new := sorted(needed - vocabulary.keys() - {" "})) and old:
+        tokenizer.do_lower_case = False
+        return tokenizer
+    say(f"vocabulary: adding {len(new)} characters: {''.join(new[:60])}")
+    first = max(len(vocabulary), max(vocabulary.values()) + 1)
+    vocabulary = vocabulary | {character: first + i for i, character in enumerate(new)}
+    tokenizer = letter_tokenizer(vocabulary, like=tokenizer)
+
+    before, head = model.lm_head, nn.Linear(model.lm_head.in_features, first + len(new))
+    if old:  # the new characters start too unlikely to change what the model writes
+        kept = min(first, len(before.bias))
+        with torch.no_grad():
+            head.weight.zero_()[:kept], head.bias.fill_(-5)[:kept] = before.weight[:kept], before.bias[:kept]
+    model.lm_head, model.config.vocab_size, model.config.pad_token_id = head, len(head.bias), tokenizer.pad_token_id
+    return tokenizer

@@ -1,0 +1,1 @@
+"""What train_av.py needs beside its mathematics."""

@@ -1,0 +1,230 @@
+"""Small generated videos, for the demo."""
+
+import math
+import random
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.errors import Unreadable, UsageError
+from common.files import replacing, write_csv
+from common.logs import say
+from common.orders import Batch
+from common.ranks import on_main
+from common.run import Run
+from readers.clips import ClipSet
+from readers.samples import Sample, unreadable
+from readers.sources import read_source
+from readers.video import VIDEO_EXTENSIONS, Recording
+
+# Looking at videos over their whole length, and keeping what frozen encoders have made of them.
+
+
+_Rows = dict[str, Tensor]
+_Read = Callable[[Batch], Mapping[str, Tensor]]
+_MOST_CLIPS = 32  # of a video, unless its segments are wanted
+_SEGMENTS = ["file", "start", "end", "cluster", "confidence"]
+
+
+@dataclass(frozen=True)
+class EncodedClips(ClipSet):
+    """Once `encode` has run, an item holds a clip's features in place of its picture and sound."""
+
+    encoded: dict[str, _Rows] = field(default_factory=dict)  # by a video's title: a row for each of its clips
+
+    @classmethod
+    def of(cls, clips: ClipSet) -> "EncodedClips":
+        return cls(**_settings(clips))
+
+    def encode(self, run: Run, read: _Read) -> None:
+        """Sets that were made from this one with `replace` share the result."""
+        say(f"encoding {len(self)} videos, once for this launch")
+        rows = _scan(run, plain(self), run.cfg.scan_seconds, read, _MOST_CLIPS)  # type: ignore[attr-defined]
+        videos, counts = rows["index"].unique_consecutive(return_counts=True)
+        parts = {name: x.split(counts.tolist()) for name, x in rows.items()}
+        for number, video in enumerate(videos.tolist()):
+            self.encoded[self.samples[video].title] = {name: part[number].clone() for name, part in parts.items()}
+
+    def rows_of(self, index: int) -> _Rows:
+        if (title := self.samples[index].title) not in self.encoded:
+            raise Unreadable(title, "it could not be encoded")
+        return self.encoded[title]
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        rows, label = self.rows_of(index), self.samples[index].label
+        places = rows["place"]
+        clip = random.randrange(len(places)) if self.augment else int((places - self.place).abs().argmin())
+        item = {"video_features": rows["video"][clip], "audio_features": rows["audio"][clip]}
+        return item | {
+            "audible": rows["audible"][clip],
+            "label": self.classes.index(label) if label in self.classes else -1,
+        }
+
+
+def plain(clips: ClipSet) -> ClipSet:
+    """The same videos as pictures and sound, without augmentation."""
+    return replace(ClipSet(**_settings(clips)), augment=None)
+
+
+def _settings(clips: ClipSet) -> dict[str, Any]:
+    return {each.name: getattr(clips, each.name) for each in fields(ClipSet)}
+
+
+@dataclass(frozen=True)
+class _Lengths:
+    clips: ClipSet
+
+    @property
+    def samples(self) -> Any:
+        return self.clips.samples
+
+    def __len__(self) -> int:
+        return len(self.clips)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        if isinstance(self.clips, EncodedClips):
+            return {"host": self.clips.rows_of(index)["times"][[0, -1], [0, 1]]}
+        sample = self.clips.samples[index]
+        try:
+            with sample.open() as file, Recording(file) as recording:
+                start, end = self.clips.usable_part(sample, recording)
+                return {"host": torch.tensor([start, end], dtype=torch.float64) - recording.picture[0]}
+        except Exception as error:  # decoders fail on damaged files in every way imaginable
+            raise unreadable(error, sample.title) from None
+
+
+@dataclass(frozen=True)
+class _Scan:
+    """A clip for each of `places`. Its `samples` name each video once for each of its clips."""
+
+    clips: ClipSet
+    samples: Any
+    places: list[float]
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return replace(self.clips, samples=self.samples, place=self.places[index])[index]
+
+
+def _scan(run: Run, clips: ClipSet, every: float, read: _Read, most: float) -> _Rows:
+    """For each readable clip: what `read` gives, its video's `index`, its `place`, and the `times` it stands for."""
+    lengths = run.collect(_Lengths(clips), lambda batch: {"times": batch["host"]})
+    videos, places, times, seconds, fps = [], [], [], clips.format.seconds, clips.format.fps
+    for video, (start, end) in zip(lengths["index"].tolist(), lengths["times"].tolist(), strict=True):
+        count = int(max(1, min(most, round((end - start) / every)))) if every else 1
+        share, spare = (end - start) / count, max(0, math.floor((end - start - seconds) * fps + 1e-3))
+        for number in range(count):
+            videos.append(video)
+            first = math.floor(((number + 0.5) * share - seconds / 2) * fps + 0.4)  # a clip starts at a whole frame
+            places.append((min(spare, max(0, first)) + 0.5) / (spare + 1) if count > 1 else 0.5)
+            times.append([start + number * share, start + (number + 1) * share])
+    if not videos:
+        raise UsageError("none of the videos can be read. The reasons are in skipped.csv.")
+    scan = _Scan(clips, [clips.samples[video] for video in videos], places)
+    rows = run.collect(scan, lambda batch: {**read(batch), "audible": batch["audible"]})
+    known = {
+        "index": torch.tensor(videos),
+        "place": torch.tensor(places),
+        "times": torch.tensor(times, dtype=torch.float64),
+    }
+    return rows | {name: x[rows["index"]] for name, x in known.items()}
+
+
+def whole_videos(run: Run, clips: ClipSet, read: _Read, segments: bool = False) -> _Rows:
+    """For each video, the mean of what `read` gives for its clips. For `audio`, that is over the audible ones.
+
+    If `read` gives the probabilities `both`, `place` is that of the clip that is most like the video's cluster.
+    With `segments`, they are also written to segments.csv.
+    """
+    every = run.cfg.scan_seconds  # type: ignore[attr-defined]
+    if segments:  # twice as often, or a short scene could be half of one clip and half of the next
+        every = (every or max(1.0, clips.format.seconds)) / 2
+    rows = _scan(run, clips, every, read, math.inf if segments else _MOST_CLIPS)
+    videos, owners, counts = rows["index"].unique_consecutive(return_inverse=True, return_counts=True)
+
+    def mean(x: Tensor, weights: Tensor) -> Tensor:
+        totals = weights.new_zeros(len(videos)).index_add_(0, owners, weights)
+        shares = (weights / totals[owners]).view(-1, *[1] * (x.ndim - 1))
+        return x.new_zeros(len(videos), *x.shape[1:]).index_add_(0, owners, shares * x)
+
+    even, heard = torch.ones(len(owners)), rows["audible"].float()
+    found = {"index": videos, "label": rows["label"][counts.cumsum(0) - 1], "audible": mean(heard, even) > 0}
+    for name in rows.keys() - {*found, "place", "times"}:
+        found[name] = mean(rows[name], heard + 1e-9 if name == "audio" else even)
+    if "both" in rows:
+        fit = rows["both"][torch.arange(len(owners)), found["both"][:, :, 0].argmax(dim=1)[owners], 0]
+        pairs = zip(rows["place"].split(counts.tolist()), fit.split(counts.tolist()), strict=True)
+        found["place"] = torch.stack([places[own.argmax()] for places, own in pairs])
+    if segments:
+        on_main(lambda: _write_segments(run, clips, rows))
+    return found
+
+
+def _write_segments(run: Run, clips: ClipSet, rows: _Rows) -> None:
+    """Neighbouring clips of one cluster form a segment."""
+    path = run.predictions_dir / "segments.csv"
+    if path.exists() and not path.read_bytes().startswith(",".join(_SEGMENTS).encode()):
+        raise UsageError(f"{path} is not from an earlier --segments. Choose another --predict_to.")
+    confidence, cluster = rows["both"][:, :, 0].max(dim=1)
+    kinds, counts = torch.stack([rows["index"], cluster], dim=1).unique_consecutive(dim=0, return_counts=True)
+    table = []
+    for (video, number), times, sure in zip(
+        kinds.tolist(), rows["times"].split(counts.tolist()), confidence.split(counts.tolist()), strict=True
+    ):
+        start, end = (round(time, 2) for time in (times[0, 0].item(), times[-1, 1].item()))
+        table.append([clips.samples[video].title, start, end, number, sure.mean().item()])
+    write_csv(path, _SEGMENTS, table)
+    say(f"wrote {len(table)} segments to {path}")
+
+
+_FPS, _RATE, _SIDE, _FRAMES = 12, 8000, 48, 8
+# What moves, in which direction, and the pitch of its sound at the start and the end.
+_KINDS = {
+    "rising": ((0, -1), (400, 1200)),
+    "falling": ((0, 1), (1200, 400)),
+    "low_to_the_left": ((-1, 0), (300, 300)),
+    "high_to_the_right": ((1, 0), (2000, 2000)),
+}
+
+
+def demo_videos(run: Run) -> list[Sample]:
+    say(f"demo: these are generated videos of moving dots with tones, in {run.dir / 'generated'}")
+    on_main(lambda: moving_dots(run.dir / "generated"))
+    return read_source(str(run.dir / "generated"), VIDEO_EXTENSIONS)
+
+
+def moving_dots(folder: Path) -> None:
+    """train/ and val/ with four classes. A dot's colour, size and place say nothing; its motion and tone do."""
+    for number in range(200):
+        rng, (kind, (direction, pitch)) = np.random.RandomState(number), list(_KINDS.items())[number % 4]
+        path = folder / ("train" if number < 160 else "val") / kind / f"{number}.mp4"
+        if path.exists():
+            continue
+        path_of_dot = rng.uniform(18, 30, 2) + np.linspace(-12, 12, _FRAMES)[:, None] * direction
+        y, x = np.mgrid[:_SIDE, :_SIDE]
+        radius, colour, ground = rng.uniform(5, 8), rng.randint(140, 256, 3), rng.randint(0, 80, 3)
+        frames = [np.where(np.hypot(x - a, y - b)[..., None] < radius, colour, ground) for a, b in path_of_dot]
+        hertz = rng.uniform(0.9, 1.1) * np.linspace(*pitch, _RATE * _FRAMES // _FPS)
+        wave = rng.uniform(0.2, 0.5) * np.sin(2 * np.pi * hertz.cumsum() / _RATE) + 0.02 * rng.randn(len(hertz))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as temporary:
+            _write_mp4(temporary, np.array(frames, np.uint8), wave.astype(np.float32))
+
+
+def _write_mp4(path: Path, frames: np.ndarray, wave: np.ndarray) -> None:
+    with av.open(str(path), "w", format="mp4") as container:
+        video = container.add_stream("mpeg4", rate=_FPS, width=_SIDE, height=_SIDE)
+        audio = container.add_stream("aac", rate=_RATE, layout="mono")
+        for frame in frames:
+            container.mux(video.encode(av.VideoFrame.from_ndarray(frame)))
+        sound = av.AudioFrame.from_ndarray(wave[None], format="fltp", layout="mono")
+        sound.sample_rate, sound.pts = _RATE, 0
+        container.mux([*video.encode(), *audio.encode(sound), *audio.encode()])

@@ -1,0 +1,1 @@
+"""What train_finetune.py needs beside its mathematics."""

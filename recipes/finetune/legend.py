@@ -1,0 +1,427 @@
+"""Finding the legend of a data set's masks, by looking at some of them."""
+
+import csv
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from common.errors import Unreadable, UsageError, quoted, some
+from common.files import TextFile, replacing
+from common.logs import say
+from readers.images import MAX_PIXELS
+from readers.samples import Sample, unreadable
+from readers.splits import Splits, spread
+
+# Decoding a mask into one integer for each pixel, and writing one.
+
+
+# What stands for a class: the stored number or palette index, the grey that is shown, the colour, or dark and light.
+Coding = Literal["number", "grey", "colour", "two tones"]
+GREY = 0x010101
+
+
+def open_mask(mask: Sample) -> Image.Image:
+    try:
+        with mask.open() as file:
+            image = Image.open(file)
+            if image.width * image.height > MAX_PIXELS:
+                raise ValueError(f"more than the limit of {MAX_PIXELS:,} pixels")
+            image.load()
+            ImageOps.exif_transpose(image, in_place=True)
+            return image
+    except UnidentifiedImageError:
+        raise Unreadable(mask.file, "not a picture in a known format" if mask.size else "empty file") from None
+    except Exception as error:  # decoders fail on damaged files in every way imaginable
+        raise unreadable(error, mask.file) from None
+
+
+def has_numbers(image: Image.Image) -> bool:
+    return len(image.getbands()) == 1
+
+
+def numbers(image: Image.Image) -> np.ndarray:
+    """Of an image that `has_numbers`. One bit a pixel is black and white, like any other mask of 0 and 255."""
+    return np.asarray(image.convert("L") if image.mode == "1" else image).round().astype(np.int32)
+
+
+def colours(image: Image.Image) -> np.ndarray:
+    """0xRRGGBB. What is fully transparent counts as black, whatever is stored under it."""
+    rgba = np.asarray(image.convert("RGBA")).astype(np.int32)
+    return (rgba[..., 0] << 16 | rgba[..., 1] << 8 | rgba[..., 2]) * (rgba[..., 3] > 0)
+
+
+def codes(image: Image.Image, coding: Coding, file: str) -> np.ndarray:
+    if coding == "two tones":
+        return 255 * (np.asarray(image.convert("L")) > 127).astype(np.int32)
+    if coding == "colour":
+        return colours(image)
+    if has_numbers(image) and (coding == "number" or image.mode != "P"):
+        return numbers(image)
+    shown = colours(image)
+    if (shown % GREY).any():
+        raise Unreadable(file, "a mask in colour, whereas the others hold numbers")
+    return shown // GREY
+
+
+def write_mask(path: Path, values: np.ndarray, palette: Sequence[int]) -> None:
+    """A PNG of class numbers. With a `palette`, viewers show each number in its colour."""
+    image = Image.fromarray(values.astype(np.uint8 if values.max() < 256 else np.uint16))
+    if palette:
+        image.putpalette(b"".join(colour.to_bytes(3) for colour in palette))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as temporary:
+        image.save(temporary, "PNG")
+
+
+# What the values in masks mean.
+
+
+IGNORED = -1
+
+
+@dataclass(frozen=True)
+class Legend:
+    names: list[str]
+    coding: Coding
+    values: list[int]  # in the masks, for each class
+    ignored: list[int]
+    palette: list[int]  # 0xRRGGBB for each class number, if the masks have colours
+
+    @property
+    def numbers(self) -> list[int]:
+        """What a predicted mask holds for each class: the masks' own number or, for colours, the class's position."""
+        return list(range(len(self.names))) if self.coding == "colour" else self.values
+
+    def spell(self, value: int) -> str:
+        return f"#{value:06x}" if self.coding == "colour" else str(value)
+
+    def read(self, mask: Sample) -> np.ndarray:
+        """Each pixel's position in `names`, or IGNORED."""
+        found = codes(open_mask(mask), self.coding, mask.file)
+        known = np.array([*self.values, *self.ignored])
+        order = known.argsort()
+        position = order[np.searchsorted(known[order], found).clip(max=len(known) - 1)]
+        if (outside := known[position] != found).any():
+            value = self.spell(int(found[outside][0]))
+            raise Unreadable(mask.file, f"the value {value} is not one of the classes (--classes, --ignore)")
+        return np.where(position < len(self.values), position, IGNORED).astype(np.int32)
+
+
+# The file that names a segmentation's classes, and perhaps gives their numbers or colours.
+
+
+_NAMES = re.compile(r"(?i)(class(es|_?names|_?dict)|label_?(map|colou?rs)|id2label)\.(txt|csv|json)|labels\.txt")
+_NAME_COLUMNS = ("name", "names", "class", "class_name", "label")
+_NUMBER_COLUMNS = ("id", "class_id", "index", "value", "number", "pixel_value")
+_HEADER = {*_NAME_COLUMNS, *_NUMBER_COLUMNS, "r", "g", "b", "red", "green", "blue", "color", "colour", "hex", "rgb"}
+
+
+class Entry(NamedTuple):
+    name: str
+    number: int | None = None
+    colour: int | None = None  # 0xRRGGBB
+
+
+def find_class_file(data: str | None) -> Path | None:
+    """At the top of the data's folder, or beside its manifest."""
+    if not data:
+        return None
+    folder = Path(data) if Path(data).is_dir() else Path(data).parent
+    found = sorted(path for path in folder.glob("*") if _NAMES.fullmatch(path.name) and path != Path(data))
+    if len(found) > 1:
+        raise UsageError(
+            f"each of {some([path.name for path in found])} could name the classes. Choose with --classes."
+        )
+    return found[0] if found and Path(data).exists() else None
+
+
+def read_class_file(path: Path, encoding: str | None) -> list[Entry]:
+    if not path.is_file():
+        raise UsageError(f"--classes {path} is not a file. Check the path.")
+    lines = [line.strip() for line in TextFile(path, lambda: path.open("rb"), encoding).lines()]
+    entries = _from_json("".join(lines), path) if path.suffix.lower() == ".json" else _from_lines(lines, path)
+    if len(entries) < 2:
+        raise UsageError(f"{path} names fewer than two classes. List them all, also the background, one on each line.")
+    for field in ("number", "colour"):
+        values = [getattr(entry, field) for entry in entries]
+        if twice := [e.name for e, value in zip(entries, values, strict=True) if value and values.count(value) > 1]:
+            raise UsageError(f"{path} gives {some(twice)} the same {field}. Give each class its own.")
+    return entries
+
+
+def _from_json(text: str, path: Path) -> list[Entry]:
+    try:
+        content = json.loads(text)
+        if isinstance(content, list):
+            return [Entry(name.strip()) for name in content]
+        if all(isinstance(value, int) for value in content.values()):
+            return [Entry(name, number) for name, number in content.items()]
+        return [Entry(name.strip(), int(number)) for number, name in content.items()]
+    except (ValueError, AttributeError, RecursionError):
+        raise UsageError(f'cannot read {path}. Write a list of names, or pairs such as {{"0": "sky"}}.') from None
+
+
+def _from_lines(lines: list[str], path: Path) -> list[Entry]:
+    lines = [line for line in lines if line.strip(",;\t") and not re.match(r"#(?![0-9a-fA-F]{6}\b)|```|sep=", line)]
+    for number, line in enumerate(lines[:5]):  # a title may stand above the header
+        if (delimiter := re.search("[,;\t]", line)) and {"r", "g", "b"} <= set(_columns(line, delimiter[0])):
+            return _from_colour_table(lines[number:], delimiter[0], path)
+        if len(words := set(_words(line.lower()))) > 1 and words <= _HEADER and words & set(_NAME_COLUMNS):
+            lines = lines[number:]
+            break
+    if lines and _is_header(lines):
+        lines = lines[1:]
+    entries = [_entry(line) for line in lines]
+    plain = [line for line, entry in zip(lines, entries, strict=True) if entry.colour is None]
+    if plain and len(plain) < len(lines):
+        raise UsageError(f"{path}: {quoted(plain[0])} has no colour, as other lines do. Mend or remove that line.")
+    shapes = {(entry.number is None, entry.colour is None) for entry in entries}
+    if len(shapes) > 1 or len({entry.name for entry in entries}) < len(entries):  # such as "grade 1" and "grade 2"
+        return [Entry(line.strip(',;"')) for line in lines]
+    return entries
+
+
+def _columns(header: str, delimiter: str) -> list[str]:
+    names = [cell.strip().lower() for cell in next(csv.reader([header], delimiter=delimiter))]
+    return [name[0] if name in ("red", "green", "blue") else name for name in names]
+
+
+def _from_colour_table(lines: list[str], delimiter: str, path: Path) -> list[Entry]:
+    """Its header says which cell is which. Spreadsheets may write 128 as 128.0."""
+    columns, entries = _columns(lines[0], delimiter), []
+    numbered = [column for column in columns if column in _NUMBER_COLUMNS][:1]
+    others = [column for column in columns if column not in ("r", "g", "b", *numbered)]
+    named = [column for column in others if column in _NAME_COLUMNS] or others
+    for cells in csv.reader(lines[1:], delimiter=delimiter):
+        row = dict(zip(columns, map(str.strip, cells), strict=False))
+        try:
+            red, green, blue, *number = (_whole(row[column]) for column in ["r", "g", "b", *numbered])
+            colour = int.from_bytes(bytes([red, green, blue]))
+        except (KeyError, ValueError):
+            line = quoted(delimiter.join(cells))
+            raise UsageError(f"{path}: {line} does not fit the header. Mend or remove that line.") from None
+        name = row.get(named[0], "") if named else ""
+        entries.append(Entry(name or f"#{colour:06x}", number[0] if number else None, colour))
+    return entries
+
+
+def _whole(text: str) -> int:
+    if not (value := float(text.replace(",", "."))).is_integer():
+        raise ValueError(text)
+    return int(value)
+
+
+def _is_header(lines: list[str]) -> bool:
+    words = _words(lines[0].lower())
+    if len(words) == 1:  # a class may be called red
+        return words[0] in _NAME_COLUMNS
+    return _HEADER.issuperset(words) or (not re.search(r"\d", lines[0]) and bool(re.search("[,;\t]", lines[0])))
+
+
+def _words(line: str) -> list[str]:
+    return re.findall(r"[^\s,;:=\"()\[\]]+", line)
+
+
+def _entry(line: str) -> Entry:
+    words = [word.removesuffix(".0") if re.fullmatch(r"\d+\.0", word) else word for word in _words(line)]
+    numbers = [int(word) for word in words if word.isdecimal()]
+    colours = [int(word[1:], 16) for word in words if re.fullmatch("#[0-9a-fA-F]{6}", word)]
+    name = " ".join(word for word in words if not re.fullmatch(r"\d+|#[0-9a-fA-F]{6}", word))
+    if len(numbers) in (3, 4) and max(numbers[-3:]) < 256:
+        colours, numbers = [int.from_bytes(bytes(numbers[-3:]))], numbers[:-3]
+    if not name or len(numbers) > 1 or not (numbers or colours):
+        return Entry(line.strip(',;"'))
+    return Entry(name, numbers[0] if numbers else None, colours[0] if colours else None)
+
+
+_SURVEYED = 1000  # masks of each split
+_MOST_COLOURS, _MOST_CLASSES = 256, 4096
+_NO_CLASS = re.compile(r"(?i)_*(void|ignored?|unlabell?ed)_*")
+
+
+class _Seen(NamedTuple):
+    file: str
+    training: bool
+    lossy: bool
+    indexed: bool  # it has a palette
+    pixels: dict[tuple[int | None, int], int]  # by the stored number, if there is one, and the colour
+
+
+def survey(cfg: Any, splits: Splits) -> tuple[Legend, list[float]]:
+    """The legend, and each class's share of the training pixels. `cfg` is the script's."""
+    seen = _look_at(splits.train, training=True) + _look_at(splits.val, training=False)
+    if not any(mask.training for mask in seen):
+        raise UsageError(f"none of the training masks can be read, such as that of {splits.train[0].file}.")
+    file = Path(cfg.classes) if cfg.classes else find_class_file(cfg.data)
+    entries = read_class_file(file, cfg.encoding) if file else []
+    coding = _coding(seen, entries)
+    counts = [_count(mask, coding) for mask in seen]
+    found = sorted(set().union(*counts))
+    if coding != "two tones" and (lossy := next((mask.file for mask in seen if mask.lossy), None)):
+        raise UsageError(f"{lossy} is a JPEG, whose compression has blurred the classes. Save the masks as PNG.")
+
+    classes = _named(entries, coding, found)
+    if entries and not classes:
+        say(f"note: {file} does not say which colour is which class, so they are called by their colours")
+    ignored = _ignored(cfg.ignore, coding, found, classes, seen)
+    spelled = {value: f"#{value:06x}" if coding == "colour" else str(value) for value in found}
+    kept = {value: name for value, name in (classes or spelled).items() if value not in ignored}
+    legend = Legend(list(kept.values()), coding, list(kept), ignored, _palette(seen, coding, list(kept)))
+    _check(legend, seen, counts, file)
+
+    pixels = sum((count for count, mask in zip(counts, seen, strict=True) if mask.training), Counter[int]())
+    shares = [pixels[value] / max(1, sum(pixels[each] for each in kept)) for value in kept]
+    _describe(legend, shares, file if classes else None)
+    return legend, shares
+
+
+def _look_at(samples: Sequence[Sample], training: bool) -> list[_Seen]:
+    seen = []
+    for mask in [sample.mask for sample in spread(samples, _SURVEYED) if sample.mask]:
+        with suppress(Unreadable):  # it is listed when it is needed
+            image = open_mask(mask)
+            plain = has_numbers(image)
+            values, counts = np.unique(numbers(image) if plain else colours(image), return_counts=True)
+            if image.mode == "P":
+                table = np.zeros(768, np.int32)
+                palette = image.getpalette() or []
+                table[: len(palette)] = palette
+                shown = table.reshape(256, 3)[values] @ np.array([1 << 16, 1 << 8, 1])
+            else:
+                shown = values * GREY if plain else values
+            keys = zip(values.tolist() if plain else [None] * len(values), shown.tolist(), strict=True)
+            pixels = dict(zip(keys, counts.tolist(), strict=True))
+            if len(pixels) > _MOST_CLASSES and image.format != "JPEG":
+                raise UsageError(f"{mask.file} has {len(pixels)} values, so it is no mask of classes. Check --masks.")
+            kept = dict(Counter(pixels).most_common(_MOST_CLASSES))
+            seen.append(_Seen(mask.file, training, image.format == "JPEG", image.mode == "P", kept))
+    return seen
+
+
+def _coding(seen: list[_Seen], entries: list[Entry]) -> Coding:
+    pixels = sum((Counter(mask.pixels) for mask in seen), Counter[tuple[int | None, int]]())
+    shown = {colour for _, colour in pixels}
+    grey = all(colour % GREY == 0 for colour in shown)
+    if _is_blurred_black_and_white(pixels):
+        return "two tones"
+    if (
+        2 * sum(count for (_, colour), count in pixels.items() if colour in {e.colour for e in entries})
+        > pixels.total()
+    ):
+        stated = {entry.colour for entry in entries}
+        if len(shown & stated) > 1 and not (grey and len(shown - stated) > 1):  # black is number 0, too
+            return "colour"
+    # An optimiser gives each file a palette of its own, in which an index means nothing.
+    indexed = {pair for mask in seen if mask.indexed for pair in mask.pixels}
+    plain = {number for mask in seen if not mask.indexed for number, _ in mask.pixels}
+    one_palette = len({number for number, _ in indexed}) == len(indexed)
+    if one_palette and None not in plain and not (grey and plain and any(n != c // GREY for n, c in indexed)):
+        return "number"
+    return "grey" if grey else "colour"
+
+
+def _is_blurred_black_and_white(pixels: Counter[tuple[int | None, int]]) -> bool:
+    """As JPEG or smooth resizing leaves a mask of two classes."""
+    greens = Counter[int]()
+    for (_, colour), count in pixels.items():
+        greens[colour >> 8 & 255 if colour <= 0xFFFFFF else 128] += count
+    extreme = sum(count for value, count in greens.items() if not 8 <= value < 248)
+    return sum(224 <= value < 255 for value in greens) > 4 and extreme > 0.9 * greens.total()
+
+
+def _count(mask: _Seen, coding: Coding) -> Counter[int]:
+    counts = Counter[int]()
+    for (number, colour), count in mask.pixels.items():
+        light = 255 * (colour >> 8 & 255 > 127)
+        counts[{"number": number or 0, "grey": colour // GREY, "colour": colour, "two tones": light}[coding]] += count
+    return counts
+
+
+def _are_grey_levels(values: Sequence[int]) -> bool:
+    """Such as 0 and 255, or 0, 128 and 255: spread out to be seen, so that white is a class like the others."""
+    others = [value for value in values if value != 255]
+    gaps = np.diff([*others, 255])
+    return 255 in values and bool(others) and (others == [0] or (len(others) > 1 and min(gaps) >= 16))
+
+
+def _named(entries: list[Entry], coding: Coding, found: list[int]) -> dict[int, str]:
+    """By value. Empty if the class file does not say."""
+    if coding == "colour":
+        ordered = sorted(entries, key=lambda entry: entry.number or 0)
+        return {entry.colour: entry.name for entry in ordered if entry.colour is not None}
+    stated = {index if e.number is None else e.number: e.name for index, e in enumerate(entries)}
+    counted_from_1 = [value for value in found if value != 255] == list(range(1, len(entries) + 1))
+    if list(stated) == list(range(len(entries))) and len(found) == len(entries) and _are_grey_levels(found):
+        return dict(zip(found, stated.values(), strict=True))
+    if entries and entries[0].number is None and counted_from_1:
+        return {number + 1: name for number, name in stated.items()}
+    return dict(sorted(stated.items()))
+
+
+def _ignored(
+    wanted: Sequence[str], coding: Coding, found: list[int], classes: dict[int, str], seen: list[_Seen]
+) -> list[int]:
+    ignored = set[int]()
+    for word in wanted:
+        if word.lower() == "auto":
+            ignored |= {value for value, name in classes.items() if _NO_CLASS.fullmatch(name)}
+            is_class = 255 in classes if classes else _are_grey_levels(found)
+            ignored |= set() if coding == "colour" or is_class else {255}
+        elif word in classes.values():
+            ignored |= {value for value, name in classes.items() if name == word}
+        elif re.fullmatch("#?[0-9a-fA-F]{6}", word) and (coding == "colour" or any(mask.indexed for mask in seen)):
+            colour = int(word.lstrip("#"), 16)
+            numbered = {n for mask in seen for n, shown in mask.pixels if shown == colour and n is not None}
+            ignored |= {colour} if coding == "colour" else numbered
+        elif re.fullmatch(r"-?\d+(,-?\d+)*", word) and coding != "colour":
+            ignored |= set(map(int, word.split(",")))
+        elif word.lower() != "none":
+            example = "a colour such as e0e0c0" if coding == "colour" else "a number such as 255"
+            raise UsageError(f"--ignore {quoted(word)} fits nothing in these masks. Give {example}, or a class's name.")
+    return sorted(ignored)
+
+
+def _palette(seen: list[_Seen], coding: Coding, values: list[int]) -> list[int]:
+    if coding == "colour":
+        return values
+    shown = {number: colour for mask in seen if mask.indexed for number, colour in mask.pixels}
+    if coding != "number" or not shown or max(values, default=0) > 255:
+        return []
+    return [shown.get(number, 0) for number in range(max(values, default=0) + 1)]
+
+
+def _check(legend: Legend, seen: list[_Seen], counts: list[Counter[int]], file: Path | None) -> None:
+    known = {*legend.values, *legend.ignored}
+    strays = {mask.file: count.keys() - known for mask, count in zip(seen, counts, strict=True) if count.keys() - known}
+    if 2 * len(strays) > len(seen):
+        name, values = next(iter(strays.items()))
+        raise UsageError(
+            f"{name} holds {some([legend.spell(value) for value in sorted(values)], 3)}, which {file} does not list, "
+            f"and {len(strays) - 1} other masks hold such values. Add them there, or to --ignore."
+        )
+    if len(legend.names) < 2:
+        raise UsageError(f"the masks, such as {seen[0].file}, hold fewer than two classes. Check --masks and --ignore.")
+    if len(legend.names) > (_MOST_COLOURS if legend.coding == "colour" else _MOST_CLASSES):
+        raise UsageError(
+            f"the masks, such as {seen[0].file}, hold {len(legend.names)} values. "
+            "Were they resized smoothly? Save them with one exact value for each class."
+        )
+
+
+def _describe(legend: Legend, shares: list[float], file: Path | None) -> None:
+    codings = {"number": "numbers", "grey": "grey levels", "colour": "colours", "two tones": "dark and light"}
+    ignored = some([legend.spell(value) for value in legend.ignored]) or "nothing"
+    source = f"named in {file}" if file else "as found in the masks"
+    say(f"masks: {codings[legend.coding]}, {len(shares)} classes {source} (--classes); ignoring {ignored} (--ignore)")
+    listed = []
+    for name, value, share in zip(legend.names, legend.values, shares, strict=True):
+        listed.append(f"{legend.spell(value)} {name} ({share:.1%})" if file else f"{name} ({share:.1%})")
+    say(f"  of the training pixels: {some(listed, 20)}")

@@ -1,0 +1,305 @@
+"""Pictures with masks for the demo, which needs no download."""
+
+import io
+import math
+import os
+import random
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image, ImageColor, ImageDraw, ImageEnhance, ImageOps
+from torch import Tensor
+
+from common.errors import Unreadable, UsageError
+from common.orders import Batch
+from common.ranks import on_main
+from common.run import Run
+from common.run.outputs import write_predictions
+from common.run.report import Figure, as_image, colour, legend, picture, table, tag
+from readers.augment import to_tensor
+from readers.images import ImageSet
+from readers.samples import Memory, Sample
+from readers.splits import Splits, facts_about_masks, fingerprint, having, spread
+from recipes.finetune.legend import IGNORED, Legend, survey, write_mask
+from recipes.vision.models import Blueprint
+
+# Pictures with masks, as data sets for `Run`.
+
+
+@dataclass(frozen=True, kw_only=True)
+class _MaskedSplits(Splits):
+    legend: Legend
+    shares: list[float]  # of the training pixels, for each class
+    missing: dict[str, str]  # the pictures that were left out, for `Run.skip`
+
+    @property
+    def files(self) -> int:
+        return super().files + len(self.missing)
+
+    def fingerprints(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        train, val = (
+            fingerprint(samples) | {"masks": facts_about_masks(samples)} for samples in (self.train, self.val)
+        )
+        return train | {"classes": len(self.classes), "classes or ignored values": asdict(self.legend)}, val
+
+
+def with_masks(cfg: Any, splits: Splits) -> _MaskedSplits:
+    """For training a segmenter: only the pictures that have a mask, and what the masks mean. `cfg` is the script's."""
+    train, val = (having(samples, "mask") for samples in (splits.train, splits.val))
+    for name, kept, samples in [("training", train, splits.train), ("validation", val, splits.val)]:
+        if not kept:
+            raise UsageError(f"no {name} picture has a mask, such as {samples[0].file}. Check the names, or --masks.")
+    legend, shares = on_main(lambda: survey(cfg, Splits(train, val, [])))
+    unmasked = (sample for samples in (splits.train, splits.val) for sample in having(samples, "mask", False))
+    missing = {sample.file: "it has no mask" for sample in unmasked}
+    return _MaskedSplits(train, val, legend.names, splits.unused, legend=legend, shares=shares, missing=missing)
+
+
+@dataclass(frozen=True)
+class MaskedCrop:
+    """A square of `size` from a picture and its mask. At zoom 1 their short side is `image_size`, as in evaluation.
+
+    Every second one shows a class that was drawn evenly from those in the mask, so that small things are seen often.
+    """
+
+    image_size: int
+    size: int
+    zoom: float
+    flip: bool
+    jitter: float
+
+    def __call__(self, image: Image.Image, mask: np.ndarray) -> dict[str, Any]:
+        side = max(1, round(min(image.size) * self.size / self.image_size * self.zoom ** random.uniform(-1, 1)))
+        ranges = [(min(0, length - side), max(0, length - side)) for length in image.size]
+        if random.random() < 0.5 and (point := _point_of_any_class(mask)):
+            ranges = [(max(low, at - side + 1), min(high, at)) for (low, high), at in zip(ranges, point, strict=True)]
+        left, top = (random.randint(*each) for each in ranges)
+        box, size = (left, top, left + side, top + side), (self.size, self.size)
+        # Pillow pads with 0, which is to mean "ignored".
+        shifted = Image.fromarray(mask - IGNORED).crop(box).resize(size, Image.Resampling.NEAREST)
+        image = image.crop(box).resize(size, Image.Resampling.BICUBIC)
+        if self.flip and random.random() < 0.5:
+            image, shifted = ImageOps.mirror(image), ImageOps.mirror(shifted)
+        for change in (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color) if self.jitter else ():
+            image = change(image).enhance(math.exp(random.uniform(-self.jitter, self.jitter)))
+        return {"pixels": to_tensor(image), "label": torch.from_numpy(np.array(shifted)).long() + IGNORED}
+
+
+def _point_of_any_class(mask: np.ndarray) -> tuple[int, int] | None:
+    step = max(1, min(mask.shape) // 128)
+    coarse = mask[::step, ::step]
+    if not (classes := np.unique(coarse[coarse != IGNORED]).tolist()):
+        return None
+    rows, columns = np.nonzero(coarse == random.choice(classes))
+    chosen = random.randrange(len(rows))
+    return step * int(columns[chosen]), step * int(rows[chosen])
+
+
+class MaskSet:
+    """Each item is `view(picture, mask)`, where the mask holds each pixel's class or IGNORED."""
+
+    def __init__(self, samples: Sequence[Sample], view: Any, legend: Legend) -> None:
+        self.samples, self._view, self._legend = samples, view, legend
+        self._pictures = ImageSet(samples, _as_it_is)
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        sample = self.samples[index]
+        if not sample.mask:
+            raise Unreadable(sample.file, "it has no mask")
+        image, mask = self._pictures[index]["image"], self._legend.read(sample.mask)
+        if mask.shape != (image.height, image.width):
+            sizes = f"{mask.shape[1]}x{mask.shape[0]}, but its picture is {image.width}x{image.height}"
+            raise Unreadable(sample.mask.file, f"the mask is {sizes}")
+        return self._view(image, mask)
+
+
+def _as_it_is(image: Image.Image) -> dict[str, Any]:
+    return {"image": image}
+
+
+# Segmenting a picture of any size and shape. `model` is the script's `Segmenter`, prepared or not.
+
+
+_OVERLAP = 1 / 3
+_AT_ONCE = 1 << 26  # logits at the picture's own size
+
+
+@dataclass(frozen=True)
+class WholeView:
+    """The picture with its short side at `size`. Pictures differ in shape, so they come one at a time."""
+
+    size: int
+
+    def __call__(self, image: Image.Image, mask: np.ndarray | None = None) -> dict[str, Any]:
+        width, height = (round(side * self.size / min(image.size)) for side in image.size)
+        pixels = to_tensor(image.resize((width, height), Image.Resampling.BICUBIC))
+        item = {"pixels": pixels, "host": torch.tensor([image.height, image.width])}
+        return item if mask is None else item | {"mask": torch.from_numpy(mask)}
+
+
+def segment(model: Any, blueprint: Blueprint, pixels: Tensor, size: list[int]) -> tuple[Tensor, Tensor]:
+    """From uint8 [1, 3, height, width]: the class of each pixel at `size`, and the mean of the patch features."""
+    if not (tile := blueprint.tile):
+        logits, features = model(pixels)
+        return _best_class(logits.float(), size), features.float().mean(dim=(1, 2))
+    # Overlapping windows along the long side. They make one pass, so that all ranks make equally many.
+    dim = 2 if pixels.shape[2] > pixels.shape[3] else 3
+    spare = pixels.shape[dim] - tile
+    starts = np.linspace(0, spare, math.ceil(spare / (tile * (1 - _OVERLAP))) + 1).round().astype(int).tolist()
+    windows, features = model(torch.cat([pixels.narrow(dim, start, tile) for start in starts]))
+    logits = torch.zeros(1, windows.shape[1], *pixels.shape[2:], device=pixels.device)
+    covered = torch.zeros_like(logits[:, :1])
+    for start, window in zip(starts, windows, strict=True):
+        logits.narrow(dim, start, tile).add_(window)
+        covered.narrow(dim, start, tile).add_(1)
+    return _best_class(logits / covered, size), features.float().mean(dim=(0, 1, 2))[None]
+
+
+def _best_class(logits: Tensor, size: list[int]) -> Tensor:
+    """A few classes at a time: for a photo from a phone, all at once would take gigabytes."""
+    step = max(1, _AT_ONCE // math.prod(size))
+    best, classes = logits.new_full(size, -math.inf), logits.new_zeros(size, dtype=torch.long)
+    for first in range(0, logits.shape[1], step):
+        values, indices = F.interpolate(logits[:, first : first + step], size, mode="bilinear")[0].max(dim=0)
+        best, classes = torch.maximum(best, values), torch.where(values > best, indices + first, classes)
+    return classes
+
+
+# The report's figures for a segmenter.
+
+
+_EXAMPLES, _WIDTH = 6, 280
+
+
+@torch.no_grad()
+def overlays(model: Any, samples: Sequence[Sample], device: torch.device) -> Figure:
+    blueprint, names, rows = model.card.blueprint, model.legend.names, []
+    pictures = MaskSet(spread(samples, _EXAMPLES), WholeView(blueprint.image_size), model.legend)
+    palette = np.array([*(ImageColor.getrgb(colour(i)) for i in range(len(names))), (0, 0, 0)], np.uint8)
+    for index, sample in enumerate(pictures.samples):
+        with suppress(Unreadable):
+            item = pictures[index]
+            height, width = (max(1, round(side * _WIDTH / max(item["mask"].shape))) for side in item["mask"].shape)
+            predicted = segment(model, blueprint, item["pixels"][None].to(device), [height, width])[0].cpu()
+            photo = as_image(item["pixels"]).resize((width, height))
+            cells = [picture(photo, name=sample.name, side=_WIDTH)]
+            for classes in (item["mask"], predicted):
+                tint = Image.fromarray(palette[classes.numpy()]).resize(photo.size, Image.Resampling.NEAREST)
+                cells.append(picture(Image.blend(photo.convert("L").convert("RGB"), tint, 0.7), side=_WIDTH))
+            rows.append(cells)
+    body = tag("div", legend(names), table(["picture", "its mask", "predicted"], rows, "pictures"))
+    return Figure("Masks", "Validation pictures as the model sees them. Ignored pixels are dark.", body)
+
+
+def class_table(classes: Legend, counts: Tensor) -> Figure:
+    rows, pixels = [], max(1, int(counts[2].sum()))
+    for name, number, (right, predicted, true) in zip(classes.names, classes.numbers, counts.T.tolist(), strict=True):
+        shares = [(right, predicted + true - right), (right, predicted), (right, true), (true, pixels)]
+        rows.append([name, number, *(f"{part / whole:.3f}" if whole else "" for part, whole in shares)])
+    header = ["class", "number", "IoU", "precision", "recall", "share of the pixels"]
+    return Figure("Classes", "Over all validation pixels. The number is that in predicted masks.", table(header, rows))
+
+
+# Scoring and saving a segmenter's masks, each at its picture's own size.
+
+
+_FOLDER, _MARK = "predicted_masks", ".plainloop.masks"
+
+
+def count_pixels(run: Run, model: Any, network: Any, samples: Sequence[Sample]) -> Tensor:
+    """[pictures, 3, classes]: the pixels that are right, that are predicted, and that are there. None is ignored.
+
+    `network` is the script's `Segmenter`, and `model` the same as Accelerate has prepared it.
+    """
+    blueprint, legend = network.card.blueprint, network.legend
+
+    def count(batch: Batch) -> dict[str, Tensor]:
+        predicted = segment(model, blueprint, batch["pixels"], batch["host"][0].tolist())[0].cpu()
+        true = batch["mask"][0].cpu().long()
+        predicted, true = predicted[true != IGNORED], true[true != IGNORED]
+        counts = [x.bincount(minlength=len(legend.names)) for x in (true[true == predicted], predicted, true)]
+        return {"counts": torch.stack(counts)[None]}
+
+    return run.collect(MaskSet(samples, WholeView(blueprint.image_size), legend), count, batch_size=1)["counts"]
+
+
+def show_masks(run: Run, network: Any, samples: Sequence[Sample], counts: Tensor) -> None:
+    """Add the figures of a segmentation to the report. `network` must not be prepared: one rank runs it alone."""
+    run.illustrate(lambda: overlays(network, samples, run.accelerator.device))
+    run.illustrate(lambda: class_table(network.legend, counts.sum(dim=0)))
+
+
+def predict_masks(run: Run, network: Any, samples: Sequence[Sample]) -> None:
+    """A PNG for each picture, and predictions.csv, which names them."""
+    blueprint, legend, folder = network.card.blueprint, network.legend, run.predictions_dir.absolute() / _FOLDER
+    on_main(lambda: _claim(folder))
+    paths, numbers = [folder / name for name in _file_names(samples)], np.array(legend.numbers)
+
+    def save(batch: Batch) -> dict[str, Tensor]:
+        classes, embedding = segment(network, blueprint, batch["pixels"], batch["host"][0].tolist())
+        if (index := int(batch["index"][0])) >= 0:  # not a stand-in
+            write_mask(paths[index], numbers[classes.cpu().numpy()], legend.palette)
+        return {"embedding": embedding}
+
+    rows = run.collect(ImageSet(samples, WholeView(blueprint.image_size)), save, batch_size=1)
+    read = rows["index"].tolist()
+    files, masks = [samples[i].file for i in read], [str(paths[i]) for i in read]
+    on_main(lambda: write_predictions(run.predictions_dir, files, rows["embedding"], mask=masks))
+
+
+def _claim(folder: Path) -> None:
+    if folder.exists() and not (folder / _MARK).exists() and (folder.is_file() or any(folder.iterdir())):
+        raise UsageError(f"{folder} holds files of its own. Choose another --predict_to.")
+    folder.mkdir(exist_ok=True)
+    (folder / _MARK).touch()
+
+
+def _file_names(samples: Sequence[Sample]) -> list[str]:
+    """As the pictures are named within their source, but never leading out of the folder, and never twice."""
+    names, taken = [], set[str]()
+    for sample in samples:
+        parts = [
+            re.sub(r'[<>:"|?*\x00-\x1f]', "_", part) for part in PurePosixPath(sample.name.replace("\\", "/")).parts
+        ]
+        stem, suffix = os.path.splitext("/".join(part for part in parts if part.strip("./")))
+        stem += suffix if "#" in suffix else ""  # a row of a table
+        name, number = f"{stem}.png", 1
+        while name.lower() in taken:
+            number += 1
+            name = f"{stem}-{number}.png"
+        taken.add(name.lower())
+        names.append(name)
+    return names
+
+
+def shapes() -> list[Sample]:
+    """A disc (1), a square (2) and a triangle (3), in any colours, on a blotchy background (0)."""
+    rng, contents = random.Random(0), []
+    for number in range(300):
+        blotches = np.random.RandomState(number).randint(0, 110, (4, 5, 3), dtype=np.uint8)
+        image, mask = Image.fromarray(blotches).resize((80, 64)), Image.new("L", (80, 64))
+        for kind in rng.sample([1, 2, 3], 3):
+            circle = rng.randint(12, 68), rng.randint(12, 52), rng.randint(10, 17)
+            turn, colour = rng.uniform(0, 360), tuple(rng.randint(110, 255) for _ in range(3))
+            corners = {1: 32, 2: 4, 3: 3}[kind]
+            ImageDraw.Draw(image).regular_polygon(circle, corners, turn, colour)
+            ImageDraw.Draw(mask).regular_polygon(circle, corners, turn, kind)
+        for canvas in (image, mask):
+            buffer = io.BytesIO()
+            canvas.save(buffer, "PNG")
+            contents.append(buffer.getvalue())
+    store = Memory("shapes", contents)
+    files = [Sample(f"{key}.png", store, size=len(content), _key=key) for key, content in enumerate(contents)]
+    for photo, its_mask in zip(files[::2], files[1::2], strict=True):
+        photo.mask = its_mask
+    return files[::2]

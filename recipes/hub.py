@@ -1,0 +1,96 @@
+"""Checking model names before anything is downloaded."""
+
+import json
+import logging
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from common.errors import UsageError, raise_if_out_of_memory
+from common.exports import check_version, export_folder, is_model_folder
+from common.files import could_be_hub_id
+from common.logs import say
+
+# Finding out what a model name refers to.
+
+
+_WEIGHTS = (".pth", ".pt", ".bin", ".ckpt", ".safetensors")
+
+
+def model_config(name: str) -> dict[str, Any]:
+    """The config.json of a folder or Hub id. For a name in timm's registry, just its architecture."""
+    if is_model_folder(name):
+        path = export_folder(name) / "config.json"
+        check_version(path.parent)
+    elif ("/" in name or name.lower().endswith(_WEIGHTS)) and (os.path.isfile(name) or not could_be_hub_id(name)):
+        raise _no_folder(name)
+    elif "/" not in name:
+        import timm
+
+        if timm.is_model(name):
+            return {"architecture": name.split(".")[0]}
+        import difflib
+
+        if os.path.isdir(name):
+            raise UsageError(f"{name} has no readable config.json. Give a folder saved by transformers or timm.")
+        close = difflib.get_close_matches(name, timm.list_models(), n=1)
+        hint = f"Did you mean {close[0]}?" if close else "Hub ids look like owner/name."
+        raise UsageError(f"{name} is neither a folder nor a timm model. {hint}")
+    else:
+        from huggingface_hub import constants, hf_hub_download
+
+        logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+        try:
+            path = Path(hf_hub_download(name, "config.json"))
+        except Exception as error:
+            raise_if_out_of_memory(error)
+            if name.lower().endswith(_WEIGHTS):
+                raise _no_folder(name) from None
+            if constants.HF_HUB_OFFLINE:
+                raise UsageError(
+                    f"{name} is neither a folder nor in the cache, and HF_HUB_OFFLINE is set. "
+                    "Run the same command once with --dry_run where the Hub is in reach."
+                ) from None
+            cause = type(error).__name__
+            if cause == "GatedRepoError":
+                remedy = "Accept its terms on the Hub, and run `hf auth login`."
+            else:
+                remedy = "Check the path or, for a Hub id, the name, the connection and your access to it."
+            raise UsageError(f"{name} is not a folder, and the Hub did not serve it ({cause}). {remedy}") from None
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError, RecursionError):
+        raise UsageError(f"{name} has no readable config.json. Give a folder saved by transformers or timm.") from None
+
+
+def _no_folder(name: str) -> UsageError:
+    """The file is never opened: unpickling it could run code."""
+    if os.path.isfile(name) and Path(name).with_name("config.json").is_file():
+        return UsageError(f"{name} is a file. Give the folder that transformers or timm saved: see docs/distill.md.")
+    if name.lower().endswith(_WEIGHTS):
+        return UsageError(
+            f"{name} names a weights file, which does not say what model it fits. "
+            "Turn it into a folder with `plainloop import`, and give that: docs/import.md shows how."
+        )
+    return UsageError(f"{name} is not a folder. Check the path: it must lead to a model saved by transformers or timm.")
+
+
+def is_timm(config: dict[str, Any]) -> bool:
+    return "architecture" in config and config.get("model_type", "timm_wrapper") == "timm_wrapper"
+
+
+def timm_name(name: str) -> str:
+    return f"local-dir:{export_folder(name)}" if is_model_folder(name) else f"hf-hub:{name}" if "/" in name else name
+
+
+def check_model_names(*names: str) -> None:
+    """Fail on a mistyped name now, rather than after the models before it have been downloaded."""
+    for name in names:
+        model_config(name)
+
+
+def note_random_start(name: str) -> None:
+    """For a model that starts from scratch. A Hub id, a folder or timm's name.tag looks as if it would not."""
+    if re.search(r"[./\\]", name):
+        say(f"note: {name} starts from random weights. Add --pretrained to start from its own")

@@ -1,0 +1,174 @@
+"""What every kind of checkpoint is turned into."""
+
+import argparse
+import json
+import re
+import warnings
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from common.errors import UsageError, clipped, first_line, raise_if_out_of_memory, some
+from recipes.vision.models import IMAGENET_MEAN, IMAGENET_STD, Blueprint, Normalize, timm_config
+
+# Reading a checkpoint without running any code from it.
+
+
+_HOLDERS = ("model", "state_dict", "model_state_dict", "teacher")
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
+
+
+@dataclass(frozen=True)
+class Stored:
+    path: Path
+    tensors: dict[str, Tensor]
+    beside: Mapping[str, Any]  # all that the file holds at its top level
+
+    def has(self, start: str) -> bool:
+        return any(name.startswith(start) for name in self.tensors)
+
+    def need(self, name: str) -> Tensor:
+        if name not in self.tensors:
+            raise self.incomplete(f"it lacks {name}")
+        return self.tensors[name]
+
+    def describe(self) -> str:
+        starts = Counter(name.split(".")[0] for name in self.tensors)
+        return f"{len(self.tensors)} tensors, under {some([f'{start} ({count})' for start, count in starts.items()])}"
+
+    def incomplete(self, problem: str) -> UsageError:
+        return UsageError(f"{self.path} is incomplete, or of another model: {problem}. It holds {self.describe()}.")
+
+    def check(self, expected: Mapping[str, Tensor], found: Mapping[str, Tensor], model: str) -> dict[str, Tensor]:
+        """`found`, if it has exactly the names and shapes of `expected`, in the types of those."""
+        counters = {name: torch.tensor(0) for name in expected if name.endswith("num_batches_tracked")}
+        found = counters | dict(found)
+        if missing := [name for name in expected if name not in found]:
+            raise self.incomplete(f"it lacks {len(missing)} tensors of {model}, such as {missing[0]}")
+        if extra := [name for name in found if name not in expected]:
+            raise self.incomplete(f"it has {len(extra)} tensors that {model} lacks, such as {clipped(extra[0])}")
+        for name, x in found.items():
+            if x.shape != expected[name].shape:
+                raise self.incomplete(f"{name} is {list(x.shape)}, and in {model} {list(expected[name].shape)}")
+            if not x.isfinite().all():
+                raise UsageError(f"{name} in {self.path} is not finite. Choose an earlier checkpoint.")
+        return {name: x.to(expected[name].dtype) for name, x in found.items()}
+
+
+def read_checkpoint(path: Path) -> Stored:
+    """Of a Swin-MoE's many files, any one, their common name or their folder stands for the master."""
+    master = path.with_name(re.sub(r"\.rank\d+$", "", path.name) + ".master") if path.name else path
+    parts = [*path.glob("*.master"), *path.glob("*.global")] if path.is_dir() else []
+    if master.is_file() and (master.stem != path.name or not path.exists()):
+        path = master
+    elif len(parts) == 1:
+        path = parts[0]
+    return read_file(path)
+
+
+def read_file(path: Path) -> Stored:
+    if not path.is_file():
+        raise UsageError(f"{path} is not a file. Give a checkpoint, such as unic.pth.")
+    content = _load(path)
+    top = content if isinstance(content, dict) else {}
+    weights = next((top[key] for key in _HOLDERS if isinstance(top.get(key), dict)), top)
+    tensors = {_WRAPPERS.sub("", str(name)): x.detach() for name, x in weights.items() if isinstance(x, Tensor)}
+    if not tensors:
+        found = f"the entries {some(list(map(str, top)))}" if top else f"a {type(content).__name__}"
+        raise UsageError(f"{path} holds {found}, and no weights under {some(_HOLDERS)} or at its top.")
+    return Stored(path, tensors, top)
+
+
+def _load(path: Path) -> Any:
+    try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        with torch.serialization.safe_globals(_allowed()), warnings.catch_warnings(action="ignore"):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged file fails in every way imaginable
+        raise_if_out_of_memory(error)
+        if foreign := re.search(r"GLOBAL (\S+)", str(error)):
+            raise UsageError(
+                f"{path} holds more than weights, and opening its {clipped(foreign[1])} could run code. "
+                "If you trust it, load it yourself and save only its state dict."
+            ) from None
+        cause = "not a PyTorch file" if "weights_only" in str(error) else first_line(error)[:100].rstrip(".")
+        raise UsageError(f"cannot read {path}: {cause}. Unpack it if it is an archive, or download it again.") from None
+
+
+def _allowed() -> list[Any]:
+    """UNIC and DUNE store their arguments, with NumPy schedules. Swin stores its settings, which are a dictionary."""
+    allowed: list[Any] = [argparse.Namespace, np.ndarray, np.dtype, np.dtypes.Float64DType]
+    builders: list[Any] = [np.zeros(1).__reduce__()[0], np.float64(0).__reduce__()[0]]
+    allowed += [(each, f"numpy.{core}.multiarray.{each.__name__}") for each in builders for core in ("core", "_core")]
+    return [*allowed, (OrderedDict, "yacs.config.CfgNode")]
+
+
+# By width: timm's word for it, the blocks and the heads.
+VITS = {192: ("tiny", 12, 3), 384: ("small", 12, 6), 768: ("base", 12, 12), 1024: ("large", 24, 16)}
+
+
+class Source(NamedTuple):
+    name: str
+    repository: str | None  # on GitHub
+    licence: str
+    licence_tag: str  # as the Hub spells it
+
+
+@dataclass(frozen=True)
+class Imported:
+    source: Source
+    what: str
+    recipe: str
+    settings: dict[str, Any]  # of that recipe, which build the same model
+    config: dict[str, Any]
+    weights: dict[str, Tensor]
+    extras: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # further files of the export
+    note: str = ""
+
+
+def encoder(
+    stored: Stored, blueprint: Blueprint, weights: Mapping[str, Tensor], normalize: Normalize | None = None
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The config and the checked weights of a headless timm model."""
+    import timm
+
+    with torch.device("meta"):
+        expected = timm.create_model(blueprint.architecture, num_classes=0, **blueprint.model_args).state_dict()
+    config = timm_config(blueprint, normalize or Normalize(IMAGENET_MEAN, IMAGENET_STD))
+    return config, stored.check(expected, weights, blueprint.architecture)
+
+
+def vit_shape(stored: Stored, prefix: str) -> tuple[str, int, int]:
+    """timm's word for its width, its patch size and its picture size."""
+    width, _, patch, _ = stored.need(f"{prefix}.patch_embed.proj.weight").shape
+    if width not in VITS:
+        raise stored.incomplete(f"its width is {width}, and not one of {', '.join(map(str, VITS))}")
+    return VITS[width][0], patch, patch * round((stored.need(f"{prefix}.pos_embed").shape[1] - 1) ** 0.5)
+
+
+def flags(blueprint: Blueprint) -> list[str]:
+    """Its arguments as --model_args has them."""
+    given = {key: value for key, value in blueprint.model_args.items() if key != "img_size"}
+    return [f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in given.items()]
+
+
+def renamed(tensors: Mapping[str, Tensor], rules: Mapping[str, str]) -> dict[str, Tensor]:
+    """Those whose names start with one of the patterns, with that start replaced."""
+    result = {}
+    for name, x in tensors.items():
+        if pattern := next((each for each in rules if re.match(each, name)), None):
+            result[re.sub(f"^{pattern}", rules[pattern], name)] = x
+    return result
+
+
+def count(names: Iterable[str], pattern: str) -> int:
+    """Of the numbered parts whose number is the pattern's group: one more than the highest."""
+    return 1 + max((int(match[1]) for name in names if (match := re.match(pattern, name))), default=-1)

@@ -1,0 +1,1 @@
+"""What the image scripts share."""

@@ -1,0 +1,294 @@
+"""Embedding a set of pictures on all ranks, and scoring or saving the result."""
+
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from common.errors import explained
+from common.exports import read_part, write_part
+from common.files import write_json
+from common.logs import say
+from common.ranks import gather_objects, largest, on_main, rank, several, sum_over_ranks
+from common.run import Run
+from readers.images import ImageSet
+from readers.samples import Sample
+from recipes.vision.export import centre_crop
+
+# Logistic regression on frozen features, with a penalty that the training rows choose.
+
+
+_PENALTIES = [10.0**power for power in range(-5, 7)]  # scikit-learn's C
+_FEW, _FOLDS = 50, 5
+_TRIAL, _FINAL = 100, 2000  # iterations for each penalty, and for the chosen one
+_CHUNK_LOGISTIC = 1 << 25  # logits held at once
+# In rows x features x classes: the most for all iterations together, and the least in one that ranks share.
+_BUDGET, _WORTH_SHARING = 10**14, 10**9
+
+
+class LinearProbe(NamedTuple):
+    centre: Tensor
+    weights: Tensor  # [features + 1, classes]: the last row is the bias
+    sharpness: float  # multiplies the logits, so that their softmax is a fair confidence
+
+    def predict(self, features: Tensor) -> Tensor:
+        return _best(features - self.centre, self.weights)
+
+    def as_layer(self) -> dict[str, Tensor]:
+        """For `nn.Linear`, in float64: folding the centre into the bias must not cost a narrow margin."""
+        weights = self.sharpness * self.weights.cpu().double()
+        return {"weight": weights[:-1].T.contiguous(), "bias": weights[-1] - self.centre.cpu().double() @ weights[:-1]}
+
+
+def fit_probe(features: Tensor, labels: Tensor, together: bool = False) -> LinearProbe:
+    """`together` says that all ranks call it with the same rows. They then share a large fit."""
+    # The bias is not penalised, so centring changes no prediction. It only makes the fit converge sooner.
+    centre = features.float().mean(dim=0)
+    x = features - centre
+    start = x.new_zeros(x.shape[1] + 1, int(labels.max()) + 1)
+    work = len(x) * start.numel()
+    effort = min(1.0, _BUDGET / (work * (len(_PENALTIES) * _TRIAL + _FINAL)))
+    trial, final = (max(3, round(effort * iterations)) for iterations in (_TRIAL, _FINAL))
+    shared = together and several() and work >= _WORTH_SHARING
+    if effort < 1:
+        say(f"note: this linear probe is large, so it gets only {final} iterations. Lower --probe_samples for more")
+    if len(x) < _FEW:
+        c, sharpness = _penalty_by_folds(x, labels, start), 1.0
+    else:
+        c, start, sharpness = _penalty_by_a_fifth(x, labels, start, trial, shared)
+    return LinearProbe(centre, fit_logistic(x, labels, c, start, final, shared), sharpness)
+
+
+def _penalty_by_a_fifth(
+    x: Tensor, y: Tensor, weights: Tensor, iterations: int, shared: bool
+) -> tuple[float, Tensor, float]:
+    """The most accurate one on a held-out fifth, its weights, and the sharpness that suits them there."""
+    held = torch.randperm(len(x), generator=torch.Generator().manual_seed(0)).to(x.device) < len(x) // 5
+    best_hits, best_c, best_weights = -1, 1.0, weights
+    for c in _PENALTIES:
+        weights = fit_logistic(x[~held], y[~held], c, weights, iterations, shared)  # from the last one's fit
+        hits = int((_best(x[held], weights) == y[held]).sum())
+        if hits > best_hits:
+            best_hits, best_c, best_weights = hits, c, weights
+    held = held.nonzero()[:, 0]
+    held = held[:: math.ceil(len(held) / _rows_at_once(weights))]
+    scores = logits(x[held], best_weights)
+    sharpness = min((1.25**power for power in range(-20, 60)), key=lambda factor: _loss(factor * scores, y[held]))
+    return best_c, best_weights, sharpness
+
+
+def _penalty_by_folds(x: Tensor, y: Tensor, start: Tensor) -> float:
+    """A fifth of a few rows says nothing, so every row is held out once. A class's only row cannot be."""
+    fold = y.argsort(stable=True).argsort() % _FOLDS
+    fold[y.bincount()[y] == 1] = -1
+    if not (fold >= 0).any():
+        return 1.0
+    scores = x.new_zeros(len(_PENALTIES), len(x), start.shape[1])
+    for number in fold[fold >= 0].unique():
+        held, weights = fold == number, start
+        for i, c in enumerate(_PENALTIES):
+            weights = fit_logistic(x[~held], y[~held], c, weights, iterations=50)
+            scores[i, held] = logits(x[held], weights)
+    losses = [_loss(each[fold >= 0], y[fold >= 0]) for each in scores]
+    return _PENALTIES[losses.index(min(losses))]
+
+
+def _loss(scores: Tensor, y: Tensor) -> float:
+    """Smoothed as in Platt scaling, so that a few right answers do not justify certainty."""
+    return F.cross_entropy(scores, y, label_smoothing=2 / (len(y) + 2)).item()
+
+
+def fit_logistic(x: Tensor, y: Tensor, c: float, start: Tensor, iterations: int, shared: bool = False) -> Tensor:
+    """scikit-learn's objective, in PyTorch so that a thousand classes can be fitted on the GPU.
+
+    If it is `shared`, each rank takes some of the rows. Rank 0 alone steers, so that rounding cannot part them.
+    """
+    weights, count = start.clone().requires_grad_(), len(x)
+    if shared:
+        x, y = x[rank() :: dist.get_world_size()], y[rank() :: dist.get_world_size()]
+
+    def announce(more: bool) -> bool:
+        dist.broadcast(weights.detach(), src=0)
+        return bool(largest(more)[0])
+
+    @torch.enable_grad()
+    def objective() -> Tensor:
+        weights.grad, total = None, weights.new_zeros(())
+        for number, (rows, labels) in enumerate(zip(*(z.split(_rows_at_once(start)) for z in (x, y)), strict=True)):
+            loss = F.cross_entropy(logits(rows, weights), labels) * (len(rows) / count)
+            if number == 0 and not (shared and rank()):
+                loss = loss + weights[:-1].square().sum() / (2 * c * count)
+            loss.backward()
+            total += loss.detach()
+        if shared and weights.grad is not None:
+            weights.grad, total = sum_over_ranks(weights.grad), sum_over_ranks(total)
+        return total
+
+    def steered() -> Tensor:
+        announce(True)
+        return objective()
+
+    if shared and rank():
+        while announce(False):
+            objective()
+        return weights.detach()
+    optimizer = torch.optim.LBFGS(
+        [weights], max_iter=iterations, history_size=10, tolerance_grad=1e-5, line_search_fn="strong_wolfe"
+    )
+    optimizer.step(steered if shared else objective)
+    if shared:
+        announce(False)
+    return weights.detach()
+
+
+def _rows_at_once(weights: Tensor) -> int:
+    return max(1, _CHUNK_LOGISTIC // weights.shape[1])
+
+
+def _best(x: Tensor, weights: Tensor) -> Tensor:
+    return torch.cat([logits(rows, weights).argmax(dim=1) for rows in x.split(_rows_at_once(weights))])
+
+
+def logits(x: Tensor, weights: Tensor) -> Tensor:
+    return x @ weights[:-1] + weights[-1]
+
+
+# How good frozen features are: a nearest-neighbour vote, a linear classifier, and signs of collapse.
+
+
+_CHUNK = 1 << 25  # similarities held at once
+
+
+def knn_predict(bank: Tensor, labels: Tensor, queries: Tensor, k: int = 20, temperature: float = 0.07) -> Tensor:
+    """Each of the k most similar bank rows adds exp(cosine / temperature) to its class."""
+    bank, classes, predictions = F.normalize(bank.float(), dim=1), int(labels.max()) + 1, []
+    for chunk in queries.split(max(1, _CHUNK // len(bank))):
+        similarity, nearest = (F.normalize(chunk.float(), dim=1) @ bank.T).topk(min(k, len(bank)), dim=1)
+        weights = ((similarity - similarity[:, :1]) / temperature).exp()  # shifted: same winner, no overflow
+        votes = weights.new_zeros(len(chunk), classes).scatter_add_(1, labels[nearest], weights)
+        predictions.append(votes.argmax(dim=1))
+    return torch.cat(predictions)
+
+
+def knn_top1(train: Tensor, train_labels: Tensor, val: Tensor, val_labels: Tensor) -> float:
+    """Accuracy of `knn_predict`. Here and below, rows labelled -1 are left out."""
+    (train, train_labels), (val, val_labels) = _labelled(train, train_labels), _labelled(val, val_labels)
+    if not len(train) or not len(val):
+        return float("nan")
+    return _accuracy(knn_predict(train, train_labels, val), val_labels)
+
+
+def linear_top1(train: Tensor, train_labels: Tensor, val: Tensor, val_labels: Tensor) -> float:
+    """Accuracy of L2-penalised logistic regression. `train` alone chooses the penalty; `val` has no say."""
+    (train, train_labels), (val, val_labels) = _labelled(train, train_labels), _labelled(val, val_labels)
+    if not len(train) or not len(val):
+        return float("nan")
+    return _accuracy(fit_probe(train, train_labels).predict(val), val_labels)
+
+
+def collapse_measures(features: Tensor) -> dict[str, float]:
+    """Two signs of life that need no labels.
+
+    `spread` is the root-mean-square distance of the unit-length features from their mean: 0 if all
+    are alike, near 1 if they cover the sphere. `effective_rank` counts the directions that they use.
+    """
+    if not features.isfinite().all():
+        return {"spread": float("nan"), "effective_rank": float("nan")}
+    x = F.normalize(features[:: max(1, len(features) // 5000)].double(), dim=1)
+    singular = torch.linalg.svdvals(x - x.mean(dim=0))
+    rank = torch.special.entr(singular / singular.sum()).sum().exp().item() if singular[0] > 1e-9 else 0.0
+    return {"spread": (singular.square().sum() / len(x)).sqrt().item(), "effective_rank": rank}
+
+
+def _labelled(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    labels = labels.to(features.device)
+    return features[labels >= 0], labels[labels >= 0]
+
+
+def _accuracy(predicted: Tensor, labels: Tensor) -> float:
+    return int((predicted == labels).sum()) / len(labels)
+
+
+_PROBE, _PROBE_LABELS = "probe.safetensors", "probe_labels.json"
+
+# From uint8 [images, 3, height, width] to [images, channels].
+Embedder = Callable[[Tensor], Tensor]
+
+
+@dataclass
+class CentreCrops:
+    """The evaluation view of a picture, at each size that a model wants."""
+
+    sizes: Sequence[int]
+
+    def __call__(self, image: Image.Image) -> dict[str, Any]:
+        return {"pixels": {size: centre_crop(image, size) for size in set(self.sizes)}}
+
+
+def embed(
+    run: Run, embedder: Embedder, size: int, samples: Sequence[Sample], classes: Sequence[str] = ()
+) -> dict[str, Tensor]:
+    """`index`, `label` and `embedding` of each readable sample, on the CPU of every rank."""
+    pictures = ImageSet(samples, CentreCrops([size]), classes)
+    return run.collect(pictures, lambda batch: {"embedding": embedder(batch["pixels"][size]).float()})
+
+
+def probe(
+    run: Run,
+    known: Mapping[str, Tensor],
+    val: Mapping[str, Tensor],
+    column: str = "embedding",
+    linear: bool = False,
+    classes: Sequence[str] = (),
+) -> dict[str, float]:
+    """`knn_top1` and, if asked, `linear_top1`, for rows such as those of `embed`.
+
+    With `classes`, a training run keeps the linear probe beside its export, even if `val` has no label to score it.
+    Call it on all ranks, which share the work.
+    """
+    bank, bank_labels = _labelled_embed(run, known, column)
+    queries, labels = _labelled_embed(run, val, column)
+    scores = dict.fromkeys(["knn_top1", "linear_top1"] if linear else ["knn_top1"], math.nan)
+    if len(bank) and len(queries):
+        mine = queries.tensor_split(run.accelerator.num_processes)[run.accelerator.process_index]
+        hits = torch.cat(gather_objects(knn_predict(bank, bank_labels, mine).cpu())) == labels.cpu()
+        scores["knn_top1"] = int(hits.sum()) / len(hits)
+        if column == "embedding":
+            run.note_evidence("knn_top1", hits, chance=int(labels.bincount().max()) / len(labels))
+    if len(bank) and linear:
+        fitted = fit_probe(bank, bank_labels, together=True)
+        if classes and not run.cfg.eval_only:
+            on_main(lambda: _save_probe(run.dir / "model", fitted, classes))
+        if len(queries):
+            scores["linear_top1"] = int((fitted.predict(queries) == labels).sum()) / len(labels)
+    return scores
+
+
+def predicted_labels(folder: Path, embeddings: Tensor) -> dict[str, list[Any]]:
+    """The columns `label` and `confidence`, if the export in `folder` has a linear probe."""
+    if not (folder / _PROBE).is_file():
+        return {}
+    layer = read_part(folder / _PROBE)
+    with explained(f"cannot read {folder / _PROBE_LABELS}", "Delete the folder and run the training command again."):
+        names = json.loads((folder / _PROBE_LABELS).read_bytes())
+    confidence, best = (embeddings.double() @ layer["weight"].T + layer["bias"]).softmax(dim=1).max(dim=1)
+    return {"label": [names[i] for i in best.tolist()], "confidence": confidence.float().tolist()}
+
+
+def _labelled_embed(run: Run, rows: Mapping[str, Tensor], column: str) -> tuple[Tensor, Tensor]:
+    device, labelled = run.accelerator.device, rows["label"] >= 0
+    return rows[column][labelled].to(device).float(), rows["label"][labelled].to(device)
+
+
+def _save_probe(folder: Path, fitted: LinearProbe, classes: Sequence[str]) -> None:
+    layer = fitted.as_layer()
+    write_json(folder / _PROBE_LABELS, list(classes[: len(layer["bias"])]))
+    write_part(folder / _PROBE, layer)

@@ -1,0 +1,83 @@
+"""Figures for `Run.illustrate` that any recipe for pictures can use."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from markupsafe import Markup
+from PIL import Image, ImageOps
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from common.errors import Unreadable
+from common.orders import Batch
+from common.run.report import Figure, picture, table, tag
+from readers.images import ImageSet
+from readers.samples import Sample
+from readers.splits import spread
+
+# Samples as small pictures in the report.
+
+
+def caption_of(sample: Sample) -> str:
+    return sample.label or os.path.basename(sample.name)
+
+
+def thumbnail(sample: Sample, before: str = "") -> str:
+    def square(image: Image.Image) -> dict[str, Any]:
+        return {"image": ImageOps.fit(image, (side := min(112, *image.size), side))}
+
+    try:
+        return picture(ImageSet([sample], square, min_side=112)[0]["image"], before + caption_of(sample), sample.name)
+    except Unreadable:
+        return sample.name
+
+
+_EXAMPLES, _NEIGHBOURS, _MOST_CLASSES = 6, 7, 25
+
+
+def examples(samples: Sequence[Sample], view: Callable[[Image.Image], dict[str, Any]]) -> tuple[list[Sample], Batch]:
+    """A few readable samples from all classes, and the batch of their views."""
+    chosen, items = [], []
+    for sample in spread(samples, _EXAMPLES):
+        with suppress(Unreadable):
+            items.append(ImageSet([sample], view)[0])
+            chosen.append(sample)
+    return chosen, default_collate(items) if items else {}
+
+
+def neighbours(samples: Sequence[Sample], rows: Mapping[str, Tensor]) -> Figure:
+    """`rows` holds the `index` and the `embedding` of each readable sample."""
+    known, x = [samples[i] for i in rows["index"].tolist()], F.normalize(rows["embedding"].float(), dim=1)
+    place, lines = {id(sample): i for i, sample in enumerate(known)}, []
+    for query in spread(known, _EXAMPLES):
+        similarity = (x @ x[place[id(query)]]).index_fill(0, torch.tensor(place[id(query)]), -2)
+        values, nearest = similarity.topk(min(_NEIGHBOURS, len(x) - 1))
+        lines.append(
+            [thumbnail(query), *(thumbnail(known[i], f"{v:.2f}: ") for v, i in zip(values, nearest, strict=True))]
+        )
+    caption = "Validation pictures, and the others with the most similar embeddings: their cosine, and class or name."
+    return Figure("Nearest neighbours", caption, table(["picture", "nearest"], lines, "pictures"))
+
+
+def confusion(classes: Sequence[str], true: Tensor, predicted: Tensor) -> Figure:
+    """Rows whose `true` class is -1 are left out."""
+    true, predicted = true[true >= 0], predicted[true >= 0]
+    wrong = torch.cat([true[true != predicted], predicted[true != predicted]])
+    shown = wrong.bincount(minlength=len(classes)).argsort(descending=True, stable=True)[:_MOST_CLASSES].sort().values
+    rows = []
+    for row in shown.tolist():
+        counts = predicted[true == row].bincount(minlength=len(classes))
+        cells = []
+        for count in counts[shown].tolist():
+            share = count / max(1, int(counts.sum()))
+            style = f"background:rgba(0,114,178,{share**0.7:.2f});color:{'#fff' if share > 0.55 else 'inherit'}"
+            cells.append(tag("b", count or Markup("&nbsp;"), style=style))
+        rows.append([classes[row], *cells])
+    caption = "Validation pictures by their true class (rows) and the predicted one (columns)."
+    if len(classes) > _MOST_CLASSES:
+        caption += f" These are the {_MOST_CLASSES} most confused of {len(classes)} classes."
+    return Figure("Confusion matrix", caption, table(["", *(classes[i] for i in shown.tolist())], rows, "matrix"))

@@ -1,0 +1,149 @@
+"""Adapting a pretrained student: the ridge start, fixed batch norm, and the embedding through the projector."""
+
+import numpy as np
+import pytest
+import timm
+import torch
+from helpers import ROOT, assert_same_weights, call, exported, fork, results, rows, save_timm
+from PIL import Image
+from safetensors.torch import load_file
+from sklearn.linear_model import Ridge
+from transformers import AutoImageProcessor, AutoModelForImageClassification
+
+import train_distill
+from common.config import parse
+from common.errors import UsageError
+from readers.images import ImageSet
+from recipes.distill import _Ridge, start_by_ridge
+
+ADAPT = ["--pretrained", "--projector", "linear", "--ridge_start", "--fixed_batch_norm", "--embedding", "projector"]
+VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 16, "depth": 1, "num_heads": 2}
+
+
+@pytest.fixture(scope="module")
+def students(tmp_path_factory):
+    root = tmp_path_factory.mktemp("students")
+    torch.manual_seed(2)
+    return {"cnn": save_timm(root / "cnn", "test_resnet", 32), "vit": save_timm(root / "vit", "test_vit", 32, **VIT)}
+
+
+def adapt(students, kind="cnn"):
+    return ["--student", students[kind], "--student_args", *ADAPT, "--teacher_sizes", 64]
+
+
+def statistics(tensors):
+    return {name: x for name, x in tensors.items() if "running_" in name}
+
+
+def test_ridge_equals_scikit_learns():
+    x, y, fit = 3 + torch.randn(50, 7) * torch.arange(1, 8), torch.randn(50, 4), _Ridge()
+    for rows_x, rows_y in zip(x.split(16), y.split(16), strict=True):
+        fit.add(rows_x, rows_y)
+    expected = Ridge(alpha=0.3 * 50 * x.double().var(dim=0, correction=0).mean().item()).fit(x.double(), y.double())
+    weight, bias = fit.solve()
+    np.testing.assert_allclose(weight, expected.coef_, atol=1e-6)
+    np.testing.assert_allclose(bias, expected.intercept_, atol=1e-5)
+
+
+def test_the_ridge_start_already_resembles_the_teachers(recipe, students, tmp_path):
+    flags = *adapt(students), "--stop_at", 1, "--calibration_samples", 60, "--color_augment", 0, "--min_crop", 0.7
+    fitted = results(recipe.run(tmp_path / "fitted", *flags))["initial"]
+    random = results(recipe.run(tmp_path / "random", *flags, "--ridge_start", "false"))["initial"]
+    for name in ("cls_similarity/cnn", "cls_similarity/vit", "patch_similarity/cnn", "patch_similarity/vit"):
+        assert fitted[name] > random[name] + 0.1, name
+
+
+@pytest.mark.parametrize("method", ["running", "batch", "phi_s"])
+def test_the_ridge_start_fits_the_standardised_targets(recipe, students, tmp_path, monkeypatch, method):
+    def then_check(run, model, targets, samples, view):
+        start_by_ridge(run, model, targets, samples, view)
+
+        def features(batch):
+            pixels = view.finish(batch)
+            _, levels = model.eval().read(model.student, model.normalize(pixels[32]))
+            return {"student": levels[-1].cls, "teacher": targets(targets.raw(pixels))[0].cls}
+
+        seen = run.collect(ImageSet(samples, view, min_side=view.min_side), features)
+        x, y = seen["student"].double(), seen["teacher"].double()
+        expected = Ridge(alpha=0.3 * len(x) * x.var(dim=0, correction=0).mean().item()).fit(x, y).predict(x)
+        assert y.mean(dim=0).abs().max() < 1e-2
+        np.testing.assert_allclose(model.projectors["cnn"].cls(seen["student"]).detach(), expected, atol=1e-2)
+        raise StopIteration
+
+    monkeypatch.setattr(train_distill, "start_by_ridge", then_check)
+    with pytest.raises(StopIteration):
+        recipe.run(tmp_path, *adapt(students), "--standardize", method, "--calibration_samples", 60)
+
+
+def test_fixed_batch_norm_keeps_its_statistics_and_trains_its_scales(recipe, contrast, students, tmp_path):
+    start = load_file(f"{students['cnn']}/model.safetensors")
+    backbone = ["--backbone", students["cnn"], "--pretrained", "--fixed_batch_norm"]
+    for name, script, flags in [("distill", recipe, adapt(students)), ("contrast", contrast, backbone)]:
+        fixed = exported(script.run(tmp_path / name, *flags, "--eval_every", 2))
+        live = exported(script.run(tmp_path / f"{name}-live", *flags, "--fixed_batch_norm", "false", "--max_steps", 1))
+        torch.testing.assert_close(statistics(fixed), statistics(start), atol=0, rtol=0)
+        assert not torch.equal(fixed["bn1.weight"], start["bn1.weight"])
+        assert not torch.equal(live["bn1.running_mean"], start["bn1.running_mean"])
+
+
+@pytest.mark.parametrize("kind", ["cnn", "vit"])
+def test_the_export_is_one_timm_model_that_includes_the_projectors(recipe, contrast, students, tmp_path, kind):
+    out, photo = recipe.run(tmp_path / "run", *adapt(students, kind)), recipe.photos / "val/red/0.jpg"
+    call("--output_dir", out, "--predict", photo)
+    predicted, card = np.load(out / "embeddings.npy"), (out / "model/README.md").read_text()
+    scope = {"folder": out / "model", "photo": photo}
+    exec(card.split("```python")[1].split("```")[0], scope)
+    np.testing.assert_allclose(scope["embedding"].detach(), predicted, atol=1e-4)
+
+    stored, headless = exported(out), timm.create_model(f"local-dir:{out / 'model'}", pretrained=True, num_classes=0)
+    pixels = AutoImageProcessor.from_pretrained(out / "model")(Image.open(photo))["pixel_values"]
+    with torch.no_grad():
+        features = headless.eval()(pixels)
+        layers = [(stored[f"projectors.{t}.cls.weight"], stored[f"projectors.{t}.cls.bias"]) for t in ("cnn", "vit")]
+        np.testing.assert_allclose(torch.cat([features @ w.T + b for w, b in layers], dim=1), predicted, atol=1e-4)
+        logits = AutoModelForImageClassification.from_pretrained(out / "model")(pixel_values=pixels).logits
+    np.testing.assert_allclose(logits, predicted, atol=1e-4)
+
+    final = results(out)["final"]
+    assert call("--output_dir", out, "--eval_only")["final"] == pytest.approx(final)
+    flags = *adapt(students, kind), "--ridge_start", "false", "--init_from", out / "model", "--stop_at", 1
+    assert results(recipe.run(tmp_path / "warm", *flags))["initial"]["knn_top1"] == final["knn_top1"]
+    contrast.run(tmp_path / "other", "--backbone", students[kind], "--init_from", out / "model", "--stop_at", 1)
+
+
+def test_resuming_is_exact_and_two_processes_agree_with_one(recipe, students, tmp_path):
+    flags = *adapt(students), "--reuse", 3, "--reuse_buffer", 24, "--lr", 1e-4
+    whole = recipe.run(tmp_path / "whole", *flags)
+    for stop in (1, 3, 9):
+        broken = recipe.run(tmp_path / "broken", *flags, "--stop_at", stop)
+    assert_same_weights(whole, broken)
+    assert rows(whole) == rows(broken) and results(whole) == results(broken)
+    fork(recipe.flags(tmp_path / "two", *flags), 2)
+    assert_same_weights(whole, tmp_path / "two", atol=2e-3)
+
+
+def test_it_runs_sharded(recipe, students, tmp_path):
+    flags = *adapt(students), "--lr", 1e-4, "--max_steps", 2
+    fork(recipe.flags(tmp_path / "two", *flags), 2, script=ROOT / "tests/programs/spy.py", env={"SHARD": "1"})
+    assert_same_weights(recipe.run(tmp_path / "one", *flags), tmp_path / "two", atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--ridge_start"], "need --projector linear"),
+        (["--embedding", "projector"], "need --projector linear"),
+        (["--fixed_batch_norm"], "Add --pretrained"),
+        (["--ridge_start", "--projector", "linear", "--calibration_samples", "0"], "Raise --calibration_samples"),
+    ],
+)
+def test_what_cannot_work_is_refused(flags, message):
+    with pytest.raises(UsageError, match=message):
+        parse(train_distill.Config, flags)
+
+
+def test_a_student_without_one_linear_head_is_refused_before_training(recipe, tmp_path):
+    flags = "--student", "deit_tiny_distilled_patch16_224", "--student_args", "depth=1", "--projector", "linear"
+    with pytest.raises(UsageError, match="cannot hold a projector"):
+        recipe.run(tmp_path, *flags, "--embedding", "projector")
+    assert not (tmp_path / "metrics.jsonl").exists()
