@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,7 +15,7 @@ import torch
 import yaml
 from torch import Tensor, nn
 
-from common.config import RunConfig, to_dict
+from common.config import RunConfig, marked, to_dict
 from common.errors import RunError, UsageError
 from common.exports import EXPORT_VERSION, VERSION_KEY, WEIGHTS, export_folder, read_config, write_part
 from common.files import could_be_hub_id, replacing, write_csv, write_json, write_text
@@ -23,6 +24,33 @@ from common.orders import Batch, Samples
 from common.ranks import gather_objects, on_main, sync_buffers
 from common.run.run import Run
 from common.state import unwrap
+
+
+_Exported = TypeVar("_Exported")
+
+
+def export(
+    run: Run,
+    model: nn.Module,
+    samples: Samples,
+    *,
+    write: Callable[[Path], None],
+    read: Callable[[Run], _Exported],
+    compute: Callable[[Any, Batch], Tensor],
+    compute_exported: Callable[[_Exported, Batch], Tensor] | None = None,
+    batch_size: int | None = None,
+) -> _Exported:
+    """Write the run's `model` folder, read it back and check it. Returns what was read, for the final scores.
+
+    Only rank 0 calls `write`, so gather the weights beforehand. Both models must `compute` the same from the first
+    batches of `samples`. `compute_exported` is for an export that is not called as the live `model` is.
+    """
+    on_main(lambda: write(run.dir / "model"))
+    exported = read(run)
+    if len(samples):
+        live, read_back = partial(compute, model), partial(compute_exported or compute, exported)
+        check_export(run, samples, model, live, read_back, batch_size)
+    return exported
 
 
 def write_export(folder: Path, config: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None:
@@ -96,12 +124,9 @@ def model_settings(cfg: RunConfig) -> dict[str, Any]:
     Left out are those shared flags that may change on a resume, which say where and how a run was made. An export
     may be published, so a local path to a `model` appears by its last part only.
     """
-    incidental = {field.name for field in dataclasses.fields(RunConfig) if field.metadata["harmless"]}
+    incidental, models = marked(RunConfig, "harmless"), marked(type(cfg), "model")
     settings = {name: value for name, value in to_dict(cfg).items() if name not in incidental}
-    return {
-        name: _shareable(value) if name in ("model", "video_model", "audio_model") else value
-        for name, value in settings.items()
-    }
+    return {name: _shareable(value) if name in models else value for name, value in settings.items()}
 
 
 def restore_settings(cls: type[_Config], settings: Mapping[str, Any], folder: Path) -> _Config:
@@ -116,6 +141,25 @@ def restore_settings(cls: type[_Config], settings: Mapping[str, Any], folder: Pa
 
 
 def write_model_card(
+    run: Any,
+    title: str,
+    summary: str,
+    scores: Mapping[str, float],
+    snippet: str,
+    library: str = "timm",
+    sources: Sequence[str | None] = (),
+) -> None:
+    on_main(lambda: _card(run.dir / "model", title, summary, scores, snippet, library, run=run, sources=sources))
+
+
+_write_model_card = write_model_card  # SHIM
+
+
+def write_model_card(first: Any, *args: Any, **options: Any) -> None:  # type: ignore[no-redef]  # SHIM
+    (_card if isinstance(first, Path) else _write_model_card)(first, *args, **options)
+
+
+def _card(
     folder: Path,
     title: str,
     summary: str,
@@ -195,10 +239,24 @@ def _shareable(value: Any) -> Any:
     return Path(value).name if isinstance(value, str) and os.path.isabs(value) else value
 
 
-def write_predictions(folder: Path, files: Sequence[str], embeddings: Tensor, **columns: Sequence[object]) -> None:
-    """predictions.csv and embeddings.npy, row for row."""
-    with replacing(folder / "embeddings.npy") as temporary:
+def write_predictions(run: Run, files: Sequence[str], embeddings: Tensor | None, **columns: Sequence[object]) -> None:
+    """predictions.csv and, if there are embeddings, embeddings.npy, row for row. Call it on all ranks."""
+    if isinstance(run, Path):  # SHIM
+        return _write_predictions(run, files, embeddings, columns)
+    on_main(lambda: _write_predictions(run.predictions_dir, files, embeddings, columns))
+
+
+def _write_predictions(
+    folder: Path, files: Sequence[str], embeddings: Tensor | None, columns: Mapping[str, Sequence[object]]
+) -> None:
+    table, array = folder / "predictions.csv", folder / "embeddings.npy"
+    header, rows = ["file", *columns], zip(files, *columns.values(), strict=True)
+    if embeddings is None:
+        write_csv(table, header, rows)
+        say(f"wrote {len(files)} rows to {table}")
+        return
+    with replacing(array) as temporary:  # so that a failure leaves both files as they were
         with temporary.open("wb") as file:
             np.save(file, embeddings.numpy())
-        write_csv(folder / "predictions.csv", ["file", *columns], zip(files, *columns.values(), strict=True))
-    say(f"wrote {len(files)} rows to {folder / 'predictions.csv'} and {folder / 'embeddings.npy'}")
+        write_csv(table, header, rows)
+    say(f"wrote {len(files)} rows to {table} and {array}")

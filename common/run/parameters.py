@@ -3,11 +3,52 @@
 from collections.abc import Sequence
 
 import torch
+from accelerate import Accelerator
 from torch import Tensor, nn
 
+from common.config import RunConfig
 from common.errors import UsageError
 from common.ranks import gather_objects
+from common.run.speed import use_channels_last
 from common.state import unwrap
+
+
+def set_up(
+    model: nn.Module,
+    cfg: RunConfig,
+    accelerator: Accelerator,
+    *,
+    within: str = "",
+    output: Tensor | None = None,
+    fixed_batch_norm: nn.Module | None = None,
+    views: int = 1,
+    channels_last: bool = True,
+) -> None:
+    """Freeze, settle batch norm and lay out the weights. Call it on the built model, before making the optimizer.
+
+    within            the start of a name that --freeze may leave off, such as "backbone"
+    output            a scalar from a trial pass: what it does not depend on is frozen too
+    fixed_batch_norm  the part of the model that keeps its statistics
+    views             how many inputs one sample adds to a pass
+    channels_last     whether the model's input is stored so
+    """
+    if output is not None:
+        freeze_unreached(model, output)
+    freeze(model, cfg.freeze, within)
+
+    fixed = [] if fixed_batch_norm is None else batch_norms(fixed_batch_norm)
+    for layer in fixed:  # whatever `model.train()` says. Scales and shifts still train
+        layer.register_forward_pre_hook(_stay_in_evaluation_mode)
+    per_pass = cfg.batch_size // (accelerator.num_processes * cfg.grad_accum) * views
+    if per_pass < 2 and any(layer not in fixed for layer in batch_norms(model)):
+        raise UsageError("this model uses batch norm, which needs 2 samples in each pass. Raise --batch_size.")
+
+    if channels_last:
+        use_channels_last(model, accelerator)
+
+
+def batch_norms(model: nn.Module) -> list[nn.Module]:
+    return [layer for layer in model.modules() if hasattr(layer, "running_mean")]
 
 
 def freeze(model: nn.Module, prefixes: Sequence[str], within: str = "") -> None:
@@ -49,7 +90,7 @@ def millions(model: nn.Module) -> str:
     return f"{sum(parameter.numel() for parameter in model.parameters()) / 1e6:.2f}M"
 
 
-def fix_batch_norm(model: nn.Module) -> None:
+def fix_batch_norm(model: nn.Module) -> None:  # SHIM
     """Keep using the stored statistics, whatever `model.train()` says. Scales and shifts still train."""
     for layer in model.modules():
         if hasattr(layer, "running_mean"):

@@ -13,7 +13,6 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from common.config import RunConfig
 from common.logs import say
-from common.run.parameters import summary
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
@@ -121,16 +120,18 @@ def _autocast_weights(model: nn.Module, accelerator: Accelerator) -> list[tuple[
 _LISTS = (nn.Sequential, nn.ModuleList)
 
 
-def set_up_model(cfg: RunConfig, model: object) -> None:
+def set_up_model(cfg: RunConfig, model: object) -> None:  # SHIM
     """For what a script gives `Run` as its `model`: say its size, and apply --gradient_checkpointing."""
+    from common.run.parameters import summary
+
     if isinstance(model, nn.Module):
         say(summary(model))
     if cfg.gradient_checkpointing:
         recompute_blocks(model if isinstance(model, nn.Module) else nn.Identity(), cfg.compile)
 
 
-def recompute_blocks(model: nn.Module, compile: bool) -> None:
-    blocks = _blocks(model)
+def recompute_blocks(model: object, compile: bool) -> None:
+    blocks = _blocks(model) if isinstance(model, nn.Module) else []
     compiled_by_the_script = any("forward" in vars(block) for block in blocks)  # as `compile_layers` does
     for block in blocks:
         forward: Any = block.forward
