@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,7 @@ from common.exports import check_version, export_folder, is_model_folder
 from common.files import could_be_hub_id
 from common.logs import say
 
-# Finding out what a model name refers to.
-
-
+NEEDS_PLAINLOOP = "needs_plainloop_"  # before the architecture of an export whose layers timm cannot build
 _WEIGHTS = (".pth", ".pt", ".bin", ".ckpt", ".safetensors")
 
 
@@ -78,6 +77,10 @@ def _no_folder(name: str) -> UsageError:
 
 def is_timm(config: dict[str, Any]) -> bool:
     return "architecture" in config and config.get("model_type", "timm_wrapper") == "timm_wrapper"
+
+
+def architecture(config: Mapping[str, Any]) -> str:
+    return config["architecture"].removeprefix(NEEDS_PLAINLOOP)
 
 
 def timm_name(name: str) -> str:

@@ -1,18 +1,31 @@
-"""An image encoder as a folder that both timm and transformers load, without this project."""
+"""An image model on disk: writing its export, reading that back, and starting from an export or a checkpoint.
 
-from collections.abc import Mapping
+An export is a folder that timm and transformers load without this project: config.json, and the timm model in
+model.safetensors. The layers that a script has around that model lie in one further file, under the names that a
+checkpoint gives them.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image
 from torch import Tensor, nn
 
-from common.errors import explained
-from common.exports import export_folder, read_config, read_export
+from common.checkpoint import Checkpoint
+from common.errors import UsageError, explained
+from common.exports import find_start, read_config, read_export, read_part, write_part
 from common.run.outputs import write_export
-from recipes.vision.models import Blueprint, Normalize, read_timm_config, timm_config
+from common.state import load_weights, subset, weights
+from readers.index import as_column, digest
+from recipes import hub
+from recipes.vision.models import Blueprint, Crop, Normalize
 
-LOADING_SNIPPET = """\
+# The further file: a distilled student's projectors, a segmenter's own layers, an imported encoder's heads.
+PROJECTORS, SEGMENTER, HEADS = "projectors.safetensors", "segmenter.safetensors", "heads.safetensors"
+
+ENCODER_SNIPPET = """\
 from PIL import Image
 from transformers import AutoImageProcessor, AutoModel
 
@@ -20,6 +33,8 @@ model = AutoModel.from_pretrained(folder).eval()
 processor = AutoImageProcessor.from_pretrained(folder)
 embedding = model(**processor(Image.open(photo).convert("RGB"))).pooler_output
 """
+
+# What an export is
 
 
 def centre_crop(image: Image.Image, size: int, crop_pct: float = 1.0) -> Tensor:
@@ -29,26 +44,192 @@ def centre_crop(image: Image.Image, size: int, crop_pct: float = 1.0) -> Tensor:
     return TF.pil_to_tensor(TF.center_crop(TF.resize(image, int(size / crop_pct), TF.InterpolationMode.BICUBIC), size))
 
 
-def save_encoder(folder: Path, blueprint: Blueprint, weights: Mapping[str, Tensor], normalize: Normalize) -> None:
-    """Each file is replaced whole. Other files in the folder are left alone."""
-    write_export(folder, timm_config(blueprint, normalize), weights)
+class Projector(NamedTuple):
+    """A student's linear map onto its teachers, held in timm's classifier layer."""
+
+    layer: str
+    width: int
 
 
-def read_encoder(folder: Path) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The weights in an export (or a run's) without any head, and the state of its `Normalize`."""
-    folder = export_folder(folder)
+@dataclass(frozen=True)
+class Card:
+    """An export's config.json. With `labels` it is a classifier, with `masks` too a segmenter, and else an encoder."""
+
+    blueprint: Blueprint
+    normalize: Normalize
+    crop: Crop = Crop()
+    labels: Sequence[str] = ()
+    changes: Mapping[str, Any] = field(default_factory=dict)  # how it departs from timm's model
+    settings: Mapping[str, Any] = field(default_factory=dict)  # all of the script's, which build it again
+    masks: Mapping[str, Any] | None = None  # what the values in a segmenter's masks mean
+    projector: Projector | None = None
+
+    @property
+    def outputs(self) -> int:
+        """timm's `num_classes`. A segmenter's own layers are not part of the timm model."""
+        if self.projector:
+            return self.projector.width
+        return 0 if self.masks else len(self.labels)
+
+    def view(self, image: Image.Image) -> dict[str, Any]:
+        """What evaluation sees of a picture."""
+        size = self.blueprint.image_size
+        if (self.crop.crop_mode, self.crop.interpolation) == ("center", "bicubic"):
+            return {"pixels": centre_crop(image, size, self.crop.crop_pct)}
+        from timm.data import create_transform
+
+        transform = create_transform(size, mean=self.normalize.mean.tolist(), normalize=False, **self.crop._asdict())
+        return {"pixels": transform(image)}
+
+    def build(self) -> Any:
+        """The timm model, untrained and before any `changes`."""
+        import timm
+
+        return timm.create_model(self.blueprint.architecture, num_classes=self.outputs, **self.blueprint.model_args)
+
+    def to_config(self) -> dict[str, Any]:
+        size = self.blueprint.image_size
+        crop = Crop() if self.masks else self.crop  # a segmenter sees the whole picture
+        config: dict[str, Any] = {
+            # Under its own name, transformers would load a changed model with random layers, and serve it.
+            "architecture": (hub.NEEDS_PLAINLOOP if self.changes else "") + self.blueprint.architecture,
+            "num_classes": self.outputs,  # here and not in model_args, where transformers would pass it twice
+            "model_args": dict(self.blueprint.model_args),
+            "pretrained_cfg": {
+                "input_size": [3, size, size],
+                "fixed_input_size": self.blueprint.tile is not None,
+                "interpolation": crop.interpolation,
+                "crop_pct": crop.crop_pct,
+                "crop_mode": crop.crop_mode,
+                "mean": [round(value, 8) for value in self.normalize.mean.tolist()],
+                "std": [round(value, 8) for value in self.normalize.std.tolist()],
+                "num_classes": self.outputs,
+            },
+        }
+        if self.projector:
+            config["pretrained_cfg"]["classifier"] = self.projector.layer
+        if self.masks:
+            config |= {"plainloop": dict(self.changes), "plainloop_masks": dict(self.masks)}
+        elif self.labels:
+            config |= {"label_names": list(self.labels), "plainloop": dict(self.changes)}
+        if self.settings:
+            config["plainloop_settings"] = dict(self.settings)
+        return config
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> "Card":
+        pixels, masks = config["pretrained_cfg"], config.get("plainloop_masks")
+        labels = masks["names"] if masks else config.get("label_names", ())
+        has_projector = pixels.get("classifier") and not labels
+        return cls(
+            Blueprint(hub.architecture(config), config["model_args"], pixels["input_size"][-1]),
+            Normalize(pixels["mean"], pixels["std"]),
+            Crop(**{name: pixels[name] for name in Crop._fields if name in pixels}),
+            labels,
+            changes=config.get("plainloop", {}),
+            settings=config.get("plainloop_settings", {}),
+            masks=masks,
+            projector=Projector(pixels["classifier"], config["num_classes"]) if has_projector else None,
+        )
+
+
+# Writing it, and reading it back
+
+
+@dataclass(frozen=True)
+class Stored:
+    """The weights in an export or in a checkpoint, whichever image script wrote them."""
+
+    net: dict[str, Tensor]  # the timm model's, with any head
+    normalize: dict[str, Tensor]
+    others: dict[str, Tensor]  # the script's layers around those, under the names that a checkpoint gives them
+    card: Card | None = None  # an export has one,
+    facts: Mapping[str, Any] = field(default_factory=dict)  # and a checkpoint has these about its training data
+
+    def head_labels(self, labels: Sequence[str]) -> list[str]:
+        """The classes that the stored head was trained for, or none if that is not known.
+
+        A classifier's checkpoint holds only a digest of their names, which tells whether they are `labels`.
+        """
+        if self.card:
+            return list(self.card.labels)
+        if legend := self.facts.get("classes or ignored values"):
+            return list(legend["names"])
+        return list(labels) if self.facts.get("class names") == digest(as_column(labels)) else []
+
+
+def write(folder: Path, card: Card, net: Mapping[str, Tensor], others: Mapping[str, Tensor] | None = None) -> None:
+    """`net` is the timm model's weights, and `others` a segmenter's layers or a student's projectors. For rank 0."""
+    if others:
+        folder.mkdir(exist_ok=True)
+        write_part(folder / (SEGMENTER if card.masks else PROJECTORS), others)
+    write_export(folder, card.to_config(), net)
+
+
+def read(folder: Path) -> tuple[Card, Stored]:
     with explained(f"cannot read the export in {folder}", "Give the model folder of a finished run."):
-        config, weights = read_export(folder)
-        head = config["pretrained_cfg"].get("classifier")  # a projector that was exported as the model's head
-        backbone = {name: x for name, x in weights.items() if name.rpartition(".")[0] != head} if head else weights
-        return backbone, dict(read_timm_config(config)[1].state_dict())
+        config, net = read_export(folder)
+        card = Card.from_config(config)
+    others = read_part(folder / SEGMENTER) if card.masks else {}
+    for file in (folder / PROJECTORS, folder / HEADS):
+        if not card.labels and file.is_file():
+            others |= read_part(file)
+    return card, Stored(net, dict(card.normalize.state_dict()), others, card)
 
 
 def load_encoder(folder: Path) -> tuple[nn.Module, Blueprint]:
-    """An export as a module from uint8 pictures to embeddings, and what it is."""
+    """An export as a module from uint8 pictures to embeddings, loaded as its users will load it; and what it is."""
     import timm
 
     with explained(f"cannot load the export in {folder}", "Delete it and run the training command again."):
-        model: Any = timm.create_model(f"local-dir:{folder}", pretrained=True)  # as its users will load it
-        blueprint, normalize = read_timm_config(read_config(folder))
-    return nn.Sequential(normalize, model).eval(), blueprint
+        model: Any = timm.create_model(f"local-dir:{folder}", pretrained=True)
+        card = Card.from_config(read_config(folder))
+    return nn.Sequential(card.normalize, model).eval(), card.blueprint
+
+
+# Starting from it
+
+
+_NET_NAMES = ("net", "student", "backbone")  # what the scripts call their timm model
+_HEAD_NAMES = ("head", "fc.", "classifier")  # how the names of timm's last layers begin
+
+
+def read_start(source: str | Path) -> Stored:
+    """What --init_from names: an export, a finished run (its export), or a checkpoint or an unfinished run."""
+    start = find_start(source)
+    if not isinstance(start, Checkpoint):
+        return read(start)[1]
+    model = start.read("model").tensors
+    name = next((name for name in _NET_NAMES if subset(model, name)), None)
+    if name is None:
+        raise UsageError(f"--init_from {source} holds no image model. Give a run of one of the image scripts.")
+    others = {key: x for key, x in model.items() if not key.startswith((f"{name}.", "normalize."))}
+    facts = start.manifest.get("facts", {}).get("the training data", {})
+    return Stored(subset(model, name), subset(model, "normalize"), others, facts=facts)
+
+
+def load_backbone(stored: Stored, net: nn.Module, normalize: nn.Module, head: Sequence[nn.Module] = ()) -> None:
+    """Take the pixel statistics, and the timm model without its head. All of that must fit.
+
+    `head` are the last layers of `net`, if it has any. They stay as they are.
+    """
+    own = weights(net)
+    own_head = tuple(f"{name}." for name, layer in net.named_modules() if layer in head)
+    projector = stored.card and stored.card.projector
+    stored_head = (*_HEAD_NAMES, f"{projector.layer}.") if projector else _HEAD_NAMES
+    backbone = {name: x for name, x in stored.net.items() if name in own or not name.startswith(stored_head)}
+    load_weights(net, backbone | {name: x for name, x in own.items() if name.startswith(own_head)})
+    load_weights(normalize, stored.normalize)
+
+
+# SHIM
+LOADING_SNIPPET = ENCODER_SNIPPET
+
+
+def save_encoder(folder: Path, blueprint: Blueprint, net: Mapping[str, Tensor], normalize: Normalize) -> None:  # SHIM
+    write(folder, Card(blueprint, normalize), net)
+
+
+def read_encoder(folder: Path) -> tuple[dict[str, Tensor], dict[str, Tensor]]:  # SHIM
+    stored = read_start(folder)
+    return stored.net, stored.normalize

@@ -1,5 +1,7 @@
 """Figures for `Run.illustrate` that any recipe for pictures can use."""
 
+import base64
+import io
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -14,12 +16,28 @@ from torch.utils.data import default_collate
 
 from common.errors import Unreadable
 from common.orders import Batch
-from common.run.report import Figure, picture, table, tag
+from common.run.report import Figure, table, tag
 from readers.images import ImageSet
 from readers.samples import Sample
 from readers.splits import spread
 
 # Samples as small pictures in the report.
+
+
+def picture(image: Image.Image, caption: str = "", name: str = "", side: int = 112) -> Markup:
+    """Shown `side` pixels wide. `name` appears on hovering."""
+    buffer, image = io.BytesIO(), image.copy()
+    image.thumbnail((side, side))
+    kind = "png" if max(image.size) <= 64 else "jpeg"  # a small one will be enlarged, and its flaws with it
+    image.save(buffer, kind, quality=85)
+    source = f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
+    img = Markup('<img src="{0}" alt="{1}" title="{1}" width="{2}">').format(source, name, side)
+    return tag("figure", img, tag("figcaption", caption) if caption else "")
+
+
+def as_image(pixels: Tensor) -> Image.Image:
+    """From uint8 [3, height, width]."""
+    return Image.fromarray(pixels.permute(1, 2, 0).cpu().contiguous().numpy())
 
 
 def caption_of(sample: Sample) -> str:

@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from common.errors import UsageError, explained, raise_if_out_of_memory
 from common.exports import VERSION_KEY
 from common.run.speed import crashes_channels_last
+from recipes import hub
 from recipes.hub import is_timm, model_config, timm_name
-from recipes.vision import mixtures as _mixtures
 
 # The shape in which every image model, ViT or CNN, hands over its features.
 
@@ -105,9 +105,9 @@ def timm_grid(model: Any, output: Tensor) -> Tensor:
 class Crop(NamedTuple):
     """In timm's terms."""
 
-    crop_pct: float
-    crop_mode: str
-    interpolation: str
+    crop_pct: float = 1.0
+    crop_mode: str = "center"
+    interpolation: str = "bicubic"
 
 
 def source_crop(name: str) -> tuple[int, Crop]:
@@ -231,7 +231,7 @@ def build_timm(
     config = model_config(name)
     native = is_timm(config)
     if native:
-        architecture, stored = _mixtures.architecture(config), config.get("model_args") or {}
+        architecture, stored = hub.architecture(config), config.get("model_args") or {}
         create = partial(create_timm, name, config)
     else:
         architecture = ARCHITECTURE
@@ -278,7 +278,9 @@ def create_timm(name: str, config: Mapping[str, Any], **options: Any) -> Any:
         return timm.create_model(timm_name(name), **options)
     classes = options.pop("num_classes", None)
     if config.get("plainloop"):
-        model = _mixtures.open_mixture(name, config, **options)
+        from recipes.vision import mixtures
+
+        model = mixtures.open_mixture(name, config, **options)
     else:
         model = timm.create_model(timm_name(name), **options)
     if classes is not None:
@@ -286,6 +288,7 @@ def create_timm(name: str, config: Mapping[str, Any], **options: Any) -> Any:
     return model
 
 
+# SHIM
 def timm_config(blueprint: Blueprint, normalize: Normalize, classes: int = 0, crop_pct: float = 1.0) -> dict[str, Any]:
     size = blueprint.image_size
     return {
@@ -305,10 +308,11 @@ def timm_config(blueprint: Blueprint, normalize: Normalize, classes: int = 0, cr
     }
 
 
+# SHIM
 def read_timm_config(config: Mapping[str, Any]) -> tuple[Blueprint, Normalize]:
     """The reverse of `timm_config`."""
     pixels = config["pretrained_cfg"]
-    blueprint = Blueprint(_mixtures.architecture(config), config["model_args"], pixels["input_size"][-1])
+    blueprint = Blueprint(hub.architecture(config), config["model_args"], pixels["input_size"][-1])
     return blueprint, Normalize(pixels["mean"], pixels["std"])
 
 
