@@ -104,7 +104,6 @@ class Workers:
 
     def __init__(self, count: int, pin: bool) -> None:
         self._count, self._pin = count, pin
-        self.fork_anew = False  # for each stream, where forking is possible: then workers see global variables change
         self._streams: dict[int, _Stream] = {}
         self._numbers = itertools.count()
         self._loader: DataLoader | None = None
@@ -215,7 +214,7 @@ class Workers:
 
     def _pack(self, decoder: Decoder) -> bytes | None:
         large = isinstance(decoder.samples, Sized) and len(decoder.samples) > _LARGE_SAMPLES
-        if _forking() and (self.fork_anew or large):
+        if _forking() and large:
             return None
         parcel = io.BytesIO()
         try:

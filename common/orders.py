@@ -11,28 +11,13 @@ from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import pyarrow.compute as pc
 import torch
 from torch.utils._pytree import tree_map
 
-from readers.index import Index
+from common.data import Samples
 
-Job = list[tuple[int, int]]
-
-
+Job = list[tuple[int, int]]  # what one load decodes: an index and a seed for each sample. Index -1 asks for padding
 Batch = dict[str, Any]
-
-
-class Samples(Protocol):
-    """A data set. Items are dicts of tensors and numbers; one that cannot be read raises `Unreadable`.
-
-    The global generators of `random`, NumPy and PyTorch are seeded for each item, so use them freely.
-    What an item holds under "host" stays on the CPU when the rest of its batch goes to the device.
-    Items that cannot be stacked need a method `collate(items)`, whose batch includes their `index`.
-    """
-
-    def __len__(self) -> int: ...
-    def __getitem__(self, index: int) -> dict[str, Any]: ...
 
 
 class Batching(Protocol):
@@ -58,17 +43,12 @@ def steps_per_epoch(samples: int, batch_size: int) -> int:
 
 
 class Blocks:
-    """Where the samples of an index lie. Each of its stores counts as a block, numbered by its first sample."""
+    """Where samples lie: those up to each of `ends` in the store of that number. Blocks count as they appear."""
 
-    def __init__(self, index: Index) -> None:
-        def runs() -> list[list[int]]:
-            encoded = pc.run_end_encode(index.column("store"))
-            return [encoded.values.to_pylist(), encoded.run_ends.to_pylist()]
-
-        stores, ends = index.remember("runs", runs)
-        numbers = {store: number for number, store in enumerate(dict.fromkeys(stores))}
-        self.stores = [index.stores[store] for store in numbers]
-        self._ends, self._blocks = np.array(ends), np.array([numbers[store] for store in stores], int)
+    def __init__(self, stores: Sequence[Any], numbers: Sequence[int], ends: Sequence[int]) -> None:
+        blocks = {number: block for block, number in enumerate(dict.fromkeys(numbers))}
+        self.stores = [stores[number] for number in blocks]
+        self._ends, self._blocks = np.array(ends), np.array([blocks[number] for number in numbers], int)
         self._starts = np.concatenate([[0], self._ends[:-1]])
         self.sizes = np.bincount(self._blocks, self._ends - self._starts).astype(int)
 

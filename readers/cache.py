@@ -8,8 +8,6 @@ import errno
 import hashlib
 import io
 import os
-import shutil
-import socket
 import tempfile
 import threading
 import time
@@ -17,20 +15,21 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
-import psutil
 import pyarrow as pa
 
+from common import data
+from common.data import UNBOUNDED, Interrupted, Unreachable
 from common.files import LAUNCH, appearing
 from common.logs import say
 from readers import remote as _remote
 from readers.reading import stamp
-from readers.remote import Remote, Unreachable, failure, is_address, pauses, retrying
+from readers.remote import Remote, failure, is_address, pauses, retrying
 from readers.samples import Sample, cell_bytes
 
 # Where a launch keeps blocks on this machine, and how a sample is found there.
@@ -41,60 +40,26 @@ from readers.samples import Sample, cell_bytes
 #                              keeper-PID          who deletes it all in the end
 
 
-WHOLE, UNBOUNDED = "whole", "unbounded"
+WHOLE = "whole"
 _SCHEMA = pa.schema({"key": pa.int64(), "bytes": pa.large_binary()})
 _OWN = "PLAINLOOP_OWN_CACHE"  # outside a run; a variable, so that loader workers use the same
 
 
 def cache_folder() -> Path:
-    """It exists only after `make_cache`."""
-    if launch := os.environ.get(LAUNCH):
-        return Path(tempfile.gettempdir(), f"{_prefix()}{launch}")
+    """The launch's, which exists only after `make_cache`. Outside a run, one that lasts as long as the program."""
+    if os.environ.get(LAUNCH):
+        return data.launch_cache()
     if _OWN not in os.environ:
-        os.environ[_OWN] = tempfile.mkdtemp(prefix=_prefix())
+        os.environ[_OWN] = tempfile.mkdtemp(prefix=data.cache_prefix())
         for name in (UNBOUNDED, f"keeper-{os.getpid()}"):
             Path(os.environ[_OWN], name).touch()
-        atexit.register(_remove, os.environ[_OWN], os.getpid())
+        atexit.register(data.remove_cache, Path(os.environ[_OWN]))
     return Path(os.environ[_OWN])
 
 
 def make_cache() -> bool:
-    """Returns whether this process is its keeper: the first of those that share it. What kills have left is deleted."""
-    folder = cache_folder()
-    with suppress(FileExistsError):
-        folder.mkdir(mode=0o700)
-        (folder / f"keeper-{os.getpid()}").touch()
-        for mark in folder.parent.glob(f"{_prefix()}*/keeper-*"):
-            if not _is_alive(int(mark.name.removeprefix("keeper-"))):
-                shutil.rmtree(mark.parent, ignore_errors=True)
-    return (folder / f"keeper-{os.getpid()}").exists()
-
-
-def _is_alive(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.Error as error:
-        return not isinstance(error, psutil.NoSuchProcess)
-
-
-def keep_all() -> None:
-    make_cache()
-    (cache_folder() / UNBOUNDED).touch()
-
-
-def remove_cache() -> None:
-    if (cache_folder() / f"keeper-{os.getpid()}").exists():
-        shutil.rmtree(cache_folder(), ignore_errors=True)
-
-
-def _remove(folder: str, owner: int) -> None:
-    if os.getpid() == owner:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-@cache
-def _prefix() -> str:
-    return f"plainloop-{socket.gethostname()}-"
+    """Returns whether this process is its keeper: the first of those that share it."""
+    return data.make_cache(cache_folder())
 
 
 def write_cells(file: Path, batches: Iterable[tuple[Sequence[int], Sequence[bytes]]]) -> None:
@@ -312,10 +277,6 @@ class Piece(NamedTuple):
     @property
     def room(self) -> int:
         return self.extract_room or self.block.room
-
-
-class Interrupted(Exception):
-    """The run has been asked to stop."""
 
 
 class Fetcher:

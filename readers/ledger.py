@@ -1,25 +1,24 @@
-"""How a run's samples differ from those in its ledger. Both are tables of `entries`."""
+"""A run's record of its samples. It names what has changed, and keeps held-out samples held out.
 
+    .plainloop.samples/N.arrow     the samples of the checkpoints from step N on
+
+Unlike an index it outlasts the data, so it is compressed and has only what `entries` gives. The schema is frozen.
+"""
+
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from common.config import RunConfig
+from common.data import SAMPLES_FOLDER, Difference
 from common.errors import RunError, some
 from common.files import replacing
 from readers.index import TEXT, as_texts, canonical, joined, spelled
 
-# A run's record of its samples. It names what has changed, and keeps held-out samples held out.
-#
-#     .plainloop.samples/N.arrow     the samples of the checkpoints from step N on
-#
-# Unlike an index it outlasts the data, so it is compressed and has only what `entries` gives.
-
-
-FOLDER = ".plainloop.samples"
 _AT_ONCE = 1 << 18
 
 
@@ -41,24 +40,51 @@ def entries(split: str, names: Any, sizes: Any, contents: Any, groups: Any = Non
     )
 
 
-def ledgers(run: Path) -> dict[int, Path]:
+class Ledger:
+    """What `common.data.Ledger` describes, for splits whose samples `entries` lists."""
+
+    def __init__(self, entries: Callable[[], Any]) -> None:
+        self._entries = entries
+
+    def entries(self) -> Any:
+        return self._entries()
+
+    def compare(self, before: Any, now: Any) -> Difference:
+        return compare(before, now)
+
+    def read(self, run: Path, step: int) -> Any | None:
+        earlier = [path for first, path in _files(run).items() if first <= step]
+        return _read(earlier[0]) if earlier else None
+
+    def write(self, run: Path, step: int, resumed: bool, val_share: float, accepted: Difference | None) -> None:
+        """The checkpoint keeps its own ledger, so that a kill before the next one loses nothing."""
+        for first, path in _files(run).items():
+            if first > step or not resumed:
+                path.unlink()
+        if accepted:
+            _write(run, step + 1, val_share, pa.concat_tables([accepted.gone, self.entries()]))
+        elif not _files(run):
+            _write(run, step, val_share, self.entries())
+
+
+def _files(run: Path) -> dict[int, Path]:
     """By first step, newest first."""
-    found = {int(path.stem): path for path in (run / FOLDER).glob("*.arrow") if path.stem.isdecimal()}
+    found = {int(path.stem): path for path in (run / SAMPLES_FOLDER).glob("*.arrow") if path.stem.isdecimal()}
     return dict(sorted(found.items(), reverse=True))
 
 
-def write_ledger(run: Path, first_step: int, share: float, table: Any) -> None:
-    (run / FOLDER).mkdir(exist_ok=True)
+def _write(run: Path, first_step: int, share: float, table: Any) -> None:
+    (run / SAMPLES_FOLDER).mkdir(exist_ok=True)
     schema, options = table.schema.with_metadata({"val_share": str(share)}), pa.ipc.IpcWriteOptions(compression="zstd")
     with (
-        replacing(run / FOLDER / f"{first_step}.arrow") as path,
+        replacing(run / SAMPLES_FOLDER / f"{first_step}.arrow") as path,
         path.open("wb") as stream,
         pa.ipc.new_file(stream, schema, options=options) as file,
     ):
         file.write_table(table, _AT_ONCE)
 
 
-def read_ledger(path: Path, split: str | None = None) -> Any:
+def _read(path: Path, split: str | None = None) -> Any:
     try:
         with path.open("rb") as file:
             reader = pa.ipc.open_file(file)
@@ -72,10 +98,10 @@ def read_ledger(path: Path, split: str | None = None) -> Any:
 def held_before(cfg: RunConfig, split: str, units: Any) -> np.ndarray | None:
     """Which of `units` the run has ever held out as `split`. None, if most are gone: then this is other data."""
     run = Path(cfg.output_dir)
-    newest = next(iter(ledgers(run).values()), None)
+    newest = next(iter(_files(run).values()), None)
     if not newest or not (any(run.glob("checkpoints/step-*")) or (run / "model").is_dir()):
         return None
-    held = read_ledger(newest, split)
+    held = _read(newest, split)
     if not held or held.schema.metadata[b"val_share"] != str(cfg.val_share).encode():
         return None
     units, before = canonical(units), pc.coalesce(held["unit"], held["name"])
@@ -85,11 +111,7 @@ def held_before(cfg: RunConfig, split: str, units: Any) -> np.ndarray | None:
     return chosen if enough and chosen.any() and not chosen.all() else None
 
 
-class Difference(NamedTuple):
-    named: str  # for a message, such as "added a.jpg; removed b.jpg"
-    leaked: list[str]  # held out before, and now in training
-    earlier: np.ndarray  # for each training sample, its earlier position among them, or -1
-    gone: Any  # the entries that were held out once, and are now absent
+# How two tables of entries differ
 
 
 def compare(before: Any, now: Any) -> Difference:

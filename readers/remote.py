@@ -14,7 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from common.errors import RunError, UsageError, clipped, first_line, raise_if_out_of_memory
+from common.data import Unreachable
+from common.errors import UsageError, clipped, first_line, raise_if_out_of_memory
 
 # Patterns: wildcards, and braces such as {000..127} or {train,val}.
 
@@ -55,10 +56,6 @@ _FIRST_PATIENCE_S = 10.0  # for one that has not, whose address may be wrong
 _GAP = 1 << 20  # bytes; a request costs about as much as fetching these
 _VERSIONS = ("ETag", "etag", "md5Hash", "blob_id", "mtime", "Last-Modified")
 _T = TypeVar("_T")
-
-
-class Unreachable(RunError):
-    """A shard cannot be fetched. That says nothing against its samples, so none is skipped."""
 
 
 class Remote(NamedTuple):

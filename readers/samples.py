@@ -7,7 +7,7 @@ import posixpath
 import struct
 import unicodedata
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, BinaryIO, Protocol, cast
@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from common.data import ReadAhead
 from common.errors import RunError, Unreadable, first_line, out_of_memory
 from readers.columns import part_of_file
 from readers.reading import watch_loose
@@ -65,6 +66,13 @@ class Sample:
 
     def open(self) -> BinaryIO:
         return self._store.open(self)
+
+    @staticmethod
+    def read_ahead(cache_gb: float, interrupted: Callable[[], object]) -> ReadAhead:
+        """For a `Run` that is handed a data set of such samples."""
+        from readers import read_ahead  # which is built on samples
+
+        return read_ahead.ReadAhead(cache_gb, interrupted)
 
 
 # Media within the cells of a table: a file's bytes, or decoded sound.

@@ -11,28 +11,27 @@ differ each get the index of their own copy.
 import hashlib
 import json
 import os
-import shutil
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from common import __version__
 from common.config import RunConfig
+from common.data import READING_VERSION, SAMPLES_FOLDER, Indexes, open_indexes
 from common.files import LAUNCH, appearing, sync, taking_turns
 from common.logs import say
 from readers import cache as _blocks
 from readers import samples as _stores
 from readers.index import Index
-from readers.ledger import FOLDER
-from readers.reading import FLAGS, VERSION, Record, began_with_absolute_names, recording, stamp
+from readers.reading import FLAGS, Record, began_with_absolute_names, recording, stamp
 from readers.sources import expanded
 
 _LAYOUT = 1  # of the files
+_FIRST_RELEASE = "0.1.0"  # a part of every stored key. It is not the current version: a run keeps its index for good
 _LARGE = 100_000  # samples; what follows from fewer is worked out again by each launch
 _COSTLY_S = 30
 _STORES = {
@@ -54,61 +53,26 @@ class Listing(NamedTuple):
     extra: Any = None  # for JSON
 
 
-@dataclass
-class Indexes:
-    """Those of the run in `folder`. A dry run writes `elsewhere`."""
-
-    folder: Path
-    elsewhere: Path
-    used: set[str] = field(default_factory=set)
-
-    def __post_init__(self) -> None:
-        self._earlier = set(self._entries())
-
-    def _entries(self) -> list[Path]:
-        return sorted((self.elsewhere / FOLDER).glob("index-*"))
-
-    def keep_only(self, names: Collection[str]) -> None:
-        """For a launch that goes ahead. On rank 0 alone, as is `forget_new`."""
-        for path in [*self._entries(), *(self.elsewhere / FOLDER).glob(".*.partial")]:
-            if path.name not in names:
-                shutil.rmtree(path, ignore_errors=True)
-        for path in (self.elsewhere / FOLDER).glob(".*.lock"):  # of killed launches, like the partial ones
-            path.unlink(missing_ok=True)
-        self._earlier = set(self._entries())
-
-    def forget_new(self) -> None:
-        """A launch that is refused, or only scores, leaves the folder as it was, unless that would waste minutes."""
-        for path in set(self._entries()) - self._earlier:
-            if not (path / "costly").exists():
-                shutil.rmtree(path, ignore_errors=True)
-        with suppress(OSError):
-            (self.elsewhere / FOLDER).rmdir()
-
-
-open_runs: dict[str, Indexes] = {}  # by --output_dir. Outside a run, an index stays in memory.
-
-
 def saved_listing(cfg: RunConfig, sources: Sequence[str], options: Any, read: Callable[[], Listing]) -> Listing:
     """What `read` gives. It may depend on `sources`, on the flags that say how to read them, and on `options`."""
-    indexes = open_runs.get(cfg.output_dir)
+    indexes = open_indexes.get(cfg.output_dir)
     if not indexes or not sources:
         return read()
     found = [expanded(source) for source in sources]
-    flags = [*(getattr(cfg, name) for name in FLAGS), began_with_absolute_names(indexes.folder)]
-    key = _digest([_LAYOUT, VERSION, __version__, sources, found, flags, options])
+    flags = [*(getattr(cfg, name) for name in FLAGS), began_with_absolute_names(indexes.output_dir)]
+    key = _digest([_LAYOUT, READING_VERSION, _FIRST_RELEASE, sources, found, flags, options])
     if listing := _find(indexes, key, cfg.accept_changes):
         return listing
-    folder = indexes.elsewhere / FOLDER
-    folder.mkdir(exist_ok=True)
+    indexes.folder.mkdir(exist_ok=True)
     copy = _digest([stamp(str(names[0])) for names in found if names])  # machines with their own copies need not wait
-    with taking_turns(folder / f"{key}-{copy}"):
+    with taking_turns(indexes.folder / f"{key}-{copy}"):
         return _find(indexes, key, cfg.accept_changes) or _make(indexes, key, read)
 
 
 def _find(indexes: Indexes, key: str, thorough: bool) -> Listing | None:
     """With `thorough`, it is not enough that a sample of the files is unchanged."""
-    for path in [path for run in {indexes.folder, indexes.elsewhere} for path in (run / FOLDER).glob(f"index-{key}-*")]:
+    folders = {indexes.output_dir / SAMPLES_FOLDER, indexes.folder}
+    for path in [path for folder in folders for path in folder.glob(f"index-{key}-*")]:
         with suppress(OSError, ValueError, KeyError, pa.ArrowException):  # a damaged one is made again
             about = json.loads((path / "about.json").read_bytes())
             if thorough and not about["complete"] and about["launch"] != _launch():
@@ -127,7 +91,7 @@ def _make(indexes: Indexes, key: str, read: Callable[[], Listing]) -> Listing:
         listing = read()
     whole = next(iter(listing.parts.values()))
     about = _about(record, whole.stores, listing)
-    path = indexes.elsewhere / FOLDER / f"index-{key}-{_digest(about)}"
+    path = indexes.folder / f"index-{key}-{_digest(about)}"
     with appearing(path) as partial:
         partial.mkdir()
         Index(whole.table, whole.stores).write(partial / "samples.arrow")

@@ -23,7 +23,7 @@ from common.logs import say
 from readers.columns import TEXT_NAMES, as_channel, as_number, as_transcript, part_of_file
 from readers.index import Index, as_column, digest, joined, spelled
 from readers.layout import splits_among
-from readers.ledger import entries, held_before
+from readers.ledger import Ledger, entries, held_before
 from readers.manifests import METADATA_FILES, Locator, Manifest
 from readers.reading import VERSION, Reading, progress, tell, watch, watch_loose
 from readers.samples import Files, Refused, Sample, located, raise_unless_damaged, unreadable
@@ -398,6 +398,9 @@ class Corpora(NamedTuple):
     def fingerprints(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Of the training and of the validation data, for `Run.start`."""
         return self.train.fingerprint(), self.val.fingerprint()
+
+    def ledger(self) -> Ledger:
+        return Ledger(self.entries)
 
     def entries(self) -> Any:
         parts = {"val": self.val, "dev": self.dev, "train": self.train}

@@ -29,7 +29,7 @@ from readers.index import (
     settled_labels,
     spelled,
 )
-from readers.ledger import entries, held_before
+from readers.ledger import Ledger, entries, held_before
 from readers.manifests import METADATA_FILES
 from readers.reading import VERSION, Reading, tell
 from readers.samples import Sample
@@ -358,6 +358,9 @@ class Splits:
     def fingerprints(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Of the training and of the validation data, for `Run.start`."""
         return fingerprint(self.train), fingerprint(self.val)
+
+    def ledger(self) -> Ledger:
+        return Ledger(self.entries)
 
     def entries(self) -> Any:
         """For the run's ledger."""

@@ -3,20 +3,16 @@
 import hashlib
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn
 
-import pyarrow as pa
-
 from common.config import RunConfig, differences, marked
+from common.data import READING_VERSION, Difference, Ledger, Splits
 from common.errors import UsageError, some
 from common.logs import say
 from common.ranks import gather_objects, on_main, rank
-from common.run.position import Data
-from readers.ledger import Difference, compare, ledgers, read_ledger, write_ledger
-from readers.reading import VERSION
 
 # Whether a resumed run's inputs are those that it was saved with.
 
@@ -30,7 +26,7 @@ _BOOKKEEPING = ("reading", "labels as numbers")
 
 def read_differently(facts: Mapping[str, Any]) -> bool:
     """Whether these are facts about data, from a release that read it in an earlier way."""
-    return "file names or order" in facts and facts.get("reading", 1) < VERSION
+    return "file names or order" in facts and facts.get("reading", 1) < READING_VERSION
 
 
 def changed_facts(subject: str, before: Mapping[str, Any] | None, now: Mapping[str, Any]) -> list[str]:
@@ -65,7 +61,7 @@ class Changes:
 
     def __init__(self, cfg: RunConfig, saved: Mapping[str, Any]) -> None:
         self._cfg, self._saved, self._step = cfg, saved, saved.get("step", 0)
-        self._entries: Callable[[], Any] | None = None  # if the data can list its samples
+        self._ledger: Ledger | None = None  # if the data can list its samples
         self._script = _script_digest(cfg)
         self.facts: dict[str, Mapping[str, Any]] = {}
         self.saved_facts: Mapping[str, Mapping[str, Any]] = saved.get("facts", {})
@@ -103,13 +99,13 @@ class Changes:
             if not (found := changed_facts(subject, first, other)):
                 continue
             text = "; ".join(found).replace(" had ", " has ").replace(", now ", " on one, and on the other ")
-            if self._entries and first.get("files", 0) <= _NAMED_UP_TO:
-                tables = gather_objects(self._entries() if rank() in (0, number) else None)
-                text += f" ({compare(tables[0], tables[number]).named})"
+            if self._ledger and first.get("files", 0) <= _NAMED_UP_TO:
+                tables = gather_objects(self._ledger.entries() if rank() in (0, number) else None)
+                text += f" ({self._ledger.compare(tables[0], tables[number]).named})"
             raise UsageError(f"process 0 and process {number} see different data: {text}. Make the copies equal.")
 
-    def expect_data(self, data: Data) -> None:
-        self._entries = getattr(data, "entries", None)
+    def expect_data(self, data: Splits) -> None:
+        self._ledger = data.ledger() if hasattr(data, "ledger") else None
         now = dict(zip(_DATA, data.fingerprints(), strict=True))
         found = {subject: self._differing(subject, facts) for subject, facts in now.items()}
         if not (texts := [*chain(*found.values())]):
@@ -118,7 +114,7 @@ class Changes:
             self._refuse(texts, cause=CORRECTED)
         if not (difference := on_main(self._compare)):
             unknown = "It has no list of its earlier files, which one launch on those would write."
-            self._refuse(texts, cause=unknown if self._entries and self._cfg.accept_changes else "")
+            self._refuse(texts, cause=unknown if self._ledger and self._cfg.accept_changes else "")
         texts = [f"{'; '.join(texts)} ({difference.named})"]
         before, train = self.saved_facts[_DATA[0]], now[_DATA[0]]
         if any(name in before and before[name] != train.get(name) for name in _OUTPUTS):
@@ -131,8 +127,10 @@ class Changes:
         self.note("validation data" if found[_DATA[1]] else "data", texts[0])
 
     def _compare(self) -> Difference | None:
-        earlier = [path for first, path in ledgers(Path(self._cfg.output_dir)).items() if first <= self._step]
-        return compare(read_ledger(earlier[0]), self._entries()) if earlier and self._entries else None
+        before = self._ledger.read(Path(self._cfg.output_dir), self._step) if self._ledger else None
+        if not self._ledger or before is None:
+            return None
+        return self._ledger.compare(before, self._ledger.entries())
 
     def check_length(self, total_steps: int) -> None:
         """An epoch of less data is shorter, and so may the run be."""
@@ -167,18 +165,9 @@ class Changes:
             say(f"note: at step {change['step']}, {change['text']}")
 
     def write_ledger(self, run: Path) -> None:
-        """On rank 0 alone. The checkpoint keeps its own ledger, so that a kill before the next one loses nothing."""
-        if not self._entries:
-            return
-        for first, path in ledgers(run).items():
-            if first > self._step or not self._saved:
-                path.unlink()
-        if self.samples:
-            write_ledger(
-                run, self._step + 1, self._cfg.val_share, pa.concat_tables([self.samples.gone, self._entries()])
-            )
-        elif not ledgers(run):
-            write_ledger(run, self._step, self._cfg.val_share, self._entries())
+        """On rank 0 alone."""
+        if self._ledger:
+            self._ledger.write(run, self._step, bool(self._saved), self._cfg.val_share, self.samples)
 
 
 def _script_digest(cfg: RunConfig) -> str | None:

@@ -18,6 +18,7 @@ import torch
 from tqdm import tqdm
 
 from common.config import RunConfig, seconds
+from common.data import Pass
 from common.errors import RunError
 from common.loader import Loaded
 from common.logs import is_main, say
@@ -27,7 +28,6 @@ from common.run.feed import Feed, Skipped, Stopped
 from common.run.folder import Folder
 from common.run.journal import Journal
 from common.run.position import Position
-from common.run.read_ahead import Pass
 from common.run.updates import Updates
 
 # What a dry run's few updates predict for the whole run.

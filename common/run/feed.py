@@ -17,6 +17,7 @@ import psutil
 from accelerate.utils import send_to_device
 
 from common.config import seconds, to_dict
+from common.data import UNBOUNDED, Interrupted, Pass, ReadAhead, Unreachable, launch_cache, make_cache, remove_cache
 from common.errors import RunError, UsageError, clipped
 from common.files import as_text, write_csv
 from common.hardware import default_workers
@@ -39,9 +40,6 @@ from common.orders import (
 from common.ranks import gather_objects, largest, on_main
 from common.run.folder import Folder
 from common.run.position import Position
-from common.run.read_ahead import Pass, ReadAhead
-from readers.cache import Interrupted
-from readers.remote import Unreachable
 
 # skipped.csv, and the limit on how much of the data may be unreadable.
 
@@ -185,26 +183,46 @@ class Feed:
         )
         self._workers = default_workers(accelerator) if cfg.workers is None else cfg.workers
         self._loaders = Workers(self._workers, pin=accelerator.device.type == "cuda")
-        self._loaders.fork_anew = True  # programs from before `Run.start` may rely on it
         self._skipped = Skipped(folder.predictions / "skipped.csv", 1.0 if cfg.predict else cfg.max_skipped)
         self._requests = StopRequests(cfg.time_limit)
         self._stop_at = cfg.stop_at
-        self._ahead = ReadAhead(run, folder, self._layout, self._requests.reason)
-
-    def keep_workers(self) -> None:
-        self._loaders.fork_anew = False
+        self._ahead: ReadAhead | None = None  # from the first data set whose samples offer one
+        self._shards_mixed = 0  # at a time; 0 if all samples are shuffled together
 
     def close(self) -> None:
         self._loaders.close()
-        self._ahead.close()
+        if self._ahead:
+            self._ahead.close()
+        remove_cache(launch_cache())
         self._skipped.close()
 
     def plan(self, order: Shuffled, files: int, passes: int) -> int:
         """Returns the steps in an epoch. `files` counts all splits."""
         self._order, self._passes = order, passes
         self._skipped.files = max(files, len(order.samples))
-        self._ahead.plan(order)
+        if (sources := self._sources(order.samples)) and self._ahead:
+            saved = self._folder.resume_point
+            before = saved.manifest.get("shards_mixed", 0) if saved else None
+            self._shards_mixed = self._ahead.plan(order, sources, self._layout, before, self._run.cfg.accept_changes)
+            if before not in (None, self._shards_mixed):
+                text = f"shards are mixed {self._shards_mixed or 'all'} at a time (--cache_gb)"
+                self._folder.changes.note("setting", text)
         return order.steps_per_epoch(self._layout)
+
+    def _sources(self, data: Samples) -> Sequence[Any]:
+        """The samples behind a data set's items, if they can be read ahead."""
+        if not len(data):
+            return ()
+        sources = getattr(data, "samples", None)
+        if sources is None:  # SHIM
+            sources = getattr(getattr(data, "corpus", None), "samples", None)
+        if not isinstance(sources, Sequence) or len(sources) != len(data) or not hasattr(sources[0], "read_ahead"):
+            # Whatever shards it reads, it does so in an order that is not known here.
+            make_cache(launch_cache())
+            (launch_cache() / UNBOUNDED).touch()
+            return ()
+        self._ahead = self._ahead or sources[0].read_ahead(self._run.cfg.cache_gb, self._requests.reason)
+        return sources
 
     def announce(self) -> None:
         samples, batch_size, total = len(self._order.samples), self._layout.batch_size, self._run.total_steps
@@ -220,7 +238,8 @@ class Feed:
         return round(len(self._order.samples) / self._order.steps_per_epoch(self._layout))
 
     def records(self) -> dict[str, Any]:
-        return {"skipped": sorted(self._skipped.known)} | self._ahead.records()
+        mixed = {"shards_mixed": self._shards_mixed} if self._shards_mixed else {}
+        return {"skipped": sorted(self._skipped.known), **mixed}
 
     def restore(self, records: Mapping[str, Any]) -> None:
         if not self._folder.changes.samples:  # otherwise any of them may have been mended, and the list starts anew
@@ -230,7 +249,8 @@ class Feed:
         """From here on there is something to save, so a signal no longer ends the process."""
         on_main(lambda: self._skipped.rewrite(fresh=not self._run.resumed or bool(self._folder.changes.samples)))
         self._requests.listen(self._folder.path / "STOP" if self._run.accelerator.is_main_process else None)
-        self._ahead.reach(self._run.step, self._run.step)
+        if self._ahead:
+            self._ahead.reach(self._run.step, range(self._run.step, self._run.total_steps))
 
     def stop_listening(self) -> None:
         self._requests.close()
@@ -238,13 +258,16 @@ class Feed:
     def steps(self) -> Generator[list[Batch], None, None]:
         order, layout = self._order, self._layout
         steps = range(self._run.step, self._run.total_steps)
-        jobs = self._ahead.when_ready(order.jobs(layout, steps))
+        jobs = order.jobs(layout, steps)
+        if self._ahead:
+            jobs = self._ahead.when_ready(jobs)
         with closing(self._load(order.samples, jobs, order.full_batches)) as loader:
             for step in steps:
                 if step == self._stop_at and step > steps.start:  # so that the same command again goes on
                     self._leave("--stop_at")
                 batches = self._deliver(loader, order.jobs_at(layout, step, steps.start))
-                self._ahead.reach(step + 1, steps.start)
+                if self._ahead:
+                    self._ahead.reach(step + 1, steps)
                 yield batches
 
     def samples_at(self, step: int) -> int:
@@ -261,7 +284,8 @@ class Feed:
             raise UsageError(
                 f"the processes see different data: {most} samples and {-minus_least}. Make the copies equal."
             )
-        plan = self._ahead.plan_pass(samples)
+        sources = self._sources(samples)
+        plan = self._ahead.plan_pass(sources) if sources and self._ahead else Pass(range(len(samples)))
         jobs = SinglePass(plan.order, size, seed, layout.rank, layout.ranks)
         plan.reach(0)
         try:

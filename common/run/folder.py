@@ -22,15 +22,14 @@ from common import __version__
 from common import checkpoint as _checkpoints
 from common import checkpoint as _writer
 from common.checkpoint import Checkpoint, Damaged, list_steps, verify
-from common.config import RunConfig, differences, to_dict
+from common.config import RunConfig, differences, marked, to_dict
+from common.data import Indexes, open_indexes
 from common.errors import Misread, RunError, UsageError
 from common.exports import WEIGHTS, check_version, export_folder, read_results
 from common.files import LAUNCH, sync, write_json, write_text
 from common.logs import say
 from common.ranks import gather_objects, on_main
 from common.run.changes import Changes, read_differently
-from common.run.position import trains
-from readers.saved import Indexes, open_runs
 
 # Keeping two live runs out of one folder, also where the file system has no flock, as on some Lustre mounts.
 
@@ -162,7 +161,8 @@ _OUR_NAMES = (
 _PREDICTIONS = ("predictions.csv", "embeddings.npy", "skipped.csv")
 _PREDICTIONS_MARK = ".plainloop.predictions"
 _SCRATCH = ".plainloop.scratch"
-ONNX, ONNX_PRODUCER = "model.onnx", "plainloop"
+PRODUCER = "plainloop"  # a converted model that names it in its first bytes is ours
+ONNX, ONNX_PRODUCER = "model.onnx", PRODUCER  # SHIM
 _LIBRARIES = (
     "torch",
     "torchvision",
@@ -185,7 +185,7 @@ class Folder:
         self.path = self._writing_place()
         self.predictions = Path(cfg.predict_to) if cfg.predict_to else self.path
         self._lock = Lock(self.path)
-        self.training = trains(cfg)
+        self.training = cfg.action == "train"  # otherwise this launch only uses the export
         self.resume_point: _checkpoints.Checkpoint | None = None
         self.saved_step: int | None = None  # of the checkpoint that this launch has last loaded or written
         self.changes = Changes(cfg, {})
@@ -203,7 +203,7 @@ class Folder:
         on_main(self._lock.acquire)
         try:
             os.environ[LAUNCH] = on_main(lambda: secrets.token_hex(8))
-            open_runs[self._cfg.output_dir] = self._indexes = Indexes(self._output_dir, self.path)
+            open_indexes[self._cfg.output_dir] = self._indexes = Indexes(self._output_dir, self.path)
             if not all(gather_objects(self.path.is_dir())):
                 raise UsageError(f"not every machine sees {self.path}. Put --output_dir on a shared file system.")
             self.results = on_main(lambda: read_results(self.path))
@@ -223,7 +223,7 @@ class Folder:
             if self._indexes:
                 self._indexes.forget_new()
         self._lock.release()
-        open_runs.pop(self._cfg.output_dir, None)
+        open_indexes.pop(self._cfg.output_dir, None)
         os.environ.pop(LAUNCH, None)
 
     def make_scratch(self) -> Path:
@@ -330,18 +330,21 @@ class Folder:
         self.confirm_lock()
         self.results = on_main(lambda: write_results(self.path, results))
 
-    def drop_onnx(self) -> None:
-        """It holds the weights of an earlier export."""
-        path = self.path / "model" / ONNX
-        if not path.is_file():
-            return
-        with path.open("rb") as file:
-            ours = ONNX_PRODUCER.encode() in file.read(32)  # the format names its producer first
-        if ours:
-            path.unlink()
-            path.with_name(f"{ONNX}.data").unlink(missing_ok=True)
-        if not getattr(self._cfg, "onnx", False):
-            say(f"note: {path} {'is removed, as it held' if ours else 'still holds'} earlier weights. Add --onnx")
+    def drop_conversions(self) -> None:
+        """On rank 0, after a new export. A flag --FORM that converts it wrote model/model.FORM from an earlier one."""
+        for form in marked(type(self._cfg), "converts"):
+            path = self.path / "model" / f"model.{form}"
+            if not path.is_file():
+                continue
+            with path.open("rb") as file:
+                ours = PRODUCER.encode() in file.read(32)
+            if ours:
+                path.unlink()
+                path.with_name(f"{path.name}.data").unlink(missing_ok=True)
+            if not getattr(self._cfg, form):
+                say(f"note: {path} {'is removed, as it held' if ours else 'still holds'} earlier weights. Add --{form}")
+
+    drop_onnx = drop_conversions  # SHIM
 
 
 def export_settings(cfg: RunConfig) -> dict[str, Any]:

@@ -32,6 +32,7 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from common.config import RunConfig
+from common.data import Splits
 from common.errors import RunError, UsageError, first_line, out_of_memory
 from common.hardware import describe
 from common.loader import lost_worker, no_shared_memory, seed_host
@@ -42,7 +43,6 @@ from common.run.dry_run import DryFeed, DryFolder, DryJournal
 from common.run.feed import Feed, Stopped, order_for
 from common.run.folder import Folder
 from common.run.journal import Journal
-from common.run.position import Data, trains
 from common.run.report import Figure
 from common.run.saver import Saver
 from common.run.speed import set_up_model
@@ -136,7 +136,7 @@ def _saving_memory(cfg: RunConfig, text: str) -> str:
     if "in DataLoader worker" in text:
         return "Lower --workers, or give the job more memory."
     size = "--batch_seconds" if hasattr(cfg, "batch_seconds") else "--batch_size"
-    if not trains(cfg):
+    if cfg.action != "train":
         return f"Lower {size}."
     return (
         f"Raise --grad_accum from {cfg.grad_accum}, which splits each batch, or add --gradient_checkpointing: "
@@ -200,7 +200,7 @@ class Run:
     def start(
         self,
         order: Shuffled,
-        splits: Data | None = None,
+        splits: Splits | None = None,
         *,
         metric: str,
         state: Mapping[str, Any],
@@ -214,7 +214,6 @@ class Run:
         run lacks. `passes` tells --dry_run how often the script goes over the training set again between updates.
         """
         self._calls.make("start")
-        self._feed.keep_workers()
         if splits is not None:
             self._folder.changes.expect_data(splits)
         self._plan(order, metric, higher_is_better, 0 if splits is None else splits.files, passes)

@@ -1,0 +1,194 @@
+"""Having the blocks of remote shards and of Parquet files in the cache by the time that their samples are loaded.
+
+Training data that takes at most two thirds of --cache_gb is shuffled as a whole. Larger data is trained on in windows
+of a few blocks: a third of the cache holds the current window, a third the next one, and the rest serves evaluation.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from common.data import Pass
+from common.errors import UsageError
+from common.logs import say
+from common.orders import Blocks, Job, Layout, Shuffled, Windows
+from readers.cache import Block, Fetcher, Piece
+from readers.index import Index
+from readers.samples import Sample
+
+
+def blocks_of(index: Index) -> Blocks:
+    """Each of its stores counts as a block."""
+
+    def runs() -> list[list[int]]:
+        encoded = pc.run_end_encode(index.column("store"))
+        return [encoded.values.to_pylist(), encoded.run_ends.to_pylist()]
+
+    numbers, ends = index.remember("runs", runs)
+    return Blocks(index.stores, numbers, ends)
+
+
+class ReadAhead:
+    """What `common.data.ReadAhead` describes. For data that can be read in place, it does nothing."""
+
+    def __init__(self, cache_gb: float, interrupted: Callable[[], object]) -> None:
+        self._cache_gb, self._interrupted = cache_gb, interrupted
+        self._limit = cache_gb * 1e9
+        self._fetcher: Fetcher | None = None
+        self._blocks: Blocks | None = None  # of the training samples
+        self._width = 0  # blocks in a window; 0 if all are shuffled together
+        self._window: int | None = None
+        self._training_room = 0.0
+
+    def close(self) -> None:
+        if self._fetcher:
+            self._fetcher.close()
+
+    def want(self, purpose: str, pieces: Sequence[Piece]) -> None:
+        self._fetcher = self._fetcher or Fetcher(self._limit)
+        self._fetcher.limit = self._limit
+        self._fetcher.want(purpose, pieces)
+
+    def waiting(self, jobs: Iterable[Job], blocks: Blocks, pieces: Sequence[Piece | None]) -> Iterator[Job]:
+        """Each job, once the pieces of its blocks are there."""
+        for job in jobs:
+            for number in np.unique(blocks.holding(np.array([index for index, _ in job if index >= 0]))):
+                if self._fetcher and (piece := pieces[number]):
+                    self._fetcher.wait(piece, self._interrupted)
+            yield job
+
+    def _need(self, room: float, blocks: Iterable[Block], remedy: str = "") -> None:
+        """Only remote data is refused: runs on local Parquet may have begun without any limit."""
+        if room <= self._limit:
+            return
+        needs = f"this run needs {room / 1e9:.3g} GB of cache, more than --cache_gb {self._cache_gb:g}"
+        if any(block.remote for block in blocks):
+            raise UsageError(f"{needs}. Raise it to {1.01 * room / 1e9:.3g}{remedy}.")
+        say(f"note: {needs}, and takes it")
+        self._limit = room
+
+    # Training
+
+    def plan(self, order: Shuffled, samples: Sequence[Sample], layout: Layout, before: int | None, accept: bool) -> int:
+        """This may put `order` in windows. A resumed run keeps its own, wherever the data is now."""
+        if not before and not _lie_in_blocks(samples):
+            return 0
+        index = Index.of(samples)
+        self._order, self._layout, self._blocks = order, layout, blocks_of(index)
+        blocks = [store for store in self._blocks.stores if isinstance(store, Block)]
+        rooms = [block.room for block in blocks] or [0]
+        if before is not None and not (accept and any(rooms)):
+            self._width = before
+        elif 1.5 * sum(rooms) > self._limit and order.can_use_windows:
+            self._width = max(1, int(self._limit / 3 / max(rooms)))
+        self._training_room = 2 * self._width * max(rooms) if self._width else sum(rooms)
+        remedy = "" if before is None else ", or add --accept_changes for a new order"
+        self._need(1.5 * self._training_room, blocks, remedy)
+        if self._width:
+            windows = Windows(self._blocks, self._width, layout.seed)
+            order.use_windows(windows)
+            say(f"note: the {len(self._blocks)} shards are mixed at most {self._width} at a time (--cache_gb)")
+            _warn_of_sorted_classes(index, windows)
+        return self._width
+
+    def reach(self, step: int, steps: range) -> None:
+        if not self._blocks or step >= steps.stop:
+            return
+        window = self._order.window_at(self._layout, step, steps.start) if self._width else 0
+        if window == self._window:
+            return
+        self._window, numbers = window, list(range(len(self._blocks)))
+        if self._width:
+            last = self._order.window_at(self._layout, steps.stop, steps.start)
+            numbers = self._order.blocks_of(window) + (self._order.blocks_of(window + 1) if window < last else [])
+        stores = [self._blocks.stores[number] for number in numbers]
+        if pieces := [Piece(store) for store in stores if isinstance(store, Block)]:
+            self.want("training", pieces)
+
+    def when_ready(self, jobs: Iterator[Job]) -> Iterator[Job]:
+        if not self._blocks or not self._fetcher:
+            return jobs
+        pieces = [Piece(store) if isinstance(store, Block) else None for store in self._blocks.stores]
+        return self.waiting(jobs, self._blocks, pieces)
+
+    # Other passes
+
+    def plan_pass(self, samples: Sequence[Sample]) -> Pass:
+        if not self._width and not _lie_in_blocks(samples):
+            return Pass(range(len(samples)))
+        index = Index.of(samples)
+        blocks = blocks_of(index)
+        by_block = np.argsort(blocks.holding(np.arange(len(index))), kind="stable")
+        members = np.split(by_block, blocks.sizes.cumsum()[:-1])
+        training = self._blocks.stores if self._blocks and not self._width else []
+        kept = {store.name for store in training if isinstance(store, Block)}  # in the cache for the whole run
+        pieces = [_piece(store, index.take(own), kept) for store, own in zip(blocks.stores, members, strict=True)]
+        rooms = [0 if not piece or piece.block.name in kept else piece.room for piece in pieces]
+        self._need(self._training_room + max(rooms), [piece.block for piece in pieces if piece])
+        # Batches follow the blocks, unless all of them fit.
+        streams = bool(self._width) or self._training_room + sum(rooms) > self._limit
+        spare = self._limit - self._training_room
+        return _FetchingPass(self, by_block if streams else range(len(index)), blocks, pieces, rooms, spare)
+
+
+class _FetchingPass(Pass):
+    """It wants as many of the coming `pieces`, one for each block, as fit into `spare` bytes."""
+
+    def __init__(
+        self,
+        ahead: ReadAhead,
+        order: range | np.ndarray,
+        blocks: Blocks,
+        pieces: list[Piece | None],
+        rooms: list[int],
+        spare: float,
+    ) -> None:
+        super().__init__(order)
+        self._ahead, self._blocks, self._pieces, self._spare = ahead, blocks, pieces, spare
+        self._totals, self._first = np.cumsum([0, *rooms]), -1
+
+    def when_ready(self, jobs: Iterable[Job]) -> Iterable[Job]:
+        return self._ahead.waiting(jobs, self._blocks, self._pieces)
+
+    def reach(self, position: int) -> None:
+        if position >= len(self.order):
+            first = len(self._pieces)
+        elif isinstance(self.order, range):
+            first = 0
+        else:
+            first = int(np.searchsorted(self._blocks.sizes.cumsum(), position, "right"))
+        if first != self._first and any(self._pieces):
+            end = int(np.searchsorted(self._totals, self._totals[first] + self._spare, "right")) - 1
+            self._ahead.want("pass", [piece for piece in self._pieces[first:end] if piece])
+        self._first = first
+
+
+def _lie_in_blocks(samples: Sequence[Sample]) -> bool:
+    stores = samples.stores if isinstance(samples, Index) else (sample.store for sample in samples)
+    return any(isinstance(store, Block) for store in stores)
+
+
+def _piece(store: Any, samples: Index, kept: set[str]) -> Piece | None:
+    """What to fetch of a block for these of its samples: all of it, or an extract if they take less than half."""
+    if not isinstance(store, Block):
+        return None
+    if store.name in kept or 2 * samples.numbers("size").sum() > store.room:
+        return Piece(store)
+    parts = [part for sample in samples for part in (sample, sample.mask) if part and part.store is store]
+    wanted = sorted({(part.key, part.size) for part in parts})
+    room = store.room_for(wanted)
+    name = hashlib.sha256(repr(wanted).encode()).hexdigest()[:16]
+    return Piece(store, f"{name}.arrow", wanted, room) if room < store.room else Piece(store)
+
+
+def _warn_of_sorted_classes(index: Index, windows: Windows) -> None:
+    first = index.take(windows.blocks.samples_in(windows.of_epoch(0)[0]))
+    there, classes = len(first.counts("label")), len(index.counts("label"))
+    if 2 * there <= min(classes, first.count_filled("label") / 10):
+        say(
+            f"warning: the shards that are mixed together have only {there} of {classes} classes, which harms "
+            "training. Write the shards from shuffled data, or raise --cache_gb until all of it fits"
+        )
