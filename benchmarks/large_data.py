@@ -18,19 +18,10 @@ import psutil
 from PIL import Image
 
 from . import inputs
-from .harness import ROOT, Comparison, Setup, Unavailable, interleave, peer
+from .harness import ROOT, Comparison, Setup, interleave, peer
 
 EACH, SHARDS = 10_000, 1000
-RELEASE = "0dc087b"
 FLAGS = ["--config", ROOT / "configs/contrast/cpu.yaml", "--probe_samples", 500, "--eval_every", 0]
-READ_TARS = """
-import sys, time
-from common.config import RunConfig
-from readers.splits import fingerprint, load_splits
-began = time.perf_counter()
-fingerprint(load_splits(RunConfig(data=sys.argv[1]), [".bmp"], list).train)
-print(time.perf_counter() - began)
-"""
 
 
 def write_tar(path: Path, files: Mapping[str, bytes]) -> None:
@@ -71,10 +62,9 @@ def index(setup: Setup) -> Iterator[Comparison]:
     def flags(data: Path, steps: int) -> list[object]:
         return ["--data", data, "--output_dir", data.with_name(f"{data.name} run"), "--stop_at", steps]
 
-    before = _with_the_release(setup.scratch, linked_shards(setup.scratch, 20)) * SHARDS / 20
     (first,), _ = launch(flags(many, 1)), launch(flags(few, 1))
     notes = {"launch to first update": f"{first['start']:.0f} s", "peak memory": f"{first['peak'] / 1e9:.1f} GB"}
-    yield Comparison("Indexing ten million samples", f"release {RELEASE}", 5, [first["index"]], [before], notes=notes)
+    yield Comparison("Indexing ten million samples", "the limit", 1, [first["index"]], [180], True, notes)
 
     def resume(data: Path) -> Any:
         return lambda number: launch(flags(data, 2 + number))[0]["start"]
@@ -90,16 +80,6 @@ def index(setup: Setup) -> Iterator[Comparison]:
     for who in ("own", "worker"):
         more = (large_rank[who] - small_rank[who]) / 1e6
         yield Comparison(f"Further memory in a second rank: {who}", "the limit", 1, [more], [50], True, unit="MB")
-
-
-def _with_the_release(scratch: Path, data: Path) -> float:
-    try:
-        code = subprocess.check_output(["git", "archive", RELEASE, "common"], cwd=ROOT)
-    except (OSError, subprocess.CalledProcessError):
-        raise Unavailable(f"this copy has no git history with {RELEASE}") from None
-    with tarfile.open(fileobj=io.BytesIO(code)) as archive:
-        archive.extractall(scratch / RELEASE, filter="data")
-    return float(subprocess.check_output([sys.executable, "-c", READ_TARS, data], cwd=scratch / RELEASE).split()[-1])
 
 
 def remote(setup: Setup) -> Iterator[Comparison]:

@@ -38,7 +38,7 @@ def make_accelerator(cfg: RunConfig, accumulate: bool = False) -> Accelerator:
             raise UsageError(f"--log_with {name}: no such tracker is installed. Install it, or use one of {installed}.")
     launched = int(os.environ.get("WORLD_SIZE", "1"))
     cpu = use_cpu(launched)  # unless it is told so, Accelerate makes each launched process its own "rank 0 of 1"
-    choose_network()
+    _choose_network()
     # It would leave teachers and exports without weights on all ranks but the first.
     os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
     # DDP regroups its gradient buckets after the first step of each launch. From three processes on, that
@@ -174,7 +174,8 @@ def use_cpu(launched: int) -> bool:
         granted = {name: os.environ[name] for name in _GRANTS if os.environ.get(name, "") not in _NO_GRANT}
         if granted.get("SLURM_GPUS_ON_NODE") == "0":  # a count, where the others are lists
             del granted["SLURM_GPUS_ON_NODE"]
-        for name, value in granted.items():
+        if granted:
+            name, value = next(iter(granted.items()))
             raise UsageError(f"this job was given GPUs ({name}={value}), but PyTorch sees none. {_mismatch()}")
         if _driver():
             say(f"warning: PyTorch cannot use this machine's GPU, so this run uses the CPU. {_mismatch()}")
@@ -205,7 +206,7 @@ def _driver() -> str:
     return ""
 
 
-def choose_network() -> None:
+def _choose_network() -> None:
     """Gloo tells other machines to connect to this host's name, which Debian and Ubuntu resolve to loopback."""
     first = os.environ.get("MASTER_ADDR", "localhost")
     alone = os.environ.get("WORLD_SIZE") == os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("WORLD_SIZE"))
@@ -222,7 +223,7 @@ def choose_network() -> None:
                 os.environ["GLOO_SOCKET_IFNAME"] = cards[(routed or outward)[0]]
 
 
-# This machine's cores and memory.
+# This machine's cores and memory
 
 
 def cores_per_rank(physical: bool) -> int:

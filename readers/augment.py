@@ -1,4 +1,11 @@
-"""timm's augmentation for training a classifier: a view of each picture, then erasing and mixing of the batch."""
+"""Augmenting pictures, in two halves: crops in the loader, and colours on whole uint8 batches on the device.
+
+    pixels, draws = augment.crop(picture, 224), augment.draw()    # for each sample, in a worker
+    batch = augment.colour(batch_of_pixels, batch_of_draws)       # for each batch
+
+`draws` are a sample's own uniform random numbers, so its result does not depend on its companions. Keep them on the
+CPU: they decide which operations run. Classifiers use timm's augmentation instead, which is at the end.
+"""
 
 import math
 import random
@@ -15,30 +22,6 @@ from torch import Tensor
 
 from common.errors import UsageError
 from common.run.speed import send
-
-# Where a random crop lies.
-
-
-def random_box(width: int, height: int, min_area: float) -> tuple[int, int, int, int]:
-    """torchvision's RandomResizedCrop, at a tenth of the cost of drawing each number as a tensor."""
-    for _ in range(10):
-        area, aspect = width * height * random.uniform(min_area, 1), (4 / 3) ** random.uniform(-1, 1)
-        w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
-        if 0 < w <= width and 0 < h <= height:
-            left, top = random.randint(0, width - w), random.randint(0, height - h)
-            return left, top, left + w, top + h
-    w, h = min(width, round(height * 4 / 3)), min(height, round(width * 4 / 3))
-    return (width - w) // 2, (height - h) // 2, (width - w) // 2 + w, (height - h) // 2 + h
-
-
-# Augmentation in two halves: crops in the loader, colours on whole uint8 batches on the device.
-#
-#     pixels, draws = augment.crop(picture, 224), augment.draw()    # for each sample, in a worker
-#     batch = augment.colour(batch_of_pixels, batch_of_draws)       # for each batch
-#
-# `draws` are a sample's own uniform random numbers, so its result does not depend on its companions.
-# Keep them on the CPU: they decide which operations run.
-
 
 _FILL = [124.0, 116.0, 104.0]
 _CHUNK_VALUES = 1 << 20  # a CPU works on this many at a time, so that they stay in its cache
@@ -105,6 +88,18 @@ class Augment:
         return x
 
 
+def random_box(width: int, height: int, min_area: float) -> tuple[int, int, int, int]:
+    """torchvision's RandomResizedCrop, at a tenth of the cost of drawing each number as a tensor."""
+    for _ in range(10):
+        area, aspect = width * height * random.uniform(min_area, 1), (4 / 3) ** random.uniform(-1, 1)
+        w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        if 0 < w <= width and 0 < h <= height:
+            left, top = random.randint(0, width - w), random.randint(0, height - h)
+            return left, top, left + w, top + h
+    w, h = min(width, round(height * 4 / 3)), min(height, round(width * 4 / 3))
+    return (width - w) // 2, (height - h) // 2, (width - w) // 2 + w, (height - h) // 2 + h
+
+
 def resize(pixels: Tensor, size: int) -> Tensor:
     """Antialiased bicubic resizing of a square uint8 batch."""
     if pixels.shape[-1] == size:
@@ -116,6 +111,9 @@ def resize(pixels: Tensor, size: int) -> Tensor:
 
 def to_tensor(image: Image.Image) -> Tensor:
     return torch.from_numpy(np.asarray(image).transpose(2, 0, 1).copy())
+
+
+# Colour steps
 
 
 @dataclass(frozen=True)
@@ -290,6 +288,8 @@ def _shift_hue(x: Tensor, sixths: Tensor) -> None:
     torch.addcmul(low.sub_(chroma), hue.add_(1).abs().clamp_(1, 2), chroma, out=g)
     torch.addcmul(low, hue.sub_(2).abs_().clamp_(1, 2), chroma, out=b)
 
+
+# timm's augmentation for a classifier: a view of each picture, then erasing and mixing of the batch
 
 TINY = 32  # up to this size, pictures are shifted rather than cropped
 

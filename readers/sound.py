@@ -13,77 +13,17 @@ import numpy as np
 
 from readers.video import CANCELLED, SOUND_OPTIONS, VIDEO_EXTENSIONS
 
-# A file's audio track, and its channels as one.
-
-
-_CHUNK_SECONDS = 5
-
-
-@contextmanager
-def opened(file: BinaryIO) -> Iterator[tuple[Any, Any]]:
-    if not file.seek(0, io.SEEK_END):
-        raise ValueError("empty file")
-    file.seek(0)
-    with av.open(file, "r", container_options=dict(SOUND_OPTIONS), metadata_errors="ignore") as container:
-        if (stream := container.streams.best("audio")) is None:
-            raise ValueError("no audio track")
-        yield container, stream
-
-
-def cancels(mean: np.ndarray, energies: np.ndarray) -> bool:
-    """Unrelated channels, or one among silent ones, keep the sum of their energies when they are added."""
-    return float(mean @ mean) * len(energies) ** 2 < CANCELLED * float(energies.sum())
-
-
-def one_channel(channels: np.ndarray, channel: int | None) -> np.ndarray:
-    if channel is None or (len(channels) == 1 and channel <= 1):  # some corpora call a mono file's channel 1
-        return channels.mean(axis=0)
-    if channel >= len(channels):
-        raise ValueError(f"its row names channel {channel}, counted from 0, and it has only {len(channels)}")
-    return channels[channel].copy()
-
-
-def stream_sound(file: BinaryIO, rate: int, channel: int | None = None) -> Iterator[np.ndarray]:
-    """What `decode_sound` gives, a few seconds at a time."""
-    with opened(file) as (container, stream):
-        resampler, pieces, count = av.AudioResampler("fltp", rate=rate), list[Any](), 0
-        for frame in chain(container.decode(stream), [None]):
-            for piece in resampler.resample(frame):
-                pieces.append(piece.to_ndarray())
-                count += piece.samples
-            if pieces and (count >= _CHUNK_SECONDS * rate or frame is None):
-                channels, pieces, count = np.concatenate(pieces, axis=1), [], 0
-                wave, energies = one_channel(channels, channel), np.einsum("ct,ct->c", channels, channels)
-                if not np.isfinite(wave).all():
-                    raise ValueError("its sound is not finite")
-                cancelled = channel is None and len(energies) > 1 and cancels(wave, energies)
-                yield channels[energies.argmax()] if cancelled else wave
-
-
 AUDIO_EXTENSIONS = (
     *(".wav", ".flac", ".mp3", ".m4a", ".ogg", ".oga", ".opus", ".aac", ".aif", ".aiff", ".au", ".sph", ".wma"),
     *(".amr", ".caf", ".mka", ".w64", *VIDEO_EXTENSIONS),
 )
 _EXACT_LENGTH = ("flac", "mov")  # other formats' lengths are FFmpeg's estimate
 _LONG_SECONDS = 600
+_CHUNK_SECONDS = 5
 
 
 class TooLong(ValueError):
     pass
-
-
-def _stated_seconds(container: Any, stream: Any) -> float:
-    return float(stream.duration * stream.time_base) if stream.duration else (container.duration or 0) / 1e6
-
-
-def _packet_seconds(container: Any, stream: Any) -> float:
-    return float(sum(packet.duration or 0 for packet in container.demux(stream)) * stream.time_base)
-
-
-def sound_seconds(file: BinaryIO) -> float:
-    """From the header; if that states none, from the packets. Nothing is decoded."""
-    with opened(file) as (container, stream):
-        return _stated_seconds(container, stream) or _packet_seconds(container, stream)
 
 
 def decode_sound(
@@ -98,14 +38,49 @@ def decode_sound(
         if end - start > limit and _is_longer(file, start + limit):
             raise TooLong(f"longer than the limit of {limit:g} s")
     wave, energies = _decode(file, rate, limit, span, channel)
-    if channel is None and len(energies) > 1 and cancels(wave, energies):
+    if channel is None and len(energies) > 1 and _cancels(wave, energies):
         return _decode(file, rate, limit, span, int(energies.argmax()))[0]
     return wave
 
 
+def stream_sound(file: BinaryIO, rate: int, channel: int | None = None) -> Iterator[np.ndarray]:
+    """What `decode_sound` gives, a few seconds at a time."""
+    with _audio_track(file) as (container, stream):
+        resampler, pieces, count = av.AudioResampler("fltp", rate=rate), list[Any](), 0
+        for frame in chain(container.decode(stream), [None]):
+            for piece in resampler.resample(frame):
+                pieces.append(piece.to_ndarray())
+                count += piece.samples
+            if pieces and (count >= _CHUNK_SECONDS * rate or frame is None):
+                channels = np.concatenate(pieces, axis=1)
+                pieces, count = [], 0
+                wave, energies = _one_channel(channels, channel), np.einsum("ct,ct->c", channels, channels)
+                if not np.isfinite(wave).all():
+                    raise ValueError("its sound is not finite")
+                cancelled = channel is None and len(energies) > 1 and _cancels(wave, energies)
+                yield channels[energies.argmax()] if cancelled else wave
+
+
+def cut_at_pauses(wave: np.ndarray, rate: int, seconds: float) -> list[np.ndarray]:
+    """Pieces of at most `seconds`, each ending at the quietest fifth of a second in its second half."""
+    pieces, longest, window = [], int(seconds * rate), max(1, int(min(0.2, seconds / 4) * rate))
+    while len(wave) > longest:
+        energy = np.cumsum(np.square(wave[longest // 2 : longest], dtype=np.float64))
+        cut = longest // 2 + int((energy[window:] - energy[:-window]).argmin()) + window // 2
+        pieces.append(wave[:cut])
+        wave = wave[cut:]
+    return [*pieces, wave]
+
+
+def sound_seconds(file: BinaryIO) -> float:
+    """From the header; if that states none, from the packets. Nothing is decoded."""
+    with _audio_track(file) as (container, stream):
+        return _stated_seconds(container, stream) or _packet_seconds(container, stream)
+
+
 def _is_longer(file: BinaryIO, seconds: float) -> bool:
     size = file.seek(0, io.SEEK_END)
-    with opened(file) as (container, stream):
+    with _audio_track(file) as (container, stream):
         stated = _stated_seconds(container, stream)
         if 0 < stated <= seconds + 1:
             return False
@@ -116,18 +91,27 @@ def _is_longer(file: BinaryIO, seconds: float) -> bool:
         return bool(exact) or _packet_seconds(container, stream) > seconds + 1
 
 
+def _stated_seconds(container: Any, stream: Any) -> float:
+    return float(stream.duration * stream.time_base) if stream.duration else (container.duration or 0) / 1e6
+
+
+def _packet_seconds(container: Any, stream: Any) -> float:
+    return float(sum(packet.duration or 0 for packet in container.demux(stream)) * stream.time_base)
+
+
 def _decode(
     file: BinaryIO, rate: int, limit: float, span: tuple[float, float] | None, channel: int | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The wave, and the energy of each channel over the same stretch."""
     start, end = span or (0, math.inf)
     wanted = round((end - start) * rate) if end < math.inf else sys.maxsize
-    with opened(file) as (container, stream):
+    with _audio_track(file) as (container, stream):
         origin = float((stream.start_time or 0) * stream.time_base)
         if start > 1:
             with suppress(av.FFmpegError):
                 container.seek(int((origin + start - 1) / stream.time_base), stream=stream)
-        resampler, count, skip = av.AudioResampler("fltp", rate=rate), 0, None if span else 0
+        resampler, count = av.AudioResampler("fltp", rate=rate), 0
+        skip = None if span else 0  # samples before the start, known once a piece has told its time
         pieces, energies = [np.zeros(0, np.float32)], np.zeros(1)
         for frame in chain(container.decode(stream), [None]):
             for piece in resampler.resample(frame):
@@ -135,7 +119,7 @@ def _decode(
                     skip = max(0, round((origin + start - (piece.time or 0)) * rate))
                 channels = piece.to_ndarray()[:, skip : skip + wanted - count]
                 skip = max(0, skip - piece.samples)
-                pieces.append(one_channel(channels, channel))
+                pieces.append(_one_channel(channels, channel))
                 count += channels.shape[1]
                 if len(channels) > 1:
                     energies = energies + np.einsum("ct,ct->c", channels, channels)
@@ -154,12 +138,25 @@ def _decode(
     return wave, energies
 
 
-def cut_at_pauses(wave: np.ndarray, rate: int, seconds: float) -> list[np.ndarray]:
-    """Pieces of at most `seconds`, each ending at the quietest fifth of a second in its second half."""
-    pieces, longest, window = [], int(seconds * rate), max(1, int(min(0.2, seconds / 4) * rate))
-    while len(wave) > longest:
-        energy = np.cumsum(np.square(wave[longest // 2 : longest], dtype=np.float64))
-        cut = longest // 2 + int((energy[window:] - energy[:-window]).argmin()) + window // 2
-        pieces.append(wave[:cut])
-        wave = wave[cut:]
-    return [*pieces, wave]
+@contextmanager
+def _audio_track(file: BinaryIO) -> Iterator[tuple[Any, Any]]:
+    if not file.seek(0, io.SEEK_END):
+        raise ValueError("empty file")
+    file.seek(0)
+    with av.open(file, "r", container_options=dict(SOUND_OPTIONS), metadata_errors="ignore") as container:
+        if (stream := container.streams.best("audio")) is None:
+            raise ValueError("no audio track")
+        yield container, stream
+
+
+def _cancels(mean: np.ndarray, energies: np.ndarray) -> bool:
+    """Unrelated channels, or one among silent ones, keep the sum of their energies when they are added."""
+    return float(mean @ mean) * len(energies) ** 2 < CANCELLED * float(energies.sum())
+
+
+def _one_channel(channels: np.ndarray, channel: int | None) -> np.ndarray:
+    if channel is None or (len(channels) == 1 and channel <= 1):  # some corpora call a mono file's channel 1
+        return channels.mean(axis=0)
+    if channel >= len(channels):
+        raise ValueError(f"its row names channel {channel}, counted from 0, and it has only {len(channels)}")
+    return channels[channel].copy()

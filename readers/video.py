@@ -12,46 +12,6 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-# What FFmpeg may open. A playlist can carry any extension, and would make it open other files and addresses.
-
-
-_VIDEO_FORMATS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,mxf"
-_SOUND_FORMATS = "wav,w64,flac,mp3,aac,aiff,au,nistsphere,amr,caf"
-
-VIDEO_OPTIONS = {"format_whitelist": _VIDEO_FORMATS, "protocol_whitelist": "none"}
-SOUND_OPTIONS = VIDEO_OPTIONS | {"format_whitelist": f"{_SOUND_FORMATS},{_VIDEO_FORMATS}"}
-
-CANCELLED = 0.02  # if mixing leaves less than this share of the energy, one channel is the other upside down
-
-
-# HDR video (PQ or HLG, as phones record it) as an ordinary screen shows it. Read as it is, it looks washed out.
-
-
-_PQ, _HLG, _BT2020 = 16, 18, 9  # ITU-T H.273's codes
-_WHITE, _PEAK = 203.0, 1000.0  # cd/m2: paper white, and the usual mastering peak
-_TO_BT709 = np.array([[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]], np.float32)
-
-
-def is_hdr(frame: Any) -> bool:
-    return frame.color_trc in (_PQ, _HLG)
-
-
-def to_sdr(pixels: np.ndarray, frame: Any) -> np.ndarray:
-    """uint16 [height, width, 3] in the frame's own encoding, to uint8."""
-    v = pixels.astype(np.float32) / 65535
-    if frame.color_trc == _PQ:
-        p = v ** (1 / 78.84375)
-        light = 10_000 * (np.maximum(p - 0.8359375, 0) / (18.8515625 - 18.6875 * p)) ** (1 / 0.1593017578125)
-    else:
-        scene = np.where(v <= 0.5, v * v / 3, (np.exp((v - 0.55991073) / 0.17883277) + 0.28466892) / 12)
-        light = _PEAK * scene**1.2
-    x = np.maximum(light @ _TO_BT709.T if frame.color_primaries == _BT2020 else light, 0) / _WHITE
-    # Reinhard's curve takes the peak to 1. It acts on the brightest channel, so that hues stay.
-    top = x.max(axis=-1, keepdims=True)
-    x = x * np.minimum((1 + top * (_WHITE / _PEAK) ** 2) / (1 + top), 1 / np.maximum(top, 1e-6))
-    return np.rint(255 * x ** (1 / 2.2)).astype(np.uint8)
-
-
 VIDEO_EXTENSIONS = (
     *(".mp4", ".mov", ".mkv", ".avi", ".webm", ".m4v", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".3gp"),
     *(".flv", ".wmv", ".ogv", ".mxf", ".vob"),
@@ -61,6 +21,13 @@ MAX_FRAME_ASPECT = 20
 _PRE_ROLL_S = 0.15  # sound decoders need some earlier packets to settle
 _QUIET = 300  # of 32,767; only then can two channels have cancelled each other
 _CLOCK_S = 1e-3  # Matroska rounds its times to this
+CANCELLED = 0.02  # if mixing leaves less than this share of the energy, one channel is the other upside down
+
+# What FFmpeg may open. A playlist can carry any extension, and would make it open other files and addresses.
+_VIDEO_FORMATS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,mxf"
+_SOUND_FORMATS = "wav,w64,flac,mp3,aac,aiff,au,nistsphere,amr,caf"
+VIDEO_OPTIONS = {"format_whitelist": _VIDEO_FORMATS, "protocol_whitelist": "none"}
+SOUND_OPTIONS = VIDEO_OPTIONS | {"format_whitelist": f"{_SOUND_FORMATS},{_VIDEO_FORMATS}"}
 
 
 class Recording:
@@ -104,7 +71,7 @@ class Recording:
                     current, following, pixels = following, next(frames, None), None
                 if pixels is None:  # only frames that are used get converted, and at the small size
                     size = size or self._scaled_size(current, short_side)
-                    hdr = is_hdr(current)
+                    hdr = current.color_trc in (_PQ, _HLG)
                     small = scaler.reformat(current, *size, "rgb48le" if hdr else "rgb24", threads=1).to_ndarray()
                     pixels = to_sdr(small, current) if hdr else small
                 shown.append(pixels)
@@ -228,9 +195,9 @@ class Recording:
             if kind == "audio" and not decoded and packet.pts is not None and packet.pts * packet.time_base <= time:
                 waiting = packet  # sound has no key frames, so earlier packets need no decoding
                 continue
-            for ready in filter(None, [waiting]):
+            if waiting:
                 with suppress(av.InvalidDataError):  # after a seek, it may be half a packet
-                    yield from ready.decode()
+                    yield from waiting.decode()
             waiting = None
             try:
                 frames = packet.decode()
@@ -254,3 +221,26 @@ def _time(frame: Any) -> float:
     stamp = getattr(frame, "best_effort_timestamp", None)
     stamp = frame.pts if stamp is None else stamp
     return math.inf if stamp is None or frame.time_base is None else float(stamp * frame.time_base)
+
+
+# HDR video (PQ or HLG, as phones record it) as an ordinary screen shows it. Read as it is, it looks washed out.
+
+_PQ, _HLG, _BT2020 = 16, 18, 9  # ITU-T H.273's codes
+_WHITE, _PEAK = 203.0, 1000.0  # cd/m2: paper white, and the usual mastering peak
+_TO_BT709 = np.array([[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]], np.float32)
+
+
+def to_sdr(pixels: np.ndarray, frame: Any) -> np.ndarray:
+    """uint16 [height, width, 3] in the frame's own encoding, to uint8."""
+    v = pixels.astype(np.float32) / 65535
+    if frame.color_trc == _PQ:
+        p = v ** (1 / 78.84375)
+        light = 10_000 * (np.maximum(p - 0.8359375, 0) / (18.8515625 - 18.6875 * p)) ** (1 / 0.1593017578125)
+    else:
+        scene = np.where(v <= 0.5, v * v / 3, (np.exp((v - 0.55991073) / 0.17883277) + 0.28466892) / 12)
+        light = _PEAK * scene**1.2
+    x = np.maximum(light @ _TO_BT709.T if frame.color_primaries == _BT2020 else light, 0) / _WHITE
+    # Reinhard's curve takes the peak to 1. It acts on the brightest channel, so that hues stay.
+    top = x.max(axis=-1, keepdims=True)
+    x = x * np.minimum((1 + top * (_WHITE / _PEAK) ** 2) / (1 + top), 1 / np.maximum(top, 1e-6))
+    return np.rint(255 * x ** (1 / 2.2)).astype(np.uint8)
