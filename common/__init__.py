@@ -1,6 +1,6 @@
-"""What the training scripts share: position, files and data. It never calls the training step.
+"""Settings, schedules, checkpoints, logs and the run. It knows no picture, sound, table or model.
 
-docs/common.md is the map of this package.
+It never calls the training step. docs/code.md is the map.
 """
 
 import os

@@ -59,6 +59,25 @@ def test_the_wheel_runs_and_copies_a_recipe(moe, request, tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("name", "others"),
+    [
+        ("recipe", ["recipes/asr", "recipes/av", "recipes/contrast.py", "recipes/finetune", "readers/video.py"]),
+        ("contrast", ["recipes/asr", "recipes/av", "recipes/distill.py", "recipes/finetune"]),
+        ("finetune", ["recipes/asr", "recipes/av", "recipes/contrast.py", "recipes/distill.py"]),
+        ("av", ["recipes/asr", "recipes/contrast.py", "recipes/distill.py", "recipes/finetune"]),
+        ("asr", ["recipes/av", "recipes/contrast.py", "recipes/distill.py", "recipes/vision"]),
+    ],
+)
+def test_a_copy_runs_and_holds_nothing_of_other_recipes(name, others, request, tmp_path):
+    recipe, copy = request.getfixturevalue(name), tmp_path / "copy"
+    cli.main(["copy", recipe.script.stem.removeprefix("train_"), str(copy)])
+    assert [other for other in [*others, "recipes/importing", "cli.py"] if (copy / other).exists()] == []
+    assert all((ROOT / other).exists() for other in others)
+    run(sys.executable, recipe.script.name, *recipe.flags("run", "--max_steps", 1), cwd=copy)
+    assert results(copy / "run")["finished"]
+
+
 def test_copy_overwrites_nothing(tmp_path, capsys):
     cli.main(["copy", "av", str(tmp_path)])
     cli.main(["copy", "asr", str(tmp_path)])
