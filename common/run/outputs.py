@@ -1,41 +1,50 @@
-"""What a run hands over: the export, its model card, and predictions."""
+"""What a run hands over: the export, its model card, its upload, and predictions.
+
+Every rank calls what takes a `Run`. An export may be published, so local paths appear in it by their last part only.
+"""
 
 import dataclasses
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
+import jinja2
 import numpy as np
 import torch
 import yaml
+from markupsafe import Markup
 from torch import Tensor, nn
 
 from common.config import RunConfig, marked, to_dict
-from common.errors import RunError, UsageError
+from common.errors import RunError, UsageError, first_line
 from common.exports import EXPORT_VERSION, VERSION_KEY, WEIGHTS, export_folder, read_config, write_part
 from common.files import could_be_hub_id, replacing, write_csv, write_json, write_text
 from common.logs import format_table, say
 from common.orders import Batch, Samples
 from common.ranks import gather_objects, on_main, sync_buffers
-from common.run.run import Run
 from common.state import unwrap
 
+if TYPE_CHECKING:  # it imports this module, to upload
+    from common.run.run import Run
 
 _Exported = TypeVar("_Exported")
+_Config = TypeVar("_Config", bound=RunConfig)
+
+# The export
 
 
 def export(
-    run: Run,
+    run: "Run",
     model: nn.Module,
     samples: Samples,
     *,
     write: Callable[[Path], None],
-    read: Callable[[Run], _Exported],
+    read: Callable[["Run"], _Exported],
     compute: Callable[[Any, Batch], Tensor],
     compute_exported: Callable[[_Exported, Batch], Tensor] | None = None,
     batch_size: int | None = None,
@@ -60,33 +69,26 @@ def write_export(folder: Path, config: Mapping[str, Any], weights: Mapping[str, 
     write_part(folder / WEIGHTS, weights)
 
 
-# Making sure that an export, read back, is the model that was trained.
-
-
-_BATCHES = 2
-_TOLERANCE = {"cpu": 1e-3}  # of a batch's outputs, as a share of their norm
-_TOLERANCE_ELSEWHERE = 2e-2  # TF32 and fused kernels round more coarsely
-
-
 @torch.no_grad()
 def check_export(
-    run: Run,
+    run: "Run",
     samples: Samples,
     model: nn.Module,
     live: Callable[[Batch], Tensor],
     exported: Callable[[Batch], Tensor],
     batch_size: int | None = None,
 ) -> None:
-    """End the run unless `live` and `exported` give the same outputs on the first batches of `samples`.
+    """End the run unless `live` and `exported` give the same outputs on the first two batches of `samples`.
 
     `live` uses the prepared `model`, which is put in evaluation mode and float32 meanwhile.
     """
     differences = [0.0]
     with _evaluating_in_float32(run, model):
-        for batch in islice(run.batches(samples, batch_size), _BATCHES):
+        for batch in islice(run.batches(samples, batch_size), 2):
             differences.append(_difference(live(batch), exported(batch)))
     worst = max(gather_objects(max(differences)))
-    if worst > _TOLERANCE.get(run.accelerator.device.type, _TOLERANCE_ELSEWHERE):
+    tolerance = 1e-3 if run.accelerator.device.type == "cpu" else 2e-2  # TF32 and fused kernels round more coarsely
+    if worst > tolerance:
         on_main(lambda: (run.dir / "model" / WEIGHTS).unlink(missing_ok=True))
         raise RunError(
             f"the export, read back, differs from the trained model by {worst:.1%}, so its weights were removed. "
@@ -96,6 +98,7 @@ def check_export(
 
 
 def _difference(live: Tensor, exported: Tensor) -> float:
+    """As a share of the live outputs' norm."""
     if live.shape != exported.shape or not torch.equal(live.isfinite(), exported.isfinite()):
         return 1.0
     live, exported = (x[live.isfinite()].float() for x in (live, exported))
@@ -103,7 +106,7 @@ def _difference(live: Tensor, exported: Tensor) -> float:
 
 
 @contextmanager
-def _evaluating_in_float32(run: Run, model: nn.Module) -> Iterator[None]:
+def _evaluating_in_float32(run: "Run", model: nn.Module) -> Iterator[None]:
     inner, training = unwrap(model), model.training
     autocasting = {name: value for name, value in vars(inner).items() if name in ("forward", "_original_forward")}
     run.accelerator.unwrap_model(inner, keep_fp32_wrapper=False)
@@ -115,14 +118,13 @@ def _evaluating_in_float32(run: Run, model: nn.Module) -> Iterator[None]:
         model.train(training)
 
 
-_Config = TypeVar("_Config", bound=RunConfig)
+# The settings that an export stores
 
 
 def model_settings(cfg: RunConfig) -> dict[str, Any]:
     """Every setting that a model could depend on, for its export to store.
 
-    Left out are those shared flags that may change on a resume, which say where and how a run was made. An export
-    may be published, so a local path to a `model` appears by its last part only.
+    Left out are those shared flags that may change on a resume, which say where and how a run was made.
     """
     incidental, models = marked(RunConfig, "harmless"), marked(type(cfg), "model")
     settings = {name: value for name, value in to_dict(cfg).items() if name not in incidental}
@@ -140,107 +142,180 @@ def restore_settings(cls: type[_Config], settings: Mapping[str, Any], folder: Pa
     return cls(**settings)
 
 
-def write_model_card(
-    run: Any,
-    title: str,
-    summary: str,
-    scores: Mapping[str, float],
-    snippet: str,
-    library: str = "timm",
-    sources: Sequence[str | None] = (),
-) -> None:
-    on_main(lambda: _card(run.dir / "model", title, summary, scores, snippet, library, run=run, sources=sources))
-
-
-_write_model_card = write_model_card  # SHIM
-
-
-def write_model_card(first: Any, *args: Any, **options: Any) -> None:  # type: ignore[no-redef]  # SHIM
-    (_card if isinstance(first, Path) else _write_model_card)(first, *args, **options)
-
-
-def _card(
-    folder: Path,
-    title: str,
-    summary: str,
-    scores: Mapping[str, float],
-    snippet: str,
-    library: str = "timm",
-    *,
-    run: Run | None = None,
-    sources: Sequence[str | None] = (),
-) -> None:
-    """`library` is the one that loads the folder. `run` adds its data and settings, `sources` the pretrained models.
-
-    The card may be published, so local paths appear by their last part only.
-    """
-    models = [name for name in (*sources, run and run.cfg.init_from) if name]
-    tags = ["plainloop", "transformers"] if library == "timm" else ["plainloop"]
-    header: dict[str, Any] = {"library_name": library, "tags": tags}
-    if on_the_hub := [name for name in models if could_be_hub_id(name) and not os.path.exists(name)]:
-        header["base_model"] = on_the_hub
-    before = {"step 0": run.results.get("initial", {})} if run else {}
-    table = format_table({**before, "validation": scores})
-    sections = {
-        "Use": f"`folder` is a local copy of this model.\n\n```python\n{snippet}```",
-        "Scores": _block(table),
-        "Source models": "\n".join(f"- {_code(_shareable(name))}{_licence(name)}" for name in models)
-        or "None: it was trained from scratch.",
-    }
-    if run:
-        settings = {name: _shareable(value) for name, value in to_dict(run.cfg).items() if name != "output_dir"}
-        sections["Data"] = _data_sources(run)
-        listed = _block(yaml.safe_dump(settings, sort_keys=False), "yaml")
-        sections["Settings"] = f"{run.total_steps} updates.\n\n{listed}"
-    body = "".join(f"\n## {name}\n\n{text}\n" for name, text in sections.items())
-    write_text(
-        folder / "README.md", f"---\n{yaml.safe_dump(header)}---\n# {_plain(title)}\n\n{_plain(summary)}\n{body}"
-    )
-
-
-def _licence(model: str) -> str:
-    """Of an imported model, whose terms may bind what is trained from it."""
-    folder = export_folder(Path(model))
-    source = read_config(folder).get("plainloop_source") if os.path.isfile(folder / "config.json") else None
-    return _plain(f", imported from {source['name']}. Licence: {source['licence']}.") if source else ""
-
-
-def _plain(text: str) -> str:
-    """It may hold the name of a folder, which must not become Markdown. An underscore within a word cannot."""
-    return re.sub(r"[\\`*\[\]<>&~$]|\b_|_\b", r"\\\g<0>", " ".join(text.split()))
-
-
-def _code(text: str) -> str:
-    if "`" not in text:
-        return f"`{' '.join(text.splitlines())}`"
-    return f"{_fence(text, 1)} {' '.join(text.splitlines())} {_fence(text, 1)}"
-
-
-def _block(text: str, language: str = "") -> str:
-    return f"{_fence(text, 3)}{language}\n{text.rstrip()}\n{_fence(text, 3)}"
-
-
-def _fence(text: str, least: int) -> str:
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
-
-
-def _data_sources(run: Run) -> str:
-    lines, data = [], run.cfg.data
-    for split, source in [("training", data), ("validation", run.cfg.val_data or data)]:
-        facts = run.inputs.get(f"the {split} data", {})
-        counts = "".join(f", {facts[name]} {name}" for name in ("files", "classes") if facts.get(name))
-        lines.append(f"- {split.title()}: {_code(_shareable(source)) if source else 'the built-in demo data'}{counts}")
-    return "\n".join(lines)
-
-
 def _shareable(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_shareable, value))
     return Path(value).name if isinstance(value, str) and os.path.isabs(value) else value
 
 
-def write_predictions(run: Run, files: Sequence[str], embeddings: Tensor | None, **columns: Sequence[object]) -> None:
-    """predictions.csv and, if there are embeddings, embeddings.npy, row for row. Call it on all ranks."""
+# The model card
+
+
+def write_model_card(
+    run: "Run",
+    title: str,
+    summary: str,
+    scores: Mapping[str, float],
+    snippet: str,
+    library: str = "timm",
+    sources: Sequence[str | None] = (),
+) -> None:
+    """model/README.md. `snippet` loads the folder with `library`, and `sources` are the pretrained models used."""
+
+    def write() -> None:
+        models = [name for name in (*sources, run.cfg.init_from) if name]
+        header: dict[str, Any] = {"library_name": library, "tags": ["plainloop"]}
+        if library == "timm":
+            header["tags"].append("transformers")
+        if on_the_hub := [name for name in models if could_be_hub_id(name) and not os.path.exists(name)]:
+            header["base_model"] = on_the_hub
+        settings = {name: _shareable(value) for name, value in to_dict(run.cfg).items() if name != "output_dir"}
+        splits = {"training": run.cfg.data, "validation": run.cfg.val_data or run.cfg.data}
+        card = _MARKDOWN.from_string(_CARD).render(
+            title=title,
+            summary=summary,
+            snippet=snippet,
+            scores=format_table({"step 0": run.results.get("initial", {}), "validation": scores}),
+            models=[(_shareable(name), _origin(name)) for name in models],
+            data=[(name, _shareable(data), run.inputs.get(f"the {name} data", {})) for name, data in splits.items()],
+            updates=run.total_steps,
+            settings=yaml.safe_dump(settings, sort_keys=False),
+        )
+        write_text(run.dir / "model" / "README.md", f"---\n{yaml.safe_dump(header)}---\n{card}\n")
+
+    (write if _UNDER_ON_MAIN else partial(on_main, write))()  # SHIM: on_main(write)
+
+
+_UNDER_ON_MAIN, _write_model_card = False, write_model_card  # SHIM
+
+
+def write_model_card(first: Any, *args: Any, **options: Any) -> None:  # type: ignore[no-redef]  # SHIM
+    global _UNDER_ON_MAIN
+    _UNDER_ON_MAIN = isinstance(first, Path)
+    _write_model_card(options.pop("run", first), *args, **options)
+
+
+_CARD = """\
+# {{ title }}
+
+{{ summary }}
+
+## Use
+
+`folder` is a local copy of this model.
+
+{{ snippet | block("python") }}
+
+## Scores
+
+{{ scores | block }}
+
+## Source models
+
+{% for name, origin in models %}
+- {{ name | code }}{% if origin %}, imported from {{ origin.name }}. Licence: {{ origin.licence }}.{% endif +%}
+{% else %}
+None: it was trained from scratch.
+{% endfor %}
+
+## Data
+
+{% for split, source, facts in data %}
+- {{ split | title }}: {{ source | code if source else "the built-in demo data" }}
+{%- for name in ("files", "classes") if facts.get(name) %}, {{ facts[name] }} {{ name }}{% endfor +%}
+{% endfor %}
+
+## Settings
+
+{{ updates }} updates.
+
+{{ settings | block("yaml") }}
+"""
+
+
+def _origin(model: str) -> Mapping[str, str] | None:
+    """The name and licence of an imported model, whose terms may bind what is trained from it."""
+    folder = export_folder(model)
+    return read_config(folder).get("plainloop_source") if os.path.isfile(folder / "config.json") else None
+
+
+def _escape(value: object) -> str:
+    """Text may hold the name of a folder, which must not become Markdown. An underscore within a word cannot."""
+    if isinstance(value, Markup):
+        return value
+    return re.sub(r"[\\`*\[\]<>&~$]|\b_|_\b", r"\\\g<0>", " ".join(str(value).split()))
+
+
+def _code(text: str) -> Markup:
+    fence, space = _fence(text, 1), " " if "`" in text else ""
+    return Markup(f"{fence}{space}{' '.join(text.splitlines())}{space}{fence}")
+
+
+def _block(text: str, language: str = "") -> Markup:
+    fence = _fence(text, 3)
+    return Markup(f"{fence}{language}\n{text.rstrip()}\n{fence}")
+
+
+def _fence(text: str, least: int) -> str:
+    return "`" * max([least, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
+
+
+# jinja2's `autoescape` knows only HTML. `finalize` does the same for Markdown: it sees every value that is filled in.
+_MARKDOWN = jinja2.Environment(finalize=_escape, trim_blocks=True, undefined=jinja2.StrictUndefined)
+_MARKDOWN.filters |= {"code": _code, "block": _block}
+
+# --push_to_hub
+
+
+def check_upload(cfg: RunConfig) -> None:
+    """What can be known before training, without the network."""
+    if repo := cfg.push_to_hub:
+        on_main(lambda: _check_repository(repo))
+
+
+def upload(cfg: RunConfig, run_dir: Path) -> None:
+    """The export is complete on disk by now, so a failure loses nothing."""
+    if repo := cfg.push_to_hub:
+        on_main(lambda: _upload(run_dir, repo, cfg.public))
+
+
+def _check_repository(repo: str) -> None:
+    from huggingface_hub import constants, get_token
+    from huggingface_hub.utils import validate_repo_id
+
+    try:
+        validate_repo_id(repo)
+    except ValueError:
+        raise UsageError(f"--push_to_hub {repo} is no name for a repository. Write it like owner/name.") from None
+    if constants.HF_HUB_OFFLINE:
+        raise UsageError("--push_to_hub cannot work with HF_HUB_OFFLINE set. Upload the finished run from elsewhere.")
+    if not get_token():
+        say("warning: --push_to_hub will need a token. Run `hf auth login`, or set HF_TOKEN.")
+
+
+def _upload(run_dir: Path, repo: str, public: bool) -> None:
+    from huggingface_hub import HfApi
+    from huggingface_hub.errors import HfHubHTTPError
+
+    api, private = HfApi(), None
+    again = f"The model is intact in {run_dir / 'model'}. To try again: --output_dir {run_dir} --push_to_hub {repo}"
+    try:
+        repo = api.create_repo(repo, private=not public, exist_ok=True).repo_id
+        with suppress(HfHubHTTPError):
+            private = api.model_info(repo).private
+        if private is False and not public:
+            raise ValueError("it exists and is public, which needs --public")
+        api.upload_folder(repo_id=repo, folder_path=run_dir / "model", ignore_patterns=[".*", "*/.*"])
+    except (Exception, KeyboardInterrupt) as error:
+        raise RunError(f"could not upload to {repo}: {first_line(error).rstrip('.')}. {again}") from None
+    say(f"uploaded the model to {api.endpoint}/{repo} ({'public' if public and not private else 'private'})")
+
+
+# Predictions
+
+
+def write_predictions(run: "Run", files: Sequence[str], embeddings: Tensor | None, **columns: Sequence[object]) -> None:
+    """predictions.csv and, if there are embeddings, embeddings.npy, row for row."""
     if isinstance(run, Path):  # SHIM
         return _write_predictions(run, files, embeddings, columns)
     on_main(lambda: _write_predictions(run.predictions_dir, files, embeddings, columns))

@@ -1,4 +1,4 @@
-"""Deciding which parameters train, and which are sharded together."""
+"""A model's parameters: which of them train, which are sharded together, and how many there are."""
 
 from collections.abc import Sequence
 
@@ -47,10 +47,6 @@ def set_up(
         use_channels_last(model, accelerator)
 
 
-def batch_norms(model: nn.Module) -> list[nn.Module]:
-    return [layer for layer in model.modules() if hasattr(layer, "running_mean")]
-
-
 def freeze(model: nn.Module, prefixes: Sequence[str], within: str = "") -> None:
     """Freeze by whole dotted prefix: "blocks.1" is not "blocks.10". The start `within` may be left off."""
     named = dict(model.named_parameters(remove_duplicate=False))
@@ -70,6 +66,14 @@ def freeze_unreached(model: nn.Module, output: Tensor) -> None:
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     for parameter, gradient in zip(parameters, torch.autograd.grad(output, parameters, allow_unused=True), strict=True):
         parameter.requires_grad_(gradient is not None)
+
+
+def batch_norms(model: nn.Module) -> list[nn.Module]:
+    return [layer for layer in model.modules() if hasattr(layer, "running_mean")]
+
+
+def _stay_in_evaluation_mode(layer: nn.Module, _inputs: object) -> None:
+    layer.training = False
 
 
 def block_names(model: nn.Module) -> list[str]:
@@ -95,7 +99,3 @@ def fix_batch_norm(model: nn.Module) -> None:  # SHIM
     for layer in model.modules():
         if hasattr(layer, "running_mean"):
             layer.register_forward_pre_hook(_stay_in_evaluation_mode)
-
-
-def _stay_in_evaluation_mode(layer: nn.Module, _inputs: object) -> None:
-    layer.training = False

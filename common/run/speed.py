@@ -1,4 +1,4 @@
-"""Ways to hold and move tensors that are faster, and change results by rounding at most."""
+"""Ways to make a step faster or to hold less in memory. They change results by rounding at most."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -22,17 +22,7 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
-# Which layers cannot be stored channels-last.
-
-
-def crashes_channels_last(layer: nn.Module) -> bool:
-    """On a CPU, PyTorch 2.14 corrupts memory in this layer's backward pass. RepVGG and FastViT begin with one."""
-    return (
-        isinstance(layer, nn.Conv2d | nn.Conv3d)
-        and max(layer.kernel_size) == 1
-        and max(layer.stride) > 1
-        and layer.in_channels < 8
-    )
+# How weights are stored
 
 
 def use_channels_last(model: nn.Module, accelerator: Accelerator) -> None:
@@ -45,34 +35,20 @@ def use_channels_last(model: nn.Module, accelerator: Accelerator) -> None:
             layer.weight.data = layer.weight.data.contiguous(memory_format=layout)
 
 
+def crashes_channels_last(layer: nn.Module) -> bool:
+    """On a CPU, PyTorch 2.14 corrupts memory in this layer's backward pass. RepVGG and FastViT begin with one."""
+    return (
+        isinstance(layer, nn.Conv2d | nn.Conv3d)
+        and max(layer.kernel_size) == 1
+        and max(layer.stride) > 1
+        and layer.in_channels < 8
+    )
+
+
 def use_low_precision(frozen: nn.Module, accelerator: Accelerator) -> None:
     """For a model that only runs under autocast: round the weights once, which autocast would do in every call."""
     for parameter, dtype in _autocast_weights(frozen, accelerator):
         parameter.data = parameter.data.to(dtype)
-
-
-def compile_layers(model: nn.Module) -> None:
-    """Compile the training pass of a transformer's repeated layers, in place, for inputs of any length.
-
-    They share one graph, so a deep model compiles as fast as a shallow one. Convolutions stay uncompiled:
-    Inductor would build their backward pass anew for every length.
-    """
-    for child in model.children():
-        if isinstance(model, nn.ModuleList) and any(isinstance(part, nn.Linear) for part in child.modules()):
-            _compile_training_pass(child)
-        else:
-            compile_layers(child)
-
-
-def compile_in_pieces(model: Callable[..., Any], dynamic: bool | None = None) -> Callable[..., Any]:
-    """`torch.compile` for a model that has uncompiled layers inside its blocks.
-
-    Each block then becomes a variant of one function, and by default PyTorch gives up after eight of those.
-    """
-    from torch._dynamo import config
-
-    config.recompile_limit = max(config.recompile_limit, 128)
-    return torch.compile(model, dynamic=dynamic)
 
 
 class WorkingCopy:
@@ -97,14 +73,6 @@ class WorkingCopy:
             torch._foreach_copy_(list(self._rounded), list(self._exact))
 
 
-def _compile_training_pass(layer: nn.Module) -> None:
-    for part in layer.modules():
-        if isinstance(part, nn.Conv1d | nn.Conv2d):
-            part.forward = torch.compiler.disable(part.forward)  # type: ignore[method-assign]
-    plain, compiled = layer.forward, torch.compile(layer.forward, dynamic=True)
-    layer.forward = lambda *args, **options: (compiled if layer.training else plain)(*args, **options)
-
-
 def _autocast_weights(model: nn.Module, accelerator: Accelerator) -> list[tuple[nn.Parameter, torch.dtype]]:
     with accelerator.autocast():
         if not torch.is_autocast_enabled(accelerator.device.type):
@@ -114,10 +82,42 @@ def _autocast_weights(model: nn.Module, accelerator: Accelerator) -> list[tuple[
     return [(parameter, dtype) for layer in layers for parameter in layer.parameters(recurse=False)]
 
 
-# --gradient_checkpointing: a block keeps only its input, and computes the rest again in the backward pass.
+# --compile
 
 
-_LISTS = (nn.Sequential, nn.ModuleList)
+def compile_layers(model: nn.Module) -> None:
+    """Compile the training pass of a transformer's repeated layers, in place, for inputs of any length.
+
+    They share one graph, so a deep model compiles as fast as a shallow one. Convolutions stay uncompiled:
+    Inductor would build their backward pass anew for every length.
+    """
+    for child in model.children():
+        if isinstance(model, nn.ModuleList) and any(isinstance(part, nn.Linear) for part in child.modules()):
+            _compile_training_pass(child)
+        else:
+            compile_layers(child)
+
+
+def _compile_training_pass(layer: nn.Module) -> None:
+    for part in layer.modules():
+        if isinstance(part, nn.Conv1d | nn.Conv2d):
+            part.forward = torch.compiler.disable(part.forward)  # type: ignore[method-assign]
+    plain, compiled = layer.forward, torch.compile(layer.forward, dynamic=True)
+    layer.forward = lambda *args, **options: (compiled if layer.training else plain)(*args, **options)
+
+
+def compile_in_pieces(model: Callable[..., Any], dynamic: bool | None = None) -> Callable[..., Any]:
+    """`torch.compile` for a model that has uncompiled layers inside its blocks.
+
+    Each block then becomes a variant of one function, and by default PyTorch gives up after eight of those.
+    """
+    from torch._dynamo import config
+
+    config.recompile_limit = max(config.recompile_limit, 128)
+    return torch.compile(model, dynamic=dynamic)
+
+
+# --gradient_checkpointing
 
 
 def set_up_model(cfg: RunConfig, model: object) -> None:  # SHIM
@@ -131,6 +131,7 @@ def set_up_model(cfg: RunConfig, model: object) -> None:  # SHIM
 
 
 def recompute_blocks(model: object, compile: bool) -> None:
+    """A block keeps only its input, and computes the rest again in the backward pass."""
     blocks = _blocks(model) if isinstance(model, nn.Module) else []
     compiled_by_the_script = any("forward" in vars(block) for block in blocks)  # as `compile_layers` does
     for block in blocks:
@@ -147,10 +148,10 @@ def recompute_blocks(model: object, compile: bool) -> None:
 
 def _blocks(module: nn.Module) -> list[nn.Module]:
     """The innermost members of lists that have a class of their own and several layers with weights."""
-    found = []
+    found, lists = [], (nn.Sequential, nn.ModuleList)
     for child in module.children():
         layers = sum(any(True for _ in part.parameters(recurse=False)) for part in child.modules())
-        is_block = isinstance(module, _LISTS) and not isinstance(child, _LISTS) and layers > 1
+        is_block = isinstance(module, lists) and not isinstance(child, lists) and layers > 1
         found += _blocks(child) or ([child] if is_block else [])
     return list(dict.fromkeys(found))
 
