@@ -1,5 +1,7 @@
 """What a run tells its user: the screen, metrics.jsonl, results.json, the trackers and the report."""
 
+from __future__ import annotations
+
 import json
 import math
 import sys
@@ -9,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
@@ -21,11 +23,13 @@ from common.logs import format_table, is_main, printing, say
 from common.ranks import on_main
 from common.run.feed import STOP_FILE, read_skipped
 from common.run.folder import Folder, export_settings
-from common.run.position import Position
 from common.run.report import Figure, Report
 from common.run.trackers import start_trackers
 from common.run.updates import Updates
 from common.run.verdict import Evidence, judge
+
+if TYPE_CHECKING:
+    from common.run.run import Run
 
 _IF_WORSE = "Try a lower --lr, or export the best checkpoint with --average_best 1 and a small --eval_every."
 
@@ -33,7 +37,7 @@ _IF_WORSE = "Try a lower --lr, or export the best checkpoint with --average_best
 class Journal:
     """Records updates and evaluations. From those it knows when to evaluate, and which checkpoints are best."""
 
-    def __init__(self, run: Position, folder: Folder, updates: Updates) -> None:
+    def __init__(self, run: Run, folder: Folder, updates: Updates) -> None:
         self.run, self.cfg, self.folder, self.updates = run, run.cfg, folder, updates
         self._run, self._cfg, self._updates = run, run.cfg, updates  # SHIM
         self.scores: dict[str, Any] = {"initial": {}, "baselines": {}}
@@ -78,7 +82,7 @@ class Journal:
 
     # Updates
 
-    def progress_bar(self) -> "closing[Progress]":
+    def progress_bar(self) -> closing[Progress]:
         self.progress = Progress(self.run.step, self.run.total_steps)
         self._progress = self.progress  # SHIM
         return closing(self.progress)
@@ -163,7 +167,7 @@ class Journal:
 
     def finish(self, metrics: Mapping[str, float], skipped: int) -> None:
         folder = self.folder
-        on_main(folder.drop_onnx)
+        on_main(folder.drop_conversions)
         if not self.cfg.average_best:  # a row describes its own step's weights, and ranks them
             self._log(metrics)
         final = _finite_or_null(metrics)
@@ -306,7 +310,7 @@ class Progress:
 class Forecast:
     """Says once in a launch how long the run will take. The first update is not timed: it includes warming up."""
 
-    def __init__(self, run: Position) -> None:
+    def __init__(self, run: Run) -> None:
         self._run = run
         self._first: tuple[int, float] | None = None  # its step and time
         self._done = False
@@ -337,7 +341,7 @@ def _in_words(seconds: float) -> str:
     return f"{max(2, seconds):.0f} seconds"
 
 
-def _feeding_advice(run: Position) -> str:
+def _feeding_advice(run: Run) -> str:
     workers = default_workers(run.accelerator) if run.cfg.workers is None else run.cfg.workers
     most = cores_per_rank(physical=False) - 1
     if workers < most:

@@ -3,6 +3,8 @@
 Every rank calls what takes a `Run`. An export may be published, so local paths appear in it by their last part only.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import os
 import re
@@ -21,15 +23,16 @@ from markupsafe import Markup
 from torch import Tensor, nn
 
 from common.config import RunConfig, marked, to_dict
+from common.data import Samples
 from common.errors import RunError, UsageError, first_line
 from common.exports import EXPORT_VERSION, VERSION_KEY, WEIGHTS, export_folder, read_config, write_part
 from common.files import could_be_hub_id, replacing, write_csv, write_json, write_text
 from common.logs import format_table, say
-from common.orders import Batch, Samples
+from common.orders import Batch
 from common.ranks import gather_objects, on_main, sync_buffers
 from common.state import unwrap
 
-if TYPE_CHECKING:  # it imports this module, to upload
+if TYPE_CHECKING:
     from common.run.run import Run
 
 _Exported = TypeVar("_Exported")
@@ -39,12 +42,12 @@ _Config = TypeVar("_Config", bound=RunConfig)
 
 
 def export(
-    run: "Run",
+    run: Run,
     model: nn.Module,
     samples: Samples,
     *,
     write: Callable[[Path], None],
-    read: Callable[["Run"], _Exported],
+    read: Callable[[Run], _Exported],
     compute: Callable[[Any, Batch], Tensor],
     compute_exported: Callable[[_Exported, Batch], Tensor] | None = None,
     batch_size: int | None = None,
@@ -71,7 +74,7 @@ def write_export(folder: Path, config: Mapping[str, Any], weights: Mapping[str, 
 
 @torch.no_grad()
 def check_export(
-    run: "Run",
+    run: Run,
     samples: Samples,
     model: nn.Module,
     live: Callable[[Batch], Tensor],
@@ -106,7 +109,7 @@ def _difference(live: Tensor, exported: Tensor) -> float:
 
 
 @contextmanager
-def _evaluating_in_float32(run: "Run", model: nn.Module) -> Iterator[None]:
+def _evaluating_in_float32(run: Run, model: nn.Module) -> Iterator[None]:
     inner, training = unwrap(model), model.training
     autocasting = {name: value for name, value in vars(inner).items() if name in ("forward", "_original_forward")}
     run.accelerator.unwrap_model(inner, keep_fp32_wrapper=False)
@@ -152,7 +155,7 @@ def _shareable(value: Any) -> Any:
 
 
 def write_model_card(
-    run: "Run",
+    run: Run,
     title: str,
     summary: str,
     scores: Mapping[str, float],
@@ -314,7 +317,7 @@ def _upload(run_dir: Path, repo: str, public: bool) -> None:
 # Predictions
 
 
-def write_predictions(run: "Run", files: Sequence[str], embeddings: Tensor | None, **columns: Sequence[object]) -> None:
+def write_predictions(run: Run, files: Sequence[str], embeddings: Tensor | None, **columns: Sequence[object]) -> None:
     """predictions.csv and, if there are embeddings, embeddings.npy, row for row."""
     if isinstance(run, Path):  # SHIM
         return _write_predictions(run, files, embeddings, columns)

@@ -3,31 +3,35 @@
 After a kill, the steps since the last checkpoint are sent again.
 """
 
+from __future__ import annotations
+
 import json
 import os
 import secrets
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from common.config import to_dict
 from common.errors import explained
 from common.files import write_json
 from common.logs import say
 from common.ranks import on_main
-from common.run.position import Position
+
+if TYPE_CHECKING:
+    from common.run.run import Run
 
 _PROJECT = "plainloop"
 _IDS = ".plainloop.trackers.json"  # by tracker: what it calls this run
 
 
-def start_trackers(run: Position, folder: Path) -> None:
+def start_trackers(run: Run, folder: Path) -> None:
     if not run.resumed:  # whatever the folder held before was another run
         on_main(lambda: (folder / _IDS).unlink(missing_ok=True))
     if run.cfg.log_with:
         on_main(lambda: _start(run, folder))
 
 
-def _start(run: Position, folder: Path) -> None:
+def _start(run: Run, folder: Path) -> None:
     with explained(f"cannot start --log_with {' '.join(run.cfg.log_with)}", "Set it up, or drop the flag."):
         _connect(run, folder)
         settings = {name: str(value) for name, value in to_dict(run.cfg).items()}
@@ -35,7 +39,7 @@ def _start(run: Position, folder: Path) -> None:
             tracker.store_init_configuration(_for_mlflow(tracker, settings) if tracker.name == "mlflow" else settings)
 
 
-def _connect(run: Position, folder: Path) -> None:
+def _connect(run: Run, folder: Path) -> None:
     accelerator, wanted = run.accelerator, run.cfg.log_with
     name, file = folder.resolve().name, folder / _IDS
     ids = json.loads(file.read_bytes()) if file.is_file() else {}

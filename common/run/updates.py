@@ -1,18 +1,22 @@
 """Skipping non-finite updates and summing logged values, without making the host wait for the device."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from common.logs import say
 from common.ranks import largest, sum_over_ranks
-from common.run.position import Position
 from common.state import unsharded
 
-_NON_FINITE_LIMIT = 10
+if TYPE_CHECKING:
+    from common.run.run import Run
+
+_NON_FINITE_LIMIT = 10  # updates in a row, after which the run has diverged
 
 
 class _Unread(NamedTuple):
@@ -25,7 +29,7 @@ class _Unread(NamedTuple):
 class Updates:
     """Holds each update's values, and whether it was finite, as tensors until a row or a checkpoint needs them."""
 
-    def __init__(self, run: Position, diverged: Callable[[str, int], Exception]) -> None:
+    def __init__(self, run: Run, diverged: Callable[[str, int], Exception]) -> None:
         self._run, self._diverged = run, diverged
         self._unread: list[_Unread] = []
         self._bad: Tensor | None = None  # whether the current update is non-finite
@@ -89,7 +93,7 @@ class Updates:
 class Window:
     """Means and speed over the steps since the last logged row."""
 
-    _JUDGED_AFTER_S = 5
+    _JUDGED_AFTER_S = 5  # seconds of updates, from which a wait for data is more than a hiccup
 
     def __init__(self) -> None:
         # name: [sum, count]. Checkpoints hold it, so a row that spans a stop is still the same row.

@@ -5,15 +5,19 @@ import io
 import re
 import shutil
 from html.parser import HTMLParser
+from types import SimpleNamespace
 from urllib.parse import unquote
 
 import pytest
 import torch
 import yaml
 from helpers import make_photos, picture, results, table
+from markdown_it import MarkdownIt
 from PIL import Image
 
+from common.config import RunConfig
 from common.files import write_csv
+from common.run import outputs
 from common.run.report import chart
 from readers.samples import Files, Sample
 from recipes.asr.scores import transcripts
@@ -98,6 +102,21 @@ def test_names_stay_text(contrast, tmp_path):
     assert table(out / "predictions.csv")[0]["file"] == "'=1+1.jpg"
 
 
+@pytest.mark.parametrize("name", ["a`b", "`[x](y)`", "```\n# <b>*x*"])
+def test_a_folders_name_stays_text_in_the_model_card(tmp_path, name):
+    (tmp_path / "model").mkdir()
+    folder = str(tmp_path / name)
+    run = SimpleNamespace(cfg=RunConfig(data=folder), dir=tmp_path, results={}, inputs={}, total_steps=1)
+    outputs.write_model_card(run, name, f"From {name}.", {name: 1.0}, "pass\n", sources=[folder])
+    page = MarkdownIt().parse((tmp_path / "model/README.md").read_text().split("---\n", 2)[2])
+    inline = [child for token in page for child in token.children or []]
+    flat = " ".join(name.split())
+    assert {child.type for child in inline} == {"text", "code_inline"}
+    assert {flat, f"From {flat}."} <= {child.content for child in inline if child.type == "text"}
+    assert [child.content for child in inline if child.type == "code_inline"] == ["folder", flat, flat, flat]
+    assert sum(token.type == "fence" for token in page) == 3
+
+
 def test_a_stopped_run_has_a_report_and_another_report_is_spared(moe, tmp_path):
     assert "stopped by --stop_at at step 3 of 6" in report(moe.run(tmp_path / "a", "--stop_at", 3)).inside("p")[0]
     out = shutil.copytree(tmp_path / "a", tmp_path / "b")
@@ -107,7 +126,7 @@ def test_a_stopped_run_has_a_report_and_another_report_is_spared(moe, tmp_path):
 
 
 def test_a_figure_that_fails_does_not_cost_the_run(moe, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("train_moe.confusion", lambda *_: 1 / 0)
+    monkeypatch.setattr("recipes.vision.figures.table", lambda *_: 1 / 0)
     assert results(moe.run(tmp_path))["finished"] and "lacks a figure: ZeroDivisionError" in capsys.readouterr().out
 
 

@@ -17,7 +17,10 @@ from torch import nn
 
 import train_contrast
 import train_distill
+from common.config import RunConfig
+from common.errors import UsageError
 from common.orders import Reuse
+from common.run import parameters
 from common.run.speed import WorkingCopy, use_channels_last, use_low_precision
 from common.run.updates import Window, skip_if
 from readers.images import ImageSet
@@ -105,6 +108,22 @@ def test_a_working_copy_follows_steps_too_small_for_its_precision():
     with BF16.autocast():
         assert torch.equal(working(x), plain(x))
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), atol=0, rtol=0)  # its statistics too
+
+
+def test_a_pass_of_one_sample_is_refused_only_for_batch_norm_that_needs_more():
+    def set_up(head, fixed, views=1):
+        model = nn.Sequential(nn.BatchNorm1d(2), head)
+        cfg, accelerator = RunConfig(batch_size=4, grad_accum=2), SimpleNamespace(num_processes=2, is_fsdp2=False)
+        parameters.set_up(model, cfg, accelerator, fixed_batch_norm=model[0] if fixed else None, views=views)
+        return model.train()
+
+    model = set_up(nn.Linear(2, 2), fixed=True)
+    model(torch.ones(1, 2))
+    assert not model[0].running_mean.any()
+    set_up(nn.Linear(2, 2), fixed=False, views=2)
+    for head, fixed in [(nn.Linear(2, 2), False), (nn.BatchNorm1d(2), True)]:
+        with pytest.raises(UsageError, match="needs 2 samples in each pass"):
+            set_up(head, fixed)
 
 
 @pytest.mark.parametrize("fsdp", [False, True])

@@ -12,7 +12,7 @@ from helpers import results, save_timm
 from safetensors.torch import load_file
 from scipy.stats import spearmanr
 
-from common.run import journal as _forecast
+from common.run import journal
 from common.run.verdict import Evidence, judge
 
 RECIPES = {"recipe": "knn_top1", "contrast": "knn_top1", "moe": "top1", "av": "nmi", "asr": "wer"}
@@ -151,7 +151,7 @@ def test_a_backbone_from_the_hub_or_a_folder_is_said_to_start_at_random(contrast
 )
 def test_the_first_updates_give_a_duration_and_a_config(name, config, request, tmp_path, capsys, monkeypatch):
     clock = type("Clock", (), {"monotonic": staticmethod(iter(range(0, 1000, 4)).__next__)})
-    monkeypatch.setattr(_forecast, "time", clock)  # four seconds for each update
+    monkeypatch.setattr(journal, "time", clock)  # four seconds for each update
     recipe = request.getfixturevalue(name)
     recipe.run(tmp_path / "run", "--max_steps", 9004, "--stop_at", 5)
     screen = capsys.readouterr().out
