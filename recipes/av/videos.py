@@ -1,8 +1,8 @@
-"""Small generated videos, for the demo."""
+"""The videos of a run: its splits, scans over their whole length, features kept for frozen encoders, and the demo's."""
 
 import math
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from common.config import RunConfig
 from common.errors import Unreadable, UsageError
 from common.files import replacing, write_csv
 from common.logs import say
@@ -21,67 +22,85 @@ from common.run import Run
 from readers.clips import ClipSet
 from readers.samples import Sample, unreadable
 from readers.sources import read_source
+from readers.splits import Splits, index_splits, list_data
 from readers.video import VIDEO_EXTENSIONS, Recording
 
-# Looking at videos over their whole length, and keeping what frozen encoders have made of them.
-
-
-_Rows = dict[str, Tensor]
-_Read = Callable[[Batch], Mapping[str, Tensor]]
+Rows = dict[str, Tensor]  # each has a row for each video, or for each clip
+Read = Callable[[Batch], Mapping[str, Tensor]]
 _MOST_CLIPS = 32  # of a video, unless its segments are wanted
 _SEGMENTS = ["file", "start", "end", "cluster", "confidence"]
 
 
-@dataclass(frozen=True)
-class EncodedClips(ClipSet):
-    """Once `encode` has run, an item holds a clip's features in place of its picture and sound."""
-
-    encoded: dict[str, _Rows] = field(default_factory=dict)  # by a video's title: a row for each of its clips
-
-    @classmethod
-    def of(cls, clips: ClipSet) -> "EncodedClips":
-        return cls(**_settings(clips))
-
-    def encode(self, run: Run, read: _Read) -> None:
-        """Sets that were made from this one with `replace` share the result."""
-        say(f"encoding {len(self)} videos, once for this launch")
-        rows = _scan(run, plain(self), run.cfg.scan_seconds, read, _MOST_CLIPS)  # type: ignore[attr-defined]
-        videos, counts = rows["index"].unique_consecutive(return_counts=True)
-        parts = {name: x.split(counts.tolist()) for name, x in rows.items()}
-        for number, video in enumerate(videos.tolist()):
-            self.encoded[self.samples[video].title] = {name: part[number].clone() for name, part in parts.items()}
-
-    def rows_of(self, index: int) -> _Rows:
-        if (title := self.samples[index].title) not in self.encoded:
-            raise Unreadable(title, "it could not be encoded")
-        return self.encoded[title]
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        rows, label = self.rows_of(index), self.samples[index].label
-        places = rows["place"]
-        clip = random.randrange(len(places)) if self.augment else int((places - self.place).abs().argmin())
-        item = {"video_features": rows["video"][clip], "audio_features": rows["audio"][clip]}
-        return item | {
-            "audible": rows["audible"][clip],
-            "label": self.classes.index(label) if label in self.classes else -1,
-        }
+def load_splits(run: Run) -> Splits:
+    return index_splits(run.cfg, VIDEO_EXTENSIONS, demo=lambda: _demo_videos(run))
 
 
-def plain(clips: ClipSet) -> ClipSet:
-    """The same videos as pictures and sound, without augmentation."""
-    return replace(ClipSet(**_settings(clips)), augment=None)
+def list_videos(cfg: RunConfig) -> dict[str, Any]:
+    """For --list_data."""
+    return list_data(cfg, VIDEO_EXTENSIONS)
 
 
-def _settings(clips: ClipSet) -> dict[str, Any]:
-    return {each.name: getattr(clips, each.name) for each in fields(ClipSet)}
+def to_predict(run: Run) -> Sequence[Sample]:
+    return read_source(run.cfg.predict or "", VIDEO_EXTENSIONS, cfg=run.cfg)
+
+
+# Videos over their whole length
+
+
+def whole_videos(run: Run, clips: ClipSet, read: Read, every: float, segments: bool = False) -> Rows:
+    """For each video, the mean of what `read` gives for its clips. For `audio`, that is over the audible ones.
+
+    There is a clip for `every` so many seconds, or just the middle one if that is 0.
+    If `read` gives the probabilities `both`, `place` is that of the clip that is most like the video's cluster.
+    With `segments`, they are also written to segments.csv.
+    """
+    if segments:  # twice as often, or a short scene could be half of one clip and half of the next
+        every = (every or max(1.0, clips.format.seconds)) / 2
+    rows = _scan(run, clips, read, every, math.inf if segments else _MOST_CLIPS)
+    videos, owners, counts = rows["index"].unique_consecutive(return_inverse=True, return_counts=True)
+
+    def mean(x: Tensor, weights: Tensor) -> Tensor:
+        totals = weights.new_zeros(len(videos)).index_add_(0, owners, weights)
+        shares = (weights / totals[owners]).view(-1, *[1] * (x.ndim - 1))
+        return x.new_zeros(len(videos), *x.shape[1:]).index_add_(0, owners, shares * x)
+
+    even, heard = torch.ones(len(owners)), rows["audible"].float()
+    found = {"index": videos, "label": rows["label"][counts.cumsum(0) - 1], "audible": mean(heard, even) > 0}
+    for name in rows.keys() - {*found, "place", "times"}:
+        found[name] = mean(rows[name], heard + 1e-9 if name == "audio" else even)
+    if "both" in rows:
+        fit = rows["both"][torch.arange(len(owners)), found["both"][:, :, 0].argmax(dim=1)[owners], 0]
+        pairs = zip(rows["place"].split(counts.tolist()), fit.split(counts.tolist()), strict=True)
+        found["place"] = torch.stack([places[own.argmax()] for places, own in pairs])
+    if segments:
+        on_main(lambda: _write_segments(run, clips, rows))
+    return found
+
+
+def _write_segments(run: Run, clips: ClipSet, rows: Rows) -> None:
+    """Neighbouring clips of one cluster form a segment."""
+    path = run.predictions_dir / "segments.csv"
+    if path.exists() and not path.read_bytes().startswith(",".join(_SEGMENTS).encode()):
+        raise UsageError(f"{path} is not from an earlier --segments. Choose another --predict_to.")
+    confidence, cluster = rows["both"][:, :, 0].max(dim=1)
+    kinds, counts = torch.stack([rows["index"], cluster], dim=1).unique_consecutive(dim=0, return_counts=True)
+    spans, confidences = rows["times"].split(counts.tolist()), confidence.split(counts.tolist())
+    table = []
+    for (video, number), times, sure in zip(kinds.tolist(), spans, confidences, strict=True):
+        start, end = (round(time, 2) for time in (times[0, 0].item(), times[-1, 1].item()))
+        table.append([clips.samples[video].title, start, end, number, sure.mean().item()])
+    write_csv(path, _SEGMENTS, table)
+    say(f"wrote {len(table)} segments to {path}")
 
 
 @dataclass(frozen=True)
 class _Lengths:
+    """Where the usable part of each video starts and ends, in seconds."""
+
     clips: ClipSet
 
     @property
-    def samples(self) -> Any:
+    def samples(self) -> Sequence[Sample]:
         return self.clips.samples
 
     def __len__(self) -> int:
@@ -104,7 +123,7 @@ class _Scan:
     """A clip for each of `places`. Its `samples` name each video once for each of its clips."""
 
     clips: ClipSet
-    samples: Any
+    samples: Sequence[Sample]
     places: list[float]
 
     def __len__(self) -> int:
@@ -114,7 +133,7 @@ class _Scan:
         return replace(self.clips, samples=self.samples, place=self.places[index])[index]
 
 
-def _scan(run: Run, clips: ClipSet, every: float, read: _Read, most: float) -> _Rows:
+def _scan(run: Run, clips: ClipSet, read: Read, every: float, most: float) -> Rows:
     """For each readable clip: what `read` gives, its video's `index`, its `place`, and the `times` it stands for."""
     lengths = run.collect(_Lengths(clips), lambda batch: {"times": batch["host"]})
     videos, places, times, seconds, fps = [], [], [], clips.format.seconds, clips.format.fps
@@ -138,52 +157,55 @@ def _scan(run: Run, clips: ClipSet, every: float, read: _Read, most: float) -> _
     return rows | {name: x[rows["index"]] for name, x in known.items()}
 
 
-def whole_videos(run: Run, clips: ClipSet, read: _Read, segments: bool = False) -> _Rows:
-    """For each video, the mean of what `read` gives for its clips. For `audio`, that is over the audible ones.
-
-    If `read` gives the probabilities `both`, `place` is that of the clip that is most like the video's cluster.
-    With `segments`, they are also written to segments.csv.
-    """
-    every = run.cfg.scan_seconds  # type: ignore[attr-defined]
-    if segments:  # twice as often, or a short scene could be half of one clip and half of the next
-        every = (every or max(1.0, clips.format.seconds)) / 2
-    rows = _scan(run, clips, every, read, math.inf if segments else _MOST_CLIPS)
-    videos, owners, counts = rows["index"].unique_consecutive(return_inverse=True, return_counts=True)
-
-    def mean(x: Tensor, weights: Tensor) -> Tensor:
-        totals = weights.new_zeros(len(videos)).index_add_(0, owners, weights)
-        shares = (weights / totals[owners]).view(-1, *[1] * (x.ndim - 1))
-        return x.new_zeros(len(videos), *x.shape[1:]).index_add_(0, owners, shares * x)
-
-    even, heard = torch.ones(len(owners)), rows["audible"].float()
-    found = {"index": videos, "label": rows["label"][counts.cumsum(0) - 1], "audible": mean(heard, even) > 0}
-    for name in rows.keys() - {*found, "place", "times"}:
-        found[name] = mean(rows[name], heard + 1e-9 if name == "audio" else even)
-    if "both" in rows:
-        fit = rows["both"][torch.arange(len(owners)), found["both"][:, :, 0].argmax(dim=1)[owners], 0]
-        pairs = zip(rows["place"].split(counts.tolist()), fit.split(counts.tolist()), strict=True)
-        found["place"] = torch.stack([places[own.argmax()] for places, own in pairs])
-    if segments:
-        on_main(lambda: _write_segments(run, clips, rows))
-    return found
+# What frozen encoders have made of the videos
 
 
-def _write_segments(run: Run, clips: ClipSet, rows: _Rows) -> None:
-    """Neighbouring clips of one cluster form a segment."""
-    path = run.predictions_dir / "segments.csv"
-    if path.exists() and not path.read_bytes().startswith(",".join(_SEGMENTS).encode()):
-        raise UsageError(f"{path} is not from an earlier --segments. Choose another --predict_to.")
-    confidence, cluster = rows["both"][:, :, 0].max(dim=1)
-    kinds, counts = torch.stack([rows["index"], cluster], dim=1).unique_consecutive(dim=0, return_counts=True)
-    table = []
-    for (video, number), times, sure in zip(
-        kinds.tolist(), rows["times"].split(counts.tolist()), confidence.split(counts.tolist()), strict=True
-    ):
-        start, end = (round(time, 2) for time in (times[0, 0].item(), times[-1, 1].item()))
-        table.append([clips.samples[video].title, start, end, number, sure.mean().item()])
-    write_csv(path, _SEGMENTS, table)
-    say(f"wrote {len(table)} segments to {path}")
+@dataclass(frozen=True)
+class EncodedClips(ClipSet):
+    """Once `encode` has run, an item holds a clip's features in place of its picture and sound."""
 
+    encoded: dict[str, Rows] = field(default_factory=dict)  # by a video's title: a row for each of its clips
+
+    @classmethod
+    def of(cls, clips: ClipSet) -> "EncodedClips":
+        return cls(**_settings(clips))
+
+    def encode(self, run: Run, read: Read, every: float) -> None:
+        """Sets that were made from this one with `replace` share the result."""
+        say(f"encoding {len(self)} videos, once for this launch")
+        rows = _scan(run, plain(self), read, every, _MOST_CLIPS)
+        videos, counts = rows["index"].unique_consecutive(return_counts=True)
+        parts = {name: x.split(counts.tolist()) for name, x in rows.items()}
+        for number, video in enumerate(videos.tolist()):
+            self.encoded[self.samples[video].title] = {name: part[number].clone() for name, part in parts.items()}
+
+    def rows_of(self, index: int) -> Rows:
+        if (title := self.samples[index].title) not in self.encoded:
+            raise Unreadable(title, "it could not be encoded")
+        return self.encoded[title]
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        rows, label = self.rows_of(index), self.samples[index].label
+        places = rows["place"]
+        clip = random.randrange(len(places)) if self.augment else int((places - self.place).abs().argmin())
+        return {
+            "video_features": rows["video"][clip],
+            "audio_features": rows["audio"][clip],
+            "audible": rows["audible"][clip],
+            "label": self.classes.index(label) if label in self.classes else -1,
+        }
+
+
+def plain(clips: ClipSet) -> ClipSet:
+    """The same videos as pictures and sound, without augmentation."""
+    return replace(ClipSet(**_settings(clips)), augment=None)
+
+
+def _settings(clips: ClipSet) -> dict[str, Any]:
+    return {each.name: getattr(clips, each.name) for each in fields(ClipSet)}
+
+
+# The demo
 
 _FPS, _RATE, _SIDE, _FRAMES = 12, 8000, 48, 8
 # What moves, in which direction, and the pitch of its sound at the start and the end.
@@ -195,7 +217,7 @@ _KINDS = {
 }
 
 
-def demo_videos(run: Run) -> list[Sample]:
+def _demo_videos(run: Run) -> list[Sample]:
     say(f"demo: these are generated videos of moving dots with tones, in {run.dir / 'generated'}")
     on_main(lambda: moving_dots(run.dir / "generated"))
     return read_source(str(run.dir / "generated"), VIDEO_EXTENSIONS)

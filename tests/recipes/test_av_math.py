@@ -14,10 +14,10 @@ from recipes.av import clustering
 from recipes.av.encoders import hide, log_mel
 from train_av import (
     Config,
-    Labels,
     SeLaVi,
     alignment,
     cluster_masses,
+    cluster_sizes,
     learning_rate,
     relabelling_steps,
     self_labelling_loss,
@@ -73,12 +73,12 @@ def test_a_solver_that_runs_out_says_so():
 
 
 def test_gaussian_sizes_are_positive_and_differ_between_heads():
-    sizes = Labels(Config(clusters=400, heads=2), 40_000).sizes
+    sizes = cluster_sizes(Config(clusters=400, heads=2), 40_000)
     assert (sizes.mean().item(), sizes.std().item()) == pytest.approx((100, 10), rel=0.1) and not sizes[0].equal(
         sizes[1]
     )
-    assert Labels(Config(sigma=5), 100).sizes.min() == 1
-    assert Labels(Config(marginals="uniform"), 100).sizes.unique().tolist() == [10]
+    assert cluster_sizes(Config(sigma=5), 100).min() == 1
+    assert cluster_sizes(Config(marginals="uniform"), 100).unique().tolist() == [10]
 
 
 def test_alignment():

@@ -1,0 +1,191 @@
+"""What train_av.py stores and opens again: the model's folder, a warm start, and the videos' labels and stills."""
+
+import os
+import shutil
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from common.checkpoint import Checkpoint
+from common.config import RunConfig, read_settings
+from common.errors import Unreadable
+from common.exports import export_folder, find_start, is_model_folder, read_config, read_export
+from common.files import write_csv
+from common.logs import say
+from common.ranks import on_main
+from common.run import Run, outputs
+from common.run.report import Figure, table, tag
+from common.state import fits, load_weights, subset
+from readers.clips import ClipSet
+from recipes.av.encoders import DESCRIPTION, pretrained_names
+from recipes.av.videos import Rows, plain
+from recipes.vision.figures import as_image, caption_of, picture
+
+_Config = TypeVar("_Config", bound=RunConfig)
+
+# The model's folder
+
+# What config.json says of the networks and of their input. Loading uses all settings, so add nothing here.
+_MODEL_SETTINGS = ("video_model", "audio_model", "width", "head", "heads", "clusters")
+_INPUT_SETTINGS = ("frames", "fps", "image_size", "motion_only", "audio_seconds", "sample_rate", "mel_bands")
+_SOUND_STATISTICS = ("audio_mean", "audio_std")
+_DESCRIBING_FILES = ("config.json", "preprocessor_config.json", "processor_config.json")
+
+_SNIPPET = """\
+from readers.clips import ClipSet
+from readers.sources import read_source
+from readers.video import VIDEO_EXTENSIONS
+from torch.utils.data import default_collate
+from train_av import load_model  # `plainloop copy av .` puts it here
+
+model = load_model(folder)
+clip = ClipSet(read_source(video, VIDEO_EXTENSIONS), model.cfg.clip)[0]
+out = model(default_collate([clip]))
+cluster = (out["video_logits"] + out["audio_logits"])[0, :, 0].argmax()
+"""
+
+
+def write(
+    folder: Path, cfg: RunConfig, weights: Mapping[str, Tensor], pretrained: Mapping[str, str], pixels: dict[str, float]
+) -> None:
+    """It opens without the `pretrained` models that it began with. `pixels` says how the picture is normalised."""
+    for setting, name in pretrained.items():
+        _describe(name, folder / f"{setting}{DESCRIPTION}")
+    settings = outputs.model_settings(cfg)
+    config = {
+        "model": {name: settings[name] for name in _MODEL_SETTINGS},
+        "preprocessing": pixels | {name: settings[name] for name in _SOUND_STATISTICS + _INPUT_SETTINGS},
+        "plainloop_settings": settings,
+    }
+    outputs.write_export(folder, config, weights)
+
+
+def _describe(name: str, folder: Path) -> None:
+    """Copy what it takes to build the model again."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if not is_model_folder(name) and "/" not in name:  # timm knows it by that name
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in _DESCRIBING_FILES:
+        path = export_folder(name) / file if is_model_folder(name) else try_to_load_from_cache(name, file)
+        if isinstance(path, str | Path) and Path(path).is_file():
+            shutil.copyfile(path, folder / file)
+
+
+def read(folder: Path, settings: type[_Config]) -> tuple[_Config, dict[str, Tensor]]:
+    """The settings that build its model, and the weights."""
+    config, weights = read_export(folder)
+    described = config["model"] | {name: config["preprocessing"][name] for name in _INPUT_SETTINGS}
+    values = config.get("plainloop_settings", described)  # the earliest exports have only the description
+    for setting in pretrained_names(values["video_model"], values["audio_model"]):
+        if (path := folder.absolute() / f"{setting}{DESCRIPTION}").is_dir():
+            values[setting] = str(path)
+    return outputs.restore_settings(settings, values, folder), weights
+
+
+def write_card(run: Run, clusters: int, metrics: Mapping[str, float], pretrained: Mapping[str, str]) -> None:
+    summary = f"Picture and sound encoders that sort videos into {clusters} clusters, trained with plainloop."
+    outputs.write_model_card(run, "SeLaVi", summary, metrics, _SNIPPET, "plainloop", sources=list(pretrained.values()))
+
+
+# --init_from
+
+
+def warm_start(model: nn.Module, source: str) -> None:
+    """Clusters have no names, so the heads are kept if they have the same shape."""
+    start = find_start(source)
+    stored = start.read("model").tensors if isinstance(start, Checkpoint) else read_export(start)[1]
+    for name, part in model.named_children():
+        if name.endswith("heads") and not fits(part, subset(stored, name)):
+            say(f"note: the {name} of {source} have another shape; they start afresh")
+        else:
+            load_weights(part, subset(stored, name))
+
+
+def with_stored_statistics(cfg: _Config) -> _Config:
+    """The log-mels' statistics have to stay with the weights that were trained on them.
+
+    Unless flags give others, they are those that the run began with or, for a new one, those of --init_from.
+    """
+    if cfg.action != "train" or any(getattr(cfg, name) != getattr(type(cfg)(), name) for name in _SOUND_STATISTICS):
+        return cfg
+    run, stored = Path(cfg.output_dir), dict[str, Any]()
+    if any(run.glob("checkpoints/step-*")):
+        if (run / "config.yaml").is_file():
+            stored = read_settings(type(cfg), run / "config.yaml")
+    elif cfg.init_from:
+        start = find_start(cfg.init_from)
+        if isinstance(start, Checkpoint):
+            stored = start.manifest["settings"]
+        else:
+            stored = read_config(start).get("preprocessing", {})
+    for name in stored.keys() & set(_SOUND_STATISTICS):
+        setattr(cfg, name, float(stored[name]))
+    return cfg
+
+
+# The videos' labels. `rows` has each head's cluster by `both` modalities, and the first head's `confidence`
+
+_PER_CLUSTER, _MOST_STILLS = 8, 1500
+
+
+def write_clusters(run: Run, clips: ClipSet, rows: Rows, count: int) -> None:
+    """clusters.csv, and stills of the `count` clusters for the report."""
+    files, columns = _labels(clips, rows)
+    path = run.dir / "clusters.csv"
+    on_main(lambda: write_csv(path, ["file", *columns], zip(files, *columns.values(), strict=True)))
+    say(f"the labels of {len(files)} videos are in {path}")
+    run.illustrate(lambda: _contact_sheets(clips, rows, count, run.dir))
+
+
+def write_predictions(run: Run, clips: ClipSet, rows: Rows) -> None:
+    files, columns = _labels(clips, rows)
+    outputs.write_predictions(run, files, rows["embedding"], **columns)
+
+
+def _labels(clips: ClipSet, rows: Rows) -> tuple[list[str], dict[str, list[Any]]]:
+    files = [clips.samples[i].title for i in rows["index"].tolist()]
+    return files, {"cluster": rows["both"][:, 0].tolist(), "confidence": rows["confidence"].tolist()}
+
+
+def _contact_sheets(clips: ClipSet, rows: Rows, count: int, report: Path) -> Figure:
+    """A still is from its video's `place`, or else its middle. It links to the file, from the folder `report`."""
+    clips = replace(plain(clips), format=replace(clips.format, size=112), cache=None)
+    index, cluster = rows["index"], rows["both"][:, 0]
+    typicality = _typicality(rows["embedding"], cluster)
+    place = dict(zip(index.tolist(), rows["place"].tolist(), strict=True)) if "place" in rows else {}
+    lines, most = [], max(1, min(_PER_CLUSTER, _MOST_STILLS // count))
+    for number in range(count):
+        members = index[cluster == number][typicality[cluster == number].argsort(descending=True, stable=True)]
+        cells = []
+        for i in members[torch.linspace(0, len(members) - 1, min(most, len(members))).long()].tolist():
+            with suppress(Unreadable):
+                video, sample = replace(clips, place=place.get(i, 0.5))[i]["video"], clips.samples[i]
+                still = picture(as_image(video[:, video.shape[1] // 2]), caption_of(sample), sample.name)
+                cells.append(_linked(still, sample.file, report) if os.path.isfile(sample.file) else still)
+        lines.append([f"Cluster {number}: {len(members)} videos", *cells])
+    caption = "Stills of each cluster's videos, from its most typical member to its least. Each links to its file."
+    return Figure("Clusters", caption, table([], lines, "pictures"))
+
+
+def _typicality(embeddings: Tensor, cluster: Tensor) -> Tensor:
+    """How close each video is to the mean of its cluster. Confidences are nearly all 1, and cannot tell."""
+    x = F.normalize(embeddings - embeddings.mean(dim=0))
+    centres = x.new_zeros(int(cluster.max()) + 1, x.shape[1]).index_add_(0, cluster, x)
+    return (x * F.normalize(centres)[cluster]).sum(dim=1)
+
+
+def _linked(still: str, file: str, report: Path) -> str:
+    try:
+        address = "./" + quote(os.fsencode(os.path.relpath(file, report).replace(os.sep, "/")))
+    except ValueError:  # on another of Windows' drives
+        address = Path(file).absolute().as_uri()
+    return tag("a", still, href=address)
