@@ -298,9 +298,8 @@ class Progress:
                     self._bar.set_postfix_str(note, refresh=False)
                 self._bar.update()
         elif note:
-            elapsed = time.monotonic() - self._began
-            options = {"ascii": True, "unit": "step", "postfix": note, "initial": self._start}
-            say(tqdm.format_meter(step, self._total, elapsed, **options))
+            took = time.monotonic() - self._began
+            say(tqdm.format_meter(step, self._total, took, ascii=True, unit="step", postfix=note, initial=self._start))
 
     def close(self) -> None:
         with printing():
