@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    AvRecipe,
     assert_same_weights,
     call,
     exported,
@@ -19,7 +20,7 @@ from helpers import (
     saved_steps,
     table,
 )
-from videos import write_video
+from videos import TINTS, make_distinct_videos, write_video
 
 import train_av
 from common.checkpoint import read_weights
@@ -28,8 +29,17 @@ from common.run import Run
 
 
 @pytest.fixture(scope="module")
-def trained(av, tmp_path_factory):
-    return av.run(tmp_path_factory.mktemp("av") / "run", "--max_steps", 40, "--rounds", 10, "--save_every", 0)
+def distinct(tmp_path_factory):
+    """Classes so far apart that rounding does not decide any video's cluster."""
+    root = tmp_path_factory.mktemp("distinct")
+    make_distinct_videos(root / "train", 7)
+    make_distinct_videos(root / "val", 3)
+    return AvRecipe(root, teachers=[])
+
+
+@pytest.fixture(scope="module")
+def trained(distinct, tmp_path_factory):
+    return distinct.run(tmp_path_factory.mktemp("av") / "run", "--max_steps", 40, "--rounds", 10, "--save_every", 0)
 
 
 def assert_same_run(a, b):
@@ -46,12 +56,13 @@ def test_it_finds_the_classes_and_writes_the_labels(trained):
     assert len({(row["file"].split("/")[-2], row["cluster"]) for row in labels}) == 3
 
 
-def test_predict_uses_the_picture_alone_without_sound(av, trained, tmp_path):
-    new, out = shutil.copytree(av.photos / "train/high", tmp_path / "new"), shutil.copytree(trained, tmp_path / "run")
+def test_predict_uses_the_picture_alone_without_sound(distinct, trained, tmp_path):
+    new = shutil.copytree(distinct.photos / "train/high", tmp_path / "new")
+    out = shutil.copytree(trained, tmp_path / "run")
     for name, options in [("mute", {"audio": None}), ("silent", {"volume": 0})]:
-        write_video(new / f"{name}.mp4", 0.5, fps=30, codec="mpeg4", **options)
+        write_video(new / f"{name}.mp4", 0.5, fps=50, codec="mpeg4", tint=TINTS["high"], **options)
     (new / "broken.mp4").write_bytes(b"no video")
-    call("--output_dir", out, "--predict", new, script=av.script)
+    call("--output_dir", out, "--predict", new, script=distinct.script)
     predictions, embeddings = table(out / "predictions.csv"), np.load(out / "embeddings.npy")
     expected = next(row for row in table(out / "clusters.csv") if row["file"].endswith("high/0.mp4"))
     assert [row["cluster"] for row in predictions] == [expected["cluster"]] * 9

@@ -23,6 +23,7 @@ def write_video(
     volume=0.5,
     rotation=0,
     options=None,
+    tint=(1, 1, 1),
 ):
     """`sound` is the track's (start, end), `times` the frames' own. With `flash`, all else is dark and silent."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -39,6 +40,7 @@ def write_video(
             pixels = np.full((size[1], size[0], 3), 8 * number % 256, np.uint8)
             if flash is not None:
                 pixels[:] = 255 * (flash - 1e-6 <= time < flash + 0.2)
+            pixels *= np.array(tint, np.uint8)
             pixels[:8, :8] = (255, 0, 0)  # marks the top left corner
             frame = av.VideoFrame.from_ndarray(pixels)
             frame.time_base = Fraction(1, fps if times is None else 1000)
@@ -62,4 +64,16 @@ def make_videos(root, per_class):
         for i in range(per_class):
             options = {"tone": 400 * 2**k + 10 * i, "fps": 10 * (k + 1), "seconds": 0.5 + 0.5 * (i % 2)}
             write_video(root / name / f"{i}.mp4", codec="mpeg4", rate=8000, **options)
+    return root
+
+
+TINTS = {"low": (1, 0, 0), "middle": (0, 1, 0), "high": (0, 0, 1)}
+
+
+def make_distinct_videos(root, per_class):
+    """Each class brightens in a colour of its own. In `make_videos`, the middle one looks much like both others."""
+    for k, (name, tint) in enumerate(TINTS.items()):
+        for i in range(per_class):
+            options = {"tone": 300 * 3**k + 5 * i, "tint": tint, "seconds": 0.5 + 0.1 * (i % 2)}
+            write_video(root / name / f"{i}.mp4", fps=50, codec="mpeg4", rate=8000, **options)
     return root
