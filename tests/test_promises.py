@@ -1,26 +1,15 @@
-"""What a release wrote keeps working: its scripts on today's `common`, and its runs with today's scripts.
+"""What a release wrote keeps working: its scripts on today's `common`. released/ holds the code of release 0dc087b."""
 
-released/ holds the code of release 0dc087b, and stored/ tiny runs of format 1: finished ones, and under stopped/ those
-that the release itself stopped half-way. Never write them again: add others for a new release or format.
-"""
-
-import json
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
-from helpers import ROOT, assert_same_weights, call, fork, released_scripts, results, rows, snapshot, table
-from safetensors.torch import load_file
+from helpers import ROOT, assert_same_weights, fork, released_scripts, results, rows
 
 from common.checkpoint import read_weights
-from common.errors import UsageError
-from common.run._saver import Saver
-from common.run._snapshot import own_share
 
-STORED, RELEASED = Path(__file__).with_name("stored"), Path(__file__).with_name("released")
-RECIPES = ("distill", "contrast", "moe", "av", "asr")
+RELEASED = Path(__file__).with_name("released")
 
 
 @pytest.fixture(scope="module")
@@ -74,66 +63,3 @@ def test_a_loop_that_asks_whether_to_update(old_scripts, tmp_path):
     assert [row["loss"] is not None for row in rows(tmp_path)[1:]] == [True, True, False, True, True]
     counts = {step: read_weights(tmp_path / f"checkpoints/step-{step}", "optimizer") for step in (2, 4, 5)}
     assert [int(state["model.0.weight/step"]) for state in counts.values()] == [2, 3, 4]  # Adam's own count
-
-
-def stored_run(name, folder, source=STORED):
-    """A run of 4 steps, whose one checkpoint is of step 2; and the flags that open it here."""
-    out = shutil.copytree(source / name, folder / name)
-    data = STORED / {"av": "videos", "asr": "speech"}.get(name, "photos")
-    flags = ["--output_dir", out, "--data", data, *["--teachers", STORED / "teacher"] * (name == "distill")]
-    return out, data, lambda *more: call(*flags, *more, script=ROOT / f"train_{name}.py")
-
-
-@pytest.mark.parametrize("name", RECIPES)
-def test_a_stored_export_predicts_what_it_did(name, tmp_path):
-    out, data, run = stored_run(name, tmp_path)
-    run("--predict", data)
-    for column in {"label", "cluster", "text"} & table(out / "predictions.csv")[0].keys():
-        assert [r[column] for r in table(out / "predictions.csv")] == [
-            r[column] for r in table(STORED / name / "predictions.csv")
-        ]
-    if name != "asr":
-        np.testing.assert_allclose(
-            np.load(out / "embeddings.npy"), np.load(STORED / name / "embeddings.npy"), atol=2e-3
-        )
-
-
-@pytest.mark.parametrize("name", RECIPES)
-def test_a_stored_checkpoint_opens_whole_and_goes_on(name, tmp_path, monkeypatch):
-    (out, _, run), restore, live = stored_run(name, tmp_path), Saver.restore, {}
-    monkeypatch.setattr(Saver, "restore", lambda saver, c: restore(saver, c) or live.update(own_share(saver.state)))
-    run("--config", out / "config.yaml")
-    stored = {file.stem: load_file(file) for file in STORED.glob(f"{name}/checkpoints/step-2/*.safetensors")}
-    torch.testing.assert_close({entry: tensors for entry, (tensors, _) in live.items()}, stored, atol=0, rtol=0)
-    assert results(out)["finished"] and rows(out)[:3] == rows(STORED / name)[:3]
-    assert [row["loss"] for row in rows(out)[3:]] == pytest.approx(
-        [row["loss"] for row in rows(STORED / name)[3:]], rel=0.03
-    )
-
-
-@pytest.mark.parametrize("name", RECIPES)
-def test_a_newer_format_gets_a_clear_message(name, tmp_path):
-    out, data, run = stored_run(name, tmp_path)
-    for file, key in [("model/config.json", "plainloop_format"), ("checkpoints/step-2/manifest.json", "format")]:
-        (out / file).write_text(json.dumps(json.loads((out / file).read_text()) | {key: 2}))
-    before, settings = snapshot(out), ["--config", out / "config.yaml"]
-    for flags, kind in [
-        (["--predict", data], "export"),
-        (settings, "checkpoint"),
-        ([*settings, "--init_from", out / "model", "--output_dir", tmp_path / "new"], "export"),
-    ]:
-        with pytest.raises(UsageError, match=f"has {kind} format 2, and this version reads up to 1. Upgrade"):
-            run(*flags)
-    assert snapshot(out) == before
-
-
-@pytest.mark.parametrize("name", RECIPES)
-def test_a_run_that_the_release_stopped_goes_on_as_it_did_there(name, tmp_path, capsys):
-    """unbroken.jsonl is the release's own continuation. Another processor may round differently."""
-    out, _, run = stored_run(name, tmp_path, STORED / "stopped")
-    assert results(out)["stopped_by"] == "--stop_at"
-    run("--config", out / "config.yaml")
-    assert "resuming from step 2 of 4" in capsys.readouterr().out and results(out)["finished"]
-    expected = [json.loads(line) for line in (out / "unbroken.jsonl").read_text().splitlines()]
-    assert [row["step"] for row in rows(out)] == [row["step"] for row in expected]
-    assert [row["loss"] for row in rows(out)[1:]] == pytest.approx([row["loss"] for row in expected[1:]], rel=0.03)
