@@ -70,7 +70,10 @@ class ClipCache:
         """A loader worker gets a new copy of the data set for each pass, and keeps its own cache between them."""
         return _cache_of_this_process, (self._name,)
 
-    def _keep(self, key: tuple[Any, ...], stretch: _Stretch) -> None:
+    def get(self, key: tuple[Any, ...]) -> _Stretch | None:
+        return self._stretches.get(key)
+
+    def keep(self, key: tuple[Any, ...], stretch: _Stretch) -> None:
         if (total := self._bytes + stretch.video.nbytes + stretch.wave.nbytes) <= _CACHE_BYTES:
             self._stretches[key], self._bytes = stretch, total
 
@@ -83,7 +86,7 @@ def _cache_of_this_process(name: str) -> ClipCache:
 @dataclass(frozen=True)
 class ClipSet:
     """For `Run`. Items hold `video` (uint8 [3, frames, size, size]), `wave` (int16 scale), `audible`, `label`,
-    and `hidden` for `mel.hide`.
+    and `hidden`: the stretches of the spectrogram to hide, as shares of its bands and of its time.
 
     With `augment`, a clip starts at random. Without, it is the centre crop at `place`, from 0 (the
     video's start) to 1. A video that is too short repeats its last frame, and its sound ends in silence.
@@ -117,7 +120,8 @@ class ClipSet:
         label = self.classes.index(sample.label) if sample.label in self.classes else -1
         video = self._view(stretch.video[first : first + clip.frames])
         shares = [random.uniform(0, augment.mask) if augment else 0 for _ in range(2)]
-        hidden = torch.tensor([[low := random.uniform(0, 1 - share), low + share] for share in shares])
+        lows = [random.uniform(0, 1 - share) for share in shares]
+        hidden = torch.tensor([[low, low + share] for low, share in zip(lows, shares, strict=True)])
         return {"video": video, "wave": wave, "hidden": hidden, "audible": bool(wave.any()), "label": label}
 
     def usable_part(self, sample: Sample, recording: Recording) -> tuple[float, float]:
@@ -135,7 +139,7 @@ class ClipSet:
         side = round(clip.size * augment.zoom[1]) if augment else clip.size
         lead = round(augment.shift * clip.sample_rate) if augment else 0
         key = sample.title, clip, side, lead, self.needs_sound
-        if self.cache and (stretch := self.cache._stretches.get(key)):
+        if self.cache and (stretch := self.cache.get(key)):
             return stretch, _first_frame(len(stretch.video) - clip.frames, place)
 
         with sample.open() as file, Recording(file) as recording:
@@ -152,7 +156,7 @@ class ClipSet:
         heard = round((sound[0] - begins) * clip.sample_rate), round((sound[1] - begins) * clip.sample_rate)
         stretch = _Stretch(torch.from_numpy(video), torch.from_numpy(wave), lead, heard)
         if whole and self.cache:
-            self.cache._keep(key, stretch)
+            self.cache.keep(key, stretch)
         return stretch, first if whole else 0
 
     def _view(self, frames: Tensor) -> Tensor:
