@@ -1,7 +1,8 @@
 """Contrastive pre-training of an image encoder, without labels.
 
 PyContrast's seven methods (InsDis, CMC, MoCo, PIRL, MoCo v2, CMC v2, InfoMin), MoCo v3, SimCLR, and
-Re-IQA's quality-aware training with its rating regressor.
+Re-IQA's quality-aware training with its rating regressor. Each makes two views of a picture agree, against negatives
+from a memory or from the batch. They differ only in the six `Parts` below, each of which has a flag.
 
     accelerate launch train_contrast.py                     # a one-minute demo on digits
     accelerate launch train_contrast.py --config configs/contrast/cpu.yaml --data photos --output_dir runs/photos
@@ -29,24 +30,14 @@ from common.hardware import make_accelerator
 from common.logs import say
 from common.orders import Batch, derive_seed
 from common.ranks import concatenate, on_main, sum_over_ranks, sync_buffers
-from common.run import Run, Shuffled
-from common.run.outputs import check_export, write_model_card, write_predictions
-from common.run.parameters import block_names, fix_batch_norm, freeze, freeze_unreached, millions
-from common.run.speed import WorkingCopy, send, use_channels_last
+from common.run import Run, Shuffled, parameters, speed
 from common.schedules import cosine, set_lr, warmup_cosine
-from common.state import subset, unsharded, weights
+from common.state import unsharded
+from readers import images
 from readers.augment import Augment, Blur, Grey, Jitter, RandAugment, Solarize, Step, resize
-from readers.images import IMAGE_EXTENSIONS, ImageSet, digits
-from readers.sources import read_source
 from readers.splits import Splits, index_splits, list_data
-from recipes import contrast as figures
-from recipes.contrast import LARS, Halves, advise, evaluate, open_export, warm_start
-from recipes.hub import check_model_names, note_random_start
-from recipes.reiqa import DISTORTIONS, QualityModel, QualityPairs, Viewer
-from recipes.vision.evaluation import CentreCrops, embed, predicted_labels
-from recipes.vision.export import LOADING_SNIPPET, save_encoder
-from recipes.vision.models import Normalize, create_backbone, small_image_stem
-from recipes.vision.onnx import check_onnx, export_onnx
+from recipes import contrast, hub, reiqa
+from recipes.vision import models, onnx
 
 # Settings
 
@@ -54,6 +45,7 @@ Memory = Literal["bank", "queue", "momentum", "batch"]
 Head = Literal["linear", "mlp", "mocov3", "simclr"]
 AugmentSet = Literal["a", "b", "c", "d", "e", "mocov3", "simclr", "simclr_small", "reiqa"]
 Method = Literal["insdis", "cmc", "moco", "pirl", "mocov2", "cmcv2", "infomin", "mocov3", "simclr", "reiqa"]
+Schedule = Literal["cosine", "epoch_cosine", "step"]
 
 
 @dataclass(frozen=True)
@@ -85,43 +77,44 @@ class Config(RunConfig):
     output_dir: str = setting("runs/contrast", "The run's folder. The same command again resumes it", harmless=True)
     epochs: int = setting(100, "Passes over the data; 0: only fit the probe or the regressor", low=0, harmless=True)
     batch_size: int = setting(256, "Pictures per update, over all processes", low=1)
-    lr: float = setting(0.03, "Peak learning rate", low=0)
-    method: Method = setting("mocov2", "A preset for the next six settings")
+
+    method: Method = setting("mocov2", "A preset for the next six settings", group="Method")
     modality: Literal["rgb", "ydbdr"] | None = setting(None, "ydbdr contrasts brightness with colour, as in CMC")
     jigsaw: bool | None = setting(None, "Add a query made of nine shuffled patches")
     memory: Memory | None = setting(None, "Negatives: a bank, a queue, the batch's momentum keys, or the batch")
     augment: AugmentSet | None = setting(None, "Augmentation set")
     head: Head | None = setting(None, "From backbone features to the compared vectors")
     temperature: float | None = setting(None, "Divides the similarities", low=1e-3)
-    backbone: str = setting("resnet18", "A timm model: name, Hub id or folder", model=True)
-    backbone_args: list[str] = setting([], "Arguments for the timm model, such as depth=6")
-    pretrained: bool = setting(False, "Start from the backbone's pretrained weights")
-    image_size: int = setting(224, "Size of a view; for Re-IQA, of a patch", low=16)
-    small_stem: bool | None = setting(None, "Keep more detail in the stem (default: below 64 px, from scratch)")
-    head_width: int | None = setting(None, "Hidden width of the head (default: the backbone's; mocov3: 4096)", low=1)
     negatives: int = setting(65536, "Length of the queue, or draws from the bank", low=1)
     bank_momentum: float = setting(0.5, "Weight of a bank row's old value", low=0, high=1)
     ema: float | None = setting(None, "Momentum of the key encoder (default: 0.999; mocov3: 0.99 to 1)", low=0, high=1)
-    bn_splits: int | None = setting(None, "Batch-norm groups per process (default: 4 for a queue on one)", low=1)
     jigsaw_weight: float = setting(0.5, "The jigsaw query's share of the loss", low=0, high=1)
+
+    backbone: str = setting("resnet18", "A timm model: name, Hub id or folder", group="Model", model=True)
+    backbone_args: list[str] = setting([], "Arguments for the timm model, such as depth=6")
+    pretrained: bool = setting(False, "Start from the backbone's pretrained weights")
+    fixed_batch_norm: bool = setting(False, "Keep the batch-norm statistics that the backbone starts with")
+    bn_splits: int | None = setting(None, "Batch-norm groups per process (default: 4 for a queue on one)", low=1)
+    small_stem: bool | None = setting(None, "Keep more detail in the stem (default: below 64 px, from scratch)")
+    head_width: int | None = setting(None, "Hidden width of the head (default: the backbone's; mocov3: 4096)", low=1)
+
+    image_size: int = setting(224, "Size of a view; for Re-IQA, of a patch", group="Views", low=16)
     min_crop: float | None = setting(None, "A crop's smallest share of the area (default: 0.08, 0.2)", low=0.01, high=1)
     flip: bool = setting(True, "Mirror half of the views")
-    distortions: int = setting(11, "Re-IQA: distorted copies of each picture", low=1, high=len(DISTORTIONS))
+    distortions: int = setting(11, "Re-IQA: distorted copies of a picture", low=1, high=len(reiqa.DISTORTIONS))
     scales: int = setting(2, "Re-IQA: 2 adds pairs at half size", low=1, high=2)
     mix_distortions: float = setting(0.0, "Re-IQA: chance of a second distortion on a copy", low=0, high=1)
-    optimizer: Literal["sgd", "adamw", "lars"] = setting("sgd", "SGD and LARS have momentum 0.9")
-    weight_decay: float = setting(1e-4, "On every parameter; LARS spares 1-D tensors", low=0, adjustable=True)
-    lr_batch_size: int | None = setting(
-        None, "If set, --lr is meant for this batch size and is scaled", low=1, adjustable=True
-    )
-    schedule: Literal["cosine", "epoch_cosine", "step"] = setting(
-        "cosine", "The last two are PyContrast's", adjustable=True
-    )
+
+    optimizer: Literal["sgd", "adamw", "lars"] = setting("sgd", "SGD and LARS have momentum 0.9", group="Optimizer")
+    lr: float = setting(0.03, "Peak learning rate", low=0, adjustable=True)
+    lr_batch_size: int | None = setting(None, "Scale --lr as if meant for this batch size", low=1, adjustable=True)
+    schedule: Schedule = setting("cosine", "The last two are PyContrast's", adjustable=True)
     warmup: float = setting(0.05, "Share of the run spent warming up", low=0, high=1, adjustable=True)
+    weight_decay: float = setting(1e-4, "On every parameter; LARS spares 1-D tensors", low=0, adjustable=True)
+
+    onnx: bool = setting(False, "Also write model/model.onnx", group="Export", converts=True)
     probe_samples: int = setting(50_000, "Most training pictures for the probes and ridge", low=2, harmless=True)
     content_model: str | None = setting(None, "With ratings: a pretrained model that joins in", model=True, export=True)
-    fixed_batch_norm: bool = setting(False, "Keep the batch-norm statistics that the backbone starts with")
-    onnx: bool = setting(False, "Also write model/model.onnx", converts=True)
 
     @property
     def parts(self) -> Parts:
@@ -131,7 +124,7 @@ class Config(RunConfig):
 
     def check(self) -> None:
         super().check()
-        check_onnx(self.onnx)
+        onnx.check_onnx(self.onnx)
         parts = self.parts
         if parts.augment == "reiqa" and (parts.memory == "bank" or parts.jigsaw):
             raise UsageError("Re-IQA's pairs have no bank row and no jigsaw. Use --memory queue and --jigsaw false.")
@@ -164,7 +157,7 @@ COLOURS: dict[str, list[tuple[Step, ...]]] = {  # for both views, or one entry f
 class Views:
     """One view of a picture for a bank, otherwise two; and perhaps a jigsaw."""
 
-    pairs = 1
+    pairs = 1  # of a query and a key, for each picture
 
     def __init__(self, cfg: Config) -> None:
         parts, self.size = cfg.parts, cfg.image_size
@@ -189,8 +182,14 @@ class Views:
         return [a.colour(x, u) for a, x, u in zip(self.augments, batch["views"], batch["host"], strict=True)]
 
 
+def make_views(cfg: Config) -> Views | reiqa.QualityPairs:
+    if cfg.parts.augment == "reiqa":  # two patches with the same distortion, which colour changes would hide
+        return reiqa.QualityPairs(cfg.image_size, cfg.distortions, cfg.scales, cfg.mix_distortions)
+    return Views(cfg)
+
+
 def load_data(cfg: Config) -> Splits:
-    splits = index_splits(cfg, IMAGE_EXTENSIONS, demo=digits, rating_column="mos")
+    splits = index_splits(cfg, images.IMAGE_EXTENSIONS, demo=images.digits, rating_column="mos")
     if cfg.content_model and not splits.rated:
         raise UsageError("--content_model helps to predict ratings, but the data has no `mos` column. Drop it.")
     return splits
@@ -222,8 +221,8 @@ class Encoder(nn.Module):
         super().__init__()
         parts, size, args = cfg.parts, cfg.image_size, cfg.backbone_args
         if cfg.small_stem or (cfg.small_stem is None and size < 64 and not cfg.pretrained):
-            size, args = small_image_stem(cfg.backbone, size, args, enlarge=parts.augment != "reiqa")
-        self.backbone, self.normalize, self.blueprint = create_backbone(
+            size, args = models.small_image_stem(cfg.backbone, size, args, enlarge=parts.augment != "reiqa")
+        self.backbone, self.normalize, self.blueprint = models.create_backbone(
             cfg.backbone, size, pretrained=cfg.pretrained, args=args
         )
         self.enlarge, self.splits = size / cfg.image_size, 1
@@ -231,11 +230,11 @@ class Encoder(nn.Module):
         with torch.no_grad():
             width = self.backbone.eval()(torch.zeros(1, 3, size, size)).shape[1]
         self.backbone.train()
-        self.halves = Halves(self.backbone, size) if parts.modality == "ydbdr" else None
+        self.halves = contrast.Halves(self.backbone, size) if parts.modality == "ydbdr" else None
         if self.halves:
             self.normalize, width = self.halves.normalize(), width // 2
         elif parts.augment == "reiqa" and not cfg.pretrained:
-            self.normalize = Normalize([0, 0, 0], [1, 1, 1], self.normalize.channels_last)
+            self.normalize = models.Normalize([0, 0, 0], [1, 1, 1], self.normalize.channels_last)
 
         vit, modalities = self.blueprint.tile is not None, range(2 if self.halves else 1)
         hidden = cfg.head_width or (4096 if parts.head == "mocov3" else width)
@@ -249,7 +248,7 @@ class Encoder(nn.Module):
             if parts.jigsaw:
                 self.jigsaw_heads.append(make_head(parts.head, width, hidden, self.width, vit))
                 self.jigsaw_joins.append(nn.Linear(9 * self.width, self.width))
-        self._no_split_modules = block_names(self)
+        self._no_split_modules = parameters.block_names(self)
 
     def features(self, pixels: Tensor) -> Tensor:
         x = self.normalize(pixels)
@@ -281,28 +280,33 @@ class Encoder(nn.Module):
 
 
 def build_model(cfg: Config, run: Run, pairs: int) -> Encoder:
-    model, parts, ranks = Encoder(cfg), cfg.parts, run.accelerator.num_processes
+    model, parts, accelerator = Encoder(cfg), cfg.parts, run.accelerator
     if cfg.init_from and not run.resumed:
-        warm_start(model, Path(cfg.init_from))
+        contrast.warm_start(model, cfg.init_from)
     elif not (cfg.pretrained or run.resumed):
-        note_random_start(cfg.backbone)
+        hub.note_random_start(cfg.backbone)
     blank = torch.zeros(2, 9, 3, cfg.image_size, cfg.image_size, dtype=torch.uint8)
-    freeze_unreached(model, torch.stack(model.eval()([blank[:, 0]], blank if parts.jigsaw else None)).sum())
-    freeze(model, cfg.freeze, within="backbone")
-    if any(hasattr(module, "running_mean") for module in model.modules()):
-        if cfg.batch_size // (ranks * cfg.grad_accum) * pairs < 2:
-            raise UsageError("this model uses batch norm, which needs 2 pictures in each pass. Raise --batch_size.")
-        model.splits = cfg.bn_splits or (4 if parts.memory == "queue" and ranks == 1 else 1)
-        if parts.memory in ("batch", "momentum") and ranks > 1 and run.accelerator.device.type == "cuda":
+    output = torch.stack(model.eval()([blank[:, 0]], blank if parts.jigsaw else None)).sum()
+    if parameters.batch_norms(model):
+        several = accelerator.num_processes > 1
+        model.splits = cfg.bn_splits or (4 if parts.memory == "queue" and not several else 1)
+        if parts.memory in ("batch", "momentum") and several and accelerator.device.type == "cuda":
             from timm.layers import convert_sync_batchnorm
 
             convert_sync_batchnorm(model)
-    if cfg.fixed_batch_norm:
-        fix_batch_norm(model.backbone)
+    parameters.set_up(
+        model,
+        cfg,
+        accelerator,
+        within="backbone",
+        output=output,
+        fixed_batch_norm=model.backbone if cfg.fixed_batch_norm else None,
+        views=pairs,
+        channels_last=model.normalize.channels_last,
+    )
     say(f"{cfg.method}: " + ", ".join(f"{name} {value}" for name, value in asdict(parts).items()))
-    say(f"backbone {cfg.backbone}: {millions(model.backbone)} parameters, {model.blueprint.image_size} px input")
-    if model.normalize.channels_last:
-        use_channels_last(model, run.accelerator)
+    count = parameters.millions(model.backbone)
+    say(f"backbone {cfg.backbone}: {count} parameters, {model.blueprint.image_size} px input")
     return model.train()
 
 
@@ -320,10 +324,11 @@ def update_momentum_encoder(key_encoder: Encoder, model: Encoder, momentum: floa
 
 
 @torch.no_grad()
-def shuffled_keys(key_encoder: Encoder | WorkingCopy, pixels: Tensor, seed: int) -> Tensor:
+def shuffled_keys(key_encoder: Encoder | speed.WorkingCopy, pixels: Tensor, seed: int) -> Tensor:
     """Shuffled batch norm: a key is encoded in other company than its query, so statistics cannot pair them."""
     everyone, mine = concatenate(pixels)
-    order = send(torch.randperm(len(everyone), generator=torch.Generator().manual_seed(seed)), pixels.device)
+    order = torch.randperm(len(everyone), generator=torch.Generator().manual_seed(seed))
+    order = speed.send(order, pixels.device)
     keys, _ = concatenate(key_encoder([everyone[order[mine]]], output="keys")[0], dim=1)
     return keys[:, order.argsort()[mine]]
 
@@ -460,52 +465,15 @@ def contrastive_loss(cfg: Config, queries: list[Tensor], keys: list[Tensor], mem
     return torch.lerp(loss, loss_for(queries[-1]), cfg.jigsaw_weight) if cfg.parts.jigsaw else loss
 
 
-# Evaluation and export
+# Evaluation
 
 
-def evaluate_live(cfg: Config, run: Run, model: nn.Module, encoder: Encoder, splits: Splits) -> dict[str, float]:
+def evaluate(cfg: Config, run: Run, model: nn.Module, blueprint: models.Blueprint, splits: Splits) -> dict[str, float]:
     sync_buffers(model.eval())
-    viewer = Viewer(lambda pixels: model([pixels], output="features")[0], encoder.blueprint.tile)
-    metrics = evaluate(cfg, run, viewer, encoder.blueprint.image_size, splits, QualityModel())
+    embedder, quality = contrast.embedder_of(model), reiqa.QualityModel()
+    metrics = contrast.score(run, embedder, blueprint, splits, quality, cfg.probe_samples)
     model.train()
     return metrics
-
-
-def export(
-    cfg: Config, run: Run, model: nn.Module, encoder: Encoder, splits: Splits, quality: QualityModel | None = None
-) -> dict[str, float]:
-    """Write the backbone, read it back, check it against the live one, and score it. The regressor is fitted on it."""
-    folder, backbone = run.dir / "model", subset(weights(model), "backbone")
-    if encoder.halves:
-        backbone = encoder.halves.joined(backbone)
-    on_main(lambda: save_encoder(folder, encoder.blueprint, backbone, encoder.normalize))
-    viewer, size = open_export(run)
-    check_export(
-        run,
-        ImageSet(splits.val, CentreCrops([size])),
-        model,
-        live=lambda batch: model([batch["pixels"][size]], output="features")[0],
-        exported=lambda batch: viewer.embedder(batch["pixels"][size]),
-    )
-    quality = quality or QualityModel(cfg.content_model)
-    metrics = evaluate(cfg, run, viewer, size, splits, quality, final=True)
-    on_main(lambda: quality.save(folder))
-    summary = f"An image encoder for {size} px, pre-trained with plainloop's {cfg.method}."
-    title, sources = encoder.blueprint.architecture, [cfg.backbone if cfg.pretrained else None, cfg.content_model]
-    on_main(lambda: write_model_card(folder, title, summary, metrics, LOADING_SNIPPET, run=run, sources=sources))
-    return metrics
-
-
-def predict(cfg: Config, run: Run, source: str) -> None:
-    samples = read_source(source, IMAGE_EXTENSIONS, cfg=cfg)
-    viewer, size = open_export(run)
-    quality = QualityModel.load(run.dir / "model", cfg.content_model)
-    rows = embed(run, viewer.embedder, size, samples)
-    readable = [samples[i] for i in rows["index"].tolist()]
-    columns = {"score": quality.predict(run, viewer, readable)} if quality.fitted else {}
-    columns |= predicted_labels(run.dir / "model", rows["embedding"])
-    files = [sample.file for sample in readable]
-    on_main(lambda: write_predictions(run.predictions_dir, files, rows["embedding"], **columns))
 
 
 # Training
@@ -514,7 +482,7 @@ def predict(cfg: Config, run: Run, source: str) -> None:
 def make_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
     trained = [p for p in model.parameters() if p.requires_grad]
     if cfg.optimizer == "lars":
-        return LARS(trained, cfg.weight_decay)
+        return contrast.LARS(trained, cfg.weight_decay)
     if cfg.optimizer == "adamw":
         return torch.optim.AdamW(trained, weight_decay=cfg.weight_decay, fused=True)
     return torch.optim.SGD(trained, momentum=0.9, weight_decay=cfg.weight_decay, fused=True)
@@ -535,6 +503,7 @@ def learning_rate(cfg: Config, step: int, total: int, per_epoch: int) -> float:
 
 
 def key_momentum(cfg: Config, step: int, total: int) -> float:
+    """MoCo v3 raises it to 1 over the run. With a queue it is constant."""
     if cfg.parts.memory == "momentum":
         return cosine(step, total, 0.99 if cfg.ema is None else cfg.ema, 1.0)
     return 0.999 if cfg.ema is None else cfg.ema
@@ -542,10 +511,10 @@ def key_momentum(cfg: Config, step: int, total: int) -> float:
 
 def train(cfg: Config, run: Run, splits: Splits) -> None:
     accelerator, kind = run.accelerator, cfg.parts.memory
-    check_model_names(cfg.backbone)
-    quality = QualityModel(cfg.content_model)  # only needed at the end, so find out now whether it loads
-    view = QualityPairs(cfg) if cfg.parts.augment == "reiqa" else Views(cfg)
-    train_set = ImageSet(splits.train, view, min_side=view.min_side)
+    hub.check_model_names(cfg.backbone)
+    quality = reiqa.QualityModel(cfg.content_model)  # only needed at the end, so find out now whether it loads
+    view = make_views(cfg)
+    train_set = images.ImageSet(splits.train, view, min_side=view.min_side)
     cfg = replace(cfg, negatives=cap_negatives(cfg, len(train_set), view.pairs))
 
     run.reseed()  # the same on every rank, so all start with one model and one memory
@@ -563,11 +532,11 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
     run.start(Shuffled(train_set), splits, metric="srcc" if splits.rated else metric, state=state)
     if run.finished:
         return
-    advise(cfg, run, splits)
-    encode_keys = WorkingCopy(key_encoder, accelerator, cfg.compile) if key_encoder else None
+    contrast.advise(run, cfg.method, splits.rated, cfg.pretrained, cfg.fixed_batch_norm)
+    encode_keys = speed.WorkingCopy(key_encoder, accelerator, cfg.compile) if key_encoder else None
     if run.needs_evaluation:
         say(f"evaluating at step {run.step}")
-        run.report(evaluate_live(cfg, run, model, network, splits))
+        run.report(evaluate(cfg, run, model, network.blueprint, splits))
 
     passes = accelerator.num_processes * accelerator.gradient_accumulation_steps  # Accelerate averages over these
     for micro_batches in run.steps():
@@ -605,28 +574,33 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
 
         run.advance(loss=total, lr=lr)
         if run.needs_evaluation:
-            run.report(evaluate_live(cfg, run, model, network, splits))
+            run.report(evaluate(cfg, run, model, network.blueprint, splits))
         run.checkpoint()
 
     run.load_best()
-    run.illustrate(lambda: figures.pairs(splits.train, view))
-    run.finish(export(cfg, run, model, network, splits, quality))
+    run.illustrate(lambda: contrast.pairs_figure(splits.train, view))
+    exported = contrast.export_backbone(run, model, network, splits.val)
+    metrics = contrast.score(run, exported, network.blueprint, splits, quality, cfg.probe_samples, final=True)
+    on_main(lambda: quality.save(run.dir / "model"))  # the regressor, which that has fitted
+    sources = [cfg.backbone if cfg.pretrained else None, cfg.content_model]
+    contrast.write_model_card(run, network.blueprint, cfg.method, metrics, sources)
+    run.finish(metrics)
 
 
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     cfg = parse(Config, argv, demo=DEMO, description=__doc__)
-    if cfg.list_data:
-        return list_data(cfg, IMAGE_EXTENSIONS, rating_column="mos")
+    if cfg.action == "list":
+        return list_data(cfg, images.IMAGE_EXTENSIONS, rating_column="mos")
     with Run(cfg, make_accelerator(cfg, accumulate=True)) as run:
-        if cfg.predict:
-            predict(cfg, run, cfg.predict)
-        elif cfg.eval_only:
-            splits, quality = load_data(cfg), QualityModel.load(run.dir / "model", cfg.content_model)
-            run.print_scores(evaluate(cfg, run, *open_export(run), splits, quality, final=True))
-        elif cfg.action == "train":
-            train(cfg, run, load_data(cfg))
-        if cfg.onnx:
-            export_onnx(run)
+        match cfg.action:
+            case "train":
+                train(cfg, run, load_data(cfg))
+            case "score":
+                run.print_scores(contrast.score_export(run, load_data(cfg), cfg.content_model, cfg.probe_samples))
+            case "predict":
+                contrast.predict(run, str(cfg.predict), cfg.content_model)
+        if cfg.onnx:  # after any of those, or alone
+            onnx.export_onnx(run)
     return run.results
 
 

@@ -1,6 +1,8 @@
-"""Distil several frozen teachers into one student.
+"""Distil several frozen teachers into one student: UNIC (Sariyildiz et al., ECCV 2024).
 
-UNIC (Sariyildiz et al., ECCV 2024), with DUNE's transformer projector and RADIO's PHI-S as options.
+Student and teachers see the same view of a picture. For each teacher, a projector turns the student's features into a
+prediction of that teacher's standardised class vector and patches. Each picture learns from the teacher that it matches
+worst, and from the others by chance. DUNE's transformer projector and RADIO's PHI-S are options.
 
     accelerate launch train_distill.py                      # a two-minute demo on digits
     accelerate launch train_distill.py --config configs/distill/adapt.yaml --data photos --output_dir runs/photos
@@ -11,6 +13,7 @@ The same command again resumes the run. See docs/distill.md and docs/runs.md.
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -25,37 +28,13 @@ from common.hardware import make_accelerator
 from common.logs import say
 from common.orders import Batch
 from common.ranks import on_main, sum_over_ranks, sync_buffers
-from common.run import Reuse, Reused, Run, Shuffled
-from common.run.outputs import check_export, write_model_card, write_predictions
-from common.run.parameters import block_names, fix_batch_norm, freeze, freeze_unreached, millions
-from common.run.speed import use_channels_last
+from common.run import Reuse, Reused, Run, Shuffled, parameters
 from common.schedules import cosine, set_lr, warmup_cosine
-from common.state import load_weights, subset, weights
-from readers.augment import Augment, Blur, Grey, Jitter, Solarize, resize
-from readers.images import IMAGE_EXTENSIONS, ImageSet, digits
-from readers.samples import Sample
-from readers.sources import read_source
+from readers import augment, images
 from readers.splits import Splits, index_splits, list_data, spread
-from recipes.distill import (
-    advise,
-    check_exportable,
-    compare_costs,
-    hadamard,
-    load_teachers,
-    loading_snippet,
-    patch_figure,
-    read_export,
-    score_download,
-    start_by_ridge,
-    warm_start,
-    write_export,
-)
-from recipes.hub import check_model_names, note_random_start
-from recipes.vision.evaluation import CentreCrops, embed, predicted_labels, probe
-from recipes.vision.export import load_encoder
-from recipes.vision.figures import neighbours
-from recipes.vision.models import BlockReader, Features, create_backbone
-from recipes.vision.onnx import check_onnx, export_onnx
+from recipes import distill, hub
+from recipes.vision import evaluation, models, onnx
+from recipes.vision.models import Features
 from recipes.vision.teachers import Teacher
 
 # Settings
@@ -64,44 +43,50 @@ from recipes.vision.teachers import Teacher
 @dataclass
 class Config(RunConfig):
     output_dir: str = setting("runs/distill", "The run's folder. The same command again resumes it", harmless=True)
-    lr: float = setting(5e-4, "Peak learning rate", low=0)
-    # Harmless, because teachers are compared by what they output: their folders may move.
+
     teachers: list[str] = setting(
-        ["facebook/dinov2-small", "timm/resnet18.a1_in1k"], "Hub ids, timm names or folders", harmless=True, model=True
+        ["facebook/dinov2-small", "timm/resnet18.a1_in1k"],
+        "Hub ids, timm names or folders",
+        group="Teachers",
+        harmless=True,  # they are compared by what they output, so their folders may move
+        model=True,
     )
     teacher_sizes: list[int] = setting([], "Picture size: one for all, or one each (default: --image_size)", low=8)
-    student: str = setting("resnet18", "A timm ViT or CNN: name, Hub id or folder", model=True)
+    teacher_drop: float = setting(0.5, "Chance of dropping each teacher but an image's hardest", low=0, high=1)
+    standardize: Literal["running", "batch", "phi_s"] = setting("running", "Targets as in UNIC, DUNE or RADIO")
+    stats_momentum: float = setting(0.05, "Weight of a new batch in the statistics at step 0", low=0.001, high=1)
+    calibration_samples: int = setting(1024, "Pictures that set the statistics before step 0", low=0)
+    reuse: int = setting(1, "Draw each view about this many times, from a buffer with its teacher features", low=1)
+    reuse_buffer: int = setting(1024, "Views in that buffer, over all processes", low=1)
+
+    student: str = setting("resnet18", "A timm ViT or CNN: name, Hub id or folder", group="Student", model=True)
     student_args: list[str] = setting([], "Arguments for the timm model, such as patch_size=8 depth=6")
     pretrained: bool = setting(False, "Start from the student's pretrained weights")
+    fixed_batch_norm: bool = setting(False, "Keep the batch-norm statistics that the student starts with")
     image_size: int = setting(224, "The student's picture size", low=8)
     drop_path: float = setting(0.0, "Stochastic depth of the student's last block", low=0, high=0.9)
     projector: Literal["ladder", "transformer", "linear"] = setting("ladder", "From student to teacher features")
     ladder_width: int | None = setting(None, "Hidden width of a rung (default: the student's, at most 768)", low=1)
-    standardize: Literal["running", "batch", "phi_s"] = setting("running", "Targets as in UNIC, DUNE or RADIO")
-    stats_momentum: float = setting(0.05, "Weight of a new batch in the statistics at step 0", low=0.001, high=1)
-    calibration_samples: int = setting(1024, "Pictures that set the statistics before step 0", low=0)
-    teacher_drop: float = setting(0.5, "Chance of dropping each teacher but an image's hardest", low=0, high=1)
-    reuse: int = setting(1, "Draw each view about this many times, from a buffer with its teacher features", low=1)
-    reuse_buffer: int = setting(1024, "Views in that buffer, over all processes", low=1)
-    min_crop: float = setting(0.08, "Smallest share of a picture's area in a training crop", low=0.01, high=1)
+    ridge_start: bool = setting(False, "Fit linear projectors in closed form before step 0, on --calibration_samples")
+
+    min_crop: float = setting(0.08, "Smallest share of the area in a crop", group="Augmentation", low=0.01, high=1)
     flip: bool = setting(True, "Mirror half of the training crops")
     color_augment: float = setting(1.0, "Scales the chances of jitter, grey, blur and solarising", low=0, high=1)
-    lr_batch_size: int | None = setting(
-        None, "If set, --lr is meant for this batch size and is scaled", low=1, adjustable=True
-    )
+
+    lr: float = setting(5e-4, "Peak learning rate", group="Optimizer", low=0, adjustable=True)
+    lr_batch_size: int | None = setting(None, "Scale --lr as if meant for this batch size", low=1, adjustable=True)
     min_lr: float = setting(1e-6, "Learning rate at the end", low=0, adjustable=True)
     warmup: float = setting(0.05, "Share of the run spent warming up", low=0, high=1, adjustable=True)
     weight_decay: float = setting(0.03, "AdamW's decay; none on biases and 1-D tensors", low=0, adjustable=True)
     clip_grad: float = setting(0.0, "Largest gradient norm of each tensor; 0: no clipping", low=0, adjustable=True)
+
+    embedding: Literal["backbone", "projector"] = setting("backbone", "Whose output the export gives", group="Export")
     probe_samples: int = setting(50_000, "Most training pictures for the kNN and linear probes", low=1, harmless=True)
-    ridge_start: bool = setting(False, "Fit linear projectors in closed form before step 0, on --calibration_samples")
-    fixed_batch_norm: bool = setting(False, "Keep the batch-norm statistics that the student starts with")
-    embedding: Literal["backbone", "projector"] = setting("backbone", "Whose output the exported model gives")
     onnx: bool = setting(False, "Also write model/model.onnx", converts=True)
 
     def check(self) -> None:
         super().check()
-        check_onnx(self.onnx)
+        onnx.check_onnx(self.onnx)
         if not self.teachers:
             raise UsageError("--teachers is empty. Name at least one model.")
         if len(self.teacher_sizes) not in (0, 1, len(self.teachers)):
@@ -121,13 +106,21 @@ DEMO = Path(__file__).parent / "configs/distill/demo.yaml"
 # Data
 
 
+def load_data(cfg: Config) -> Splits:
+    return index_splits(cfg, images.IMAGE_EXTENSIONS, demo=images.digits)
+
+
 class TrainingView:
-    """One augmented view of a picture, at each size that a model wants."""
+    """One augmented view of a picture, at each size that a model wants. Workers crop it, and the device colours it."""
 
     def __init__(self, cfg: Config, sizes: Sequence[int]) -> None:
-        p = cfg.color_augment
-        colours = Jitter(0.4, 0.4, 0.2, 0.1, 0.8 * p), Grey(0.2 * p), Blur(0.2 * p, (0.1, 5), taps=9), Solarize(0.2 * p)
-        self.augment = Augment(cfg.min_crop, colours, cfg.flip, Image.Resampling.BICUBIC)
+        colours = (
+            augment.Jitter(0.4, 0.4, 0.2, 0.1, p=0.8 * cfg.color_augment),
+            augment.Grey(0.2 * cfg.color_augment),
+            augment.Blur(0.2 * cfg.color_augment, (0.1, 5), taps=9),
+            augment.Solarize(0.2 * cfg.color_augment),
+        )
+        self.augment = augment.Augment(cfg.min_crop, colours, cfg.flip, Image.Resampling.BICUBIC)
         self.sizes, self.teachers = set(sizes), len(cfg.teachers)
         self.min_side = self.augment.min_side(max(sizes))
 
@@ -138,10 +131,10 @@ class TrainingView:
 
     def finish(self, batch: Batch) -> dict[int, Tensor]:
         view = self.augment.colour(batch["crop"], batch["host"])
-        return {size: resize(view, size) for size in self.sizes}
+        return {size: augment.resize(view, size) for size in self.sizes}
 
 
-# Data: the teachers' targets
+# The teachers' targets
 
 
 class Standardizer(nn.Module):
@@ -204,19 +197,26 @@ class Standardizer(nn.Module):
     def _phi_s_rotation(sums: Tensor) -> Tensor:
         count, total, products = sums[0, 0], sums[1], sums[3:]
         covariance = (products - torch.outer(total, total) / count) / (count - 1)
-        return hadamard(len(total)) @ torch.linalg.eigh(covariance).eigenvectors.T
+        return distill.hadamard(len(total)) @ torch.linalg.eigh(covariance).eigenvectors.T
 
 
 class Targets(nn.Module):
     """The teachers' standardised features. Its state is the statistics alone: teachers are never saved."""
 
-    def __init__(self, teachers: Mapping[str, Teacher], method: str, run: Run) -> None:
+    def __init__(self, cfg: Config, run: Run) -> None:
         super().__init__()
-        self.teachers, self.autocast = dict(teachers), run.accelerator.autocast
-        self.cls: Any = nn.ModuleDict({name: Standardizer(t.widths[0], method) for name, t in teachers.items()})
-        self.patch: Any = nn.ModuleDict({name: Standardizer(t.widths[1], method) for name, t in teachers.items()})
+        self.teachers = distill.load_teachers(run, cfg.teachers, cfg.teacher_sizes or [cfg.image_size])
+        self.sizes = [teacher.size for teacher in self.teachers.values()]
+        self.autocast = run.accelerator.autocast
+        self.cls: Any = nn.ModuleDict()
+        self.patch: Any = nn.ModuleDict()
+        for name, teacher in self.teachers.items():
+            self.cls[name] = Standardizer(teacher.widths[0], cfg.standardize)
+            self.patch[name] = Standardizer(teacher.widths[1], cfg.standardize)
+        self.to(run.accelerator.device)
 
     def raw(self, pixels: Mapping[int, Tensor]) -> dict[str, Features]:
+        """What each teacher makes of the view at its own size, before standardising."""
         with self.autocast():
             return {name: teacher(pixels[teacher.size]) for name, teacher in self.teachers.items()}
 
@@ -228,9 +228,9 @@ class Targets(nn.Module):
             self.cls[name].update(momentum)
             self.patch[name].update(momentum)
 
-    def calibrate(self, run: Run, samples: Sequence[Sample], view: TrainingView) -> None:
+    def calibrate(self, batches: Iterable[Batch], view: TrainingView) -> None:
         """UNIC starts from mean 0 and deviation 1. Measuring first spares the student a moving target."""
-        for batch in run.batches(ImageSet(samples, view, min_side=view.min_side)):
+        for batch in batches:
             real = batch["index"] >= 0  # not a stand-in
             for name, features in self.raw(view.finish(batch)).items():
                 self.cls[name].observe(features.cls[real])
@@ -239,6 +239,9 @@ class Targets(nn.Module):
 
 
 # Model
+#
+# A projector reads `Features` from each block of the student, and predicts one teacher's on that teacher's `grid`.
+# Its `widths` and `out` are pairs: the channels of the class vector, and of a patch.
 
 
 def resize_grid(patch: Tensor, grid: int) -> Tensor:
@@ -286,13 +289,10 @@ class TransformerProjector(nn.Module):
         super().__init__()
         self.grid, width = grid, widths[1]
         self.join = nn.Identity() if widths[0] == width else nn.Linear(widths[0], width)  # for CNNs with a wide head
-        self.block = Block(width, heads, qkv_bias=True, init_values=1e-4, norm_layer=self.norm)
+        norm: Any = partial(nn.LayerNorm, eps=1e-6)
+        self.block = Block(width, heads, qkv_bias=True, init_values=1e-4, norm_layer=norm)
         self.out = nn.Linear(width, out[1])
         self.out_cls = None if out[0] == out[1] else nn.Linear(width, out[0])
-
-    @staticmethod
-    def norm(width: int, **options: Any) -> nn.Module:
-        return nn.LayerNorm(width, eps=1e-6, **options)
 
     def forward(self, levels: Sequence[Features]) -> Features:
         cls, patch = levels[-1]
@@ -304,7 +304,8 @@ class TransformerProjector(nn.Module):
 class LinearProjector(nn.Module):
     def __init__(self, widths: tuple[int, int], out: tuple[int, int], grid: int) -> None:
         super().__init__()
-        self.grid, self.cls, self.patch = grid, nn.Linear(widths[0], out[0]), nn.Linear(widths[1], out[1])
+        self.grid = grid
+        self.cls, self.patch = nn.Linear(widths[0], out[0]), nn.Linear(widths[1], out[1])
 
     def forward(self, levels: Sequence[Features]) -> Features:
         return Features(self.cls(levels[-1].cls), resize_grid(self.patch(levels[-1].patch), self.grid))
@@ -315,15 +316,15 @@ class Distiller(nn.Module):
 
     def __init__(self, cfg: Config, teachers: Mapping[str, Teacher]) -> None:
         super().__init__()
-        self.student, self.normalize, self.blueprint = create_backbone(
+        self.student, self.normalize, self.blueprint = models.create_backbone(
             cfg.student, cfg.image_size, pretrained=cfg.pretrained, drop_path=cfg.drop_path, args=cfg.student_args
         )
-        self.read = BlockReader(self.student, cfg.image_size)
+        self.read = models.BlockReader(self.student, cfg.image_size)
         self.embeds_through_projector = cfg.embedding == "projector"
         if self.embeds_through_projector:  # it has to read what a timm model's head reads: after the final norm
             self.read.raw_class_token = False
         self.projectors = nn.ModuleDict({name: self.projector(cfg, teacher) for name, teacher in teachers.items()})
-        self._no_split_modules = block_names(self)
+        self._no_split_modules = parameters.block_names(self)
 
     def projector(self, cfg: Config, teacher: Teacher) -> nn.Module:
         widths, width = self.read.widths, self.read.widths[-1][1]
@@ -336,6 +337,7 @@ class Distiller(nn.Module):
         return LinearProjector(widths[-1], teacher.widths, teacher.grid)
 
     def forward(self, pixels: Tensor, project: bool = True) -> tuple[Tensor, list[Features]]:
+        """The embedding, and a prediction for each teacher. Unless asked to `project`, it may leave those out."""
         embedding, levels = self.read(self.student, self.normalize(pixels))
         if not project and not self.embeds_through_projector:
             return embedding.detach(), []
@@ -347,35 +349,31 @@ class Distiller(nn.Module):
 
 def build_model(cfg: Config, run: Run, teachers: Mapping[str, Teacher]) -> Distiller:
     model = Distiller(cfg, teachers)
-    check_exportable(model)
+    if model.embeds_through_projector:
+        distill.find_head(model)  # refuses now what the export could not hold
     if cfg.init_from and not run.resumed:
-        warm_start(model, Path(cfg.init_from))
+        distill.warm_start(model, cfg.init_from)
     elif not (cfg.pretrained or run.resumed):
-        note_random_start(cfg.student)
+        hub.note_random_start(cfg.student)
     if model.read.raw_class_token:
         # The final norm is applied to embeddings but gets no gradient, so pretrained values would go stale.
         for norm in (model.student.norm, getattr(model.student, "fc_norm", None)):
             if norm is not None and hasattr(norm, "reset_parameters"):
                 norm.reset_parameters()
     _, predictions = model.eval()(torch.zeros(2, 3, cfg.image_size, cfg.image_size, dtype=torch.uint8))
-    freeze_unreached(model, torch.stack([x.sum() for prediction in predictions for x in prediction]).sum())
-    freeze(model, cfg.freeze, within="student")
-    per_pass = cfg.batch_size // (run.accelerator.num_processes * cfg.grad_accum)
-    if cfg.fixed_batch_norm:
-        fix_batch_norm(model.student)
-    elif per_pass < 2 and any(hasattr(module, "running_mean") for module in model.modules()):
-        raise UsageError(f"{cfg.student} uses batch norm, which needs 2 pictures in each pass. Raise --batch_size.")
-    say(f"student {cfg.student}: {millions(model.student)} parameters, and {millions(model.projectors)} in projectors")
-    use_channels_last(model, run.accelerator)
+    output = torch.stack([x.sum() for prediction in predictions for x in prediction]).sum()
+    fixed = model.student if cfg.fixed_batch_norm else None
+    parameters.set_up(model, cfg, run.accelerator, within="student", output=output, fixed_batch_norm=fixed)
+    student, projectors = parameters.millions(model.student), parameters.millions(model.projectors)
+    say(f"student {cfg.student}: {student} parameters, and {projectors} in projectors")
     return model.train()
 
 
 # Loss
 
-_GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly over 0 to 1
-
 
 def token_loss(prediction: Tensor, target: Tensor) -> Tensor:
+    """Half cosine distance and half smooth L1, over the channels of each token."""
     prediction = prediction.float()
     smooth_l1 = F.smooth_l1_loss(prediction, target, reduction="none").mean(dim=-1)
     return 0.5 * (1 - F.cosine_similarity(prediction, target, dim=-1)) + 0.5 * smooth_l1
@@ -401,97 +399,57 @@ def keep_teachers(losses: Tensor, draws: Tensor, drop: float) -> Tensor:
 
 
 def evaluate(
-    cfg: Config, run: Run, model: nn.Module, targets: Targets, splits: Splits, *, teachers: bool, linear: bool = False
-) -> tuple[dict[str, float], dict[str, dict[str, float]]]:
-    """The student's metrics and, if `teachers`, each teacher's own kNN score. No teacher is dropped."""
-    sizes = [cfg.image_size, *(teacher.size for teacher in targets.teachers.values())]
+    cfg: Config, run: Run, model: nn.Module, targets: Targets, splits: Splits, final: bool = False
+) -> dict[str, float]:
+    """How like each teacher the student is, with none dropped; and, given labels, how well its embedding classifies."""
 
-    def embeddings(batch: Batch) -> dict[str, Tensor]:
-        rows = {"embedding": model(batch["pixels"][cfg.image_size], project=False)[0]}
-        if teachers:
-            rows |= {f"embedding/{name}": x.cls for name, x in targets.raw(batch["pixels"]).items()}
-        return rows
-
-    def comparisons(batch: Batch) -> dict[str, Tensor]:
+    def compare(batch: Batch) -> dict[str, Tensor]:
         embedding, predictions = model(batch["pixels"][cfg.image_size])
-        raw = targets.raw(batch["pixels"])
-        wanted = targets(raw)
+        wanted = targets(targets.raw(batch["pixels"]))
         rows = {"embedding": embedding, "val_loss": teacher_losses(predictions, wanted).mean(dim=0)}
-        for name, p, t in zip(raw, predictions, wanted, strict=True):
-            rows[f"embedding/{name}"] = raw[name].cls
+        for name, p, t in zip(targets.teachers, predictions, wanted, strict=True):
             rows[f"cls_similarity/{name}"] = F.cosine_similarity(p.cls, t.cls, dim=-1)
             rows[f"patch_similarity/{name}"] = F.cosine_similarity(p.patch, t.patch, dim=-1).mean(dim=(1, 2))
         return rows
 
+    def embed(pixels: Tensor) -> Tensor:
+        return model(pixels, project=False)[0]
+
     sync_buffers(model.eval())
-    val = run.collect(ImageSet(splits.val, CentreCrops(sizes), splits.classes), comparisons)
-    if linear:  # the final evaluation
-        run.illustrate(lambda: neighbours(splits.val, val))
-    metrics, baselines = {}, {}
-    if splits.labelled or (linear and splits.has_classes):  # the export keeps the linear probe
-        crops = CentreCrops(sizes if teachers else [cfg.image_size])
-        known = run.collect(ImageSet(splits.probe_set(cfg.probe_samples), crops, splits.classes), embeddings)
-        scores = probe(run, known, val, linear=linear, classes=splits.classes)
-        metrics = scores if splits.labelled else {}
-        if teachers:
-            baselines = {name: probe(run, known, val, f"embedding/{name}") for name in targets.teachers}
+    crops = evaluation.CentreCrops([cfg.image_size, *targets.sizes])
+    val = run.collect(images.ImageSet(splits.val, crops, splits.classes), compare)
+    metrics = evaluation.score_probes(run, embed, cfg.image_size, splits, val, cfg.probe_samples, final)
     model.train()
+
     cosines = {name: x for name, x in val.items() if "_similarity/" in name}
     caveat = "Without labels, only likeness to the teachers was checked, not how useful the embedding is."
     run.note_evidence("similarity", torch.stack(list(cosines.values())).mean(dim=0), chance=0.0, caveat=caveat)
     similarities = {name: x.double().mean().item() for name, x in cosines.items()}
     metrics["val_loss"] = val["val_loss"].double().mean().item()
     metrics["similarity"] = sum(similarities.values()) / len(similarities)
-    return metrics | similarities, baselines
+    return metrics | similarities
 
 
-# Export
+def score_baselines(cfg: Config, run: Run, targets: Targets, splits: Splits) -> dict[str, dict[str, float]]:
+    """What the student is up against: each teacher, and its own architecture as downloaded."""
+    if not splits.labelled:
+        return {}
+    download = distill.load_download(run, cfg.student, cfg.image_size, cfg.student_args, cfg.pretrained)
+    return distill.score_alternatives(run, targets, download, cfg.image_size, splits, cfg.probe_samples)
 
 
-def score_export(cfg: Config, run: Run, splits: Splits, targets: Targets) -> dict[str, float]:
+def score_export(cfg: Config, run: Run, targets: Targets, splits: Splits) -> dict[str, float]:
     """Read back from disk and run in float32, so that these are the scores that its users will get."""
-    stored = read_export(run.dir / "model")
     model = Distiller(replace(cfg, student=str(run.dir / "model"), pretrained=False), targets.teachers)
-    load_weights(model, {name: x for name, x in stored.items() if not name.startswith("targets.")})
-    load_weights(targets, subset(stored, "targets"))
+    distill.load_export(run.dir / "model", model, targets)
     model.to(run.accelerator.device)
-    run.illustrate(lambda: patch_figure(cfg, run, model, targets, splits.val))
-    return evaluate(cfg, run, model, targets, splits, teachers=False, linear=True)[0]
-
-
-def export(
-    cfg: Config, run: Run, model: nn.Module, distiller: Distiller, targets: Targets, splits: Splits
-) -> dict[str, float]:
-    """Write the model, read it back, check it against the live one, and score it."""
-    folder, trained, size = run.dir / "model", weights(model), cfg.image_size
-    on_main(lambda: write_export(folder, distiller, trained, targets))
-    encoder = load_encoder(folder)[0].to(run.accelerator.device)
-    check_export(
-        run,
-        ImageSet(splits.val, CentreCrops([size])),
-        model,
-        live=lambda batch: model(batch["pixels"][size], project=False)[0],
-        exported=lambda batch: encoder(batch["pixels"][size]),
-    )
-    metrics = score_export(cfg, run, splits, targets)
-    compare_costs(cfg, run, targets.teachers, metrics)
-    summary = f"An image encoder for {size} px, distilled with plainloop from {', '.join(targets.teachers)}."
-    title, sources = distiller.blueprint.architecture, [*cfg.teachers, cfg.student if cfg.pretrained else None]
-    snippet = loading_snippet(distiller)
-    on_main(lambda: write_model_card(folder, title, summary, metrics, snippet, run=run, sources=sources))
-    return metrics
-
-
-def predict(cfg: Config, run: Run, source: str) -> None:
-    samples = read_source(source, IMAGE_EXTENSIONS, cfg=cfg)
-    encoder, blueprint = load_encoder(run.dir / "model")
-    rows = embed(run, encoder.to(run.accelerator.device), blueprint.image_size, samples)
-    files = [samples[i].file for i in rows["index"].tolist()]
-    columns = predicted_labels(run.dir / "model", rows["embedding"])
-    on_main(lambda: write_predictions(run.predictions_dir, files, rows["embedding"], **columns))
+    run.illustrate(lambda: distill.patch_figure(run, model, targets, splits.val))
+    return evaluate(cfg, run, model, targets, splits, final=True)
 
 
 # Training
+
+GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples spread evenly over 0 to 1
 
 
 def make_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
@@ -512,11 +470,10 @@ def learning_rate(cfg: Config, step: int, total: int) -> float:
 
 def train(cfg: Config, run: Run, splits: Splits) -> None:
     accelerator = run.accelerator
-    check_model_names(cfg.student, *cfg.teachers)
-    teachers = load_teachers(cfg, run)
-    targets = Targets(teachers, cfg.standardize, run).to(accelerator.device)
-    view = TrainingView(cfg, [cfg.image_size, *(teacher.size for teacher in teachers.values())])
-    train_set = ImageSet(splits.train, view, min_side=view.min_side)
+    hub.check_model_names(cfg.student, *cfg.teachers)
+    targets = Targets(cfg, run)
+    view = TrainingView(cfg, [cfg.image_size, *targets.sizes])
+    train_set = images.ImageSet(splits.train, view, min_side=view.min_side)
     order, reuse = Shuffled(train_set), None
     if cfg.reuse > 1:
         rank, ranks = accelerator.process_index, accelerator.num_processes
@@ -524,28 +481,29 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
         order = Reused(train_set, reuse)
 
     run.reseed()  # loading a teacher draws random numbers, and how many is up to its library
-    network = build_model(cfg, run, teachers)
+    network = build_model(cfg, run, targets.teachers)
     model, optimizer = accelerator.prepare(network, make_optimizer(cfg, network))
     forward = torch.compile(model) if cfg.compile else model  # evaluation stays uncompiled
     run_teachers = torch.compile(targets.raw) if cfg.compile else targets.raw
-    parameters = [p for p in model.parameters() if p.requires_grad]
+    trained = [p for p in model.parameters() if p.requires_grad]
     metric = "knn_top1" if splits.labelled else "similarity"
     run.start(order, splits, metric=metric, state={"model": model, "optimizer": optimizer, "targets": targets})
     if run.finished:
         return
-    advise(cfg, run, splits)
+    distill.advise(run, len(train_set), cfg.pretrained, gentle_start=cfg.ridge_start and cfg.fixed_batch_norm)
 
-    if cfg.ridge_start and not run.resumed:
-        say("measuring the teachers' statistics, and fitting the projectors")
-        start_by_ridge(run, model, targets, spread(splits.train, cfg.calibration_samples), view)
-    elif cfg.calibration_samples and not run.resumed:
-        say("measuring the teachers' statistics")
-        targets.calibrate(run, spread(splits.train, cfg.calibration_samples), view)
+    if cfg.calibration_samples and not run.resumed:
+        pictures = images.ImageSet(spread(splits.train, cfg.calibration_samples), view, min_side=view.min_side)
+        if cfg.ridge_start:
+            say("measuring the teachers' statistics, and fitting the projectors")
+            distill.start_by_ridge(run, model, targets, pictures, view)
+        else:
+            say("measuring the teachers' statistics")
+            targets.calibrate(run.batches(pictures), view)
     if run.needs_evaluation:
         say(f"evaluating at step {run.step}")
-        download = score_download(cfg, run, splits) if run.step == 0 else {}
-        metrics, baselines = evaluate(cfg, run, model, targets, splits, teachers=run.step == 0)
-        run.report(metrics, download | baselines)
+        baselines = score_baselines(cfg, run, targets, splits) if run.step == 0 else {}
+        run.report(evaluate(cfg, run, model, targets, splits), baselines)
 
     def teacher_pass(batch: Batch) -> tuple[Tensor, dict[str, Features], Tensor]:
         pixels = view.finish(batch)
@@ -562,7 +520,7 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
         for pixels, raw, draws in micro_batches:
             wanted = targets(raw, training=True)
             if reuse:  # so that each use of a view drops other teachers
-                draws = (draws + run.step * _GOLDEN % 1) % 1
+                draws = (draws + run.step * GOLDEN_RATIO % 1) % 1
             with accelerator.accumulate(model):
                 with accelerator.autocast():
                     _, predictions = forward(pixels)
@@ -577,39 +535,43 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
         # (UNIC divides on each rank, which makes the result depend on how the batch is split.)
         total, kept = sum_over_ranks(sums)
         accelerator.unscale_gradients()
-        gradients = [p.grad for p in parameters if p.grad is not None]
+        gradients = [p.grad for p in trained if p.grad is not None]
         torch._foreach_mul_(gradients, cfg.batch_size / kept)
         run.guard(optimizer, total, nn.utils.get_total_norm(gradients))
         if cfg.clip_grad:
-            for parameter in parameters:  # each tensor by its own norm, as in UNIC
+            for parameter in trained:  # each tensor by its own norm, as in UNIC
                 nn.utils.clip_grad_norm_(parameter, cfg.clip_grad)
         optimizer.step()
         optimizer.zero_grad()
 
         run.advance(loss=total / kept, lr=lr)
         if run.needs_evaluation:
-            run.report(*evaluate(cfg, run, model, targets, splits, teachers=False))
+            run.report(evaluate(cfg, run, model, targets, splits))
         run.checkpoint()
 
     run.load_best()
-    run.finish(export(cfg, run, model, network, targets, splits))
+    distill.export_student(run, model, network, targets, splits.val)
+    metrics = score_export(cfg, run, targets, splits)
+    distill.compare_costs(run, targets.teachers, metrics)
+    distill.write_model_card(run, network, metrics, sources=[*cfg.teachers, cfg.student if cfg.pretrained else None])
+    run.finish(metrics)
 
 
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     cfg = parse(Config, argv, demo=DEMO, description=__doc__)
-    if cfg.list_data:
-        return list_data(cfg, IMAGE_EXTENSIONS)
+    if cfg.action == "list":
+        return list_data(cfg, images.IMAGE_EXTENSIONS)
     with Run(cfg, make_accelerator(cfg, accumulate=True), writes=["costs.json"]) as run:
-        if cfg.predict:
-            predict(cfg, run, cfg.predict)
-        elif cfg.eval_only:
-            splits = index_splits(cfg, IMAGE_EXTENSIONS, demo=digits)
-            targets = Targets(load_teachers(cfg, run), cfg.standardize, run).to(run.accelerator.device)
-            run.print_scores(score_export(cfg, run, splits, targets))
-        elif cfg.action == "train":
-            train(cfg, run, index_splits(cfg, IMAGE_EXTENSIONS, demo=digits))
-        if cfg.onnx:
-            export_onnx(run)
+        match cfg.action:
+            case "train":
+                train(cfg, run, load_data(cfg))
+            case "score":
+                splits = load_data(cfg)
+                run.print_scores(score_export(cfg, run, Targets(cfg, run), splits))
+            case "predict":
+                distill.predict(run, str(cfg.predict))
+        if cfg.onnx:  # after any of those, or alone
+            onnx.export_onnx(run)
     return run.results
 
 

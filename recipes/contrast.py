@@ -1,33 +1,34 @@
-"""Opening what a contrastive run has left. `model` is the script's `Encoder`."""
+"""What train_contrast.py needs beside its mathematics: CMC's halves, LARS, its start, its scores and its export.
+
+Throughout, `encoder` is the script's unwrapped `Encoder`, and `model` that one as Accelerate has prepared it.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from common.checkpoint import read_weights
 from common.errors import UsageError
-from common.exports import export_folder, read_part
 from common.logs import say
-from common.run import Run
-from common.run.report import Figure, as_image, chart, picture, table, tag
-from common.state import fits, load_weights, subset, unsharded
+from common.run import Run, outputs
+from common.run.report import Figure, chart, table, tag
+from common.state import fits, load_weights, subset, unsharded, weights
+from readers.images import IMAGE_EXTENSIONS
 from readers.samples import Sample
+from readers.sources import read_source
 from readers.splits import Splits
 from recipes.reiqa import QualityModel, Viewer
-from recipes.vision.evaluation import collapse_measures, embed, probe
-from recipes.vision.export import load_encoder, read_encoder
-from recipes.vision.figures import examples, neighbours, thumbnail
-from recipes.vision.models import Normalize
+from recipes.vision import evaluation, export, figures
+from recipes.vision.models import Blueprint, Normalize
 
-# Two half-width networks inside one timm CNN, one for brightness and one for colour.
+# Two half-width networks inside one timm CNN, one for brightness and one for colour
 #
 # Splitting every convolution into two groups leaves two networks that never meet, with their
 # features side by side. Written out with zeros between the groups, they are an ordinary timm model
 # again, so the export needs no code of ours.
-
 
 RGB_TO_YDBDR = torch.tensor([[0.299, 0.587, 0.114], [-0.45, -0.883, 1.333], [-1.333, 1.116, 0.217]])
 _MEAN, _STD = torch.tensor([0.457, -0.082, -0.052]), torch.tensor([0.5, 1.331, 1.333])
@@ -77,7 +78,9 @@ class Halves(nn.Module):
         return result
 
     def parted(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The reverse of `joined`."""
+        """The reverse of `joined`. Weights that are in halves already, as a checkpoint's, stay as they are."""
+        if not any(self._split.get(name) and x.shape[1] == 3 for name, x in weights.items()):
+            return dict(weights)
         return {k: self._diagonal(x, self._split[k]) if k in self._split else x for k, x in weights.items()}
 
     @staticmethod
@@ -98,7 +101,7 @@ def _halves_are_apart(model: nn.Module, size: int) -> bool:
     return bool(brightness.isfinite().all() and colour.isnan().all())
 
 
-# MoCo v3's LARS, which PyTorch lacks.
+# MoCo v3's LARS, which PyTorch lacks
 
 
 class LARS(torch.optim.Optimizer):
@@ -128,99 +131,126 @@ class LARS(torch.optim.Optimizer):
                 p.sub_(velocity * ~skip, alpha=group["lr"])
 
 
-# The report's figures for contrastive runs.
+# Before training
 
+
+def warm_start(encoder: Any, source: str | Path) -> None:
+    """The backbone must fit. A checkpoint or an imported model also has heads, which are taken if they fit too."""
+    stored = export.read_start(source)
+    if encoder.halves:
+        stored = replace(stored, net=encoder.halves.parted(stored.net))
+    export.load_backbone(stored, encoder.backbone, encoder.normalize)
+    for name, part in encoder.named_children():
+        own = subset(stored.others, name)
+        if own and fits(part, own):
+            load_weights(part, own)
+        elif own:
+            say(f"note: the {name} in {source} do not fit this method, and are left out")
+
+
+def advise(run: Run, method: str, rated: bool, pretrained: bool, fixed_batch_norm: bool) -> None:
+    if run.accelerator.device.type == "cuda":
+        config = "reiqa" if rated else method
+    else:
+        config = "cpu_reiqa" if rated else "cpu"
+    hint = ""
+    if pretrained:
+        hint = "To improve a pretrained model on few pictures, prefer train_distill.py with configs/distill/adapt.yaml."
+        if not fixed_batch_norm:
+            hint = f"Add --fixed_batch_norm. {hint}"
+    run.advise(config=f"configs/contrast/{config}.yaml", if_worse=hint)
+
+
+# Scores and figures
 
 _MOST_POINTS = 2000
 
 
-def pairs(samples: Sequence[Sample], view: Any) -> Figure:
+def score(
+    run: Run,
+    embedder: export.Embedder,
+    blueprint: Blueprint,
+    splits: Splits,
+    quality: QualityModel,
+    most: int,
+    final: bool = False,
+) -> dict[str, float]:
+    """By whatever the data has: ratings, labels or neither. Probes are fitted on at `most` so many pictures."""
+    val = evaluation.embed(run, embedder, blueprint.image_size, splits.val, splits.classes)
+    metrics = quality.score(run, Viewer(embedder, blueprint.tile), splits, most) if splits.rated else {}
+    metrics |= evaluation.score_probes(run, embedder, blueprint.image_size, splits, val, most, final)
+    if final and splits.rated:
+        run.illustrate(lambda: _ratings_figure(*quality.scored))
+
+    metrics |= evaluation.collapse_measures(val["embedding"])
+    caveat = "Without labels or ratings, only collapse was checked, not how useful the embedding is."
+    run.note_evidence("effective_rank", val["embedding"], _effective_rank, caveat=caveat)
+    if run.step and len(val["embedding"]) >= 8 and (metrics["spread"] < 0.01 or metrics["effective_rank"] < 2):
+        say("warning: the features have collapsed: pictures get much the same embedding. Lower --lr or augment less.")
+    return metrics
+
+
+def _effective_rank(embeddings: Tensor) -> float:
+    return evaluation.collapse_measures(embeddings)["effective_rank"]
+
+
+def pairs_figure(samples: Sequence[Sample], view: Any) -> Figure:
     """`view` is a transform whose `finish` turns a batch into views, each with `view.pairs` rows a picture."""
-    chosen, batch = examples(samples, view)
+    chosen, batch = figures.examples(samples, view)
     views = [x.unflatten(0, (len(chosen), -1)) for x in view.finish(batch)]
+    shown = torch.linspace(0, view.pairs - 1, min(4, view.pairs)).long()
     rows = []
     for i, sample in enumerate(chosen):
-        shown = torch.linspace(0, view.pairs - 1, min(4, view.pairs)).long()
-        rows.append([thumbnail(sample), *(picture(as_image(x[i, j])) for j in shown for x in views)])
-    names = [f"pair {j + 1}, {side}" for j in range(min(4, view.pairs)) for side in ("query", "key")[: len(views)]]
+        pictures = [figures.picture(figures.as_image(x[i, pair])) for pair in shown for x in views]
+        rows.append([figures.thumbnail(sample), *pictures])
+    names = [f"pair {j + 1}, {side}" for j in range(len(shown)) for side in ("query", "key")[: len(views)]]
     caption = "Training pictures, and the views of each that the encoder has to match."
     return Figure("Augmented pairs", caption, table(["picture", *names], rows, "pictures"))
 
 
-def ratings(true: Sequence[float], predicted: Sequence[float]) -> Figure:
+def _ratings_figure(true: Sequence[float], predicted: Sequence[float]) -> Figure:
     points = list(zip(true, predicted, strict=True))[:: 1 + len(true) // _MOST_POINTS]
     scatter = chart("predicted (up) against true (across)", {"true, predicted": points}, lines=False)
     body = tag("div", scatter, style="max-width:560px")
     return Figure("Predicted and true quality", "One point for each rated validation picture.", body)
 
 
-# Judging an encoder by whatever the data has: labels, ratings or neither. `cfg` is the script's.
+# The export
 
 
-def evaluate(
-    cfg: Any, run: Run, viewer: Viewer, size: int, splits: Splits, quality: QualityModel, final: bool = False
-) -> dict[str, float]:
-    val = embed(run, viewer.embedder, size, splits.val, splits.classes)
-    metrics = quality.score(run, viewer, splits, cfg.probe_samples) if splits.rated else {}
-    if splits.labelled or (final and splits.has_classes):  # the export keeps the linear probe
-        known = embed(run, viewer.embedder, size, splits.probe_set(cfg.probe_samples), splits.classes)
-        scores = probe(run, known, val, linear=final, classes=splits.classes)
-        metrics |= scores if splits.labelled else {}
-    if final:
-        run.illustrate(lambda: neighbours(splits.val, val))
-    if final and splits.rated:
-        run.illustrate(lambda: ratings(*quality.scored))
-    metrics |= collapse_measures(val["embedding"])
-    caveat = "Without labels or ratings, only collapse was checked, not how useful the embedding is."
-    run.note_evidence(
-        "effective_rank", val["embedding"], lambda x: collapse_measures(x)["effective_rank"], caveat=caveat
-    )
-    if run.step and len(val["embedding"]) >= 8 and (metrics["spread"] < 0.01 or metrics["effective_rank"] < 2):
-        say("warning: the features have collapsed: pictures get much the same embedding. Lower --lr or augment less.")
-    return metrics
+def export_backbone(run: Run, model: nn.Module, encoder: Any, val: Sequence[Sample]) -> nn.Module:
+    """Write the backbone as an ordinary timm model, and return it as read back and checked against the live one."""
+    backbone = subset(weights(model), "backbone")
+    if encoder.halves:
+        backbone = encoder.halves.joined(backbone)
+    card = export.Card(encoder.blueprint, encoder.normalize)
+    return export.write_encoder(run, card, backbone, model=model, embedder=embedder_of(model), val=val)
 
 
-def advise(cfg: Any, run: Run, splits: Splits) -> None:
-    if run.accelerator.device.type == "cuda":
-        config = "reiqa" if splits.rated else cfg.method
-    else:
-        config = "cpu_reiqa" if splits.rated else "cpu"
-    hint = ""
-    if cfg.pretrained:
-        hint = "" if cfg.fixed_batch_norm else "Add --fixed_batch_norm. "
-        hint += (
-            "To improve a pretrained model on few pictures, prefer train_distill.py with configs/distill/adapt.yaml."
-        )
-    run.advise(config=f"configs/contrast/{config}.yaml", if_worse=hint)
+def embedder_of(model: nn.Module) -> export.Embedder:
+    return lambda pixels: model([pixels], output="features")[0]
 
 
-def open_export(run: Run) -> tuple[Viewer, int]:
-    encoder, blueprint = load_encoder(run.dir / "model")
-    return Viewer(encoder.to(run.accelerator.device), blueprint.tile), blueprint.image_size
+def score_export(run: Run, splits: Splits, content_model: str | None, most: int) -> dict[str, float]:
+    """For --eval_only, with the export's own regressor."""
+    quality = QualityModel.load(run.dir / "model", content_model)
+    return score(run, *export.open_encoder(run), splits, quality, most, final=True)
 
 
-def warm_start(model: Any, path: Path) -> None:
-    """The backbone must fit. A checkpoint also has heads, which are taken if they fit too."""
-    stored = read_weights(path)
-    if stored and fits(model, stored):
-        load_weights(model, stored)
-        return
-    if stored:
-        backbone = subset(stored, "backbone") or subset(stored, "student")  # a distillation run has the latter
-        normalize = subset(stored, "normalize")
-    else:
-        backbone, normalize = read_encoder(path)
-        if model.halves:
-            backbone = model.halves.parted(backbone)
-        _take_imported_heads(model, export_folder(path) / "heads.safetensors")
-    load_weights(model.backbone, backbone)
-    load_weights(model.normalize, normalize)
+def write_model_card(
+    run: Run, blueprint: Blueprint, method: str, metrics: Mapping[str, float], sources: Sequence[str | None]
+) -> None:
+    summary = f"An image encoder for {blueprint.image_size} px, pre-trained with plainloop's {method}."
+    outputs.write_model_card(run, blueprint.architecture, summary, metrics, export.ENCODER_SNIPPET, sources=sources)
 
 
-def _take_imported_heads(model: Any, file: Path) -> None:
-    stored = read_part(file) if file.is_file() else {}
-    for name in sorted({key.split(".")[0] for key in stored}):
-        if hasattr(model, name) and fits(getattr(model, name), subset(stored, name)):
-            load_weights(getattr(model, name), subset(stored, name))
-        else:
-            say(f"note: the {name} in {file} do not fit this method, and are left out")
+def predict(run: Run, source: str, content_model: str | None) -> None:
+    samples = read_source(source, IMAGE_EXTENSIONS, cfg=run.cfg)
+    embedder, blueprint = export.open_encoder(run)
+    quality = QualityModel.load(run.dir / "model", content_model)
+    rows = evaluation.embed(run, embedder, blueprint.image_size, samples)
+    columns = {}
+    if quality.fitted:
+        readable = [samples[i] for i in rows["index"].tolist()]
+        columns["score"] = quality.predict(run, Viewer(embedder, blueprint.tile), readable)
+    evaluation.write_predictions(run, samples, rows, **columns)

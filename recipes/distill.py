@@ -1,10 +1,14 @@
-"""The report's figure for distillation."""
+"""What train_distill.py needs beside its mathematics: its teachers, its start, its export and its comparisons.
+
+Throughout, `distiller` is the script's unwrapped `Distiller`, `model` that one as Accelerate has prepared
+it, and `targets` the script's `Targets`.
+"""
 
 import itertools
 import math
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -15,35 +19,30 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from common import exports as _exports
-from common.checkpoint import read_weights
 from common.errors import UsageError
-from common.exports import export_folder, read_part, write_part
 from common.files import write_json
 from common.hardware import describe
-from common.logs import format_table, say
+from common.logs import format_table, say, score_rows
+from common.orders import Batch
 from common.ranks import gather_objects, on_main, sum_over_ranks
-from common.run import Run
+from common.run import Run, outputs, speed
 from common.run.parameters import millions
-from common.run.report import Figure, as_image, picture, table
-from common.run.speed import use_channels_last, use_low_precision
-from common.state import fits, load_weights, plain_name, subset, unwrap, weights
-from readers.images import ImageSet
+from common.run.report import Figure, table
+from common.state import fits, load_weights, plain_name, prefixed, subset, unwrap, weights
+from readers.images import IMAGE_EXTENSIONS, ImageSet
 from readers.samples import Sample
+from readers.sources import read_source
 from readers.splits import Splits
-from recipes.vision.evaluation import CentreCrops, embed, probe
-from recipes.vision.export import LOADING_SNIPPET, load_encoder, read_encoder, save_encoder
-from recipes.vision.figures import examples
-from recipes.vision.models import create_backbone, timm_config
+from recipes.vision import evaluation, export, figures, models
 from recipes.vision.teachers import Teacher, load_teacher
 
-# The teachers of a run.
+# Before training
 
 
-def load_teachers(cfg: Any, run: Run) -> dict[str, Teacher]:
-    """--teachers at --teacher_sizes. By short name, in name order, which also settles ties in teacher dropping."""
+def load_teachers(run: Run, sources: Sequence[str], sizes: Sequence[int]) -> dict[str, Teacher]:
+    """With one size for all, or one each. By short name, in name order, which also settles ties in teacher dropping."""
     teachers: dict[str, Teacher] = {}
-    for source, size in zip(cfg.teachers, itertools.cycle(cfg.teacher_sizes or [cfg.image_size])):
+    for source, size in zip(sources, itertools.cycle(sizes)):
         name = re.sub(r"[^\w-]", "_", Path(source).name)
         while name in teachers or hasattr(nn.ModuleDict(), name):  # it will be a key of one
             name += "_"
@@ -53,12 +52,38 @@ def load_teachers(cfg: Any, run: Run) -> dict[str, Teacher]:
         run.expect(f"the teacher {name}", {"px": teacher.size, "weights": teacher.response})
         grid = f"{teacher.grid}x{teacher.grid}x{teacher.widths[1]}"
         say(f"teacher {name}: {millions(teacher)} parameters, {teacher.size} px to {grid}")
-        use_low_precision(teacher, run.accelerator)
-        use_channels_last(teacher.to(run.accelerator.device), run.accelerator)
+        speed.use_low_precision(teacher, run.accelerator)
+        speed.use_channels_last(teacher.to(run.accelerator.device), run.accelerator)
     return dict(sorted(teachers.items()))
 
 
-# The matrix with which PHI-S spreads variance evenly over the channels.
+def warm_start(distiller: Any, source: str | Path) -> None:
+    """The student must fit. Each stored projector is taken if it fits too."""
+    stored = export.read_start(source)
+    export.load_backbone(stored, distiller.student, distiller.normalize)
+    for name, projector in distiller.projectors.items():
+        own = subset(stored.others, f"projectors.{name}")
+        if fits(projector, own):
+            load_weights(projector, own)
+        else:
+            say(f"note: {source} has no matching projector for {name}; it starts afresh")
+
+
+_SMALL_DATA = 20_000  # pictures: with fewer, no student from scratch catches up with a pretrained one
+
+
+def advise(run: Run, pictures: int, pretrained: bool, gentle_start: bool) -> None:
+    if pictures < _SMALL_DATA:
+        config = "adapt"
+    else:
+        config = "unic" if run.accelerator.device.type == "cuda" else "cpu"
+    hint = ""
+    if pretrained and not gentle_start:
+        hint = "A pretrained student needs the gentle start of --config configs/distill/adapt.yaml."
+    run.advise(config=f"configs/distill/{config}.yaml", if_worse=hint)
+
+
+# The matrix with which PHI-S spreads variance evenly over the channels
 
 
 def hadamard(width: int) -> Tensor:
@@ -89,21 +114,20 @@ def _is_prime(number: int) -> bool:
     return all(number % divisor for divisor in range(2, math.isqrt(number) + 1))
 
 
-# A closed-form start for linear projectors, so that their first gradients do not wreck a pretrained student.
-
+# A closed-form start for linear projectors, so that their first gradients do not wreck a pretrained student
 
 _STRENGTH = 0.3  # the penalty, as a share of the features' mean sum of squares
 
 
 @torch.no_grad()
-def start_by_ridge(run: Run, model: nn.Module, targets: Any, samples: Sequence[Sample], view: Any) -> None:
-    """Calibrate `targets`, and fit each projector of a `Distiller` to them, in one pass over a view of each sample."""
+def start_by_ridge(run: Run, model: nn.Module, targets: Any, pictures: ImageSet, view: Any) -> None:
+    """Calibrate `targets`, and fit each projector to them, in one pass over `pictures`."""
     distiller: Any = unwrap(model)
-    fits = {(name, kind): _Ridge() for name in targets.teachers for kind in ("cls", "patch")}
+    ridges = {(name, kind): _Ridge() for name in targets.teachers for kind in ("cls", "patch")}
     seen = []  # what the projectors read: the student's last level
     first = next(iter(distiller.projectors.values()))
     with first.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][-1])):
-        for batch in run.batches(ImageSet(samples, view, min_side=view.min_side)):
+        for batch in run.batches(pictures):
             pixels, real = view.finish(batch), batch["index"] >= 0  # not a stand-in
             model.eval()(pixels[distiller.blueprint.image_size])
             student = seen.pop()
@@ -111,17 +135,16 @@ def start_by_ridge(run: Run, model: nn.Module, targets: Any, samples: Sequence[S
                 targets.cls[name].observe(wanted.cls[real])
                 targets.patch[name].observe(wanted.patch[real])
                 # The projector resizes its output. Resizing is linear, so it may as well come first.
-                patch = F.interpolate(
-                    student.patch.permute(0, 3, 1, 2).float(), wanted.patch.shape[1:3], mode="bilinear"
-                )
-                fits[name, "cls"].add(student.cls[real], wanted.cls[real])
-                fits[name, "patch"].add(patch.permute(0, 2, 3, 1)[real], wanted.patch[real])
+                patch = student.patch.permute(0, 3, 1, 2).float()
+                patch = F.interpolate(patch, wanted.patch.shape[1:3], mode="bilinear")
+                ridges[name, "cls"].add(student.cls[real], wanted.cls[real])
+                ridges[name, "patch"].add(patch.permute(0, 2, 3, 1)[real], wanted.patch[real])
     targets.update(momentum=1.0)
     stored = weights(model)
-    for (name, kind), fit in fits.items():
+    for (name, kind), ridge in ridges.items():
         # The fit is to raw features, as the statistics were not known yet. Standardising is affine, so it can follow.
         standardize = getattr(targets, kind)[name]
-        weight, bias = (x.to(run.accelerator.device) for x in fit.solve())
+        weight, bias = (x.to(run.accelerator.device) for x in ridge.solve())
         weight = (standardize(weight.T) - standardize(torch.zeros_like(bias))).T
         layer = f"projectors.{name}.{kind}"
         stored[f"{layer}.weight"], stored[f"{layer}.bias"] = weight.contiguous().cpu(), standardize(bias).cpu()
@@ -151,38 +174,9 @@ class _Ridge:
         return weight.T.float(), (mean_y - mean_x @ weight).float()
 
 
-# The projectors as the classifier layer of an ordinary timm model.
+# The export
 
-
-def find_head(model: Any) -> tuple[str, torch.Size]:
-    """The name and weight shape of the layer in which timm's model, given as many classes, can hold the projectors."""
-    import timm
-
-    blueprint, width = model.blueprint, sum(projector.cls.out_features for projector in model.projectors.values())
-    headed = timm.create_model(blueprint.architecture, num_classes=width, **blueprint.model_args).state_dict()
-    added = sorted(headed.keys() - set(map(plain_name, model.student.state_dict())))
-    layer = added[0].removesuffix(".bias") if added else ""
-    if added != [f"{layer}.bias", f"{layer}.weight"]:
-        raise UsageError(
-            f"{blueprint.architecture} does not end in one linear layer, so it cannot hold a projector. "
-            "Use --embedding backbone, or another student."
-        )
-    return layer, headed[f"{layer}.weight"].shape
-
-
-def head_weights(model: Any, trained: Mapping[str, Tensor]) -> tuple[str, dict[str, Tensor]]:
-    """That layer's name, and its tensors: each teacher's class projector, one after the other."""
-    layer, shape = find_head(model)
-    weight = torch.cat([trained[f"projectors.{name}.cls.weight"] for name in model.projectors])
-    bias = torch.cat([trained[f"projectors.{name}.cls.bias"] for name in model.projectors])
-    return layer, {f"{layer}.weight": weight.reshape(shape), f"{layer}.bias": bias}
-
-
-# A distilled student on disk. `model` is the script's `Distiller`, and `targets` its `Targets`.
-
-
-_EXTRAS = "projectors.safetensors"
-_HEAD_SNIPPET = """\
+_PROJECTOR_SNIPPET = """\
 import timm
 from PIL import Image
 
@@ -192,102 +186,107 @@ embedding = model(transform(Image.open(photo).convert("RGB"))[None])  # the head
 """
 
 
-def loading_snippet(model: Any) -> str:
-    return _HEAD_SNIPPET if model.embeds_through_projector else LOADING_SNIPPET
+def export_student(run: Run, model: nn.Module, distiller: Any, targets: Any, val: Sequence[Sample]) -> None:
+    """The student for anyone, checked against the live one. Beside it lie the projectors and the statistics."""
+    trained = weights(model)
+    net, projector = subset(trained, "student"), None
+    if distiller.embeds_through_projector:  # the teachers' class projectors, one after the other, become its head
+        layer, shape = find_head(distiller)
+        for kind in ("weight", "bias"):
+            net[f"{layer}.{kind}"] = torch.cat([trained[f"projectors.{name}.cls.{kind}"] for name in targets.teachers])
+        net[f"{layer}.weight"] = net[f"{layer}.weight"].reshape(shape)
+        projector = export.Projector(layer, shape[0])
+    card = export.Card(distiller.blueprint, distiller.normalize, projector=projector)
+    others = prefixed(subset(trained, "projectors"), "projectors") | prefixed(weights(targets), "targets")
+    export.write_encoder(run, card, net, others, model=model, embedder=lambda x: model(x, project=False)[0], val=val)
 
 
-def check_exportable(model: Any) -> None:
-    """Before training, rather than after."""
-    if model.embeds_through_projector:
-        find_head(model)
+def find_head(distiller: Any) -> tuple[str, torch.Size]:
+    """The name and weight shape of the layer in which timm's model, given as many classes, can hold the projectors."""
+    import timm
+
+    blueprint = distiller.blueprint
+    width = sum(projector.cls.out_features for projector in distiller.projectors.values())
+    headed = timm.create_model(blueprint.architecture, num_classes=width, **blueprint.model_args).state_dict()
+    added = sorted(headed.keys() - set(map(plain_name, distiller.student.state_dict())))
+    layer = added[0].removesuffix(".bias") if added else ""
+    if added != [f"{layer}.bias", f"{layer}.weight"]:
+        raise UsageError(
+            f"{blueprint.architecture} does not end in one linear layer, so it cannot hold a projector. "
+            "Use --embedding backbone, or another student."
+        )
+    return layer, headed[f"{layer}.weight"].shape
 
 
-def write_export(folder: Path, model: Any, trained: Mapping[str, Tensor], targets: nn.Module) -> None:
-    """The student for anyone; beside it the projectors and statistics, which --eval_only needs."""
-    student = subset(trained, "student")
-    if getattr(model, "embeds_through_projector", False):  # a model of an earlier release lacks the attribute
-        layer, head = head_weights(model, trained)
-        config = timm_config(model.blueprint, model.normalize, classes=len(head[f"{layer}.bias"]))
-        config["pretrained_cfg"]["classifier"] = layer
-        _exports.write_export(folder, config, student | head)
-    else:
-        save_encoder(folder, model.blueprint, student, model.normalize)
-    projectors = _under("projectors", subset(trained, "projectors"))
-    write_part(folder / _EXTRAS, projectors | _under("targets", weights(targets)))
+def load_export(folder: Path, distiller: Any, targets: Any) -> None:
+    """The reverse of `export_student`."""
+    _, stored = export.read(folder)
+    export.load_backbone(stored, distiller.student, distiller.normalize)
+    load_weights(distiller.projectors, subset(stored.others, "projectors"))
+    load_weights(targets, subset(stored.others, "targets"))
 
 
-def read_export(folder: Path) -> dict[str, Tensor]:
-    """Under the names that a checkpoint gives them, and the statistics under `targets`."""
-    student, normalize = read_encoder(folder)
-    extras = read_part(folder / _EXTRAS) if (folder / _EXTRAS).is_file() else {}
-    return extras | _under("student", student) | _under("normalize", normalize)
+def write_model_card(run: Run, distiller: Any, metrics: Mapping[str, float], sources: Sequence[str | None]) -> None:
+    blueprint, teachers = distiller.blueprint, ", ".join(distiller.projectors)
+    summary = f"An image encoder for {blueprint.image_size} px, distilled with plainloop from {teachers}."
+    snippet = _PROJECTOR_SNIPPET if distiller.embeds_through_projector else export.ENCODER_SNIPPET
+    outputs.write_model_card(run, blueprint.architecture, summary, metrics, snippet, sources=sources)
 
 
-def warm_start(model: Any, path: Path) -> None:
-    """The student must fit. Each stored projector is taken if it fits too."""
-    stored = read_weights(path) or read_export(export_folder(path))
-    load_weights(model.student, subset(stored, "student"))
-    load_weights(model.normalize, subset(stored, "normalize"))
-    for name, projector in model.projectors.items():
-        own = subset(stored, f"projectors.{name}")
-        if fits(projector, own):
-            load_weights(projector, own)
-        else:
-            say(f"note: {path} has no matching projector for {name}; it starts afresh")
+def predict(run: Run, source: str) -> None:
+    samples = read_source(source, IMAGE_EXTENSIONS, cfg=run.cfg)
+    encoder, blueprint = export.open_encoder(run)
+    evaluation.write_predictions(run, samples, evaluation.embed(run, encoder, blueprint.image_size, samples))
 
 
-def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {f"{prefix}.{name}": x for name, x in tensors.items()}
-
-
-# The student beside its alternatives: its own downloaded self, and its teachers. `cfg` is the script's.
-
+# The student beside its alternatives: its own downloaded self, and its teachers
 
 _STUDENT, _DOWNLOAD = "this student", "the download"  # no teacher's short name has a space
-_SMALL_DATA = 20_000  # pictures: with fewer, no student from scratch catches up with a pretrained one
 _MOST_TIMINGS, _TIMING_SECONDS = 20, 1.0
 
 
-def advise(cfg: Any, run: Run, splits: Splits) -> None:
-    config = "cpu" if run.accelerator.device.type != "cuda" else "unic"
-    if len(splits.train) < _SMALL_DATA:
-        config = "adapt"
-    hint = ""
-    if cfg.pretrained and not (cfg.ridge_start and cfg.fixed_batch_norm):
-        hint = "A pretrained student needs the gentle start of --config configs/distill/adapt.yaml."
-    run.advise(config=f"configs/distill/{config}.yaml", if_worse=hint)
+def load_download(run: Run, name: str, size: int, args: Sequence[str], pretrained: bool) -> nn.Module | None:
+    """The student with timm's own weights, if it has any and all ranks can get them."""
+    import timm
 
-
-def score_download(cfg: Any, run: Run, splits: Splits) -> dict[str, dict[str, float]]:
-    """A baseline for `Run.report`: the student with timm's own weights, if there are labels and it can be had."""
-    if not splits.labelled or not _has_pretrained_weights(cfg):
-        return {}
+    # Arguments make it another model, unless the run itself starts from those weights.
+    published = not args and ("/" in name or timm.is_model_pretrained(name.split(".")[0]))
+    if not (pretrained or published):
+        return None
     try:
-        model, normalize, _ = create_backbone(cfg.student, cfg.image_size, pretrained=True, args=cfg.student_args)
+        net, normalize, _ = models.create_backbone(name, size, pretrained=True, args=args)
         loaded = True
     except UsageError:
         loaded = False
     if not all(gather_objects(loaded)):
-        say(f"note: the pretrained weights of {cfg.student} cannot be loaded, so the run is not compared with them")
-        return {}
-    encoder = nn.Sequential(normalize, model).eval().to(run.accelerator.device)
-    known = embed(run, encoder, cfg.image_size, splits.probe_set(cfg.probe_samples), splits.classes)
-    return {_DOWNLOAD: probe(run, known, embed(run, encoder, cfg.image_size, splits.val, splits.classes))}
+        say(f"note: the pretrained weights of {name} cannot be loaded, so the run is not compared with them")
+        return None
+    return nn.Sequential(normalize, net).eval().to(run.accelerator.device)
 
 
-def _has_pretrained_weights(cfg: Any) -> bool:
-    import timm
+def score_alternatives(
+    run: Run, targets: Any, download: nn.Module | None, size: int, splits: Splits, most: int
+) -> dict[str, dict[str, float]]:
+    """Each one's `knn_top1`, among at `most` so many training pictures. `size` is the download's."""
 
-    if cfg.pretrained:
-        return True
-    if cfg.student_args:  # they make it another model
-        return False
-    return "/" in cfg.student or timm.is_model_pretrained(cfg.student.split(".")[0])
+    def embeddings(batch: Batch) -> dict[str, Tensor]:
+        found = {_DOWNLOAD: download(batch["pixels"][size])} if download else {}
+        found |= {name: features.cls for name, features in targets.raw(batch["pixels"]).items()}
+        return {f"embedding/{name}": x for name, x in found.items()}  # a teacher could be called "label"
+
+    crops = evaluation.CentreCrops([size, *targets.sizes])
+    val = run.collect(ImageSet(splits.val, crops, splits.classes), embeddings)
+    known = run.collect(ImageSet(splits.probe_set(most), crops, splits.classes), embeddings)
+    scores = {}
+    for name in [_DOWNLOAD, *targets.teachers] if download else targets.teachers:
+        bank, queries = (rows[f"embedding/{name}"].to(run.accelerator.device) for rows in (known, val))
+        scores[name] = {"knn_top1": evaluation.knn_top1(bank, known["label"], queries, val["label"])}
+    return scores
 
 
-def compare_costs(cfg: Any, run: Run, teachers: Mapping[str, Any], metrics: Mapping[str, float]) -> None:
+def compare_costs(run: Run, teachers: Mapping[str, Teacher], metrics: Mapping[str, float]) -> None:
     """After the export: what each model scores and costs, on the screen, in the report and in costs.json."""
-    costs = on_main(lambda: _measure_all(cfg, run, teachers))
+    costs = on_main(lambda: _measure_all(run, teachers))
     scores = run.results["baselines"] | {_STUDENT: metrics}
     columns = {}
     for name, cost in costs.items():
@@ -298,24 +297,22 @@ def compare_costs(cfg: Any, run: Run, teachers: Mapping[str, Any], metrics: Mapp
     where = describe(run.accelerator)
     caption = f"For one picture at each model's own size. Timed in a batch of one, in a run of {where}."
     say(f"\n{caption}\n{format_table(columns)}")
-    rows = [[row, *(f"{c[row]:.3f}" if row in c else "" for c in columns.values())] for row in columns[_STUDENT]]
-    run.illustrate(lambda: Figure("The student and its alternatives", caption, table(["", *columns], rows, "numbers")))
+    header, *rows = score_rows(columns)
+    run.illustrate(lambda: Figure("The student and its alternatives", caption, table(header, rows, "numbers")))
     on_main(lambda: write_json(run.dir / "costs.json", {"hardware": where, "models": costs}))
 
 
-def _measure_all(cfg: Any, run: Run, teachers: Mapping[str, Any]) -> dict[str, dict[str, float]]:
-    models = {_STUDENT: (load_encoder(run.dir / "model")[0], cfg.image_size)}
+def _measure_all(run: Run, teachers: Mapping[str, Teacher]) -> dict[str, dict[str, float]]:
+    encoder, blueprint = export.load_encoder(run.dir / "model")
+    candidates = {_STUDENT: (encoder, blueprint.image_size)}
     if _DOWNLOAD in run.results["baselines"]:  # its cost does not depend on its weights
-        models[_DOWNLOAD] = _without_head(load_encoder(run.dir / "model")[0]), cfg.image_size
-    models |= {name: (teacher, teacher.size) for name, teacher in teachers.items()}
+        headless: Any = export.load_encoder(run.dir / "model")[0]
+        if headless[1].num_classes:
+            headless[1].reset_classifier(0)
+        candidates[_DOWNLOAD] = headless, blueprint.image_size
+    candidates |= {name: (teacher, teacher.size) for name, teacher in teachers.items()}
     with run.accelerator.autocast():
-        return {name: _measure(model, size, run.accelerator.device) for name, (model, size) in models.items()}
-
-
-def _without_head(encoder: Any) -> nn.Module:
-    if encoder[1].num_classes:
-        encoder[1].reset_classifier(0)
-    return encoder
+        return {name: _measure(model, size, run.accelerator.device) for name, (model, size) in candidates.items()}
 
 
 @torch.no_grad()
@@ -332,7 +329,7 @@ def _measure(model: nn.Module, size: int, device: torch.device) -> dict[str, flo
     }
 
 
-def _median_seconds(model: Callable[[Tensor], Any], pixels: Tensor) -> float:
+def _median_seconds(model: nn.Module, pixels: Tensor) -> float:
     times: list[float] = []
     while len(times) < 3 or (len(times) < _MOST_TIMINGS and sum(times) < _TIMING_SECONDS):
         began = time.perf_counter()
@@ -342,34 +339,37 @@ def _median_seconds(model: Callable[[Tensor], Any], pixels: Tensor) -> float:
 
 
 @torch.no_grad()
-def patch_figure(cfg: Any, run: Run, model: Any, targets: Any, samples: Sequence[Sample]) -> Figure:
-    """`feature_maps` of a few samples, through the script's `Distiller` and `Targets`."""
-    sizes = [cfg.image_size, *(teacher.size for teacher in targets.teachers.values())]
-    chosen, batch = examples(samples, CentreCrops(sizes))
-    pixels = {size: x.to(run.accelerator.device) for size, x in batch["pixels"].items()}
-    wanted = targets(targets.raw(pixels))
-    _, predictions = model.eval()(pixels[cfg.image_size])
-    maps = {name: (t.patch, p.patch) for name, t, p in zip(targets.teachers, wanted, predictions, strict=True)}
-    return feature_maps(chosen, pixels[max(sizes)], maps)
+def patch_figure(run: Run, distiller: Any, targets: Any, samples: Sequence[Sample]) -> Figure:
+    """For a few samples, each teacher's patches beside the student's prediction of them."""
+    size = distiller.blueprint.image_size
+    chosen, batch = figures.examples(samples, evaluation.CentreCrops([size, *targets.sizes]))
+    pixels = {side: x.to(run.accelerator.device) for side, x in batch["pixels"].items()}
+    _, predictions = distiller.eval()(pixels[size])
 
-
-def feature_maps(samples: Sequence[Sample], pixels: Tensor, maps: Mapping[str, tuple[Tensor, Tensor]]) -> Figure:
-    """For each teacher, its patches and the student's prediction of them: [images, rows, columns, channels]."""
-    columns = {"picture": [picture(as_image(x), name=s.name) for x, s in zip(pixels, samples, strict=True)]}
-    single = [name for name, (target, _) in maps.items() if target.shape[1] == 1]
-    for name, both in maps.items():
-        if name in single:
-            continue
-        target, predicted = ((x - x.mean(dim=(1, 2), keepdim=True)).float().cpu() for x in both)
-        axes = F.pad(torch.linalg.svd(target.flatten(1, 2), full_matrices=False).Vh.mT, [0, 3])[:, None, :, :3]
-        for title, x in [(name, target @ axes), (f"student as {name}", predicted @ axes)]:
-            scale = x.square().mean(dim=(1, 2, 3), keepdim=True).sqrt().clamp_min(1e-6)
-            colours = (255 * (1.5 * x / scale).sigmoid()).to(torch.uint8)
-            columns[title] = [picture(as_image(grid.permute(2, 0, 1))) for grid in colours]
+    largest = map(figures.as_image, pixels[max(pixels)])
+    columns = {"picture": [figures.picture(x, name=sample.name) for x, sample in zip(largest, chosen, strict=True)]}
+    left_out = []
+    for name, wanted, predicted in zip(targets.teachers, targets(targets.raw(pixels)), predictions, strict=True):
+        if wanted.patch.shape[1] == 1:
+            left_out.append(name)
+        else:
+            columns[name], columns[f"student as {name}"] = _principal_colours(wanted.patch, predicted.patch)
     caption = (
         "The three directions in which a teacher's patches differ most within each picture, as red, green and blue. "
+        "A good student shows the same pattern."
     )
-    caption += "A good student shows the same pattern."
-    if single:
-        caption += f" Left out, with only one patch at this size: {', '.join(single)}."
+    if left_out:
+        caption += f" Left out, with only one patch at this size: {', '.join(left_out)}."
     return Figure("Patch features", caption, table(list(columns), zip(*columns.values(), strict=True), "pictures"))
+
+
+def _principal_colours(target: Tensor, predicted: Tensor) -> list[list[Any]]:
+    """Pictures of both, [images, rows, columns, channels], along each target's three principal axes."""
+    target, predicted = ((x - x.mean(dim=(1, 2), keepdim=True)).float().cpu() for x in (target, predicted))
+    axes = F.pad(torch.linalg.svd(target.flatten(1, 2), full_matrices=False).Vh.mT, [0, 3])[:, None, :, :3]
+    pictures = []
+    for x in (target @ axes, predicted @ axes):
+        scale = x.square().mean(dim=(1, 2, 3), keepdim=True).sqrt().clamp_min(1e-6)
+        colours = (255 * (1.5 * x / scale).sigmoid()).to(torch.uint8)
+        pictures.append([figures.picture(figures.as_image(grid.permute(2, 0, 1))) for grid in colours])
+    return pictures

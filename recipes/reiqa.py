@@ -1,4 +1,4 @@
-"""Predicting people's quality ratings: whole-picture features at two scales, and a ridge regressor."""
+"""Re-IQA (Saha et al., CVPR 2023): its distortions, its training pairs, and its regressor for people's ratings."""
 
 import io
 import math
@@ -23,15 +23,13 @@ from readers.augment import to_tensor
 from readers.images import ImageSet
 from readers.samples import Sample
 from readers.splits import Splits, having, spread
-from recipes.vision.evaluation import Embedder
+from recipes.vision.export import Embedder
 from recipes.vision.teachers import load_teacher
 
-# Re-IQA's 26 kinds of damage to a picture, each at five levels.
+# 26 kinds of damage to a picture, each at five levels
 #
-# Random choices come from the global generators of `random` and PyTorch.
-
-
-# Below, `x` is float [3, height, width] in 0..1, and `v` is the level's value.
+# `x` is float [3, height, width] in 0..1, and `v` is the level's value. Random choices come from the global
+# generators of `random` and PyTorch.
 
 _XYZ = torch.tensor([[0.412453, 0.357580, 0.180423], [0.212671, 0.715160, 0.072169], [0.019334, 0.119193, 0.950227]])
 _XYZ = _XYZ / _XYZ.sum(dim=1, keepdim=True)  # relative to the D65 white
@@ -247,18 +245,20 @@ DISTORTIONS: dict[str, tuple[Callable[[Tensor, float], Tensor], tuple[float, ...
 }
 
 
-# Re-IQA's training pairs.
+# Training pairs
 
 
 class QualityPairs:
-    """Re-IQA: two overlapping patches of the picture, and of each distorted copy, at each scale."""
+    """Two overlapping patches of `size` pixels from the picture and from each of its distorted `copies`, at each scale.
+
+    `mix` is the chance of a second distortion on a copy.
+    """
 
     min_side = None  # the pixels are the point: never decode at a reduced size
 
-    def __init__(self, cfg: Any) -> None:
-        self.size, self.scales = cfg.image_size, cfg.scales
-        self.copies, self.mix = cfg.distortions, cfg.mix_distortions
-        self.pairs = (self.copies + 1) * self.scales
+    def __init__(self, size: int, copies: int, scales: int, mix: float = 0.0) -> None:
+        self.size, self.copies, self.scales, self.mix = size, copies, scales, mix
+        self.pairs = (copies + 1) * scales
 
     def offset(self) -> tuple[int, int]:
         """Where the key starts, so that it shares 10 to 30% of the query."""
@@ -324,7 +324,9 @@ class QualityPairs:
         return [x.flatten(0, 1) for x in batch["views"]]
 
 
-MAX_SIDE = 1024  # larger photos are cropped to their centre: shrinking them would hide noise and blur
+# Predicting ratings: whole-picture features at two scales, and a ridge regressor
+
+_MAX_SIDE = 1024  # larger photos are cropped to their centre: shrinking them would hide noise and blur
 _MIN_SIDE = 64
 _FILE = "regressor.safetensors"
 
@@ -347,8 +349,8 @@ class Viewer:
 
 
 def _two_scales(image: Image.Image) -> dict[str, Any]:
-    left, top = (max(0, side - MAX_SIDE) // 2 for side in image.size)
-    image = image.crop((left, top, min(image.width, left + MAX_SIDE), min(image.height, top + MAX_SIDE)))
+    left, top = (max(0, side - _MAX_SIDE) // 2 for side in image.size)
+    image = image.crop((left, top, min(image.width, left + _MAX_SIDE), min(image.height, top + _MAX_SIDE)))
     half = image.resize((max(1, image.width // 2), max(1, image.height // 2)), Image.Resampling.BICUBIC)
     return {"scales": [to_tensor(image), to_tensor(half)]}
 

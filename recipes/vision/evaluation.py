@@ -1,8 +1,8 @@
-"""Embedding a set of pictures on all ranks, and scoring or saving the result."""
+"""How good an encoder's frozen embeddings are: a nearest-neighbour vote, a linear probe, and signs of collapse."""
 
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,18 +18,144 @@ from common.exports import read_part, write_part
 from common.files import write_json
 from common.logs import say
 from common.ranks import gather_objects, largest, on_main, rank, several, sum_over_ranks
-from common.run import Run
+from common.run import Run, outputs
 from readers.images import ImageSet
 from readers.samples import Sample
-from recipes.vision.export import centre_crop
+from readers.splits import Splits
+from recipes.vision import figures
+from recipes.vision.export import Embedder, centre_crop
 
-# Logistic regression on frozen features, with a penalty that the training rows choose.
+_PROBE, _PROBE_LABELS = "probe.safetensors", "probe_labels.json"  # in the export
+_CHUNK = 1 << 25  # similarities or logits held at once
 
+# Embedding pictures, and scoring or saving the result. All ranks make these calls, and share the work.
+
+
+@dataclass
+class CentreCrops:
+    """The evaluation view of a picture, at each size that a model wants."""
+
+    sizes: Sequence[int]
+
+    def __call__(self, image: Image.Image) -> dict[str, Any]:
+        return {"pixels": {size: centre_crop(image, size) for size in set(self.sizes)}}
+
+
+def embed(
+    run: Run, embedder: Embedder, size: int, samples: Sequence[Sample], classes: Sequence[str] = ()
+) -> dict[str, Tensor]:
+    """`index`, `label` and `embedding` of each readable sample, on the CPU of every rank."""
+    pictures = ImageSet(samples, CentreCrops([size]), classes)
+    return run.collect(pictures, lambda batch: {"embedding": embedder(batch["pixels"][size]).float()})
+
+
+def score_probes(
+    run: Run, embedder: Embedder, size: int, splits: Splits, val: Mapping[str, Tensor], most: int, final: bool
+) -> dict[str, float]:
+    """`knn_top1` of the embedded rows `val`, if they have labels, among at `most` so many training pictures.
+
+    The `final` evaluation adds `linear_top1`, and a figure of neighbours. A training run keeps that linear probe
+    beside its export, even if no validation picture has a label to score it.
+    """
+    if final:
+        run.illustrate(lambda: figures.neighbours(splits.val, val))
+    if not (splits.labelled or (final and splits.has_classes)):
+        return {}
+    known, device = embed(run, embedder, size, splits.probe_set(most), splits.classes), run.accelerator.device
+    bank, bank_labels = _labelled(known["embedding"].to(device), known["label"])
+    queries, labels = _labelled(val["embedding"].to(device).float(), val["label"])
+
+    hits = _knn_hits(bank, bank_labels, queries, labels)
+    scores = {"knn_top1": _accuracy(hits)}
+    if len(hits):
+        run.note_evidence("knn_top1", hits, chance=int(labels.bincount().max()) / len(labels))
+    if final and len(bank):
+        probe = fit_probe(bank, bank_labels, together=True)
+        scores["linear_top1"] = _accuracy(probe.predict(queries) == labels)
+        if run.cfg.action == "train":
+            on_main(lambda: _save_probe(run.dir / "model", probe, splits.classes))
+    elif final:
+        scores["linear_top1"] = math.nan
+    return scores if splits.labelled else {}
+
+
+def write_predictions(run: Run, samples: Sequence[Sample], rows: Mapping[str, Tensor], **columns: Any) -> None:
+    """The `rows` of `embed`, with each picture's `label` and `confidence` if the export has a linear probe."""
+    files = [samples[i].file for i in rows["index"].tolist()]
+    labels = _predicted_labels(run.dir / "model", rows["embedding"])
+    outputs.write_predictions(run, files, rows["embedding"], **columns, **labels)
+
+
+def _save_probe(folder: Path, fitted: LinearProbe, classes: Sequence[str]) -> None:
+    layer = fitted.as_layer()
+    write_json(folder / _PROBE_LABELS, list(classes[: len(layer["bias"])]))
+    write_part(folder / _PROBE, layer)
+
+
+def _predicted_labels(folder: Path, embeddings: Tensor) -> dict[str, list[Any]]:
+    if not (folder / _PROBE).is_file():
+        return {}
+    layer = read_part(folder / _PROBE)
+    with explained(f"cannot read {folder / _PROBE_LABELS}", "Delete the folder and run the training command again."):
+        names = json.loads((folder / _PROBE_LABELS).read_bytes())
+    confidence, best = (embeddings.double() @ layer["weight"].T + layer["bias"]).softmax(dim=1).max(dim=1)
+    return {"label": [names[i] for i in best.tolist()], "confidence": confidence.float().tolist()}
+
+
+# The nearest-neighbour vote, and signs of collapse
+
+
+def knn_predict(bank: Tensor, labels: Tensor, queries: Tensor, k: int = 20, temperature: float = 0.07) -> Tensor:
+    """Each of the k most similar bank rows adds exp(cosine / temperature) to its class."""
+    bank, classes, predictions = F.normalize(bank.float(), dim=1), int(labels.max()) + 1, []
+    for chunk in queries.split(max(1, _CHUNK // len(bank))):
+        similarity, nearest = (F.normalize(chunk.float(), dim=1) @ bank.T).topk(min(k, len(bank)), dim=1)
+        weights = ((similarity - similarity[:, :1]) / temperature).exp()  # shifted: same winner, no overflow
+        votes = weights.new_zeros(len(chunk), classes).scatter_add_(1, labels[nearest], weights)
+        predictions.append(votes.argmax(dim=1))
+    return torch.cat(predictions)
+
+
+def knn_top1(train: Tensor, train_labels: Tensor, val: Tensor, val_labels: Tensor) -> float:
+    """Accuracy of `knn_predict`, without the rows labelled -1. Call it on all ranks."""
+    return _accuracy(_knn_hits(*_labelled(train, train_labels), *_labelled(val, val_labels)))
+
+
+def _knn_hits(bank: Tensor, bank_labels: Tensor, queries: Tensor, labels: Tensor) -> Tensor:
+    if not len(bank) or not len(queries):
+        return torch.zeros(0, dtype=torch.bool)
+    mine = queries.tensor_split(dist.get_world_size())[rank()] if several() else queries
+    return torch.cat(gather_objects(knn_predict(bank, bank_labels, mine).cpu())) == labels.cpu()
+
+
+def _labelled(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    labels = labels.to(features.device)
+    return features[labels >= 0], labels[labels >= 0]
+
+
+def _accuracy(hits: Tensor) -> float:
+    return int(hits.sum()) / len(hits) if len(hits) else math.nan
+
+
+def collapse_measures(features: Tensor) -> dict[str, float]:
+    """Two signs of life that need no labels.
+
+    `spread` is the root-mean-square distance of the unit-length features from their mean: 0 if all
+    are alike, near 1 if they cover the sphere. `effective_rank` counts the directions that they use.
+    """
+    if not features.isfinite().all():
+        return {"spread": float("nan"), "effective_rank": float("nan")}
+    x = F.normalize(features[:: max(1, len(features) // 5000)].double(), dim=1)
+    singular = torch.linalg.svdvals(x - x.mean(dim=0))
+    directions = torch.special.entr(singular / singular.sum()).sum().exp().item() if singular[0] > 1e-9 else 0.0
+    return {"spread": (singular.square().sum() / len(x)).sqrt().item(), "effective_rank": directions}
+
+
+# The linear probe: logistic regression, with a penalty that the training rows alone choose
 
 _PENALTIES = [10.0**power for power in range(-5, 7)]  # scikit-learn's C
-_FEW, _FOLDS = 50, 5
+_FEW, _FOLDS = 50, 5  # with fewer rows, cross-validation chooses the penalty
 _TRIAL, _FINAL = 100, 2000  # iterations for each penalty, and for the chosen one
-_CHUNK_LOGISTIC = 1 << 25  # logits held at once
 # In rows x features x classes: the most for all iterations together, and the least in one that ranks share.
 _BUDGET, _WORTH_SHARING = 10**14, 10**9
 
@@ -150,7 +276,7 @@ def fit_logistic(x: Tensor, y: Tensor, c: float, start: Tensor, iterations: int,
 
 
 def _rows_at_once(weights: Tensor) -> int:
-    return max(1, _CHUNK_LOGISTIC // weights.shape[1])
+    return max(1, _CHUNK // weights.shape[1])
 
 
 def _best(x: Tensor, weights: Tensor) -> Tensor:
@@ -159,136 +285,3 @@ def _best(x: Tensor, weights: Tensor) -> Tensor:
 
 def logits(x: Tensor, weights: Tensor) -> Tensor:
     return x @ weights[:-1] + weights[-1]
-
-
-# How good frozen features are: a nearest-neighbour vote, a linear classifier, and signs of collapse.
-
-
-_CHUNK = 1 << 25  # similarities held at once
-
-
-def knn_predict(bank: Tensor, labels: Tensor, queries: Tensor, k: int = 20, temperature: float = 0.07) -> Tensor:
-    """Each of the k most similar bank rows adds exp(cosine / temperature) to its class."""
-    bank, classes, predictions = F.normalize(bank.float(), dim=1), int(labels.max()) + 1, []
-    for chunk in queries.split(max(1, _CHUNK // len(bank))):
-        similarity, nearest = (F.normalize(chunk.float(), dim=1) @ bank.T).topk(min(k, len(bank)), dim=1)
-        weights = ((similarity - similarity[:, :1]) / temperature).exp()  # shifted: same winner, no overflow
-        votes = weights.new_zeros(len(chunk), classes).scatter_add_(1, labels[nearest], weights)
-        predictions.append(votes.argmax(dim=1))
-    return torch.cat(predictions)
-
-
-def knn_top1(train: Tensor, train_labels: Tensor, val: Tensor, val_labels: Tensor) -> float:
-    """Accuracy of `knn_predict`. Here and below, rows labelled -1 are left out."""
-    (train, train_labels), (val, val_labels) = _labelled(train, train_labels), _labelled(val, val_labels)
-    if not len(train) or not len(val):
-        return float("nan")
-    return _accuracy(knn_predict(train, train_labels, val), val_labels)
-
-
-def linear_top1(train: Tensor, train_labels: Tensor, val: Tensor, val_labels: Tensor) -> float:
-    """Accuracy of L2-penalised logistic regression. `train` alone chooses the penalty; `val` has no say."""
-    (train, train_labels), (val, val_labels) = _labelled(train, train_labels), _labelled(val, val_labels)
-    if not len(train) or not len(val):
-        return float("nan")
-    return _accuracy(fit_probe(train, train_labels).predict(val), val_labels)
-
-
-def collapse_measures(features: Tensor) -> dict[str, float]:
-    """Two signs of life that need no labels.
-
-    `spread` is the root-mean-square distance of the unit-length features from their mean: 0 if all
-    are alike, near 1 if they cover the sphere. `effective_rank` counts the directions that they use.
-    """
-    if not features.isfinite().all():
-        return {"spread": float("nan"), "effective_rank": float("nan")}
-    x = F.normalize(features[:: max(1, len(features) // 5000)].double(), dim=1)
-    singular = torch.linalg.svdvals(x - x.mean(dim=0))
-    rank = torch.special.entr(singular / singular.sum()).sum().exp().item() if singular[0] > 1e-9 else 0.0
-    return {"spread": (singular.square().sum() / len(x)).sqrt().item(), "effective_rank": rank}
-
-
-def _labelled(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    labels = labels.to(features.device)
-    return features[labels >= 0], labels[labels >= 0]
-
-
-def _accuracy(predicted: Tensor, labels: Tensor) -> float:
-    return int((predicted == labels).sum()) / len(labels)
-
-
-_PROBE, _PROBE_LABELS = "probe.safetensors", "probe_labels.json"
-
-# From uint8 [images, 3, height, width] to [images, channels].
-Embedder = Callable[[Tensor], Tensor]
-
-
-@dataclass
-class CentreCrops:
-    """The evaluation view of a picture, at each size that a model wants."""
-
-    sizes: Sequence[int]
-
-    def __call__(self, image: Image.Image) -> dict[str, Any]:
-        return {"pixels": {size: centre_crop(image, size) for size in set(self.sizes)}}
-
-
-def embed(
-    run: Run, embedder: Embedder, size: int, samples: Sequence[Sample], classes: Sequence[str] = ()
-) -> dict[str, Tensor]:
-    """`index`, `label` and `embedding` of each readable sample, on the CPU of every rank."""
-    pictures = ImageSet(samples, CentreCrops([size]), classes)
-    return run.collect(pictures, lambda batch: {"embedding": embedder(batch["pixels"][size]).float()})
-
-
-def probe(
-    run: Run,
-    known: Mapping[str, Tensor],
-    val: Mapping[str, Tensor],
-    column: str = "embedding",
-    linear: bool = False,
-    classes: Sequence[str] = (),
-) -> dict[str, float]:
-    """`knn_top1` and, if asked, `linear_top1`, for rows such as those of `embed`.
-
-    With `classes`, a training run keeps the linear probe beside its export, even if `val` has no label to score it.
-    Call it on all ranks, which share the work.
-    """
-    bank, bank_labels = _labelled_embed(run, known, column)
-    queries, labels = _labelled_embed(run, val, column)
-    scores = dict.fromkeys(["knn_top1", "linear_top1"] if linear else ["knn_top1"], math.nan)
-    if len(bank) and len(queries):
-        mine = queries.tensor_split(run.accelerator.num_processes)[run.accelerator.process_index]
-        hits = torch.cat(gather_objects(knn_predict(bank, bank_labels, mine).cpu())) == labels.cpu()
-        scores["knn_top1"] = int(hits.sum()) / len(hits)
-        if column == "embedding":
-            run.note_evidence("knn_top1", hits, chance=int(labels.bincount().max()) / len(labels))
-    if len(bank) and linear:
-        fitted = fit_probe(bank, bank_labels, together=True)
-        if classes and not run.cfg.eval_only:
-            on_main(lambda: _save_probe(run.dir / "model", fitted, classes))
-        if len(queries):
-            scores["linear_top1"] = int((fitted.predict(queries) == labels).sum()) / len(labels)
-    return scores
-
-
-def predicted_labels(folder: Path, embeddings: Tensor) -> dict[str, list[Any]]:
-    """The columns `label` and `confidence`, if the export in `folder` has a linear probe."""
-    if not (folder / _PROBE).is_file():
-        return {}
-    layer = read_part(folder / _PROBE)
-    with explained(f"cannot read {folder / _PROBE_LABELS}", "Delete the folder and run the training command again."):
-        names = json.loads((folder / _PROBE_LABELS).read_bytes())
-    confidence, best = (embeddings.double() @ layer["weight"].T + layer["bias"]).softmax(dim=1).max(dim=1)
-    return {"label": [names[i] for i in best.tolist()], "confidence": confidence.float().tolist()}
-
-
-def _labelled_embed(run: Run, rows: Mapping[str, Tensor], column: str) -> tuple[Tensor, Tensor]:
-    device, labelled = run.accelerator.device, rows["label"] >= 0
-    return rows[column][labelled].to(device).float(), rows["label"][labelled].to(device)
-
-
-def _save_probe(folder: Path, fitted: LinearProbe, classes: Sequence[str]) -> None:
-    layer = fitted.as_layer()
-    write_json(folder / _PROBE_LABELS, list(classes[: len(layer["bias"])]))
-    write_part(folder / _PROBE, layer)

@@ -5,7 +5,7 @@ model.safetensors. The layers that a script has around that model lie in one fur
 checkpoint gives them.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,14 +16,18 @@ from torch import Tensor, nn
 from common.checkpoint import Checkpoint
 from common.errors import UsageError, explained
 from common.exports import find_start, read_config, read_export, read_part, write_part
-from common.run.outputs import write_export
+from common.run import Run, outputs
 from common.state import load_weights, subset, weights
+from readers.images import ImageSet
 from readers.index import as_column, digest
+from readers.samples import Sample
 from recipes import hub
 from recipes.vision.models import Blueprint, Crop, Normalize
 
 # The further file: a distilled student's projectors, a segmenter's own layers, an imported encoder's heads.
 PROJECTORS, SEGMENTER, HEADS = "projectors.safetensors", "segmenter.safetensors", "heads.safetensors"
+
+Embedder = Callable[[Tensor], Tensor]  # from uint8 [images, 3, height, width] to [images, channels]
 
 ENCODER_SNIPPET = """\
 from PIL import Image
@@ -163,7 +167,7 @@ def write(folder: Path, card: Card, net: Mapping[str, Tensor], others: Mapping[s
     if others:
         folder.mkdir(exist_ok=True)
         write_part(folder / (SEGMENTER if card.masks else PROJECTORS), others)
-    write_export(folder, card.to_config(), net)
+    outputs.write_export(folder, card.to_config(), net)
 
 
 def read(folder: Path) -> tuple[Card, Stored]:
@@ -185,6 +189,34 @@ def load_encoder(folder: Path) -> tuple[nn.Module, Blueprint]:
         model: Any = timm.create_model(f"local-dir:{folder}", pretrained=True)
         card = Card.from_config(read_config(folder))
     return nn.Sequential(card.normalize, model).eval(), card.blueprint
+
+
+def open_encoder(run: Run) -> tuple[nn.Module, Blueprint]:
+    """`load_encoder` for the run's own export, on its device."""
+    encoder, blueprint = load_encoder(run.dir / "model")
+    return encoder.to(run.accelerator.device), blueprint
+
+
+def write_encoder(
+    run: Run,
+    card: Card,
+    net: Mapping[str, Tensor],
+    others: Mapping[str, Tensor] | None = None,
+    *,
+    model: nn.Module,
+    embedder: Embedder,
+    val: Sequence[Sample],
+) -> nn.Module:
+    """`write` the run's export and open it. It must embed `val` as `embedder` does, which uses the live `model`."""
+    return outputs.export(
+        run,
+        model,
+        ImageSet(val, card.view),
+        write=lambda folder: write(folder, card, net, others),
+        read=lambda run: open_encoder(run)[0],
+        compute=lambda _, batch: embedder(batch["pixels"]),
+        compute_exported=lambda encoder, batch: encoder(batch["pixels"]),
+    )
 
 
 # Starting from it

@@ -1,4 +1,4 @@
-"""Figures for `Run.illustrate` that any recipe for pictures can use."""
+"""Pictures in the report: thumbnails, and the figures for `Run.illustrate` that any image recipe can use."""
 
 import base64
 import io
@@ -21,10 +21,11 @@ from readers.images import ImageSet
 from readers.samples import Sample
 from readers.splits import spread
 
-# Samples as small pictures in the report.
+_EXAMPLES, _NEIGHBOURS, _MOST_CLASSES = 6, 7, 25
+_SIDE = 112  # of a thumbnail, in pixels
 
 
-def picture(image: Image.Image, caption: str = "", name: str = "", side: int = 112) -> Markup:
+def picture(image: Image.Image, caption: str = "", name: str = "", side: int = _SIDE) -> Markup:
     """Shown `side` pixels wide. `name` appears on hovering."""
     buffer, image = io.BytesIO(), image.copy()
     image.thumbnail((side, side))
@@ -45,16 +46,17 @@ def caption_of(sample: Sample) -> str:
 
 
 def thumbnail(sample: Sample, before: str = "") -> str:
+    """The sample's centre, with `before` ahead of its caption. If it cannot be read, its name."""
+
     def square(image: Image.Image) -> dict[str, Any]:
-        return {"image": ImageOps.fit(image, (side := min(112, *image.size), side))}
+        side = min(_SIDE, *image.size)
+        return {"image": ImageOps.fit(image, (side, side))}
 
     try:
-        return picture(ImageSet([sample], square, min_side=112)[0]["image"], before + caption_of(sample), sample.name)
+        image = ImageSet([sample], square, min_side=_SIDE)[0]["image"]
     except Unreadable:
         return sample.name
-
-
-_EXAMPLES, _NEIGHBOURS, _MOST_CLASSES = 6, 7, 25
+    return picture(image, before + caption_of(sample), sample.name)
 
 
 def examples(samples: Sequence[Sample], view: Callable[[Image.Image], dict[str, Any]]) -> tuple[list[Sample], Batch]:
@@ -69,14 +71,15 @@ def examples(samples: Sequence[Sample], view: Callable[[Image.Image], dict[str, 
 
 def neighbours(samples: Sequence[Sample], rows: Mapping[str, Tensor]) -> Figure:
     """`rows` holds the `index` and the `embedding` of each readable sample."""
-    known, x = [samples[i] for i in rows["index"].tolist()], F.normalize(rows["embedding"].float(), dim=1)
-    place, lines = {id(sample): i for i, sample in enumerate(known)}, []
-    for query in spread(known, _EXAMPLES):
-        similarity = (x @ x[place[id(query)]]).index_fill(0, torch.tensor(place[id(query)]), -2)
-        values, nearest = similarity.topk(min(_NEIGHBOURS, len(x) - 1))
-        lines.append(
-            [thumbnail(query), *(thumbnail(known[i], f"{v:.2f}: ") for v, i in zip(values, nearest, strict=True))]
-        )
+    readable = [samples[i] for i in rows["index"].tolist()]
+    row_of = {sample.name: row for row, sample in enumerate(readable)}
+    x, lines = F.normalize(rows["embedding"].float(), dim=1), []
+    for query in spread(readable, _EXAMPLES):
+        similarity = x @ x[row_of[query.name]]
+        similarity[row_of[query.name]] = -2  # below any cosine: a picture is not its own neighbour
+        cosines, nearest = similarity.topk(min(_NEIGHBOURS, len(x) - 1))
+        found = [thumbnail(readable[row], f"{cosine:.2f}: ") for cosine, row in zip(cosines, nearest, strict=True)]
+        lines.append([thumbnail(query), *found])
     caption = "Validation pictures, and the others with the most similar embeddings: their cosine, and class or name."
     return Figure("Nearest neighbours", caption, table(["picture", "nearest"], lines, "pictures"))
 

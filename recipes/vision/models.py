@@ -1,4 +1,4 @@
-"""A trainable timm model: building it, and reading the output of each of its blocks."""
+"""timm models: the pixels that they take, building one from its name, and reading the output of each of its blocks."""
 
 import inspect
 import math
@@ -19,17 +19,10 @@ from common.errors import UsageError, explained, raise_if_out_of_memory
 from common.exports import VERSION_KEY
 from common.run.speed import crashes_channels_last
 from recipes import hub
-from recipes.hub import is_timm, model_config, timm_name
-
-# The shape in which every image model, ViT or CNN, hands over its features.
-
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
-
-class Features(NamedTuple):
-    cls: Tensor  # [images, channels]
-    patch: Tensor  # [images, rows, columns, channels]
+# What a model expects to have been done to its pictures
 
 
 class Normalize(nn.Module):
@@ -56,54 +49,8 @@ class Normalize(nn.Module):
         return x.mul_(scale).sub_(shift)
 
 
-# Finding the grid of patches in a model's output.
-
-
-def square_grid(tokens: Tensor) -> Tensor:
-    """[images, patches, channels] as a grid."""
-    side = math.isqrt(tokens.shape[1])
-    if side * side != tokens.shape[1]:
-        raise ValueError(f"its {tokens.shape[1]} tokens do not form a square grid")
-    return tokens.unflatten(1, (side, side))
-
-
-def hiera_grid(tokens: Tensor, stride: int, levels: int) -> Tensor:
-    """Hiera's tokens as a grid. `levels` is the number of its stages that were prepared for pooling but do not pool.
-
-    Hiera sorts its tokens by their place within each pooling window, finest window first, and only then by row and
-    column. Each pooling uses up one level of that. Its MAE form pools once less than it could, so one level remains.
-    """
-    channels = tokens.shape[-1]
-    side = square_grid(tokens).shape[1] // stride**levels
-    for _ in range(levels):
-        windows = tokens.reshape(-1, stride, stride, side, side, channels)
-        tokens = windows.permute(0, 3, 1, 4, 2, 5)  # row, row in the window, column, column in the window
-        side *= stride
-    return tokens.reshape(-1, side, side, channels)
-
-
-def timm_grid(model: Any, output: Tensor) -> Tensor:
-    """The patches in the result of timm's `forward_features`, whichever layout the model uses."""
-    if not isinstance(output, Tensor) or (
-        output.ndim == 3 and output.shape[1] <= getattr(model, "num_prefix_tokens", 0)
-    ):
-        raise ValueError("its output is not one grid of patches")
-    if hasattr(model, "reroll"):  # Hiera, whose tokens are not in picture order
-        return model.reroll(output, len(model.blocks) - 1)
-    if output.ndim == 3:
-        count = output.shape[1]
-        return square_grid(output[:, getattr(model, "num_prefix_tokens", count - math.isqrt(count) ** 2) :])
-    channels_last = (
-        getattr(model, "output_fmt", "") == "NHWC" or output.shape[1] != model.num_features == output.shape[3]
-    )
-    return output if channels_last else output.permute(0, 2, 3, 1)
-
-
-# What a published model expects to have been done to its pictures.
-
-
 class Crop(NamedTuple):
-    """In timm's terms."""
+    """How a picture is resized and cropped for evaluation, in timm's terms."""
 
     crop_pct: float = 1.0
     crop_mode: str = "center"
@@ -114,9 +61,9 @@ def source_crop(name: str) -> tuple[int, Crop]:
     """The picture size of a timm model or a transformers ViT, and how pictures are brought to that."""
     import timm
 
-    config = model_config(name)
+    config = hub.model_config(name)
     with explained(f"cannot tell how {name} prepares its pictures", "Choose another model."):
-        if not is_timm(config):
+        if not hub.is_timm(config):
             return _processor_crop(name)
         if config.keys() == {"architecture"} and timm.is_model(name):
             stated = vars(timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg())
@@ -136,11 +83,6 @@ def _processor_crop(name: str) -> tuple[int, Crop]:
     return size, Crop(size / resized, "center" if short_side else "squash", interpolation)
 
 
-class _ToBGR(nn.Module):
-    def forward(self, pixels: Tensor) -> Tensor:
-        return pixels.flip(1)
-
-
 def measure_processor(processor: Any) -> tuple[nn.Module, int]:
     """Its pixel statistics and size, found by showing it plain colours. Their settings are not uniform."""
     cards = [Image.new("RGB", (64, 64), colour) for colour in ("black", "white", "red")]
@@ -152,60 +94,12 @@ def measure_processor(processor: Any) -> tuple[nn.Module, int]:
     return (nn.Sequential(_ToBGR(), normalize) if (red - black).abs().argmax() == 2 else normalize), size
 
 
-# A ViT saved by transformers, such as google/vit-base-patch16-224, as the same network in timm.
+class _ToBGR(nn.Module):
+    def forward(self, pixels: Tensor) -> Tensor:
+        return pixels.flip(1)
 
 
-ARCHITECTURE = "vit_base_patch16_224"  # any plain ViT would do: the arguments set every size
-_LAYERS = {"patch_embed.proj": "embeddings.patch_embeddings.projection", "norm": "layernorm", "head": "classifier"}
-_BLOCK = {
-    "norm1": "layernorm_before",
-    "attn.proj": "attention.output.dense",
-    "norm2": "layernorm_after",
-    "mlp.fc1": "intermediate.dense",
-    "mlp.fc2": "output.dense",
-}
-
-
-def timm_arguments(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
-    if config.get("model_type") != "vit" or config.get("hidden_act", "gelu") != "gelu":
-        raise UsageError(f"{name} is a transformers model other than a plain ViT. Use its timm twin.")
-    return {
-        "patch_size": config["patch_size"],
-        "embed_dim": config["hidden_size"],
-        "depth": config["num_hidden_layers"],
-        "num_heads": config["num_attention_heads"],
-        "mlp_ratio": config["intermediate_size"] / config["hidden_size"],
-        "qkv_bias": config.get("qkv_bias", True),
-    }
-
-
-def load_into(model: Any, name: str) -> None:
-    """Positions are resampled to the model's size. The head is taken if it has as many classes."""
-    from huggingface_hub import hf_hub_download
-    from timm.layers import resample_abs_pos_embed
-
-    file = "model.safetensors"
-    path = os.path.join(name, file) if os.path.isdir(name) else hf_hub_download(name, file)
-    stored = {key.removeprefix("vit."): x for key, x in load_file(path).items()}
-    weights: dict[str, Tensor] = {
-        "cls_token": stored["embeddings.cls_token"],
-        "pos_embed": resample_abs_pos_embed(stored["embeddings.position_embeddings"], model.patch_embed.grid_size),
-    }
-    for key, fresh in model.state_dict().items():
-        layer, _, kind = key.rpartition(".")
-        if layer in _LAYERS:
-            theirs = stored.get(f"{_LAYERS[layer]}.{kind}")
-            new_head = layer == "head" and (theirs is None or theirs.shape != fresh.shape)
-            weights[key] = fresh if new_head else stored[f"{_LAYERS[layer]}.{kind}"]
-        elif layer:
-            _, number, part = layer.split(".", 2)
-            qkv = [f"attention.attention.{role}" for role in ("query", "key", "value")]
-            sources = qkv if part == "attn.qkv" else [_BLOCK[part]]
-            weights[key] = torch.cat([stored[f"encoder.layer.{number}.{source}.{kind}"] for source in sources])
-    model.load_state_dict(weights)
-
-
-# Building a trainable timm model from a name, and the config.json that builds it again.
+# Building a trainable model
 
 
 @dataclass(frozen=True)
@@ -222,21 +116,36 @@ class Blueprint:
         return self.image_size if "img_size" in self.model_args else None
 
 
+def create_backbone(
+    name: str, image_size: int, *, pretrained: bool = False, drop_path: float = 0.0, args: Sequence[str] = ()
+) -> tuple[Any, Normalize, Blueprint]:
+    """A headless timm model, by timm name, Hub id or folder. `args` are `key=value` constructor arguments."""
+    config = hub.model_config(name)
+    if config.get("plainloop"):
+        raise UsageError(f"{name} has layers that timm cannot build. Give it to --teachers or train_finetune.py.")
+    if not hub.is_timm(config):
+        raise UsageError(f"{name} is a transformers model, and the trained model must be timm's. Use its timm twin.")
+    remedy = "Check the size, drop path and model arguments."
+    model, normalize, blueprint = build_timm(name, image_size, 0, pretrained, drop_path, args, remedy)
+    normalize.channels_last = not any(map(crashes_channels_last, model.modules()))
+    return model, normalize, blueprint
+
+
 def build_timm(
     name: str, image_size: int, classes: int, pretrained: bool, drop_path: float, args: Sequence[str], remedy: str
 ) -> tuple[Any, Any, Blueprint]:
     """The model, its `Normalize` and its blueprint. Without `classes`, no head. A transformers ViT is converted."""
     import timm
 
-    config = model_config(name)
-    native = is_timm(config)
+    config = hub.model_config(name)
+    native = hub.is_timm(config)
     if native:
         architecture, stored = hub.architecture(config), config.get("model_args") or {}
         create = partial(create_timm, name, config)
     else:
-        architecture = ARCHITECTURE
+        architecture = _PLAIN_VIT
         create = partial(timm.create_model, architecture)
-        stored = timm_arguments(name, config)
+        stored = _vit_arguments(name, config)
     model_args = _model_arguments(stored, args)
     options: dict[str, Any] = {"pretrained": pretrained and native}
     if drop_path:
@@ -258,7 +167,7 @@ def build_timm(
         elif pretrained:
             from transformers import AutoImageProcessor
 
-            load_into(model, name)
+            _load_vit(model, name)
             normalize = measure_processor(AutoImageProcessor.from_pretrained(name))[0]
         with torch.no_grad():
             model.eval()(torch.zeros(2, 3, image_size, image_size))
@@ -275,45 +184,32 @@ def create_timm(name: str, config: Mapping[str, Any], **options: Any) -> Any:
     import timm
 
     if "label_names" not in config or not config.keys() & {VERSION_KEY, "plainloop"}:
-        return timm.create_model(timm_name(name), **options)
+        return timm.create_model(hub.timm_name(name), **options)
     classes = options.pop("num_classes", None)
     if config.get("plainloop"):
         from recipes.vision import mixtures
 
         model = mixtures.open_mixture(name, config, **options)
     else:
-        model = timm.create_model(timm_name(name), **options)
+        model = timm.create_model(hub.timm_name(name), **options)
     if classes is not None:
         model.reset_classifier(classes)
     return model
 
 
-# SHIM
-def timm_config(blueprint: Blueprint, normalize: Normalize, classes: int = 0, crop_pct: float = 1.0) -> dict[str, Any]:
-    size = blueprint.image_size
-    return {
-        "architecture": blueprint.architecture,
-        "num_classes": classes,  # here and not in model_args, where transformers would pass it twice
-        "model_args": dict(blueprint.model_args),
-        "pretrained_cfg": {
-            "input_size": [3, size, size],
-            "fixed_input_size": blueprint.tile is not None,
-            "interpolation": "bicubic",
-            "crop_pct": crop_pct,
-            "crop_mode": "center",
-            "mean": [round(value, 8) for value in normalize.mean.tolist()],
-            "std": [round(value, 8) for value in normalize.std.tolist()],
-            "num_classes": classes,
-        },
-    }
+def small_image_stem(name: str, size: int, args: Sequence[str], enlarge: bool = True) -> tuple[int, list[str]]:
+    """The input size and model arguments that keep a small picture's detail through the stem.
 
-
-# SHIM
-def read_timm_config(config: Mapping[str, Any]) -> tuple[Blueprint, Normalize]:
-    """The reverse of `timm_config`."""
-    pixels = config["pretrained_cfg"]
-    blueprint = Blueprint(hub.architecture(config), config["model_args"], pixels["input_size"][-1])
-    return blueprint, Normalize(pixels["mean"], pixels["std"])
+    A ViT gets patches for an 8x8 grid. For other models the picture is doubled, which halves the
+    stem's stride. Editing their layers instead would give an export that timm cannot rebuild.
+    """
+    config = hub.model_config(name)
+    patch = re.search(r"patch(\d+)", config.get("architecture", ""))
+    if not patch or int(patch[1]) < 8:
+        return 2 * size if enlarge else size, list(args)
+    chosen = "patch_size" in (config.get("model_args") or {}) or any(arg.startswith("patch_size=") for arg in args)
+    fitting = max(side for side in range(1, size // 8 + 1) if size % side == 0)
+    return size, [*args] if chosen else [*args, f"patch_size={min(fitting, int(patch[1]))}"]
 
 
 def _check_patches(model: nn.Module, name: str, image_size: int) -> None:
@@ -340,34 +236,64 @@ def _argument(text: str) -> tuple[str, Any]:
     raise UsageError(f"cannot read the model argument {text!r}. Write key=value, such as patch_size=8.")
 
 
-def small_image_stem(name: str, size: int, args: Sequence[str], enlarge: bool = True) -> tuple[int, list[str]]:
-    """The input size and model arguments that keep a small picture's detail through the stem.
+# A ViT saved by transformers, such as google/vit-base-patch16-224, as the same network in timm
 
-    A ViT gets patches for an 8x8 grid. For other models the picture is doubled, which halves the
-    stem's stride. Editing their layers instead would give an export that timm cannot rebuild.
-    """
-    config = model_config(name)
-    patch = re.search(r"patch(\d+)", config.get("architecture", ""))
-    if not patch or int(patch[1]) < 8:
-        return 2 * size if enlarge else size, list(args)
-    chosen = "patch_size" in (config.get("model_args") or {}) or any(arg.startswith("patch_size=") for arg in args)
-    fitting = max(side for side in range(1, size // 8 + 1) if size % side == 0)
-    return size, [*args] if chosen else [*args, f"patch_size={min(fitting, int(patch[1]))}"]
+_PLAIN_VIT = "vit_base_patch16_224"  # any plain ViT would do: the arguments set every size
+_LAYERS = {"patch_embed.proj": "embeddings.patch_embeddings.projection", "norm": "layernorm", "head": "classifier"}
+_BLOCK = {
+    "norm1": "layernorm_before",
+    "attn.proj": "attention.output.dense",
+    "norm2": "layernorm_after",
+    "mlp.fc1": "intermediate.dense",
+    "mlp.fc2": "output.dense",
+}
 
 
-def create_backbone(
-    name: str, image_size: int, *, pretrained: bool = False, drop_path: float = 0.0, args: Sequence[str] = ()
-) -> tuple[Any, Normalize, Blueprint]:
-    """A headless timm model, by timm name, Hub id or folder. `args` are `key=value` constructor arguments."""
-    config = model_config(name)
-    if config.get("plainloop"):
-        raise UsageError(f"{name} has layers that timm cannot build. Give it to --teachers or train_finetune.py.")
-    if not is_timm(config):
-        raise UsageError(f"{name} is a transformers model, and the trained model must be timm's. Use its timm twin.")
-    remedy = "Check the size, drop path and model arguments."
-    model, normalize, blueprint = build_timm(name, image_size, 0, pretrained, drop_path, args, remedy)
-    normalize.channels_last = not any(map(crashes_channels_last, model.modules()))
-    return model, normalize, blueprint
+def _vit_arguments(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
+    if config.get("model_type") != "vit" or config.get("hidden_act", "gelu") != "gelu":
+        raise UsageError(f"{name} is a transformers model other than a plain ViT. Use its timm twin.")
+    return {
+        "patch_size": config["patch_size"],
+        "embed_dim": config["hidden_size"],
+        "depth": config["num_hidden_layers"],
+        "num_heads": config["num_attention_heads"],
+        "mlp_ratio": config["intermediate_size"] / config["hidden_size"],
+        "qkv_bias": config.get("qkv_bias", True),
+    }
+
+
+def _load_vit(model: Any, name: str) -> None:
+    """Positions are resampled to the model's size. The head is taken if it has as many classes."""
+    from huggingface_hub import hf_hub_download
+    from timm.layers import resample_abs_pos_embed
+
+    file = "model.safetensors"
+    path = os.path.join(name, file) if os.path.isdir(name) else hf_hub_download(name, file)
+    stored = {key.removeprefix("vit."): x for key, x in load_file(path).items()}
+    weights: dict[str, Tensor] = {
+        "cls_token": stored["embeddings.cls_token"],
+        "pos_embed": resample_abs_pos_embed(stored["embeddings.position_embeddings"], model.patch_embed.grid_size),
+    }
+    for key, fresh in model.state_dict().items():
+        layer, _, kind = key.rpartition(".")
+        if layer in _LAYERS:
+            theirs = stored.get(f"{_LAYERS[layer]}.{kind}")
+            new_head = layer == "head" and (theirs is None or theirs.shape != fresh.shape)
+            weights[key] = fresh if new_head else stored[f"{_LAYERS[layer]}.{kind}"]
+        elif layer:
+            _, number, part = layer.split(".", 2)
+            qkv = [f"attention.attention.{role}" for role in ("query", "key", "value")]
+            sources = qkv if part == "attn.qkv" else [_BLOCK[part]]
+            weights[key] = torch.cat([stored[f"encoder.layer.{number}.{source}.{kind}"] for source in sources])
+    model.load_state_dict(weights)
+
+
+# Reading features, in one shape for ViTs and CNNs
+
+
+class Features(NamedTuple):
+    cls: Tensor  # [images, channels]
+    patch: Tensor  # [images, rows, columns, channels]
 
 
 class BlockReader:
@@ -413,3 +339,56 @@ class BlockReader:
         no_map = not isinstance(output, Tensor) or (output.ndim == 3 and output.shape[1] <= 2)
         patch = levels[-1].patch if no_map and levels else timm_grid(model, output)
         return embedding, [*levels[:-1], Features(embedding, patch)]
+
+
+def timm_grid(model: Any, output: Tensor) -> Tensor:
+    """The patches in the result of timm's `forward_features`, whichever layout the model uses."""
+    if not isinstance(output, Tensor) or (
+        output.ndim == 3 and output.shape[1] <= getattr(model, "num_prefix_tokens", 0)
+    ):
+        raise ValueError("its output is not one grid of patches")
+    if hasattr(model, "reroll"):  # Hiera, whose tokens are not in picture order
+        return model.reroll(output, len(model.blocks) - 1)
+    if output.ndim == 3:
+        count = output.shape[1]
+        return square_grid(output[:, getattr(model, "num_prefix_tokens", count - math.isqrt(count) ** 2) :])
+    channels_last = (
+        getattr(model, "output_fmt", "") == "NHWC" or output.shape[1] != model.num_features == output.shape[3]
+    )
+    return output if channels_last else output.permute(0, 2, 3, 1)
+
+
+def square_grid(tokens: Tensor) -> Tensor:
+    """[images, patches, channels] as a grid."""
+    side = math.isqrt(tokens.shape[1])
+    if side * side != tokens.shape[1]:
+        raise ValueError(f"its {tokens.shape[1]} tokens do not form a square grid")
+    return tokens.unflatten(1, (side, side))
+
+
+# SHIM
+def timm_config(blueprint: Blueprint, normalize: Normalize, classes: int = 0, crop_pct: float = 1.0) -> dict[str, Any]:
+    size = blueprint.image_size
+    return {
+        "architecture": blueprint.architecture,
+        "num_classes": classes,  # here and not in model_args, where transformers would pass it twice
+        "model_args": dict(blueprint.model_args),
+        "pretrained_cfg": {
+            "input_size": [3, size, size],
+            "fixed_input_size": blueprint.tile is not None,
+            "interpolation": "bicubic",
+            "crop_pct": crop_pct,
+            "crop_mode": "center",
+            "mean": [round(value, 8) for value in normalize.mean.tolist()],
+            "std": [round(value, 8) for value in normalize.std.tolist()],
+            "num_classes": classes,
+        },
+    }
+
+
+# SHIM
+def read_timm_config(config: Mapping[str, Any]) -> tuple[Blueprint, Normalize]:
+    """The reverse of `timm_config`."""
+    pixels = config["pretrained_cfg"]
+    blueprint = Blueprint(hub.architecture(config), config["model_args"], pixels["input_size"][-1])
+    return blueprint, Normalize(pixels["mean"], pixels["std"])

@@ -20,10 +20,11 @@ from common.files import sync
 from common.logs import say
 from common.ranks import on_main
 from common.run import Run
-from common.run.folder import ONNX, ONNX_PRODUCER
+from common.run.folder import PRODUCER
 from common.run.upload import upload
 from recipes.vision.export import load_encoder
 
+_FILE = "model.onnx"
 _PACKAGES = ("onnx", "onnxruntime", "onnxscript")
 # Of one picture's output, as a share of its norm. In one picture, rounding may send a token to another expert.
 _TOLERANCE, _TOLERANCE_ONCE = 1e-3, 5e-2
@@ -36,9 +37,10 @@ def check_onnx(wanted: bool) -> None:
 
 
 def export_onnx(run: Run, load: Callable[[Path], nn.Module] | None = None, output: str = "embedding") -> None:
-    """`load` opens the export as a module that takes pixels from 0 to 255. By default it is an encoder.
+    """Add model.onnx to the run's export. It takes pixels from 0 to 1, and calls its result `output`.
 
-    The module's first output is kept. If it has a true `any_size`, the height and the width are left free.
+    `load` opens the export as a module that takes pixels from 0 to 255. By default it is an encoder. The
+    module's first output is kept. If it has a true `any_size`, the height and the width are left free.
     """
     folder = run.dir / "model"
     on_main(lambda: _export(folder, _FromUnitPixels(load(folder) if load else load_encoder(folder)[0]), output))
@@ -60,8 +62,8 @@ def _export(folder: Path, model: _FromUnitPixels, output: str) -> None:
     say("exporting to ONNX")
     with tempfile.TemporaryDirectory(prefix=".onnx-", dir=folder) as scratch:
         try:
-            _write(Path(scratch, ONNX), model.eval().requires_grad_(False), size, output)
-            differences, seconds = _try_out(Path(scratch, ONNX), model, size)
+            _write(Path(scratch, _FILE), model.eval().requires_grad_(False), size, output)
+            differences, seconds = _try_out(Path(scratch, _FILE), model, size)
         except Exception as error:  # the exporter and the runtime have many kinds
             raise_if_out_of_memory(error)
             if isinstance(error, OSError):
@@ -70,14 +72,14 @@ def _export(folder: Path, model: _FromUnitPixels, output: str) -> None:
             raise RunError(f"this model does not go through ONNX: {cause}. The rest of {folder} is intact.") from None
         if not (differences[-1] <= _TOLERANCE_ONCE and differences[-2] <= _TOLERANCE):
             raise RunError(
-                f"in onnxruntime the model differs from PyTorch's by {differences[-1]:.1%}, so {ONNX} was not kept. "
+                f"in onnxruntime the model differs from PyTorch's by {differences[-1]:.1%}, so {_FILE} was not kept. "
                 f"The rest of {folder} is intact."
             )
         for file in sorted(Path(scratch).iterdir(), reverse=True):  # above 2 GB, the weights lie beside the graph
             sync(file)
             file.replace(folder / file.name)
     say(
-        f"wrote {folder / ONNX}: its largest difference from PyTorch is {differences[-1]:.1e}, and onnxruntime takes "
+        f"wrote {folder / _FILE}: its largest difference from PyTorch is {differences[-1]:.1e}, and onnxruntime takes "
         f"{1000 * seconds:.1f} ms for a picture of {size} px on this CPU"
     )
 
@@ -90,7 +92,7 @@ def _write(path: Path, model: _FromUnitPixels, size: int, output: str) -> None:
     with warnings.catch_warnings(action="ignore"):
         names: Any = {"input_names": ["pixels"], "output_names": [output], "dynamic_shapes": (free,)}
         program: Any = torch.onnx.export(model, (example,), dynamo=True, verbose=False, **names)
-    program.model.producer_name = ONNX_PRODUCER
+    program.model.producer_name = PRODUCER
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
     program.save(path)

@@ -9,107 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.errors import explained, raise_if_out_of_memory
-from recipes.hub import is_timm, model_config
-from recipes.vision.models import (
-    Features,
-    Normalize,
-    create_timm,
-    hiera_grid,
-    measure_processor,
-    square_grid,
-    timm_grid,
-)
-
-# The image encoders inside transformers' segmenters and detectors. Each returns [images, channels, rows, columns].
-
-
-class DenseEncoder(nn.Module):
-    """Built from the whole model and the size that was asked for. It keeps only the part that reads the picture."""
-
-    model: Any
-    size: int  # the nearest that it takes
-
-
-class _Sam(DenseEncoder):
-    """The image embedding that the mask decoder reads."""
-
-    def __init__(self, model: Any, size: int) -> None:
-        super().__init__()
-        self.model = model.vision_encoder
-        self.size = _nearest_multiple(size, self.model.config.patch_size)
-        side = self.size // self.model.config.patch_size
-        # SAM resamples its relative positions by itself. The absolute ones are resampled as timm does for its SAM.
-        self.model.patch_embed.image_size = (self.size, self.size)
-        if self.model.pos_embed is not None and self.model.pos_embed.shape[1] != side:
-            positions = self.model.pos_embed.detach().permute(0, 3, 1, 2)
-            positions = F.interpolate(positions, (side, side), mode="bicubic", antialias=True)
-            self.model.pos_embed = nn.Parameter(positions.permute(0, 2, 3, 1).contiguous())
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.model(x).last_hidden_state
-
-
-class _Sam2(DenseEncoder):
-    """The coarsest level of the feature pyramid, which is the image embedding that the mask decoder reads."""
-
-    def __init__(self, model: Any, size: int) -> None:
-        super().__init__()
-        self.model = getattr(model, "vision_encoder", model)
-        self.size = _whole_windows(size, self.model.backbone.config)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.model(x).fpn_hidden_states[-1]
-
-
-class _Sam2Trunk(DenseEncoder):
-    """SAM 2's Hiera, saved without the pyramid. Its map has the channels last."""
-
-    def __init__(self, model: Any, size: int) -> None:
-        super().__init__()
-        self.model = model
-        self.size = _whole_windows(size, model.config)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.model(x).last_hidden_state.permute(0, 3, 1, 2)
-
-
-class _Detr(DenseEncoder):
-    """The output of the transformer encoder, which has one token for each cell of the CNN's last map."""
-
-    def __init__(self, model: Any, size: int) -> None:
-        super().__init__()
-        self.model, self.size = model, size
-        # Only `forward` is the same throughout the family, and it runs the decoder too. One layer satisfies it.
-        model.decoder.layers = model.decoder.layers[:1]
-
-    def forward(self, x: Tensor) -> Tensor:
-        return square_grid(self.model(pixel_values=x).encoder_last_hidden_state).permute(0, 3, 1, 2)
-
-
-DENSE_ENCODERS: dict[str, type[DenseEncoder]] = {  # by the `model_type` in config.json
-    "sam": _Sam,
-    "sam_vision_model": _Sam,
-    "sam_hq": _Sam,
-    "sam_hq_vision_model": _Sam,
-    "sam2": _Sam2,
-    "sam2_video": _Sam2,
-    "sam2_vision_model": _Sam2,
-    "sam2_hiera_det_model": _Sam2Trunk,
-    "detr": _Detr,
-    "conditional_detr": _Detr,
-    "table-transformer": _Detr,
-}
-
-
-def _whole_windows(size: int, config: Any) -> int:
-    """SAM 2 tiles the picture with the position embedding of one window."""
-    stride = config.patch_stride if isinstance(config.patch_stride, int) else config.patch_stride[0]
-    return _nearest_multiple(size, stride * config.window_size_per_stage[0])
-
-
-def _nearest_multiple(size: int, step: int) -> int:
-    return max(1, math.floor(size / step + 0.5)) * step
-
+from recipes import hub
+from recipes.vision.models import Features, Normalize, create_timm, measure_processor, square_grid, timm_grid
 
 _MAX_PREFIX_TOKENS = 16  # class, distillation and register tokens
 
@@ -149,19 +50,26 @@ def load_teacher(name: str, size: int, pretrained: bool = True) -> Teacher:
     The size moves to the nearest whole number of patches, since a ViT would silently ignore the
     rest, or to the model's own size if it takes no other. Unless it is `pretrained`, its weights are random.
     """
-    config = model_config(name)
+    config = hub.model_config(name)
     with explained(f"cannot load the teacher {name}", "It must be a pretrained transformers or timm vision model."):
-        if config.get("model_type") in DENSE_ENCODERS:
-            dense = _DenseTeacher(name, DENSE_ENCODERS[config["model_type"]], size, pretrained)
+        if config.get("model_type") in _DENSE_ENCODERS:
+            dense = _DenseTeacher(name, _DENSE_ENCODERS[config["model_type"]], size, pretrained)
             dense._measure(dense.encoder.size)
             return dense
-        teacher = _TimmTeacher(name, config, pretrained) if is_timm(config) else _TransformersTeacher(name, pretrained)
+        teacher: _TimmTeacher | _TransformersTeacher
+        if hub.is_timm(config):
+            teacher = _TimmTeacher(name, config, pretrained)
+        else:
+            teacher = _TransformersTeacher(name, pretrained)
         try:
-            teacher._measure(max(1, math.floor(size / teacher.patch_size + 0.5)) * teacher.patch_size)
+            teacher._measure(_nearest_multiple(size, teacher.patch_size))
         except Exception as error:
             raise_if_out_of_memory(error)
             teacher._measure(teacher.native_size)
     return teacher
+
+
+# Image encoders
 
 
 class _TimmTeacher(Teacher):
@@ -218,7 +126,7 @@ class _TransformersTeacher(Teacher):
         config = self.model.config
         if config.model_type == "hiera":
             levels = len(config.depths) - 1 - config.num_query_pool
-            return Features(tokens.mean(dim=1), hiera_grid(tokens, _one(config.query_stride), levels))
+            return Features(tokens.mean(dim=1), _hiera_grid(tokens, _one(config.query_stride), levels))
         if "clip" in config.model_type:  # CLIP applies its final norm to the pooled token only
             tokens = self.model.post_layernorm(tokens)
         prefix = tokens.shape[1] - patches
@@ -228,22 +136,19 @@ class _TransformersTeacher(Teacher):
         return Features(cls, square_grid(tokens[:, prefix:]))
 
 
-class _DenseTeacher(Teacher):
-    """The image encoder of a segmenter or a detector. It has no class token."""
+def _hiera_grid(tokens: Tensor, stride: int, levels: int) -> Tensor:
+    """Hiera's tokens as a grid. `levels` is the number of its stages that were prepared for pooling but do not pool.
 
-    def __init__(self, name: str, encoder: type[DenseEncoder], size: int, pretrained: bool) -> None:
-        super().__init__()
-        model, missing = _load_transformers(name, pretrained)
-        weights = model.state_dict(keep_vars=True)
-        self.encoder = encoder(model, size)
-        kept = {id(weight) for weight in self.encoder.state_dict(keep_vars=True).values()}
-        # What was dropped, such as a mask decoder, may be missing. A weight that the encoder resampled may not.
-        _refuse_missing([key for key in missing if id(weights.get(key)) in kept or key.endswith(".pos_embed")])
-        self.normalize, _ = _load_processor(name)
-
-    def _features(self, x: Tensor) -> Features:
-        feature_map = self.encoder(x)
-        return Features(feature_map.mean(dim=(2, 3)), feature_map.permute(0, 2, 3, 1))
+    Hiera sorts its tokens by their place within each pooling window, finest window first, and only then by row and
+    column. Each pooling uses up one level of that. Its MAE form pools once less than it could, so one level remains.
+    """
+    channels = tokens.shape[-1]
+    side = square_grid(tokens).shape[1] // stride**levels
+    for _ in range(levels):
+        windows = tokens.reshape(-1, stride, stride, side, side, channels)
+        tokens = windows.permute(0, 3, 1, 4, 2, 5)  # row, row in the window, column, column in the window
+        side *= stride
+    return tokens.reshape(-1, side, side, channels)
 
 
 def _load_transformers(name: str, pretrained: bool) -> tuple[Any, list[str]]:
@@ -271,3 +176,115 @@ def _refuse_missing(missing: list[str]) -> None:
 
 def _one(size: int | tuple[int, ...] | list[int]) -> int:
     return size if isinstance(size, int) else size[0]
+
+
+def _nearest_multiple(size: int, step: int) -> int:
+    return max(1, math.floor(size / step + 0.5)) * step
+
+
+# The image encoders inside transformers' segmenters and detectors
+
+
+class _DenseEncoder(nn.Module):
+    """Built from the whole model and the size that was asked for. It keeps only the part that reads the picture.
+
+    It returns [images, channels, rows, columns].
+    """
+
+    model: Any
+    size: int  # the nearest that it takes
+
+
+class _Sam(_DenseEncoder):
+    """The image embedding that the mask decoder reads."""
+
+    def __init__(self, model: Any, size: int) -> None:
+        super().__init__()
+        self.model = model.vision_encoder
+        self.size = _nearest_multiple(size, self.model.config.patch_size)
+        side = self.size // self.model.config.patch_size
+        # SAM resamples its relative positions by itself. The absolute ones are resampled as timm does for its SAM.
+        self.model.patch_embed.image_size = (self.size, self.size)
+        if self.model.pos_embed is not None and self.model.pos_embed.shape[1] != side:
+            positions = self.model.pos_embed.detach().permute(0, 3, 1, 2)
+            positions = F.interpolate(positions, (side, side), mode="bicubic", antialias=True)
+            self.model.pos_embed = nn.Parameter(positions.permute(0, 2, 3, 1).contiguous())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model(x).last_hidden_state
+
+
+class _Sam2(_DenseEncoder):
+    """The coarsest level of the feature pyramid, which is the image embedding that the mask decoder reads."""
+
+    def __init__(self, model: Any, size: int) -> None:
+        super().__init__()
+        self.model = getattr(model, "vision_encoder", model)
+        self.size = _whole_windows(size, self.model.backbone.config)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model(x).fpn_hidden_states[-1]
+
+
+class _Sam2Trunk(_DenseEncoder):
+    """SAM 2's Hiera, saved without the pyramid. Its map has the channels last."""
+
+    def __init__(self, model: Any, size: int) -> None:
+        super().__init__()
+        self.model = model
+        self.size = _whole_windows(size, model.config)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model(x).last_hidden_state.permute(0, 3, 1, 2)
+
+
+class _Detr(_DenseEncoder):
+    """The output of the transformer encoder, which has one token for each cell of the CNN's last map."""
+
+    def __init__(self, model: Any, size: int) -> None:
+        super().__init__()
+        self.model, self.size = model, size
+        # Only `forward` is the same throughout the family, and it runs the decoder too. One layer satisfies it.
+        model.decoder.layers = model.decoder.layers[:1]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return square_grid(self.model(pixel_values=x).encoder_last_hidden_state).permute(0, 3, 1, 2)
+
+
+_DENSE_ENCODERS: dict[str, type[_DenseEncoder]] = {  # by the `model_type` in config.json
+    "sam": _Sam,
+    "sam_vision_model": _Sam,
+    "sam_hq": _Sam,
+    "sam_hq_vision_model": _Sam,
+    "sam2": _Sam2,
+    "sam2_video": _Sam2,
+    "sam2_vision_model": _Sam2,
+    "sam2_hiera_det_model": _Sam2Trunk,
+    "detr": _Detr,
+    "conditional_detr": _Detr,
+    "table-transformer": _Detr,
+}
+
+
+def _whole_windows(size: int, config: Any) -> int:
+    """SAM 2 tiles the picture with the position embedding of one window."""
+    stride = config.patch_stride if isinstance(config.patch_stride, int) else config.patch_stride[0]
+    return _nearest_multiple(size, stride * config.window_size_per_stage[0])
+
+
+class _DenseTeacher(Teacher):
+    """The image encoder of a segmenter or a detector. It has no class token."""
+
+    def __init__(self, name: str, encoder: type[_DenseEncoder], size: int, pretrained: bool) -> None:
+        super().__init__()
+        model, missing = _load_transformers(name, pretrained)
+        weights = model.state_dict(keep_vars=True)
+        self.encoder = encoder(model, size)
+        kept = {id(weight) for weight in self.encoder.state_dict(keep_vars=True).values()}
+        # What was dropped, such as a mask decoder, may be missing. A weight that the encoder resampled may not.
+        _refuse_missing([key for key in missing if id(weights.get(key)) in kept or key.endswith(".pos_embed")])
+        self.normalize, _ = _load_processor(name)
+
+    def _features(self, x: Tensor) -> Features:
+        feature_map = self.encoder(x)
+        return Features(feature_map.mean(dim=(2, 3)), feature_map.permute(0, 2, 3, 1))

@@ -13,7 +13,6 @@ from transformers import AutoImageProcessor, AutoModelForImageClassification
 import train_distill
 from common.config import parse
 from common.errors import UsageError
-from readers.images import ImageSet
 from recipes.distill import _Ridge, start_by_ridge
 
 ADAPT = ["--pretrained", "--projector", "linear", "--ridge_start", "--fixed_batch_norm", "--embedding", "projector"]
@@ -55,22 +54,22 @@ def test_the_ridge_start_already_resembles_the_teachers(recipe, students, tmp_pa
 
 @pytest.mark.parametrize("method", ["running", "batch", "phi_s"])
 def test_the_ridge_start_fits_the_standardised_targets(recipe, students, tmp_path, monkeypatch, method):
-    def then_check(run, model, targets, samples, view):
-        start_by_ridge(run, model, targets, samples, view)
+    def then_check(run, model, targets, pictures, view):
+        start_by_ridge(run, model, targets, pictures, view)
 
         def features(batch):
             pixels = view.finish(batch)
             _, levels = model.eval().read(model.student, model.normalize(pixels[32]))
             return {"student": levels[-1].cls, "teacher": targets(targets.raw(pixels))[0].cls}
 
-        seen = run.collect(ImageSet(samples, view, min_side=view.min_side), features)
+        seen = run.collect(pictures, features)
         x, y = seen["student"].double(), seen["teacher"].double()
         expected = Ridge(alpha=0.3 * len(x) * x.var(dim=0, correction=0).mean().item()).fit(x, y).predict(x)
         assert y.mean(dim=0).abs().max() < 1e-2
         np.testing.assert_allclose(model.projectors["cnn"].cls(seen["student"]).detach(), expected, atol=1e-2)
         raise StopIteration
 
-    monkeypatch.setattr(train_distill, "start_by_ridge", then_check)
+    monkeypatch.setattr("recipes.distill.start_by_ridge", then_check)
     with pytest.raises(StopIteration):
         recipe.run(tmp_path, *adapt(students), "--standardize", method, "--calibration_samples", 60)
 

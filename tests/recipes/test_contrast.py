@@ -90,7 +90,7 @@ def test_export_gives_the_features_that_training_saw(contrast, tmp_path, monkeyp
     np.testing.assert_allclose(np.load(out / "embeddings.npy"), seen, atol=1e-4, rtol=1e-4)
     assert list(table(out / "predictions.csv")[0]) == ["file", "label", "confidence"]
 
-    for source in (out, out / "model"):
+    for source in (out / "checkpoints/step-6", out / "model"):
         warm = contrast.run(tmp_path / f"from {source.name}", *flags, "--init_from", source, "--stop_at", 1)
         assert results(warm)["initial"]["spread"] == pytest.approx(results(out)["final"]["spread"], abs=1e-4)
 

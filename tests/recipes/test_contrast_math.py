@@ -2,7 +2,6 @@
 
 import json
 from collections import deque
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import train_contrast as contrast
 from common.errors import UsageError
 from recipes import reiqa
-from recipes.contrast import RGB_TO_YDBDR, Halves
+from recipes.contrast import LARS, RGB_TO_YDBDR, Halves
 
 CASES = json.loads((ROOT / "tests/vectors/contrast.json").read_text())
 
@@ -67,16 +66,15 @@ def test_queue_jigsaw():
     case = CASES["queue_jigsaw"]
     queue, k = filled(contrast.Queue, case["queue"]), tensor([case["k"]])
     queries = [tensor([case["q"]]), tensor([case["q_jigsaw"]])]
-    run = SimpleNamespace(accelerator=SimpleNamespace(autocast=torch.enable_grad), step=0)
 
     def key_encoder(views, output):  # the "pixels" are row numbers, so shuffling must be undone
         return [k[:, views[0]]]
 
     for weight, expected in [(0, "loss"), (1, "loss_jigsaw"), (case["beta"], "total")]:
         cfg = contrast.Config(method="infomin", jigsaw_weight=weight)
-        for run.step in range(4):
-            loss, _ = contrast.contrast(cfg, run, lambda *_: queries, key_encoder, queue, [None, torch.arange(2)], {})
-            close(loss, case[expected])
+        for step in range(4):
+            found, keys = contrast.encode(cfg, step, lambda *_: queries, key_encoder, [None, torch.arange(2)], {})
+            close(contrast.contrastive_loss(cfg, found, keys, queue, torch.arange(2)), case[expected])
 
 
 def test_queue_cmc():
@@ -131,7 +129,7 @@ def test_a_bank_of_imagenet_size_never_holds_batch_x_negatives_x_width():
 def test_lars():
     case, names = CASES["lars"], ("weight", "bias", "zero_weight")
     parameters = {name: torch.nn.Parameter(tensor(case[name])) for name in names}
-    optimizer = contrast.LARS(parameters.values(), case["weight_decay"])
+    optimizer = LARS(parameters.values(), case["weight_decay"])
     for step in case["steps"]:
         contrast.set_lr(optimizer, step["lr"])
         for name in names:
@@ -219,7 +217,7 @@ def test_the_key_encoder_follows_parameters_and_keeps_only_batch_norm_live():
     old = key_encoder.heads[0][0].weight.clone()
     model.heads[0][0].weight.data += 1
     model.backbone.bn1.running_mean += 1
-    contrast.follow(key_encoder, model, 0.999)
+    contrast.update_momentum_encoder(key_encoder, model, 0.999)
     torch.testing.assert_close(key_encoder.heads[0][0].weight, old + 0.001)
     assert not key_encoder.backbone.bn1.running_mean.any()
     v3 = contrast.Config(method="mocov3")
@@ -268,7 +266,7 @@ def test_the_jigsaw_has_one_patch_from_each_cell_in_its_own_order():
 def test_reiqa_pairs_overlap_swap_and_keep_their_pixels(monkeypatch):
     marks = iter(range(1, 10**6))
     monkeypatch.setattr(reiqa, "distort", lambda x, *_: torch.stack([x[0], x[1], x[2] + next(marks) % 200]))
-    pairs = contrast.QualityPairs(contrast.Config(method="reiqa", image_size=60, distortions=5))
+    pairs = contrast.make_views(contrast.Config(method="reiqa", image_size=60, distortions=5))
     for _ in range(30):
         queries, keys = (x.int() for x in pairs(coordinates(250))["views"])
         assert queries.shape == keys.shape == (12, 3, 60, 60)

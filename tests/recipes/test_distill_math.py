@@ -13,6 +13,7 @@ from PIL import Image
 import train_distill as distill
 from common.config import parse
 from common.schedules import cosine, warmup_cosine
+from recipes.distill import hadamard
 from recipes.vision.evaluation import knn_predict
 from recipes.vision.models import Features
 
@@ -97,7 +98,7 @@ def test_phi_s():
     standardizer.observe(x)
     standardizer.update(1.0)
     y = standardizer(x, training=True)
-    close(distill.hadamard(4), expected["H"])
+    close(hadamard(4), expected["H"])
     close(standardizer.mean, expected["mean"])
     close(standardizer.std, [expected["phi"]] * 4)
     close(y.var(dim=0), expected["y_variance"])
@@ -109,7 +110,7 @@ def test_phi_s():
 
 @pytest.mark.parametrize("width", [2, 12, 20, 192, 384, 512, 768, 1280, 7, 100])
 def test_hadamard(width):
-    h = distill.hadamard(width)
+    h = hadamard(width)
     torch.testing.assert_close(h @ h.T, torch.eye(width, dtype=torch.float64))
     if width not in (7, 100):  # those have no construction here, and get a random rotation
         torch.testing.assert_close(h.abs(), torch.full_like(h, width**-0.5))

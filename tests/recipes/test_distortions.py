@@ -8,7 +8,7 @@ from PIL import Image
 from scipy import ndimage
 
 from readers.augment import to_tensor
-from recipes import reiqa as distortions
+from recipes import reiqa
 from recipes.reiqa import DISTORTIONS, distort
 
 GREY = torch.full((3, 200, 200), 128, dtype=torch.uint8)
@@ -38,7 +38,7 @@ def test_the_last_level_does_more_harm_than_the_mildest(photo, kind):
 def test_lab(photo):
     red_white_blue = torch.tensor([[1.0, 1, 0], [0, 1, 0], [0, 1, 1]])[:, None]
     expected = torch.tensor([[53.24, 80.09, 67.20], [100, 0, 0], [32.30, 79.19, -107.86]])
-    torch.testing.assert_close(distortions._to_lab(red_white_blue)[:, 0].T, expected, atol=0.05, rtol=0)
+    torch.testing.assert_close(reiqa._to_lab(red_white_blue)[:, 0].T, expected, atol=0.05, rtol=0)
     assert torch.equal(distort(photo, "lab_saturation", 0), photo)
 
 
@@ -63,12 +63,12 @@ def test_noise_has_the_stated_strength():
 def test_filters_against_scipy(photo):
     x = photo / 255
     expected = ndimage.gaussian_filter(x.numpy(), (0, 3, 3), mode="nearest", truncate=3)
-    np.testing.assert_allclose(distortions._smooth(x, 3), expected, atol=1e-4)
+    np.testing.assert_allclose(reiqa._smooth(x, 3), expected, atol=1e-4)
     boxes = [ndimage.uniform_filter1d(x.numpy(), 12, axis, mode="nearest") for axis in (1, 2)]
-    assert min(np.abs(distortions._motion_blur(x, 12).numpy() - box).max() for box in boxes) < 1e-4
+    assert min(np.abs(reiqa._motion_blur(x, 12).numpy() - box).max() for box in boxes) < 1e-4
     impulse = torch.zeros(1, 31, 31)
     impulse[0, 15, 15] = 1
-    disc = distortions._lens_blur(impulse, 6)[0]
+    disc = reiqa._lens_blur(impulse, 6)[0]
     assert disc[15, 20].item() == pytest.approx(1 / (36 * np.pi), rel=0.01) and disc[20, 20].abs() < 1e-6
 
 
@@ -78,7 +78,7 @@ def test_tone_and_colour_curves():
     expected = colorsys.hsv_to_rgb(hue, 0.4 * saturation, value)
     assert distort(colour, "hsv_saturation", 0).flatten().tolist() == pytest.approx(expected, abs=0.5)
     assert distort(GREY, "darken", 3)[0, 0, 0] == 77 and distort(GREY, "mean_shift", 0)[0, 0, 0] == 166
-    assert distortions._contrast(torch.tensor([0.3, 0.7]), 0.3).tolist() == pytest.approx([0.175, 0.825])
+    assert reiqa._contrast(torch.tensor([0.3, 0.7]), 0.3).tolist() == pytest.approx([0.175, 0.825])
 
 
 def test_a_window_gets_its_share_of_the_blocks():

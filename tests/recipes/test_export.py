@@ -8,13 +8,16 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import TINY_CNN, TINY_VIT, call, exported, picture, results, save_timm, snapshot, table
+from helpers import ROOT, TINY_CNN, TINY_VIT, call, exported, picture, results, save_timm, snapshot, table
 from PIL import Image
+from safetensors.torch import load_file
 from sklearn.neighbors import KNeighborsClassifier
 
 import train_distill
 from common.checkpoint import read_weights
 from common.errors import UsageError
+from common.state import subset
+from recipes.vision import export
 from recipes.vision.export import centre_crop
 from recipes.vision.models import BlockReader, create_backbone
 
@@ -142,7 +145,42 @@ def test_init_from_takes_the_weights_and_starts_at_step_0(recipe, trained, tmp_p
 def test_init_from_names_what_does_not_fit(recipe, trained, tmp_path):
     with pytest.raises(UsageError, match=r"blocks\.2\..* is absent there"):
         recipe.run(tmp_path, "--init_from", trained, *TINY_VIT, "depth=3")
-    with pytest.raises(UsageError, match="cannot read the export"):
+    with pytest.raises(UsageError, match="neither an export nor a checkpoint"):
         recipe.run(tmp_path, "--init_from", recipe.photos)
     with pytest.raises(UsageError, match="is not a folder"):
         recipe.run(tmp_path, "--init_from", tmp_path / "nowhere")
+
+
+def test_init_from_a_finished_run_takes_its_export_and_from_a_stopped_one_its_checkpoint(recipe, tmp_path):
+    flags = "--eval_every", 2, "--save_every", 2, "--keep", 3, "--average_best", 3
+    finished, stopped = recipe.run(tmp_path / "a", *flags), recipe.run(tmp_path / "b", *flags, "--stop_at", 3)
+    averaged = load_file(finished / "model/model.safetensors")
+    assert not torch.equal(averaged["pos_embed"], read_weights(finished)["student.pos_embed"])
+    for source, expected in [(finished, averaged), (stopped, subset(read_weights(stopped), "student"))]:
+        out = recipe.run(tmp_path / f"from {source.name}", "--init_from", source, "--lr", 0, "--max_steps", 1)
+        torch.testing.assert_close(subset(read_weights(out), "student"), expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("stop", [[], ["--stop_at", 2]], ids=["finished", "stopped"])
+def test_init_from_takes_the_backbone_of_another_recipe(recipe, contrast, tmp_path, stop):
+    """Round the three scripts that take a CNN. The classifier's head is left behind."""
+    still, model = ["--lr", 0, "--max_steps", 1], "test_resnet"
+    first = contrast.run(tmp_path / "contrast", "--backbone", model, *stop)
+    student = ["--student", model, "--student_args", *still]
+    distilled = recipe.run(tmp_path / "distill", *student, "--init_from", first)
+    assert torch.equal(
+        read_weights(distilled)["student.conv1.0.weight"], read_weights(first)["backbone.conv1.0.weight"]
+    )
+
+    tuned = tmp_path / "finetune"
+    flags = "--model", model, "--pretrained", "false", "--image_size", 32, "--max_steps", 3, "--workers", 0
+    call("--data", recipe.photos, "--output_dir", tuned, *flags, *stop, script=ROOT / "train_finetune.py")
+    for script, name, flags in [(recipe, "student", student), (contrast, "backbone", ["--backbone", model, *still])]:
+        out = script.run(tmp_path / name, *flags, "--init_from", tuned)
+        assert torch.equal(read_weights(out)[f"{name}.conv1.0.weight"], read_weights(tuned)["net.conv1.0.weight"])
+
+
+def test_a_checkpoints_head_counts_only_for_classes_of_the_same_names(moe, tmp_path):
+    stored = export.read_start(moe.run(tmp_path, "--stop_at", 1))
+    assert stored.head_labels(["blue", "green", "red"]) == ["blue", "green", "red"]
+    assert stored.head_labels(["cat", "dog", "fish"]) == []

@@ -17,7 +17,7 @@ from PIL import Image
 import train_finetune
 import train_moe
 from common.errors import RunError, UsageError
-from recipes.vision import onnx as deploy
+from recipes.vision import onnx
 from recipes.vision.export import centre_crop
 
 ONE_BLOCK = ["--model", "test_vit", "--model_args", "patch_size=4", "embed_dim=8", "depth=1", "num_heads=1"]
@@ -96,7 +96,7 @@ class Unfaithful(torch.nn.Module):
 
 
 def test_a_file_that_differs_from_pytorch_is_not_kept(contrast, tmp_path, monkeypatch):
-    monkeypatch.setattr(deploy, "load_encoder", lambda folder: [Unfaithful()])
+    monkeypatch.setattr(onnx, "load_encoder", lambda folder: [Unfaithful()])
     with pytest.raises(RunError, match=r"differs from PyTorch's by 1.0%, so model.onnx was not kept"):
         contrast.run(tmp_path, "--max_steps", 1, "--onnx")
     assert results(tmp_path)["finished"] and not list(tmp_path.glob("model/*onnx*"))

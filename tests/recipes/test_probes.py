@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
@@ -6,8 +8,7 @@ from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
 from sklearn.neighbors import KNeighborsClassifier
 
-from recipes.vision import evaluation as _logistic
-from recipes.vision import evaluation as probes
+from recipes.vision import evaluation
 
 
 @pytest.fixture(scope="module")
@@ -17,20 +18,24 @@ def digits():
     return x[:600], y[:600], x[1200:], y[1200:]
 
 
+def linear_top1(train, labels, val, val_labels):
+    return (evaluation.fit_probe(train, labels).predict(val) == val_labels).double().mean().item()
+
+
 def test_knn_in_chunks_agrees_with_scikit_learn(digits, monkeypatch):
-    monkeypatch.setattr(probes, "_CHUNK", 5000)
+    monkeypatch.setattr(evaluation, "_CHUNK", 5000)
     train, labels, val, _ = digits
     knn = KNeighborsClassifier(20, metric="cosine", weights=lambda distance: np.exp((1 - distance) / 0.07))
-    assert probes.knn_predict(train, labels, val).tolist() == knn.fit(train, labels).predict(val).tolist()
+    assert evaluation.knn_predict(train, labels, val).tolist() == knn.fit(train, labels).predict(val).tolist()
 
 
 @pytest.mark.parametrize("chunk", [1 << 25, 1700])
 def test_the_logistic_fit_is_scikit_learns(digits, monkeypatch, chunk):
-    monkeypatch.setattr(_logistic, "_CHUNK", chunk)
+    monkeypatch.setattr(evaluation, "_CHUNK", chunk)
     train, labels, val, _ = digits
-    weights = _logistic.fit_logistic(train, labels, 0.5, torch.zeros(65, 10), iterations=2000)
+    weights = evaluation.fit_logistic(train, labels, 0.5, torch.zeros(65, 10), iterations=2000)
     expected = LogisticRegression(C=0.5, tol=1e-8, max_iter=2000).fit(train.double(), labels).predict_proba(val)
-    np.testing.assert_allclose(_logistic.logits(val, weights).softmax(dim=1), expected, atol=5e-3)
+    np.testing.assert_allclose(evaluation.logits(val, weights).softmax(dim=1), expected, atol=5e-3)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -40,15 +45,15 @@ def test_the_linear_probe_finds_its_penalty_at_any_scale(digits, scale):
     expected = (
         LogisticRegressionCV(Cs=5, cv=3).fit(train.numpy(), labels.numpy()).score(val.numpy(), val_labels.numpy())
     )
-    assert probes.linear_top1(train * scale, labels, val * scale, val_labels) == pytest.approx(expected, abs=0.03)
+    assert linear_top1(train * scale, labels, val * scale, val_labels) == pytest.approx(expected, abs=0.03)
 
 
 def test_a_large_fit_is_bounded_in_time_and_memory(digits, monkeypatch, capsys):
-    (train, labels, val, val_labels), logits, sizes = digits, _logistic.logits, []
-    monkeypatch.setattr(_logistic, "_BUDGET", 200 * 600 * 650)
-    monkeypatch.setattr(_logistic, "_CHUNK", 1000)
-    monkeypatch.setattr(_logistic, "logits", lambda x, weights: sizes.append(len(x)) or logits(x, weights))
-    assert probes.linear_top1(train, labels, val, val_labels) > 0.88
+    (train, labels, val, val_labels), logits, sizes = digits, evaluation.logits, []
+    monkeypatch.setattr(evaluation, "_BUDGET", 200 * 600 * 650)
+    monkeypatch.setattr(evaluation, "_CHUNK", 1000)
+    monkeypatch.setattr(evaluation, "logits", lambda x, weights: sizes.append(len(x)) or logits(x, weights))
+    assert linear_top1(train, labels, val, val_labels) > 0.88
     assert max(sizes) == 100 and sum(sizes) < 1.3 * 200 * 600 and "gets only 125 iterations" in capsys.readouterr().out
 
 
@@ -59,17 +64,24 @@ def test_two_ranks_share_a_fit_and_reach_that_of_one(digits, tmp_path):
     (first, most), (second, _) = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     assert first.equal(second) and most == 151
     expected = LogisticRegression(C=0.5, tol=1e-8, max_iter=2000).fit(train[:301].double(), labels[:301])
-    np.testing.assert_allclose(_logistic.logits(val, first).softmax(dim=1), expected.predict_proba(val), atol=5e-3)
+    np.testing.assert_allclose(evaluation.logits(val, first).softmax(dim=1), expected.predict_proba(val), atol=5e-3)
 
 
-@pytest.mark.parametrize("probe", [probes.knn_top1, probes.linear_top1])
-def test_unlabelled_rows_are_left_out_and_unseen_classes_are_errors(probe):
+def test_unlabelled_rows_are_left_out_and_unseen_classes_are_errors():
     train, val = torch.eye(3), torch.eye(3)[[0, 1, 2, 2]]
-    assert probe(train, torch.tensor([0, 1, -1]), val, torch.tensor([0, 1, 2, -1])) == 2 / 3
+    labels, val_labels = torch.tensor([0, 1, -1]), torch.tensor([0, 1, 2, -1])
+    assert evaluation.knn_top1(train, labels, val, val_labels) == 2 / 3
+
+    run = Mock(accelerator=Mock(device="cpu"), collect=lambda *_: {"embedding": train, "label": labels})
+    splits = Mock(labelled=True, classes=[], probe_set=lambda most: [])
+    scores = evaluation.score_probes(run, None, 8, splits, {"embedding": val, "label": val_labels}, 9, final=True)
+    assert scores == {"knn_top1": 2 / 3, "linear_top1": 2 / 3}
 
 
 def test_collapse_measures():
-    assert probes.collapse_measures(torch.ones(20, 8)) == pytest.approx({"spread": 0, "effective_rank": 0}, abs=1e-6)
+    assert evaluation.collapse_measures(torch.ones(20, 8)) == pytest.approx(
+        {"spread": 0, "effective_rank": 0}, abs=1e-6
+    )
     axes = torch.cat([torch.eye(8), -torch.eye(8)])
-    assert probes.collapse_measures(axes) == pytest.approx({"spread": 1, "effective_rank": 8})
-    assert probes.collapse_measures(axes[[0, 8] * 5]) == pytest.approx({"spread": 1, "effective_rank": 1})
+    assert evaluation.collapse_measures(axes) == pytest.approx({"spread": 1, "effective_rank": 8})
+    assert evaluation.collapse_measures(axes[[0, 8] * 5]) == pytest.approx({"spread": 1, "effective_rank": 1})
