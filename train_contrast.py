@@ -285,6 +285,7 @@ def build_model(cfg: Config, run: Run, pairs: int) -> Encoder:
         contrast.warm_start(model, cfg.init_from)
     elif not (cfg.pretrained or run.resumed):
         hub.note_random_start(cfg.backbone)
+    # A trial pass shows which parameters the loss can reach.
     blank = torch.zeros(2, 9, 3, cfg.image_size, cfg.image_size, dtype=torch.uint8)
     output = torch.stack(model.eval()([blank[:, 0]], blank if parts.jigsaw else None)).sum()
     if parameters.batch_norms(model):

@@ -125,8 +125,8 @@ class TrainingView:
         self.min_side = self.augment.min_side(max(sizes))
 
     def __call__(self, image: Image.Image) -> dict[str, Any]:
-        # Teacher dropping draws here, with the sample, so that it does not depend on the process count.
         crop = self.augment.crop(image, max(self.sizes))
+        # Teacher dropping draws here, with the sample, so that it does not depend on the process count.
         return {"crop": crop, "host": self.augment.draw(), "draws": torch.rand(self.teachers)}
 
     def finish(self, batch: Batch) -> dict[int, Tensor]:
@@ -138,7 +138,12 @@ class TrainingView:
 
 
 class Standardizer(nn.Module):
-    """Brings one kind of token of one teacher to zero mean and unit variance, so that no teacher dominates."""
+    """Brings one kind of token of one teacher to zero mean and unit variance, so that no teacher dominates.
+
+    running  UNIC: (x - mean) / std for each channel, with the statistics from before this batch
+    batch    DUNE: the same with this batch's own statistics, and the running ones in evaluation
+    phi_s    RADIO: H U^T (x - mean) / phi, with the covariance's eigenvectors U and a Hadamard matrix H
+    """
 
     EPS = 1e-6
     mean: Tensor
@@ -190,8 +195,8 @@ class Standardizer(nn.Module):
     def _mean_and_std(self, sums: Tensor, eps: float = 0.0) -> tuple[Tensor, Tensor]:
         count, mean = sums[0], sums[1] / sums[0]
         std = ((sums[2] - count * mean**2).clamp_min(0) / (count - 1)).sqrt() + eps
-        sound = std.isfinite().all()  # not so for a single image, or after an overflow: keep the old state
-        return torch.where(sound, mean.float(), self.mean), torch.where(sound, std.float(), self.std)
+        finite = std.isfinite().all()  # not so for a single image, or after an overflow: keep the old state
+        return torch.where(finite, mean.float(), self.mean), torch.where(finite, std.float(), self.std)
 
     @staticmethod
     def _phi_s_rotation(sums: Tensor) -> Tensor:
@@ -360,6 +365,7 @@ def build_model(cfg: Config, run: Run, teachers: Mapping[str, Teacher]) -> Disti
         for norm in (model.student.norm, getattr(model.student, "fc_norm", None)):
             if norm is not None and hasattr(norm, "reset_parameters"):
                 norm.reset_parameters()
+    # A trial pass shows which parameters the loss can reach.
     _, predictions = model.eval()(torch.zeros(2, 3, cfg.image_size, cfg.image_size, dtype=torch.uint8))
     output = torch.stack([x.sum() for prediction in predictions for x in prediction]).sum()
     fixed = model.student if cfg.fixed_batch_norm else None
@@ -449,7 +455,7 @@ def score_export(cfg: Config, run: Run, targets: Targets, splits: Splits) -> dic
 
 # Training
 
-GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples spread evenly over 0 to 1
+GOLDEN_FRACTION = (5**0.5 - 1) / 2  # its multiples spread evenly over 0 to 1
 
 
 def make_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
@@ -514,13 +520,13 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
         lr = learning_rate(cfg, run.step, run.total_steps)
         set_lr(optimizer, lr)
         micro_batches: Iterable[Any] = map(teacher_pass, loaded)
-        if reuse:
+        if reuse:  # a few new views join a buffer, from which the batch is drawn
             micro_batches = reuse.mix(run.step, micro_batches, cfg.grad_accum)
         sums = torch.zeros(2, device=accelerator.device)  # of the kept losses, and of their count
         for pixels, raw, draws in micro_batches:
             wanted = targets(raw, training=True)
             if reuse:  # so that each use of a view drops other teachers
-                draws = (draws + run.step * GOLDEN_RATIO % 1) % 1
+                draws = (draws + run.step * GOLDEN_FRACTION % 1) % 1
             with accelerator.accumulate(model):
                 with accelerator.autocast():
                     _, predictions = forward(pixels)

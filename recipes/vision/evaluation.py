@@ -73,7 +73,7 @@ def score_probes(
         probe = fit_probe(bank, bank_labels, together=True)
         scores["linear_top1"] = _accuracy(probe.predict(queries) == labels)
         if run.cfg.action == "train":
-            on_main(lambda: _save_probe(run.dir / "model", probe, splits.classes))
+            on_main(lambda: _save_probe(run.dir / "model", probe.as_layer(), splits.classes))
     elif final:
         scores["linear_top1"] = math.nan
     return scores if splits.labelled else {}
@@ -86,8 +86,7 @@ def write_predictions(run: Run, samples: Sequence[Sample], rows: Mapping[str, Te
     outputs.write_predictions(run, files, rows["embedding"], **columns, **labels)
 
 
-def _save_probe(folder: Path, fitted: LinearProbe, classes: Sequence[str]) -> None:
-    layer = fitted.as_layer()
+def _save_probe(folder: Path, layer: Mapping[str, Tensor], classes: Sequence[str]) -> None:
     write_json(folder / _PROBE_LABELS, list(classes[: len(layer["bias"])]))
     write_part(folder / _PROBE, layer)
 

@@ -19,9 +19,8 @@ from common.exports import read_config
 from common.files import sync
 from common.logs import say
 from common.ranks import on_main
-from common.run import Run
+from common.run import Run, outputs
 from common.run.folder import PRODUCER
-from common.run.upload import upload
 from recipes.vision.export import load_encoder
 
 _FILE = "model.onnx"
@@ -44,7 +43,7 @@ def export_onnx(run: Run, load: Callable[[Path], nn.Module] | None = None, outpu
     """
     folder = run.dir / "model"
     on_main(lambda: _export(folder, _FromUnitPixels(load(folder) if load else load_encoder(folder)[0]), output))
-    upload(run.cfg, run.dir)
+    outputs.upload(run.cfg, run.dir)
 
 
 class _FromUnitPixels(nn.Module):
