@@ -1,10 +1,18 @@
-"""What a script may want from checkpoints. `Run` writes and restores them."""
+"""Checkpoints: safetensors and JSON, checksummed, and complete or absent whenever the run is killed.
+
+    checkpoints/step-N/manifest.json               format, step, the run's records, and each entry's files
+                       ENTRY.safetensors           the state of one named object, such as the model
+                       ENTRY.rankR.safetensors     what rank R alone holds, and its part of what is sharded
+
+An entry is the union of its files. Tensors are stored whole and by plain names, so any hardware can resume what any
+other has saved, and loading runs no code.
+"""
 
 import hashlib
 import json
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,21 +28,14 @@ from common.logs import say
 from common.ranks import gather_objects, on_each, on_main, rank
 from common.state import like, load_weights, plain_name, unsharded, unwrap, whole_copy
 
-# Checkpoints on disk: safetensors and JSON, checksummed, complete or absent.
-#
-#     checkpoints/step-N/manifest.json     format, step, the run's records, and each entry's files
-#     checkpoints/step-N/ENTRY.safetensors
-#     checkpoints/step-N/ENTRY.rankR.safetensors     what rank R alone holds, and its part of what is sharded
-#
-# An entry is the union of the files that the manifest lists for it. `run/_writer.py` writes them.
-
-
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 
+Ranking = Mapping[int, float]  # by step; higher is better
+
 
 class Damaged(Exception):
-    pass
+    """A checkpoint's files are missing, or do not match their checksums."""
 
 
 class Entry(NamedTuple):
@@ -60,20 +61,13 @@ class Checkpoint(NamedTuple):
         return Entry(tensors, entry["values"])
 
 
+# Reading
+
+
 def list_steps(folder: Path) -> dict[int, Path]:
     """The checkpoints in `folder`, newest first."""
     paths = [path for path in folder.glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name) and path.is_dir()]
     return dict(sorted(((int(path.name[5:]), path) for path in paths), reverse=True))
-
-
-def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    """Save as safetensors, readable by whoever can read the folder. A failure is an OSError."""
-    try:
-        save_file(dict(tensors), path, metadata={"format": "pt"})
-    except SafetensorError as error:
-        code = re.search(r"os error (\d+)", str(error))
-        raise (OSError(int(code[1]), str(error)) if code else OSError(str(error))) from None
-    path.chmod(path.parent.stat().st_mode & 0o666)
 
 
 def verify(path: Path) -> Checkpoint:
@@ -131,7 +125,7 @@ def read_weights(path: Path, name: str = "model") -> dict[str, Tensor] | None:
     return found.read(name).tensors if found else None
 
 
-# Writing and removing checkpoints, so that each is complete or absent whenever the run is killed.
+# Writing
 
 
 def write(folder: Path, step: int, entries: Mapping[str, Entry], records: Mapping[str, Any]) -> None:
@@ -175,6 +169,16 @@ def _complete(partial: Path, records: Mapping[str, Any], shares: Sequence[Mappin
     sync(partial.parent)
 
 
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Save as safetensors, readable by whoever can read the folder. A failure is an OSError."""
+    try:
+        save_file(dict(tensors), path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        code = re.search(r"os error (\d+)", str(error))
+        raise (OSError(int(code[1]), str(error)) if code else OSError(str(error))) from None
+    path.chmod(path.parent.stat().st_mode & 0o666)
+
+
 def tidy(folder: Path, step: int) -> None:
     """Clear up before going on from `step`: remove half-done work, and set damaged checkpoints aside."""
     for path in folder.glob(".step-*.partial"):
@@ -185,9 +189,43 @@ def tidy(folder: Path, step: int) -> None:
             path.rename(folder / f"{path.name}.damaged{earlier or ''}")
 
 
-def remove(path: Path) -> None:
-    # Renamed first, so that a kill in mid-delete leaves nothing that looks like a checkpoint.
-    shutil.rmtree(path.rename(path.with_name(f".{path.name}.partial")))
+# Choosing by score
+
+
+def prune(folder: Path, keep: int, ranking: Ranking) -> None:
+    """Keep the latest and the `keep` best others."""
+    found = list_steps(folder)
+    for step in _best_first(list(found)[1:], ranking)[keep:]:
+        # Renamed first, so that a kill in mid-delete leaves nothing that looks like a checkpoint.
+        shutil.rmtree(found[step].rename(folder / f".{found[step].name}.partial"))
+
+
+def average(folder: Path, name: str, count: int, ranking: Ranking) -> tuple[list[int], dict[str, Tensor]]:
+    """The `count` best sound checkpoints, and the mean of their entry `name`. What is no float comes from the best."""
+    found = list_steps(folder)
+    used: list[int] = []
+    sums: dict[str, Tensor] = {}
+    for step in _best_first(found.keys() & ranking.keys(), ranking):
+        if len(used) == count:
+            break
+        try:
+            tensors = verify(found[step]).read(name).tensors
+        except Damaged as problem:
+            say(f"warning: checkpoint {found[step]} is damaged ({problem}); leaving it out of the average")
+            continue
+        for key, x in tensors.items():
+            if not used:
+                sums[key] = x.double() if x.is_floating_point() else x  # so that the mean of equal values is exact
+            elif x.is_floating_point():
+                sums[key] = sums[key] + x
+        used.append(step)
+        kinds = {key: x.dtype for key, x in tensors.items()}
+    return used, {key: (x / len(used)).to(kinds[key]) if x.is_floating_point() else x for key, x in sums.items()}
+
+
+def _best_first(steps: Iterable[int], ranking: Ranking) -> list[int]:
+    """Unscored ones rank last; ties go to the newer."""
+    return sorted(steps, key=lambda step: (step in ranking, ranking.get(step, 0), step), reverse=True)
 
 
 # Live objects to checkpoint entries, and back.
@@ -221,6 +259,7 @@ def own_share(objects: Mapping[str, Any]) -> dict[str, Entry]:
 
 
 def load_entry(objects: Mapping[str, Any], key: str, entry: Entry) -> None:
+    """Into `objects[key]`, on all ranks. Each leaves out what only others hold."""
     thing, (tensors, values) = objects[key], entry
     if isinstance(thing, nn.Module):
         elsewhere = _elsewhere(set(map(plain_name, unwrap(thing).state_dict())))

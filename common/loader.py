@@ -1,7 +1,8 @@
-"""Loader workers that last as long as the run. On macOS and Windows, starting one takes seconds.
+"""Decoding jobs into batches, in workers that last for the run: on macOS and Windows, starting one takes seconds.
 
-One DataLoader serves the training steps and every pass in between. Each such stream sends its data set to the workers
-with its first jobs, and keeps the batches that were loaded ahead while another stream has its turn.
+One DataLoader serves the training steps and every pass in between. Each such stream sends a pickled copy of its data
+set to the workers with its first jobs, and keeps the batches that were loaded ahead while another stream has its turn.
+A data set that is large or cannot be pickled gets new forks instead, which share its memory.
 """
 
 import atexit
@@ -24,15 +25,17 @@ import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, default_collate
 
+from common.data import Samples
 from common.errors import RunError, Unreadable, UsageError, first_line, raise_if_out_of_memory
-from common.orders import Batch, Job, Samples
+from common.orders import Batch, Job
 
-# Decoding jobs into batches.
-
-
-# What one load decodes: an (index, seed) pair per sample. Index -1 asks for any sample, as padding.
 # A job's batch, which is None if nothing could be read; and the files that failed, with their reasons.
 Loaded = tuple[Batch | None, dict[str, str]]
+
+STOP_SIGNALS = tuple(getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name))
+_AHEAD = 2  # batches for each worker
+# Above these, new forks that share a data set cost less than a copy of it for each worker.
+_LARGE_SAMPLES, _LARGE_BYTES = 100_000, 1 << 25
 _SUBSTITUTE_TRIES = 200
 
 
@@ -76,12 +79,6 @@ class Decoder(Dataset[Loaded]):
             if item := self._read(index, seed, skipped):
                 return item
         return None
-
-
-STOP_SIGNALS = tuple(getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name))
-_AHEAD = 2  # batches for each worker
-# Above these, new forks that share a data set cost less than a copy of it for each worker.
-_LARGE_SAMPLES, _LARGE_BYTES = 100_000, 1 << 25
 
 
 @dataclass

@@ -1,4 +1,9 @@
-"""What a data set has to offer, and the seeds from which its batches follow."""
+"""From a step to its samples. An order is a function of the seed and the step, so it has nothing to save.
+
+`derive_seed`, its labels and the order of the random draws must stay as they are, for the sake of stored runs.
+"""
+
+from __future__ import annotations
 
 import hashlib
 import math
@@ -20,80 +25,9 @@ Job = list[tuple[int, int]]  # what one load decodes: an index and a seed for ea
 Batch = dict[str, Any]
 
 
-class Batching(Protocol):
-    """Batches that a script forms itself, such as by length. They must not depend on the process count."""
-
-    steps_per_epoch: int
-
-    def __call__(self, step: int) -> np.ndarray:
-        """The indices of that update's samples, over all ranks."""
-
-
 def derive_seed(*parts: int | str) -> int:
     """A 32-bit seed that is unrelated to that of any other list of parts."""
     return int.from_bytes(hashlib.blake2s("/".join(map(str, parts)).encode(), digest_size=4).digest(), "big")
-
-
-def steps_per_epoch(samples: int, batch_size: int) -> int:
-    """Every batch is full. The remainder sits an epoch out; a set smaller than a batch is repeated."""
-    return max(1, samples // batch_size)
-
-
-# An order for data that is larger than the cache: shuffle its blocks, and then the samples of a few at a time.
-
-
-class Blocks:
-    """Where samples lie: those up to each of `ends` in the store of that number. Blocks count as they appear."""
-
-    def __init__(self, stores: Sequence[Any], numbers: Sequence[int], ends: Sequence[int]) -> None:
-        blocks = {number: block for block, number in enumerate(dict.fromkeys(numbers))}
-        self.stores = [stores[number] for number in blocks]
-        self._ends, self._blocks = np.array(ends), np.array([blocks[number] for number in numbers], int)
-        self._starts = np.concatenate([[0], self._ends[:-1]])
-        self.sizes = np.bincount(self._blocks, self._ends - self._starts).astype(int)
-
-    def __len__(self) -> int:
-        return len(self.stores)
-
-    def holding(self, samples: np.ndarray) -> np.ndarray:
-        return self._blocks[np.searchsorted(self._ends, samples, "right")]
-
-    def samples_in(self, blocks: list[int]) -> np.ndarray:
-        runs = np.flatnonzero(np.isin(self._blocks, blocks))
-        return np.concatenate([np.arange(self._starts[run], self._ends[run], dtype=np.uint32) for run in runs])
-
-
-class Windows:
-    """Each has at most `width` blocks."""
-
-    def __init__(self, blocks: Blocks, width: int, seed: int) -> None:
-        self.blocks, self.seed, self.count = blocks, seed, -(-len(blocks) // width)
-        self.of_epoch = lru_cache(maxsize=3)(self._cut)  # the loader runs ahead of the loop
-        self._ends = lru_cache(maxsize=3)(self._count_up)
-        self._order = lru_cache(maxsize=2)(self._shuffle)
-
-    def _cut(self, epoch: int) -> list[list[int]]:
-        order = np.random.RandomState(derive_seed(self.seed, "blocks", epoch)).permutation(len(self.blocks))
-        return [window.tolist() for window in np.array_split(order, self.count)]
-
-    def _count_up(self, epoch: int) -> list[int]:
-        return list(accumulate(int(self.blocks.sizes[window].sum()) for window in self.of_epoch(epoch)))
-
-    def _shuffle(self, epoch: int, number: int) -> np.ndarray:
-        samples = self.blocks.samples_in(self.of_epoch(epoch)[number])
-        np.random.RandomState(derive_seed(self.seed, "window", epoch, number)).shuffle(samples)
-        return samples
-
-    def number_at(self, epoch: int, position: int) -> int:
-        """Of the window that holds that sample of the epoch."""
-        return bisect_right(self._ends(epoch), position)
-
-    def samples_at(self, epoch: int, positions: list[int]) -> list[int]:
-        starts, numbers = [0, *self._ends(epoch)], [self.number_at(epoch, position) for position in positions]
-        return [int(self._order(epoch, n)[at - starts[n]]) for n, at in zip(numbers, positions, strict=True)]
-
-
-# Which samples a rank sees at a step. An order is a function of the seed and the step, with nothing to save.
 
 
 class Layout(NamedTuple):
@@ -110,21 +44,23 @@ class Shuffled:
     """Full batches of --batch_size samples, in a new order for each epoch. The other orders vary this one."""
 
     full_batches = True  # so another sample takes the place of one that cannot be read
+    can_use_windows = True
     windows: Windows | None = None  # with these, samples mix only within each
 
     def __init__(self, samples: Samples) -> None:
         self.samples = samples
-
-    @property
-    def can_use_windows(self) -> bool:
-        return True
 
     def use_windows(self, windows: Windows) -> None:
         self.windows = windows
 
     def window_at(self, layout: Layout, step: int, first_step: int) -> int:
         """Of the first sample that is loaded for `step`. They are counted through all epochs."""
-        return window_of(self.windows, len(self.samples), layout.batch_size, step)
+        return self._window_of(step, layout.batch_size)
+
+    def _window_of(self, batch: int, batch_size: int) -> int:
+        assert self.windows
+        epoch, position = divmod(batch, steps_per_epoch(len(self.samples), batch_size))
+        return epoch * self.windows.count + self.windows.number_at(epoch, position * batch_size)
 
     def blocks_of(self, window: int) -> list[int]:
         assert self.windows
@@ -148,6 +84,50 @@ class Shuffled:
         return layout.batch_size
 
 
+def steps_per_epoch(samples: int, batch_size: int) -> int:
+    """Every batch is full. The remainder sits an epoch out; a set smaller than a batch is repeated."""
+    return max(1, samples // batch_size)
+
+
+def training_jobs(
+    samples: int,
+    batch_size: int,
+    seed: int,
+    steps: range,
+    rank: int,
+    ranks: int,
+    accum: int,
+    windows: Windows | None = None,
+) -> Iterator[Job]:
+    """This rank's micro-batches. The batch as a whole depends on neither `ranks` nor `accum`."""
+    per_epoch, shuffled_for, order = steps_per_epoch(samples, batch_size), -1, np.empty(0, np.uint32)
+    mine = np.array_split(np.array_split(np.arange(batch_size), ranks)[rank], accum)
+    for step in steps:
+        epoch, position = divmod(step, per_epoch)
+        if epoch != shuffled_for and not windows:
+            del order  # it takes four bytes a sample, on every rank
+            order, shuffled_for = np.arange(samples, dtype=np.uint32), epoch
+            # RandomState is the one generator whose stream NumPy promises never to change.
+            np.random.RandomState(derive_seed(seed, "order", epoch)).shuffle(order)
+        for slots in mine:
+            laps, places = np.divmod(position * batch_size + slots, samples)  # laps > 0 only in a tiny set
+            indices = windows.samples_at(epoch, places.tolist()) if windows else order[places].tolist()
+            picked = zip(indices, laps.tolist(), strict=True)
+            yield [(index, derive_seed(seed, "sample", epoch, index, lap)) for index, lap in picked]
+
+
+class Batching(Protocol):
+    """Batches that a script forms itself, such as by length. They must not depend on the process count.
+
+    For data that is larger than the cache, it also needs `among(samples, window)`: a `Batching` of only those.
+    """
+
+    steps_per_epoch: int
+
+    def __call__(self, step: int) -> np.ndarray:
+        """The indices of that update's samples, over all ranks."""
+
+
 class Bucketed(Shuffled):
     """Batches that `batching` forms, such as by length.
 
@@ -161,10 +141,7 @@ class Bucketed(Shuffled):
     def __init__(self, samples: Samples, batching: Batching) -> None:
         super().__init__(samples)
         self._batching: Any = batching
-
-    @property
-    def can_use_windows(self) -> bool:
-        return hasattr(self._batching, "among")
+        self.can_use_windows = hasattr(batching, "among")
 
     def use_windows(self, windows: Windows) -> None:
         self.windows, self._batching = windows, _WindowedBatches(self._batching, windows)
@@ -191,6 +168,130 @@ class Bucketed(Shuffled):
 
     def samples_at(self, layout: Layout, step: int) -> int:
         return int(np.count_nonzero(np.asarray(self._batching(step)) >= 0))
+
+
+class Reuse:
+    """The buffer of a `Reused` order. Prepare each group that `Run.steps` yields, and pass the results to `mix`.
+
+    Each sample is drawn about `times` times, from a buffer of about `buffer` samples over all ranks.
+    """
+
+    def __init__(self, times: int, buffer: int, batch_size: int, seed: int, rank: int = 0, ranks: int = 1) -> None:
+        self._seed, self._rank, self._ranks = seed, rank, ranks
+        self.group = ranks * math.ceil(batch_size / (times * ranks))  # equal shares, so that no rank gets none
+        self._draws = math.ceil(batch_size / self.group)
+        self._rows = len(range(rank, batch_size, ranks))
+        self._window = max(self._draws, buffer // self.group)
+        self._held: deque[Any] = deque(maxlen=self._window)
+
+    def mix(self, step: int, new: Iterable[Any], parts: int = 1) -> list[Any]:
+        """This rank's batch in `parts`. An entry of `new` is any nest of tensors with one row for each sample."""
+        self._held.extend(new)
+        rng = random.Random(derive_seed(self._seed, "reuse", step))
+        older = rng.sample(range(len(self._held) - 1), self._draws - 1)
+        batch = tree_map(lambda *rows: torch.cat(rows)[: self._rows], *(self._held[i] for i in [-1, *older]))
+        return [tree_map(lambda x: x.tensor_split(parts)[i], batch) for i in range(parts)]  # noqa: B023
+
+    def new_groups(self, step: int, start: int) -> range:
+        """The groups to load for `step`, in a launch that began at `start`."""
+        end = step + self._draws
+        return range(max(0, end - self._window) if step == start else end - 1, end)
+
+    def jobs(self, samples: int, steps: range, windows: Windows | None) -> Iterator[Job]:
+        groups = range(self.new_groups(steps[0], steps[0]).start, steps[-1] + self._draws) if steps else range(0)
+        return training_jobs(samples, self.group, self._seed, groups, self._rank, self._ranks, 1, windows)
+
+
+class Reused(Shuffled):
+    """Trains on each loaded sample several times, for when preparing it costs more than learning from it.
+
+    In place of micro-batches, each step yields the groups of samples that are new to `reuse`, usually one. A batch is
+    the newest group and a random few of the latest others. Which ones follows from the seed and the step, so a resumed
+    run loads those groups again and saves nothing.
+    """
+
+    def __init__(self, samples: Samples, reuse: Reuse) -> None:
+        super().__init__(samples)
+        self._reuse = reuse
+
+    def jobs(self, layout: Layout, steps: range) -> Iterator[Job]:
+        return self._reuse.jobs(len(self.samples), steps, self.windows)
+
+    def window_at(self, layout: Layout, step: int, first_step: int) -> int:
+        return self._window_of(self._reuse.new_groups(step, first_step).start, self._reuse.group)
+
+    def jobs_at(self, layout: Layout, step: int, first_step: int) -> int:
+        return len(self._reuse.new_groups(step, first_step))
+
+
+class SinglePass(Sequence[Job]):
+    """Each of `samples` once. All ranks get equally many batches, so they can share collectives."""
+
+    def __init__(self, samples: range | np.ndarray, batch_size: int, seed: int, rank: int, ranks: int) -> None:
+        self._samples, self._size, self._seed = samples, batch_size, seed
+        self._starts = range(rank * batch_size, len(samples) + rank * batch_size, ranks * batch_size)
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __getitem__(self, number: Any) -> Any:
+        start = self._starts[number]
+        indices = list(map(int, self._samples[start : start + self._size])) or [-1]
+        return [(index, derive_seed(self._seed, "pass", index)) for index in indices]
+
+
+# For data that is larger than the cache: shuffle its blocks, and then the samples of a few at a time
+
+
+class Blocks:
+    """Where samples lie: those up to each of `ends` in the store of that number. Blocks count as they appear."""
+
+    def __init__(self, stores: Sequence[Any], numbers: Sequence[int], ends: Sequence[int]) -> None:
+        blocks = {number: block for block, number in enumerate(dict.fromkeys(numbers))}
+        self.stores = [stores[number] for number in blocks]
+        self._ends, self._blocks = np.array(ends), np.array([blocks[number] for number in numbers], int)
+        self._starts = np.concatenate([[0], self._ends[:-1]])
+        self.sizes = np.bincount(self._blocks, self._ends - self._starts).astype(int)
+
+    def __len__(self) -> int:
+        return len(self.stores)
+
+    def holding(self, samples: np.ndarray) -> np.ndarray:
+        return self._blocks[np.searchsorted(self._ends, samples, "right")]
+
+    def samples_in(self, blocks: list[int]) -> np.ndarray:
+        runs = np.flatnonzero(np.isin(self._blocks, blocks))
+        return np.concatenate([np.arange(self._starts[run], self._ends[run], dtype=np.uint32) for run in runs])
+
+
+class Windows:
+    """Each epoch's blocks, in groups of at most `width`."""
+
+    def __init__(self, blocks: Blocks, width: int, seed: int) -> None:
+        self.blocks, self.seed, self.count = blocks, seed, -(-len(blocks) // width)
+        self.of_epoch = lru_cache(maxsize=3)(self._cut)  # the loader runs ahead of the loop
+        self._ends = lru_cache(maxsize=3)(self._count_up)
+        self._order = lru_cache(maxsize=2)(self._shuffle)
+
+    def _cut(self, epoch: int) -> list[list[int]]:
+        order = np.random.RandomState(derive_seed(self.seed, "blocks", epoch)).permutation(len(self.blocks))
+        return [window.tolist() for window in np.array_split(order, self.count)]
+
+    def _count_up(self, epoch: int) -> list[int]:
+        return list(accumulate(int(self.blocks.sizes[window].sum()) for window in self.of_epoch(epoch)))
+
+    def _shuffle(self, epoch: int, number: int) -> np.ndarray:
+        samples = self.blocks.samples_in(self.of_epoch(epoch)[number])
+        np.random.RandomState(derive_seed(self.seed, "window", epoch, number)).shuffle(samples)
+        return samples
+
+    def number_at(self, epoch: int, position: int) -> int:
+        """Of the window that holds that sample of the epoch."""
+        return bisect_right(self._ends(epoch), position)
+
+    def samples_at(self, epoch: int, positions: list[int]) -> list[int]:
+        starts, numbers = [0, *self._ends(epoch)], [self.number_at(epoch, position) for position in positions]
+        return [int(self._order(epoch, n)[at - starts[n]]) for n, at in zip(numbers, positions, strict=True)]
 
 
 class _WindowedBatches:
@@ -228,108 +329,3 @@ class _WindowedBatches:
         samples, batches = self._within(self.first_like(window))
         chosen = batches(own_step)
         return np.where(chosen < 0, -1, samples[chosen].astype(int))
-
-
-def window_of(windows: Windows | None, samples: int, batch_size: int, step: int) -> int:
-    assert windows
-    epoch, position = divmod(step, steps_per_epoch(samples, batch_size))
-    return epoch * windows.count + windows.number_at(epoch, position * batch_size)
-
-
-def training_jobs(
-    samples: int,
-    batch_size: int,
-    seed: int,
-    steps: range,
-    rank: int,
-    ranks: int,
-    accum: int,
-    windows: Windows | None = None,
-) -> Iterator[Job]:
-    """This rank's micro-batches. The batch as a whole depends on neither `ranks` nor `accum`."""
-    per_epoch, shuffled_for, order = steps_per_epoch(samples, batch_size), -1, np.empty(0, np.uint32)
-    mine = np.array_split(np.array_split(np.arange(batch_size), ranks)[rank], accum)
-    for step in steps:
-        epoch, position = divmod(step, per_epoch)
-        if epoch != shuffled_for and not windows:
-            del order  # it takes four bytes a sample, on every rank
-            order, shuffled_for = np.arange(samples, dtype=np.uint32), epoch
-            # RandomState is the one generator whose stream NumPy promises never to change.
-            np.random.RandomState(derive_seed(seed, "order", epoch)).shuffle(order)
-        for slots in mine:
-            laps, places = np.divmod(position * batch_size + slots, samples)  # laps > 0 only in a tiny set
-            indices = windows.samples_at(epoch, places.tolist()) if windows else order[places].tolist()
-            picked = zip(indices, laps.tolist(), strict=True)
-            yield [(index, derive_seed(seed, "sample", epoch, index, lap)) for index, lap in picked]
-
-
-class SinglePass(Sequence[Job]):
-    """Each of `samples` once. All ranks get equally many batches, so they can share collectives."""
-
-    def __init__(self, samples: range | np.ndarray, batch_size: int, seed: int, rank: int, ranks: int) -> None:
-        self._samples, self._size, self._seed = samples, batch_size, seed
-        self._starts = range(rank * batch_size, len(samples) + rank * batch_size, ranks * batch_size)
-
-    def __len__(self) -> int:
-        return len(self._starts)
-
-    def __getitem__(self, number: Any) -> Any:
-        start = self._starts[number]
-        indices = list(map(int, self._samples[start : start + self._size])) or [-1]
-        return [(index, derive_seed(self._seed, "pass", index)) for index in indices]
-
-
-# Training on each loaded sample several times, when preparing it costs more than learning from it.
-#
-# Samples arrive in numbered groups, one in each update. A batch is the newest group and a random few of the latest
-# others. Which ones follows from the seed and the step, so a resumed run loads those groups again and saves nothing.
-
-
-class Reuse:
-    """The buffer of a `Reused` order. Prepare each group that `Run.steps` yields, and pass the results to `mix`.
-
-    Each sample is drawn about `times` times, from a buffer of about `buffer` samples over all ranks.
-    """
-
-    def __init__(self, times: int, buffer: int, batch_size: int, seed: int, rank: int = 0, ranks: int = 1) -> None:
-        self._seed, self._rank, self._ranks = seed, rank, ranks
-        self._group = ranks * math.ceil(batch_size / (times * ranks))  # equal shares, so that no rank gets none
-        self._draws = math.ceil(batch_size / self._group)
-        self._rows = len(range(rank, batch_size, ranks))
-        self._window = max(self._draws, buffer // self._group)
-        self._held: deque[Any] = deque(maxlen=self._window)
-
-    def mix(self, step: int, new: Iterable[Any], parts: int = 1) -> list[Any]:
-        """This rank's batch in `parts`. An entry of `new` is any nest of tensors with one row for each sample."""
-        self._held.extend(new)
-        older = random.Random(derive_seed(self._seed, "reuse", step)).sample(
-            range(len(self._held) - 1), self._draws - 1
-        )
-        batch = tree_map(lambda *rows: torch.cat(rows)[: self._rows], *(self._held[i] for i in [-1, *older]))
-        return [tree_map(lambda x: x.tensor_split(parts)[i], batch) for i in range(parts)]  # noqa: B023
-
-    def _new(self, step: int, start: int) -> range:
-        """The groups to load for `step`, in a launch that began at `start`."""
-        end = step + self._draws
-        return range(max(0, end - self._window) if step == start else end - 1, end)
-
-    def _jobs(self, samples: int, steps: Sequence[int], windows: Windows | None = None) -> Iterator[Job]:
-        groups = range(self._new(steps[0], steps[0]).start, steps[-1] + self._draws) if steps else range(0)
-        return training_jobs(samples, self._group, self._seed, groups, self._rank, self._ranks, 1, windows)
-
-
-class Reused(Shuffled):
-    """In place of micro-batches, each step yields the groups that are new to `reuse`."""
-
-    def __init__(self, samples: Samples, reuse: Reuse) -> None:
-        super().__init__(samples)
-        self._reuse = reuse
-
-    def jobs(self, layout: Layout, steps: range) -> Iterator[Job]:
-        return self._reuse._jobs(len(self.samples), steps, self.windows)
-
-    def window_at(self, layout: Layout, step: int, first_step: int) -> int:
-        return window_of(self.windows, len(self.samples), self._reuse._group, self._reuse._new(step, first_step).start)
-
-    def jobs_at(self, layout: Layout, step: int, first_step: int) -> int:
-        return len(self._reuse._new(step, first_step))

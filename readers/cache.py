@@ -1,96 +1,42 @@
-"""Threads that fill this machine's cache with what is wanted, and keep it within its limit.
+"""Blocks, the stores whose samples are slow to read one by one: a tar on a server, and row groups of a Parquet file.
 
-Every rank says what it wants, and all want the same. The cache's keeper does the fetching, and the others watch.
+read_ahead.py fetches them into the launch's cache. A sample that is not there is still read, straight from its source.
+
+    TMPDIR/plainloop-HOST-LAUNCH/BLOCK/whole         a block: a tar as it is, or the cells of Parquet rows
+                                       NAME.arrow    an extract: the few of its samples that some pass needs
+
+A saved index names a block by its class and its fields, in order, so these must stay as they are.
 """
 
 import atexit
-import errno
 import hashlib
 import io
 import os
 import tempfile
-import threading
-import time
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import accumulate, groupby
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
 
 from common import data
-from common.data import UNBOUNDED, Interrupted, Unreachable
+from common.data import UNBOUNDED
 from common.files import LAUNCH, appearing
-from common.logs import say
-from readers import remote as _remote
 from readers.reading import stamp
-from readers.remote import Remote, failure, is_address, pauses, retrying
+from readers.remote import Remote, is_address, retrying
 from readers.samples import Sample, cell_bytes
-
-# Where a launch keeps blocks on this machine, and how a sample is found there.
-#
-# TMPDIR/plainloop-HOST-LAUNCH/BLOCK/whole         a block: a tar as it is, or the cells of Parquet rows
-#                                    NAME.arrow    the few of its samples that some pass needs
-#                              unbounded           if nobody reads ahead, so that each process keeps what it reads
-#                              keeper-PID          who deletes it all in the end
-
-
-WHOLE = "whole"
-_SCHEMA = pa.schema({"key": pa.int64(), "bytes": pa.large_binary()})
-_OWN = "PLAINLOOP_OWN_CACHE"  # outside a run; a variable, so that loader workers use the same
-
-
-def cache_folder() -> Path:
-    """The launch's, which exists only after `make_cache`. Outside a run, one that lasts as long as the program."""
-    if os.environ.get(LAUNCH):
-        return data.launch_cache()
-    if _OWN not in os.environ:
-        os.environ[_OWN] = tempfile.mkdtemp(prefix=data.cache_prefix())
-        for name in (UNBOUNDED, f"keeper-{os.getpid()}"):
-            Path(os.environ[_OWN], name).touch()
-        atexit.register(data.remove_cache, Path(os.environ[_OWN]))
-    return Path(os.environ[_OWN])
-
-
-def make_cache() -> bool:
-    """Returns whether this process is its keeper: the first of those that share it."""
-    return data.make_cache(cache_folder())
-
-
-def write_cells(file: Path, batches: Iterable[tuple[Sequence[int], Sequence[bytes]]]) -> None:
-    """Each batch has rising keys, and their bytes."""
-    with file.open("wb") as stream, pa.ipc.new_file(stream, _SCHEMA) as writer:
-        for keys, cells in batches:
-            writer.write_batch(pa.record_batch([keys, cells], schema=_SCHEMA))
-
-
-def read_cells(file: Path, keys: Sequence[int]) -> list[bytes] | None:
-    """None if one is not there. The file is mapped only meanwhile, so that deleting it frees its room."""
-    found: dict[int, bytes] = {}
-    with pa.memory_map(str(file)) as source:
-        reader = pa.ipc.open_file(source)
-        for number in range(reader.num_record_batches):
-            held, cells = reader.get_batch(number).columns
-            for key, row in zip(keys, np.searchsorted(held.to_numpy(), keys).tolist(), strict=True):
-                if row < len(held) and held[row].as_py() == key:
-                    found[key] = cells[row].as_py()
-            if len(found) == len(keys):
-                return [found[key] for key in keys]
-    return None
-
-
-# Stores whose samples are slow to read one by one: a tar on a server, and some row groups of a Parquet file.
-#
-# A run reads such blocks ahead into its cache. A sample that is not there is still read, straight from its source.
-
 
 Wanted = Sequence[tuple[int, int]]  # the keys of some samples, rising, and their sizes
 _SLICE_BYTES = 1 << 25  # of Parquet that is decoded at once
+WHOLE = "whole"
+_SCHEMA = pa.schema({"key": pa.int64(), "bytes": pa.large_binary()})
+_OWN = "PLAINLOOP_OWN_CACHE"  # outside a run; a variable, so that loader workers use the same
 
 
 @dataclass(frozen=True, eq=False)
@@ -260,137 +206,43 @@ def _slice_of(block: RowGroups, group: int, number: int) -> Any:
     return block.read_slice(group, number)
 
 
-KINDS = (RemoteTar, RowGroups)
+# The cache
 
 
-_THREADS = 4
+def cache_folder() -> Path:
+    """The launch's, which exists only after `make_cache`. Outside a run, one that lasts as long as the program."""
+    if os.environ.get(LAUNCH):
+        return data.launch_cache()
+    if _OWN not in os.environ:
+        os.environ[_OWN] = tempfile.mkdtemp(prefix=data.cache_prefix())
+        for name in (UNBOUNDED, f"keeper-{os.getpid()}"):
+            Path(os.environ[_OWN], name).touch()
+        atexit.register(data.remove_cache, Path(os.environ[_OWN]))
+    return Path(os.environ[_OWN])
 
 
-class Piece(NamedTuple):
-    """A whole block, or an extract with the `wanted` samples."""
-
-    block: Block
-    name: str = WHOLE
-    wanted: Wanted = ()
-    extract_room: int = 0
-
-    @property
-    def room(self) -> int:
-        return self.extract_room or self.block.room
+def make_cache() -> bool:
+    """Returns whether this process is its keeper: the first of those that share it."""
+    return data.make_cache(cache_folder())
 
 
-class Fetcher:
-    def __init__(self, limit: float) -> None:
-        self.limit, self._folder = limit, cache_folder()
-        self._lists: dict[str, Sequence[Piece]] = {"pass": [], "training": []}  # the more urgent first
-        self._wanted: dict[Path, Piece] = {}
-        self._changed, self._closed = threading.Condition(), False
-        # Bytes on disk or on their way there, in the order in which they may be deleted.
-        self._held: dict[Path, int] = {}
-        self._threads = []
-        if make_cache():
-            self._held = {path: path.stat().st_size for path in self._folder.glob(f"*/{WHOLE}")}  # from indexing
-            self._threads = [threading.Thread(target=self._work, daemon=True) for _ in range(_THREADS)]
-        self._busy: set[Path] = set()
-        for thread in self._threads:
-            thread.start()
-
-    def _path(self, piece: Piece) -> Path:
-        return self._folder / piece.block.name / piece.name
-
-    def want(self, purpose: str, pieces: Sequence[Piece]) -> None:
-        """In place of what `purpose` wanted before. Both lists together must fit."""
-        with self._changed:
-            before = {path: self._held[path] for path in map(self._path, self._lists[purpose]) if path in self._held}
-            rest = {path: size for path, size in self._held.items() if path not in before}
-            # Training is done with a block for this epoch, whereas the next evaluation needs the same again.
-            self._held = before | rest if purpose == "training" else rest | before
-            self._lists[purpose] = pieces
-            self._wanted = {self._path(piece): piece for each in self._lists.values() for piece in each}
-            self._changed.notify_all()
-
-    def wait(self, piece: Piece, interrupted: Callable[[], object]) -> None:
-        """Unless it is not wanted yet: then its samples are read from their source."""
-        path, began, warned = self._path(piece), time.monotonic(), False
-        while path in self._wanted and not path.exists():
-            if reason := interrupted():
-                raise Interrupted(reason)
-            with suppress(FileNotFoundError):
-                problem = _note_of(path).read_text("utf-8", "replace")
-                if time.monotonic() - began > _remote.PATIENCE_S:
-                    raise Unreachable(problem or failure(piece.block.path, OSError(errno.ENOSPC, "")))
-                if not warned:
-                    say(f"warning: cannot fetch {piece.block.path}; trying again for {_remote.PATIENCE_S:g} s")
-                warned = True
-            time.sleep(0.005)
-
-    def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
-        deadline = time.monotonic() + 3  # nothing is gained by finishing a download
-        for thread in self._threads:
-            thread.join(max(0, deadline - time.monotonic()))
-
-    def _work(self) -> None:
-        while True:
-            with self._changed:
-                if self._closed:
-                    return
-                if not (path := self._claim()):
-                    self._changed.wait(1)
-                    continue
-                piece = self._wanted[path]
-            size = self._fetch(piece, path)
-            with self._changed:
-                self._busy.remove(path)
-                self._held[path] = size
-                if not size:
-                    del self._held[path]
-                self._changed.notify_all()
-
-    def _claim(self) -> Path | None:
-        """The most urgent piece that is missing, if room can be made for it."""
-        path = next((path for path in self._wanted if path not in self._held), None)
-        if path is None:
-            return None
-        excess = sum(self._held.values()) + self._wanted[path].room - self.limit
-        for old in list(self._held):
-            if excess <= 0:
-                break
-            if old not in self._wanted and old not in self._busy:
-                with suppress(PermissionError):  # on Windows, while a worker reads it
-                    old.unlink(missing_ok=True)
-                    excess -= self._held.pop(old)
-        if excess > 0:
-            return None
-        self._held[path] = self._wanted[path].room
-        self._busy.add(path)
-        return path
-
-    def _fetch(self, piece: Piece, path: Path) -> int:
-        """Its size. It is 0 if the piece stopped being wanted before an attempt succeeded."""
-        for pause in pauses():
-            try:
-                path.parent.mkdir(exist_ok=True)
-                _note_of(path).unlink(missing_ok=True)
-                with appearing(path) as partial:
-                    if piece.wanted:
-                        piece.block.write_extract(partial, piece.wanted)
-                    else:
-                        piece.block.write_whole(partial)
-                return path.stat().st_size
-            except Exception as error:  # whoever waits for the piece passes it on
-                problem = failure(piece.block.path, error)
-            with suppress(OSError):  # on a full disk it stays empty
-                path.parent.mkdir(parents=not self._closed, exist_ok=True)
-                _note_of(path).write_text(problem, "utf-8", "replace")
-            with self._changed:
-                if self._changed.wait_for(lambda: self._closed or path not in self._wanted, pause):
-                    break
-        return 0
+def write_cells(file: Path, batches: Iterable[tuple[Sequence[int], Sequence[bytes]]]) -> None:
+    """Each batch has rising keys, and their bytes."""
+    with file.open("wb") as stream, pa.ipc.new_file(stream, _SCHEMA) as writer:
+        for keys, cells in batches:
+            writer.write_batch(pa.record_batch([keys, cells], schema=_SCHEMA))
 
 
-def _note_of(path: Path) -> Path:
-    """It says why the last attempt failed, until the next begins."""
-    return path.with_name(f"{path.name}.failed")
+def read_cells(file: Path, keys: Sequence[int]) -> list[bytes] | None:
+    """None if one is not there. The file is mapped only meanwhile, so that deleting it frees its room."""
+    found: dict[int, bytes] = {}
+    with pa.memory_map(str(file)) as source:
+        reader = pa.ipc.open_file(source)
+        for number in range(reader.num_record_batches):
+            held, cells = reader.get_batch(number).columns
+            for key, row in zip(keys, np.searchsorted(held.to_numpy(), keys).tolist(), strict=True):
+                if row < len(held) and held[row].as_py() == key:
+                    found[key] = cells[row].as_py()
+            if len(found) == len(keys):
+                return [found[key] for key in keys]
+    return None

@@ -4,31 +4,43 @@ Training data that takes at most two thirds of --cache_gb is shuffled as a whole
 of a few blocks: a third of the cache holds the current window, a third the next one, and the rest serves evaluation.
 """
 
+import errno
 import hashlib
+import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
+from tenacity import Retrying, retry_if_result
 
-from common.data import Pass
+from common.data import Interrupted, Pass, Unreachable
 from common.errors import UsageError
+from common.files import appearing
 from common.logs import say
 from common.orders import Blocks, Job, Layout, Shuffled, Windows
-from readers.cache import Block, Fetcher, Piece
+from readers import remote
+from readers.cache import WHOLE, Block, Wanted, cache_folder, make_cache
 from readers.index import Index
 from readers.samples import Sample
 
+_THREADS = 4
 
-def blocks_of(index: Index) -> Blocks:
-    """Each of its stores counts as a block."""
 
-    def runs() -> list[list[int]]:
-        encoded = pc.run_end_encode(index.column("store"))
-        return [encoded.values.to_pylist(), encoded.run_ends.to_pylist()]
+class Piece(NamedTuple):
+    """A whole block, or an extract with the `wanted` samples."""
 
-    numbers, ends = index.remember("runs", runs)
-    return Blocks(index.stores, numbers, ends)
+    block: Block
+    name: str = WHOLE
+    wanted: Wanted = ()
+    extract_room: int = 0
+
+    @property
+    def room(self) -> int:
+        return self.extract_room or self.block.room
 
 
 class ReadAhead:
@@ -166,6 +178,17 @@ class _FetchingPass(Pass):
         self._first = first
 
 
+def blocks_of(index: Index) -> Blocks:
+    """Each of its stores counts as a block."""
+
+    def runs() -> list[list[int]]:
+        encoded = pc.run_end_encode(index.column("store"))
+        return [encoded.values.to_pylist(), encoded.run_ends.to_pylist()]
+
+    numbers, ends = index.remember("runs", runs)
+    return Blocks(index.stores, numbers, ends)
+
+
 def _lie_in_blocks(samples: Sequence[Sample]) -> bool:
     stores = samples.stores if isinstance(samples, Index) else (sample.store for sample in samples)
     return any(isinstance(store, Block) for store in stores)
@@ -192,3 +215,133 @@ def _warn_of_sorted_classes(index: Index, windows: Windows) -> None:
             f"warning: the shards that are mixed together have only {there} of {classes} classes, which harms "
             "training. Write the shards from shuffled data, or raise --cache_gb until all of it fits"
         )
+
+
+class Fetcher:
+    """Threads that fill this machine's cache with what is wanted, and keep it within its `limit` of bytes.
+
+    Every rank says what it wants, and all want the same. The cache's keeper does the fetching, and the others watch.
+    """
+
+    def __init__(self, limit: float) -> None:
+        self.limit, self._folder = limit, cache_folder()
+        self._lists: dict[str, Sequence[Piece]] = {"pass": [], "training": []}  # the more urgent first
+        self._wanted: dict[Path, Piece] = {}
+        self._changed, self._closed = threading.Condition(), False
+        # Bytes on disk or on their way there, in the order in which they may be deleted.
+        self._held: dict[Path, int] = {}
+        self._threads = []
+        if make_cache():
+            self._held = {path: path.stat().st_size for path in self._folder.glob(f"*/{WHOLE}")}  # from indexing
+            self._threads = [threading.Thread(target=self._work, daemon=True) for _ in range(_THREADS)]
+        self._busy: set[Path] = set()
+        for thread in self._threads:
+            thread.start()
+
+    def _path(self, piece: Piece) -> Path:
+        return self._folder / piece.block.name / piece.name
+
+    def want(self, purpose: str, pieces: Sequence[Piece]) -> None:
+        """In place of what `purpose` wanted before. Both lists together must fit."""
+        with self._changed:
+            before = {path: self._held[path] for path in map(self._path, self._lists[purpose]) if path in self._held}
+            rest = {path: size for path, size in self._held.items() if path not in before}
+            # Training is done with a block for this epoch, whereas the next evaluation needs the same again.
+            self._held = before | rest if purpose == "training" else rest | before
+            self._lists[purpose] = pieces
+            self._wanted = {self._path(piece): piece for each in self._lists.values() for piece in each}
+            self._changed.notify_all()
+
+    def wait(self, piece: Piece, interrupted: Callable[[], object]) -> None:
+        """Unless it is not wanted yet: then its samples are read from their source."""
+        path, began, warned = self._path(piece), time.monotonic(), False
+        while path in self._wanted and not path.exists():
+            if reason := interrupted():
+                raise Interrupted(reason)
+            with suppress(FileNotFoundError):
+                problem = _note_of(path).read_text("utf-8", "replace")
+                if time.monotonic() - began > remote.PATIENCE_S:
+                    raise Unreachable(problem or remote.failure(piece.block.path, OSError(errno.ENOSPC, "")))
+                if not warned:
+                    say(f"warning: cannot fetch {piece.block.path}; trying again for {remote.PATIENCE_S:g} s")
+                warned = True
+            time.sleep(0.005)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        deadline = time.monotonic() + 3  # nothing is gained by finishing a download
+        for thread in self._threads:
+            thread.join(max(0, deadline - time.monotonic()))
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                if self._closed:
+                    return
+                if not (path := self._claim()):
+                    self._changed.wait(1)
+                    continue
+                piece = self._wanted[path]
+            size = self._fetch(piece, path)
+            with self._changed:
+                self._busy.remove(path)
+                self._held[path] = size
+                if not size:
+                    del self._held[path]
+                self._changed.notify_all()
+
+    def _claim(self) -> Path | None:
+        """The most urgent piece that is missing, if room can be made for it."""
+        path = next((path for path in self._wanted if path not in self._held), None)
+        if path is None:
+            return None
+        excess = sum(self._held.values()) + self._wanted[path].room - self.limit
+        for old in list(self._held):
+            if excess <= 0:
+                break
+            if old not in self._wanted and old not in self._busy:
+                with suppress(PermissionError):  # on Windows, while a worker reads it
+                    old.unlink(missing_ok=True)
+                    excess -= self._held.pop(old)
+        if excess > 0:
+            return None
+        self._held[path] = self._wanted[path].room
+        self._busy.add(path)
+        return path
+
+    def _fetch(self, piece: Piece, path: Path) -> int:
+        """Its size. It is 0 if the piece stopped being wanted before an attempt succeeded."""
+
+        def unwanted() -> bool:
+            return self._closed or path not in self._wanted
+
+        def pause(seconds: float) -> None:
+            with self._changed:
+                self._changed.wait_for(unwanted, seconds)
+
+        retry = Retrying(retry=retry_if_result(lambda size: size is None), wait=remote.PAUSES, sleep=pause)
+        return retry(lambda: 0 if unwanted() else self._try(piece, path)) or 0
+
+    def _try(self, piece: Piece, path: Path) -> int | None:
+        try:
+            path.parent.mkdir(exist_ok=True)
+            _note_of(path).unlink(missing_ok=True)
+            with appearing(path) as partial:
+                if piece.wanted:
+                    piece.block.write_extract(partial, piece.wanted)
+                else:
+                    piece.block.write_whole(partial)
+            return path.stat().st_size
+        except Exception as error:  # whoever waits for the piece passes it on
+            problem = remote.failure(piece.block.path, error)
+        with suppress(OSError):  # on a full disk it stays empty
+            path.parent.mkdir(parents=not self._closed, exist_ok=True)
+            _note_of(path).write_text(problem, "utf-8", "replace")
+        return None
+
+
+def _note_of(path: Path) -> Path:
+    """It says why the last attempt failed, until the next begins."""
+    return path.with_name(f"{path.name}.failed")

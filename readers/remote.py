@@ -1,59 +1,32 @@
-"""Shards at an fsspec address, such as s3://bucket/shards/{000..999}.tar. Only --data and its like can name one."""
+"""Shards at an fsspec address, such as s3://bucket/shards/{000..999}.tar: listing them, reading them, and retrying.
+
+Only --data and its like can name an address. One that a table lists is never fetched. Each read first checks that the
+shard has the size and the version with which it was indexed.
+"""
 
 import errno
 import glob
-import itertools
-import math
 import os
 import posixpath
 import re
 import tempfile
-import time
-from collections.abc import Callable, Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import bracex
+from tenacity import RetryError, Retrying, retry_if_exception, stop_after_delay, wait_exponential
+
 from common.data import Unreachable
-from common.errors import UsageError, clipped, first_line, raise_if_out_of_memory
-
-# Patterns: wildcards, and braces such as {000..127} or {train,val}.
-
-
-_MAX_NAMES = 1_000_000
-
-
-def matching_files(pattern: str) -> list[str]:
-    """What braces spell out must exist."""
-    if (matches := sorted(glob.glob(pattern, recursive=True))) or (names := spelled_out(pattern)) == [pattern]:
-        return matches
-    for name in names:
-        found = [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))
-        if not found:
-            raise UsageError(f"{clipped(name, 200)} does not exist, although the pattern names it. Check the range.")
-        matches += found
-    return matches
-
-
-def spelled_out(pattern: str) -> list[str]:
-    pieces = re.split(r"\{(\d{1,18}\.\.\d{1,18}|[^{},]*(?:,[^{},]*)+)\}", pattern)
-    choices = [_choices(piece) if number % 2 else [piece] for number, piece in enumerate(pieces)]
-    if math.prod(map(len, choices)) > _MAX_NAMES:
-        raise UsageError(f"{clipped(pattern, 200)} spells out more than the limit of {_MAX_NAMES:,} names.")
-    return ["".join(parts) for parts in itertools.product(*choices)]
-
-
-def _choices(braces: str) -> list[str]:
-    if "," in braces:
-        return braces.split(",")
-    first, last = braces.split("..")
-    numbers = range(int(first), int(last) + 1)[: _MAX_NAMES + 1]
-    return [str(number).zfill(len(first)) for number in numbers]
-
+from common.errors import UsageError, clipped, first_line, out_of_memory
 
 PATIENCE_S = 120.0  # for a server that has answered before
 _FIRST_PATIENCE_S = 10.0  # for one that has not, whose address may be wrong
+PAUSES = wait_exponential(multiplier=0.25, max=20)  # seconds between attempts
 _GAP = 1 << 20  # bytes; a request costs about as much as fetching these
+_MAX_NAMES = 1_000_000  # that a pattern may spell out
 _VERSIONS = ("ETag", "etag", "md5Hash", "blob_id", "mtime", "Last-Modified")
 _T = TypeVar("_T")
 
@@ -75,24 +48,23 @@ class Remote(NamedTuple):
 
     def read(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         """Each is a start and a length, and they rise. Near ones share a request."""
-        groups: list[list[tuple[int, int]]] = []
-        for start, length in ranges:
-            if not groups or start - sum(groups[-1][-1]) > _GAP:
-                groups.append([])
-            groups[-1].append((start, length))
-        starts, ends = [group[0][0] for group in groups], [max(1, *map(sum, group)) for group in groups]
+        from fsspec.utils import merge_offset_ranges
+
         system, path = self._checked()
-        found = []
-        for group, first, end, data in zip(
-            groups, starts, ends, system.cat_ranges([path] * len(groups), starts, ends), strict=True
-        ):
+        starts, ends = [start for start, _ in ranges], [max(1, start + length) for start, length in ranges]
+        paths, firsts, lasts = merge_offset_ranges([path] * len(ranges), starts, ends, max_gap=_GAP)
+        answers = []  # each one's position in the file, and its bytes
+        for first, last, data in zip(firsts, lasts, system.cat_ranges(paths, firsts, lasts), strict=True):
             if isinstance(data, Exception):
                 raise data
-            if len(data) == self.size:  # a plain web server may ignore the range
-                first = 0
-            elif first < end and len(data) != end - first:
+            is_whole = len(data) == self.size  # a plain web server may ignore the range
+            if not is_whole and first < last and len(data) != last - first:
                 raise OSError("the answer was cut short")
-            found += [data[start - first : start - first + length] for start, length in group]
+            answers.append((0 if is_whole else first, data))
+        found = []
+        for start, length in ranges:
+            first, data = answers[bisect_right(firsts, start) - 1]
+            found.append(data[start - first : start - first + length])
         return found
 
     def _checked(self) -> tuple[Any, str]:
@@ -162,29 +134,51 @@ def _file_system(address: str) -> tuple[Any, str]:
         raise UsageError(f"cannot open {clipped(address, 200)}: {first_line(error).rstrip('.')}.") from None
 
 
-def pauses() -> Iterator[float]:
-    """Between attempts."""
-    for doublings in range(7):
-        yield 0.25 * 2**doublings
-    while True:
-        yield 20.0
+# Patterns, also on a disk: wildcards, and braces as in a shell, such as {000..127} or {train,val}
+
+
+def matching_files(pattern: str) -> list[str]:
+    """What braces spell out must exist."""
+    if (matches := sorted(glob.glob(pattern, recursive=True))) or (names := spelled_out(pattern)) == [pattern]:
+        return matches
+    for name in names:
+        found = [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))
+        if not found:
+            raise UsageError(f"{clipped(name, 200)} does not exist, although the pattern names it. Check the range.")
+        matches += found
+    return matches
+
+
+def spelled_out(pattern: str) -> list[str]:
+    try:
+        return bracex.expand(pattern.replace("\\", "\\\\"), limit=_MAX_NAMES)  # Windows's separator is no escape
+    except bracex.ExpansionLimitException:
+        raise UsageError(f"{clipped(pattern, 200)} spells out more than the limit of {_MAX_NAMES:,} names.") from None
+
+
+# Servers that fail
 
 
 def retrying(address: str, attempt: Callable[[], _T], patience: float | None = None) -> _T:
-    deadline, waits = time.monotonic() + (patience or PATIENCE_S), pauses()
-    while True:
-        try:
-            return attempt()
-        except UsageError:
-            raise
-        except Exception as error:  # each file system has errors of its own
-            raise_if_out_of_memory(error)
-            if time.monotonic() >= deadline:
-                raise Unreachable(failure(address, error)) from None
-        time.sleep(min(next(waits), max(0, deadline - time.monotonic())))
+    """The last attempt is made when the `patience`, in seconds, runs out."""
+    limit = patience or PATIENCE_S
+    retry = Retrying(
+        retry=retry_if_exception(_may_pass),
+        stop=stop_after_delay(limit),
+        wait=lambda state: min(PAUSES(state), max(0, limit - (state.seconds_since_start or 0))),
+    )
+    try:
+        return retry(attempt)
+    except RetryError as error:
+        raise Unreachable(failure(address, error.last_attempt.exception() or error)) from None
 
 
-def failure(address: str, error: Exception) -> str:
+def _may_pass(error: BaseException) -> bool:
+    """Nearly any may, as each file system has errors of its own."""
+    return isinstance(error, Exception) and not isinstance(error, UsageError) and not out_of_memory(error)
+
+
+def failure(address: str, error: BaseException) -> str:
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
         return f"no room for {address} in {tempfile.gettempdir()}. Lower --cache_gb, or set TMPDIR to a larger disk."
     cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error

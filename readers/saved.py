@@ -5,7 +5,9 @@
                                         PART.npy        the rows of each part, such as a split
 
 KEY stands for the sources and the flags, and STAMPS for their sizes and times. So ranks whose copies of the data
-differ each get the index of their own copy.
+differ each get the index of their own copy. An index takes about 100 bytes a sample, and every process and loader
+worker maps the same file. Of loose files only up to 10,000 are stamped, so one that was edited in place may be
+missed; --accept_changes looks at them all.
 """
 
 import hashlib
@@ -24,28 +26,17 @@ from common.config import RunConfig
 from common.data import READING_VERSION, SAMPLES_FOLDER, Indexes, open_indexes
 from common.files import LAUNCH, appearing, sync, taking_turns
 from common.logs import say
-from readers import cache as _blocks
-from readers import samples as _stores
+from readers.cache import Block, RemoteTar, RowGroups
 from readers.index import Index
 from readers.reading import FLAGS, Record, began_with_absolute_names, recording, stamp
+from readers.samples import Absent, Cells, Files, Tar, Zip
 from readers.sources import expanded
 
 _LAYOUT = 1  # of the files
 _FIRST_RELEASE = "0.1.0"  # a part of every stored key. It is not the current version: a run keeps its index for good
 _LARGE = 100_000  # samples; what follows from fewer is worked out again by each launch
-_COSTLY_S = 30
-_STORES = {
-    kind.__name__: kind
-    for kind in (
-        _stores.Files,
-        _stores.Tar,
-        _stores.Zip,
-        _stores.Absent,
-        _stores.Refused,
-        _stores.Cells,
-        *_blocks.KINDS,
-    )
-}
+_COSTLY_S = 30  # an index that took longer is kept even by a launch that is refused
+_STORES = {kind.__name__: kind for kind in (Files, Tar, Zip, Absent, Cells, RemoteTar, RowGroups)}  # as stored
 
 
 class Listing(NamedTuple):
@@ -54,7 +45,10 @@ class Listing(NamedTuple):
 
 
 def saved_listing(cfg: RunConfig, sources: Sequence[str], options: Any, read: Callable[[], Listing]) -> Listing:
-    """What `read` gives. It may depend on `sources`, on the flags that say how to read them, and on `options`."""
+    """What `read` gives. It may depend on `sources`, on the flags that say how to read them, and on `options`.
+
+    Outside a run, it stays in memory.
+    """
     indexes = open_indexes.get(cfg.output_dir)
     if not indexes or not sources:
         return read()
@@ -123,7 +117,7 @@ def _open(indexes: Indexes, path: Path, about: Mapping[str, Any]) -> Listing:
     path = path.absolute()
     stores = [_STORES[kind](*values) for kind, *values in about["stores"]]
     whole = Index.open(path / "samples.arrow", stores)
-    slow = len(whole) > _LARGE or any(isinstance(store, _blocks.KINDS) for store in stores)
+    slow = len(whole) > _LARGE or any(isinstance(store, Block) for store in stores)
     parts = {name: whole.part(path / f"{name}.npy", path / name if slow else None) for name in about["parts"]}
     indexes.used.add(path.name)
     return Listing(parts, about["extra"])

@@ -4,7 +4,6 @@ import hashlib
 import inspect
 import math
 from collections.abc import Mapping
-from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,43 +13,11 @@ from common.errors import UsageError, some
 from common.logs import say
 from common.ranks import gather_objects, on_main, rank
 
-# Whether a resumed run's inputs are those that it was saved with.
-
-
-CORRECTED = (
+_CORRECTED = (
     "If the data itself is unchanged, its reading was corrected: the release that began this run misread some "
     "layouts, and --list_data FILE shows what is understood now."
 )
-_BOOKKEEPING = ("reading", "labels as numbers")
-
-
-def read_differently(facts: Mapping[str, Any]) -> bool:
-    """Whether these are facts about data, from a release that read it in an earlier way."""
-    return "file names or order" in facts and facts.get("reading", 1) < READING_VERSION
-
-
-def changed_facts(subject: str, before: Mapping[str, Any] | None, now: Mapping[str, Any]) -> list[str]:
-    if before is None:
-        return [f"{subject} is new"]
-    excused = set(_BOOKKEEPING)
-    if read_differently(before):  # which spelled 1.0 as 1, and took a lone `images` folder for a class
-        respelled = "labels" in before and before["labels"] == now.get("labels as numbers")
-        excused |= {"labels"} if respelled else set()
-        excused |= {"labels", "classes"} if (before.get("classes"), now.get("classes")) == (1, 0) else set()
-    changed = [name for name in now if name in before and name not in excused and not _same(before[name], now[name])]
-    # Counts say the most, so they come alone. Digests and measurements can only say what differs.
-    counts = [f"{subject} had {before[name]} {name}, now {now[name]}" for name in changed if isinstance(now[name], int)]
-    return counts or [f"{subject} has different {name}" for name in changed[:1]]
-
-
-def _same(before: Any, now: Any) -> bool:
-    if isinstance(now, list) and isinstance(before, list):
-        return len(before) == len(now) and all(map(_same, before, now))
-    if isinstance(now, float):  # measured, perhaps on other hardware
-        return math.isclose(before, now, rel_tol=1e-2, abs_tol=1e-2)
-    return bool(before == now)
-
-
+_BOOKKEEPING = ("reading", "labels as numbers")  # facts that only help to compare the others
 _OUTPUTS = ("class names", "classes or ignored values")  # facts about data on which the model's last layer depends
 _DATA = ("the training data", "the validation data")
 _NAMED_UP_TO = 1_000_000  # samples; naming the files that differ sends two ranks' lists to all
@@ -85,18 +52,18 @@ class Changes:
 
     def expect(self, subject: str, facts: Mapping[str, Any]) -> None:
         if found := self._differing(subject, facts):
-            self._refuse(found, cause=CORRECTED if read_differently(self.saved_facts.get(subject, {})) else "")
+            self._refuse(found, cause=_CORRECTED if read_differently(self.saved_facts.get(subject, {})) else "")
 
     def _differing(self, subject: str, facts: Mapping[str, Any]) -> list[str]:
         self.facts[subject] = facts
         if subject in _DATA:
             self._compare_ranks(subject, facts)
-        return changed_facts(subject, self.saved_facts.get(subject), facts) if self._saved else []
+        return _changed_facts(subject, self.saved_facts.get(subject), facts) if self._saved else []
 
     def _compare_ranks(self, subject: str, facts: Mapping[str, Any]) -> None:
         first, *others = gather_objects(dict(facts))
         for number, other in enumerate(others, 1):
-            if not (found := changed_facts(subject, first, other)):
+            if not (found := _changed_facts(subject, first, other)):
                 continue
             text = "; ".join(found).replace(" had ", " has ").replace(", now ", " on one, and on the other ")
             if self._ledger and first.get("files", 0) <= _NAMED_UP_TO:
@@ -105,14 +72,17 @@ class Changes:
             raise UsageError(f"process 0 and process {number} see different data: {text}. Make the copies equal.")
 
     def expect_data(self, data: Splits) -> None:
+        """Other data is accepted only if the ledger shows that the model still fits, and that nothing has leaked."""
         self._ledger = data.ledger() if hasattr(data, "ledger") else None
         now = dict(zip(_DATA, data.fingerprints(), strict=True))
         found = {subject: self._differing(subject, facts) for subject, facts in now.items()}
-        if not (texts := [*chain(*found.values())]):
+        texts = [text for each in found.values() for text in each]
+        if not texts:
             return
         if any(read_differently(self.saved_facts.get(subject, {})) for subject in _DATA):
-            self._refuse(texts, cause=CORRECTED)
-        if not (difference := on_main(self._compare)):
+            self._refuse(texts, cause=_CORRECTED)
+        difference = on_main(self._compare)
+        if not difference:
             unknown = "It has no list of its earlier files, which one launch on those would write."
             self._refuse(texts, cause=unknown if self._ledger and self._cfg.accept_changes else "")
         texts = [f"{'; '.join(texts)} ({difference.named})"]
@@ -127,10 +97,10 @@ class Changes:
         self.note("validation data" if found[_DATA[1]] else "data", texts[0])
 
     def _compare(self) -> Difference | None:
-        before = self._ledger.read(Path(self._cfg.output_dir), self._step) if self._ledger else None
-        if not self._ledger or before is None:
+        if not self._ledger:
             return None
-        return self._ledger.compare(before, self._ledger.entries())
+        before = self._ledger.read(Path(self._cfg.output_dir), self._step)
+        return None if before is None else self._ledger.compare(before, self._ledger.entries())
 
     def check_length(self, total_steps: int) -> None:
         """An epoch of less data is shorter, and so may the run be."""
@@ -148,7 +118,7 @@ class Changes:
     def _refuse(self, changes: list[str], cause: str = "", acceptable: bool = False, more: str = "") -> NoReturn:
         remedy = "Undo that, add --accept_changes to go on with it, or use" if acceptable else "Undo that, or use"
         if cause:
-            remedy = f"{cause} {'Use' if cause == CORRECTED else remedy}"
+            remedy = f"{cause} {'Use' if cause == _CORRECTED else remedy}"
         elif self._cfg.accept_changes:
             remedy = f"--accept_changes does not cover this. {remedy}"
         raise UsageError(
@@ -177,3 +147,33 @@ def _script_digest(cfg: RunConfig) -> str | None:
     except (OSError, TypeError):  # a notebook has no such file
         return None
     return None if type(cfg) is RunConfig else hashlib.sha256(b"\n".join(text.splitlines())).hexdigest()[:16]
+
+
+# Facts: counts, digests and measurements that describe an input
+
+
+def read_differently(facts: Mapping[str, Any]) -> bool:
+    """Whether these are facts about data, from a release that read it in an earlier way."""
+    return "file names or order" in facts and facts.get("reading", 1) < READING_VERSION
+
+
+def _changed_facts(subject: str, before: Mapping[str, Any] | None, now: Mapping[str, Any]) -> list[str]:
+    if before is None:
+        return [f"{subject} is new"]
+    excused = set(_BOOKKEEPING)
+    if read_differently(before):  # which spelled 1.0 as 1, and took a lone `images` folder for a class
+        respelled = "labels" in before and before["labels"] == now.get("labels as numbers")
+        excused |= {"labels"} if respelled else set()
+        excused |= {"labels", "classes"} if (before.get("classes"), now.get("classes")) == (1, 0) else set()
+    changed = [name for name in now if name in before and name not in excused and not _same(before[name], now[name])]
+    # Counts say the most, so they come alone. Digests and measurements can only say what differs.
+    counts = [f"{subject} had {before[name]} {name}, now {now[name]}" for name in changed if isinstance(now[name], int)]
+    return counts or [f"{subject} has different {name}" for name in changed[:1]]
+
+
+def _same(before: Any, now: Any) -> bool:
+    if isinstance(now, list) and isinstance(before, list):
+        return len(before) == len(now) and all(map(_same, before, now))
+    if isinstance(now, float):  # measured, perhaps on other hardware
+        return math.isclose(before, now, rel_tol=1e-2, abs_tol=1e-2)
+    return bool(before == now)

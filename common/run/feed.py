@@ -1,4 +1,4 @@
-"""A run's batches: their order, loading them, and the files that had to be skipped."""
+"""Delivering a run's batches. Between two of them, the ranks agree on skipped files and on requests to stop."""
 
 import csv
 import math
@@ -11,13 +11,23 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from contextlib import closing, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import psutil
 from accelerate.utils import send_to_device
 
 from common.config import seconds, to_dict
-from common.data import UNBOUNDED, Interrupted, Pass, ReadAhead, Unreachable, launch_cache, make_cache, remove_cache
+from common.data import (
+    UNBOUNDED,
+    Interrupted,
+    Pass,
+    ReadAhead,
+    Samples,
+    Unreachable,
+    launch_cache,
+    make_cache,
+    remove_cache,
+)
 from common.errors import RunError, UsageError, clipped
 from common.files import as_text, write_csv
 from common.hardware import default_workers
@@ -26,101 +36,22 @@ from common.loader import STOP_SIGNALS, Loaded, Workers
 from common.logs import say
 from common.orders import (
     Batch,
-    Batching,
-    Bucketed,
     Job,
     Layout,
-    Reuse,
-    Reused,
-    Samples,
     Shuffled,
     SinglePass,
     derive_seed,
 )
 from common.ranks import gather_objects, largest, on_main
 from common.run.folder import Folder
-from common.run.position import Position
 
-# skipped.csv, and the limit on how much of the data may be unreadable.
-
-
-def read_skipped(path: Path) -> dict[str, str]:
-    """The files in a skipped.csv, and their reasons."""
-    if not path.exists():
-        return {}
-    with path.open(encoding="utf-8", errors="replace", newline="") as file:
-        return {row[0]: row[1] for row in list(csv.reader(file))[1:] if len(row) == 2}
-
-
-class Skipped:
-    _ALWAYS_ALLOWED = 3  # or one bad file would end a run on a handful of photos
-    _NAMED_ON_SCREEN = 5
-
-    def __init__(self, path: Path, share: float, kept: bool = True) -> None:
-        self._path, self._share = path, share
-        self._where = f", listed in {path}" if kept else ""
-        self.known: set[str] = set()
-        self.files = 0
-        self._moves: dict[str, str] = {}
-        self._appended = False
-
-    def restore(self, known: Iterable[str], before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-        """`before` and `now` are the run's settings. If the data has moved, its bad files are still the same ones."""
-        self._moves = _moves(before, now)
-        self.known = set(map(self._moved, known))
-
-    def _moved(self, file: str) -> str:
-        old = next((old for old in self._moves if file.startswith(old)), None)
-        return file if old is None else self._moves[old] + file.removeprefix(old)
-
-    def add(self, reasons: Mapping[str, str]) -> None:
-        """Called on all ranks, with the same files."""
-        on_main(lambda: self._append(reasons))
-        for file, reason in reasons.items():
-            self.known.add(file)
-            count = len(self.known)
-            if count <= self._NAMED_ON_SCREEN or count.bit_count() == 1:
-                say(f"warning: skipped {clipped(file, 200)}: {reason} ({count} so far{self._where})")
-        if len(self.known) > max(self._share * self.files, self._ALWAYS_ALLOWED if self._share else 0):
-            raise RunError(
-                f"{len(self.known)} of {self.files} files are unreadable, more than --max_skipped {self._share}"
-                f"{self._where}. Raise the limit, or mend the data and add --accept_changes."
-            )
-
-    def _append(self, reasons: Mapping[str, str]) -> None:
-        if not self._appended:
-            self.rewrite()  # for its header, and so that its last line is whole
-        with self._path.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            csv.writer(file).writerows((as_text(name), as_text(reason)) for name, reason in reasons.items())
-        self._appended = True
-
-    def rewrite(self, fresh: bool = False) -> None:
-        """In order, and each file once. What training or an earlier prediction put there stays, unless `fresh`."""
-        listed = {} if fresh else {self._moved(file): why for file, why in read_skipped(self._path).items()}
-        write_csv(self._path, ["file", "reason"], sorted(listed.items()))
-
-    def close(self) -> None:
-        if self._appended:
-            with suppress(OSError):  # it is complete already, and a full disk has its own message
-                self.rewrite()
-
-
-def _moves(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
-    """From each old start of a path to the new one, longest first. A manifest's or a pattern's files lie beside it."""
-    pairs = [(before.get(name), now.get(name)) for name in ("data", "val_data", "files_dir")]
-    folders = [(old, new) for old, new in pairs if old and new]
-    folders += [(os.path.dirname(old), os.path.dirname(new)) for old, new in folders if not os.path.isdir(new)]
-    moves = {os.path.join(old, ""): os.path.join(new, "") for old, new in folders if old and new}
-    moves |= {new: new for new in moves.values() if new not in moves}  # so that no path moves twice
-    return dict(sorted(moves.items(), key=lambda move: -len(move[0])))
-
-
-# Requests to stop early: signals, a STOP file, the time limit, and a launcher that has died.
+if TYPE_CHECKING:
+    from common.run.run import Run
 
 
 STOP_FILE = "the STOP file"
-# Ranks agree on a reason by taking the largest position in this list.
-REASONS = ("", "the time limit", "the launcher's exit", "a signal", STOP_FILE)
+# Ranks agree on a reason to stop by taking the largest position in this list.
+_REASONS = ("", "the time limit", "the launcher's exit", "a signal", STOP_FILE)
 _PARENT_AT_START = os.getppid()
 
 
@@ -128,54 +59,10 @@ class Stopped(Exception):
     """Leaves the script's `with Run(...)` block, which swallows it."""
 
 
-class StopRequests:
-    """Only takes note. The run asks between steps, where all ranks can save together."""
-
-    def __init__(self, time_limit: str | None) -> None:
-        self._deadline = psutil.Process().create_time() + seconds(time_limit) if time_limit else None
-        self._signalled = False
-        self._launcher = launcher()
-        self._file: Path | None = None
-        self._handlers: dict[signal.Signals, Any] = {}
-
-    def listen(self, file: Path | None) -> None:
-        self._file = file
-        if threading.current_thread() is threading.main_thread():
-            self._handlers = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
-
-    def close(self) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler)
-        self._handlers = {}
-
-    def reason(self) -> int:
-        """A position in `REASONS`; 0 to carry on."""
-        if self._file and os.path.isfile(self._file):
-            return 4
-        if self._signalled:
-            return 3
-        # Ranks outlive a killed launcher. Left alone, they would hold the folder against the next launch.
-        if under_launcher() and os.getppid() != _PARENT_AT_START:
-            return 2
-        if sys.platform == "win32" and self._launcher and not self._launcher.is_running():  # an orphan keeps its ppid
-            return 2
-        return int(self._deadline is not None and time.time() >= self._deadline)
-
-    def _note(self, _number: int, _frame: object) -> None:
-        # A repeat does not force an exit: one Ctrl-C arrives twice, from the terminal and from the launcher.
-        self._signalled = True
-
-
-def order_for(samples: Samples, batching: Batching | None, reuse: Reuse | None) -> Shuffled:
-    if batching:
-        return Bucketed(samples, batching)
-    return Reused(samples, reuse) if reuse else Shuffled(samples)
-
-
 class Feed:
     """Each delivery is a moment at which all ranks can stop together. `stop` is called then, and does not return."""
 
-    def __init__(self, run: Position, folder: Folder, stop: Callable[[str], NoReturn]) -> None:
+    def __init__(self, run: "Run", folder: Folder, stop: Callable[[str], NoReturn]) -> None:
         cfg, accelerator = run.cfg, run.accelerator
         self._run, self._folder, self._stop = run, folder, stop
         self._layout = Layout(
@@ -261,7 +148,7 @@ class Feed:
         jobs = order.jobs(layout, steps)
         if self._ahead:
             jobs = self._ahead.when_ready(jobs)
-        with closing(self._load(order.samples, jobs, order.full_batches)) as loader:
+        with closing(self._loaders.load(order.samples, jobs, order.full_batches)) as loader:
             for step in steps:
                 if step == self._stop_at and step > steps.start:  # so that the same command again goes on
                     self._leave("--stop_at")
@@ -312,10 +199,7 @@ class Feed:
         return {file: why for file, why in reasons.items() if file not in self._skipped.known}
 
     def _load_pass(self, samples: Samples, jobs: Sequence[Job], plan: Pass) -> Generator[Loaded, None, None]:
-        return self._load(samples, plan.when_ready(jobs), substitute=False)
-
-    def _load(self, samples: Samples, jobs: Iterable[Job], substitute: bool) -> Generator[Loaded, None, None]:
-        return self._loaders.load(samples, jobs, substitute)
+        return self._loaders.load(samples, plan.when_ready(jobs), substitute=False)
 
     def _deliver(self, loader: Iterator[Loaded], count: int) -> list[Batch]:
         """The one place where ranks compare notes, so that all of them stop, or fail, together."""
@@ -338,7 +222,7 @@ class Feed:
             listed = self._folder.predictions / "skipped.csv"
             raise RunError(f"found no readable file to fill a batch. The reasons are in {listed}.")
         if reason:
-            self._leave(REASONS[reason])
+            self._leave(_REASONS[reason])
         if any_outage:
             problem = max(gather_objects(outage))
             if self._folder.training and not self._run.cfg.dry_run:
@@ -355,3 +239,118 @@ class Feed:
         if not self._folder.training:
             raise RunError(f"stopped by {reason} before the end. Run the same command again.")
         self._stop(reason)
+
+
+class StopRequests:
+    """Signals, a STOP file, the time limit, and a launcher that has died.
+
+    It only takes note. The run asks between steps, where all ranks can save together.
+    """
+
+    def __init__(self, time_limit: str | None) -> None:
+        self._deadline = psutil.Process().create_time() + seconds(time_limit) if time_limit else None
+        self._signalled = False
+        self._launcher = launcher()
+        self._file: Path | None = None
+        self._handlers: dict[signal.Signals, Any] = {}
+
+    def listen(self, file: Path | None) -> None:
+        self._file = file
+        if threading.current_thread() is threading.main_thread():
+            self._handlers = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+
+    def close(self) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+        self._handlers = {}
+
+    def reason(self) -> int:
+        """A position in `_REASONS`; 0 to carry on."""
+        late = self._deadline is not None and time.time() >= self._deadline
+        asked = self._file is not None and os.path.isfile(self._file)
+        holds = (True, late, self._orphaned(), self._signalled, asked)
+        return max(position for position, true in enumerate(holds) if true)
+
+    def _orphaned(self) -> bool:
+        """Ranks outlive a killed launcher. Left alone, they would hold the folder against the next launch."""
+        if under_launcher() and os.getppid() != _PARENT_AT_START:
+            return True
+        # On Windows, an orphan keeps its parent's id.
+        return sys.platform == "win32" and self._launcher is not None and not self._launcher.is_running()
+
+    def _note(self, _number: int, _frame: object) -> None:
+        # A repeat does not force an exit: one Ctrl-C arrives twice, from the terminal and from the launcher.
+        self._signalled = True
+
+
+class Skipped:
+    """skipped.csv, and the limit on the `share` of the data that may be unreadable. A dry run's is not `kept`."""
+
+    _ALWAYS_ALLOWED = 3  # or one bad file would end a run on a handful of photos
+    _NAMED_ON_SCREEN = 5
+
+    def __init__(self, path: Path, share: float, kept: bool = True) -> None:
+        self._path, self._share = path, share
+        self._where = f", listed in {path}" if kept else ""
+        self.known: set[str] = set()
+        self.files = 0  # of which the share is taken
+        self._moves: dict[str, str] = {}
+        self._appended = False
+
+    def restore(self, known: Iterable[str], before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+        """`before` and `now` are the run's settings. If the data has moved, its bad files are still the same ones."""
+        self._moves = _moves(before, now)
+        self.known = set(map(self._moved, known))
+
+    def _moved(self, file: str) -> str:
+        old = next((old for old in self._moves if file.startswith(old)), None)
+        return file if old is None else self._moves[old] + file.removeprefix(old)
+
+    def add(self, reasons: Mapping[str, str]) -> None:
+        """Called on all ranks, with the same files."""
+        on_main(lambda: self._append(reasons))
+        for file, reason in reasons.items():
+            self.known.add(file)
+            count = len(self.known)
+            if count <= self._NAMED_ON_SCREEN or count.bit_count() == 1:
+                say(f"warning: skipped {clipped(file, 200)}: {reason} ({count} so far{self._where})")
+        if len(self.known) > max(self._share * self.files, self._ALWAYS_ALLOWED if self._share else 0):
+            raise RunError(
+                f"{len(self.known)} of {self.files} files are unreadable, more than --max_skipped {self._share}"
+                f"{self._where}. Raise the limit, or mend the data and add --accept_changes."
+            )
+
+    def _append(self, reasons: Mapping[str, str]) -> None:
+        if not self._appended:
+            self.rewrite()  # for its header, and so that its last line is whole
+        with self._path.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            csv.writer(file).writerows((as_text(name), as_text(reason)) for name, reason in reasons.items())
+        self._appended = True
+
+    def rewrite(self, fresh: bool = False) -> None:
+        """In order, and each file once. What training or an earlier prediction put there stays, unless `fresh`."""
+        listed = {} if fresh else {self._moved(file): why for file, why in read_skipped(self._path).items()}
+        write_csv(self._path, ["file", "reason"], sorted(listed.items()))
+
+    def close(self) -> None:
+        if self._appended:
+            with suppress(OSError):  # it is complete already, and a full disk has its own message
+                self.rewrite()
+
+
+def read_skipped(path: Path) -> dict[str, str]:
+    """The files in a skipped.csv, and their reasons."""
+    if not path.exists():
+        return {}
+    with path.open(encoding="utf-8", errors="replace", newline="") as file:
+        return {row[0]: row[1] for row in list(csv.reader(file))[1:] if len(row) == 2}
+
+
+def _moves(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
+    """From each old start of a path to the new one, longest first. A manifest's or a pattern's files lie beside it."""
+    pairs = [(before.get(name), now.get(name)) for name in ("data", "val_data", "files_dir")]
+    folders = [(old, new) for old, new in pairs if old and new]
+    folders += [(os.path.dirname(old), os.path.dirname(new)) for old, new in folders if not os.path.isdir(new)]
+    moves = {os.path.join(old, ""): os.path.join(new, "") for old, new in folders if old and new}
+    moves |= {new: new for new in moves.values() if new not in moves}  # so that no path moves twice
+    return dict(sorted(moves.items(), key=lambda move: -len(move[0])))

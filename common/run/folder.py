@@ -1,6 +1,5 @@
 """A run's folder: whose it is, who is using it, and whether this launch continues what it holds."""
 
-import dataclasses
 import errno
 import json
 import os
@@ -19,9 +18,7 @@ import yaml
 from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 
 from common import __version__
-from common import checkpoint as _checkpoints
-from common import checkpoint as _writer
-from common.checkpoint import Checkpoint, Damaged, list_steps, verify
+from common.checkpoint import Checkpoint, Damaged, find_latest, list_steps, tidy, verify
 from common.config import RunConfig, differences, marked, to_dict
 from common.data import Indexes, open_indexes
 from common.errors import Misread, RunError, UsageError
@@ -31,135 +28,10 @@ from common.logs import say
 from common.ranks import gather_objects, on_main
 from common.run.changes import Changes, read_differently
 
-# Keeping two live runs out of one folder, also where the file system has no flock, as on some Lustre mounts.
-
-
-_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP)
-_WAIT_S = 10  # long enough for the ranks of a killed launcher to save and leave
-_LEASE_S = 20  # without flock, a holder that has not touched the file for this long counts as dead
-
-
-class Lock:
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._file = folder, folder / ".plainloop.lock"
-        self._lock: BaseFileLock | None = None
-
-    @property
-    def held(self) -> bool:
-        return self._lock is not None and self._lock.is_locked and not self._lost()
-
-    def acquire(self) -> None:
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            if self._has_flock():
-                self._lock = FileLock(self._file, timeout=_WAIT_S, thread_local=False)
-            else:
-                if self._file.exists():
-                    say(f"note: this file system has no flock, so an earlier run's lock expires after {_LEASE_S} s")
-                # Not thread-local, because the thread that saves has to confirm it.
-                self._lock = SoftFileLease(
-                    self._file, lease_duration=_LEASE_S, timeout=_LEASE_S + _WAIT_S, thread_local=False
-                )
-            self._lock.acquire()
-        except Timeout:
-            by_hand = f" If none is, delete {self._file}." if isinstance(self._lock, SoftFileLease) else ""
-            raise UsageError(
-                f"another run is using {self._folder}. Wait for it, stop it, or choose another --output_dir.{by_hand}"
-            ) from None
-        except OSError as error:
-            raise UsageError(
-                f"cannot write to {self._folder}: {error.strerror}. Choose another --output_dir."
-            ) from None
-
-    def confirm(self) -> None:
-        """Before writing. A run that was suspended for longer than its lease may have been replaced."""
-        if self._lost():
-            raise RunError(f"this run has lost {self._file}, perhaps to another run, so it stops without saving.")
-
-    def release(self) -> None:
-        if self._lock is not None:
-            self._lock.release()
-
-    def _lost(self) -> bool:
-        if not isinstance(self._lock, SoftFileLease) or not self._lock.is_locked:
-            return False
-        owner = self._lock.owner  # read now: the lease's own thread may not have noticed yet
-        return owner is None or owner.token != self._lock.token
-
-    def _has_flock(self) -> bool:
-        """Tried on a file of its own, which leaves a lease in the real one alone."""
-        with tempfile.TemporaryDirectory(prefix=".plainloop.probe", dir=self._folder) as probe:
-            try:
-                with FileLock(Path(probe, "lock"), fallback_to_soft=False):
-                    return True
-            except OSError as error:
-                if error.errno not in _NO_FLOCK:
-                    raise
-                return False
-
-
-# --rewind: going back to a kept checkpoint, once. Rank 0 does all of it.
-
-
-_MARK = ".plainloop.rewind.json"  # the latest rewind: the change that it made, and the settings that it was given
-
-
-def last_rewind(run: Path) -> dict[str, Any]:
-    return json.loads((run / _MARK).read_bytes()) if (run / _MARK).is_file() else {}
-
-
-def forget_rewind(run: Path) -> None:
-    (run / _MARK).unlink(missing_ok=True)
-
-
-def rewind_target(cfg: RunConfig) -> Checkpoint | None:
-    """None if there is nothing to rewind. A scheduler repeats a command, and that must not undo the progress since."""
-    if cfg.rewind is None:
-        return None
-    run = Path(cfg.output_dir)
-    last = last_rewind(run)
-    if last and last["change"]["step"] == cfg.rewind and not differences(cfg, last["settings"]):
-        say(f"note: the run was already rewound to step {cfg.rewind}. To do that again, delete {run / _MARK}")
-        return None
-    kept = list_steps(run / "checkpoints")
-    if cfg.rewind not in kept:
-        choice = f"Choose one of {', '.join(map(str, sorted(kept)))}." if kept else "Drop --rewind."
-        raise UsageError(f"{run} has no checkpoint of step {cfg.rewind}. {choice}")
-    try:
-        return verify(kept[cfg.rewind])
-    except Damaged as problem:
-        raise UsageError(f"checkpoint {kept[cfg.rewind]} is damaged ({problem}). Choose another --rewind.") from None
-
-
-def rewind(cfg: RunConfig, run: Path, step: int) -> None:
-    """The mark comes last, so that the same command completes a rewind that was killed."""
-    folder = run / "checkpoints"
-    later = {number: path for number, path in list_steps(folder).items() if number > step}
-    text = "rewound"
-    if later:
-        aside = next(path for path in (folder / f"rewound-{number}" for number in count(1)) if not path.exists())
-        aside.mkdir()
-        if (run / "metrics.jsonl").is_file():
-            shutil.copy(run / "metrics.jsonl", aside)
-        for path in later.values():
-            path.rename(aside / path.name)
-        sync(folder)
-        text = f"rewound from step {max(later)}, whose checkpoints are in checkpoints/{aside.name}"
-    write_json(run / _MARK, {"change": {"step": step, "kind": "rewind", "text": text}, "settings": to_dict(cfg)})
-
-
-_OUR_NAMES = (
-    "config.yaml",
-    "metrics.jsonl",
-    "results.json",
-    "checkpoints",
-    "model",
-    "predictions.csv",
-    "embeddings.npy",
-    "skipped.csv",
-)
 _PREDICTIONS = ("predictions.csv", "embeddings.npy", "skipped.csv")
-_PREDICTIONS_MARK = ".plainloop.predictions"
+_OUR_NAMES = ("config.yaml", "metrics.jsonl", "results.json", "checkpoints", "model", *_PREDICTIONS)
+_PREDICTIONS_MARK = ".plainloop.predictions"  # in a --predict_to folder: those files there are ours to replace
+_REWIND_MARK = ".plainloop.rewind.json"  # the latest rewind: the change that it made, and the settings that it had
 _SCRATCH = ".plainloop.scratch"
 PRODUCER = "plainloop"  # a converted model that names it in its first bytes is ours
 ONNX, ONNX_PRODUCER = "model.onnx", PRODUCER  # SHIM
@@ -179,14 +51,14 @@ _LIBRARIES = (
 class Folder:
     """Every rank calls its methods, and rank 0 does the work. `names` are the script's own files."""
 
-    def __init__(self, cfg: RunConfig, names: Sequence[str] = ()) -> None:
+    def __init__(self, cfg: RunConfig, names: Sequence[str]) -> None:
         self._cfg, self._names = cfg, (*_OUR_NAMES, *names)
         self._output_dir = Path(cfg.output_dir)
         self.path = self._writing_place()
         self.predictions = Path(cfg.predict_to) if cfg.predict_to else self.path
         self._lock = Lock(self.path)
         self.training = cfg.action == "train"  # otherwise this launch only uses the export
-        self.resume_point: _checkpoints.Checkpoint | None = None
+        self.resume_point: Checkpoint | None = None
         self.saved_step: int | None = None  # of the checkpoint that this launch has last loaded or written
         self.changes = Changes(cfg, {})
         self._rewinding = False
@@ -197,6 +69,7 @@ class Folder:
         return self._output_dir
 
     def open(self) -> None:
+        """Lock it, and find what this launch starts from: a checkpoint, an export, or nothing."""
         if self._cfg.list_data:
             raise UsageError("this script does not offer --list_data. Use one of the recipes on the same data.")
         on_main(self._refuse_if_foreign)
@@ -272,7 +145,7 @@ class Folder:
                 f"Choose another --output_dir, and add --config {self._output_dir / 'config.yaml'} "
                 f"--init_from {self._output_dir}."
             )
-        target = on_main(lambda: rewind_target(self._cfg))
+        target = on_main(lambda: _rewind_target(self._cfg))
         self.resume_point, self._rewinding = target or on_main(self._latest_checkpoint), target is not None
         if self.resume_point:
             self.changes = Changes(self._cfg, self.resume_point.manifest)
@@ -282,9 +155,9 @@ class Folder:
                 raise UsageError(f"--init_from {source} is not a folder. Give a run or its model folder.")
             check_version(export_folder(Path(source)))
 
-    def _latest_checkpoint(self) -> _checkpoints.Checkpoint | None:
+    def _latest_checkpoint(self) -> Checkpoint | None:
         folder = self._output_dir
-        latest = _checkpoints.find_latest(folder / "checkpoints")
+        latest = find_latest(folder / "checkpoints")
         reached = read_results(folder).get("step", 0)
         if latest is None and reached > 0:
             raise RunError(
@@ -311,10 +184,10 @@ class Folder:
     def go_ahead(self, step: int) -> None:
         """Once nothing can refuse the launch any more, and before the metrics lose their later rows."""
         if self._rewinding:
-            on_main(lambda: rewind(self._cfg, self.path, step))
+            on_main(lambda: _rewind(self._cfg, self.path, step))
         elif not self.resume_point:
-            on_main(lambda: forget_rewind(self.path))
-        self.changes.announce(on_main(lambda: last_rewind(self.path).get("change")))
+            on_main(lambda: (self.path / _REWIND_MARK).unlink(missing_ok=True))
+        self.changes.announce(on_main(lambda: _last_rewind(self.path).get("change")))
 
     def prepare(self, step: int) -> None:
         """To go on from `step`."""
@@ -324,7 +197,7 @@ class Folder:
         on_main(lambda: self.changes.write_ledger(self.path))
         settings = yaml.safe_dump(to_dict(self._cfg), sort_keys=False)
         on_main(lambda: write_text(self.path / "config.yaml", settings))
-        on_main(lambda: _writer.tidy(self.path / "checkpoints", step))
+        on_main(lambda: tidy(self.path / "checkpoints", step))
 
     def write_results(self, results: Mapping[str, Any]) -> None:
         self.confirm_lock()
@@ -349,8 +222,8 @@ class Folder:
 
 def export_settings(cfg: RunConfig) -> dict[str, Any]:
     """Those that affect only what is written at the end."""
-    names = [field.name for field in dataclasses.fields(cfg) if field.metadata.get("export")]
-    return {name: getattr(cfg, name) for name in names if getattr(cfg, name) is not None}
+    names = marked(type(cfg), "export")
+    return {name: value for name, value in to_dict(cfg).items() if name in names and value is not None}
 
 
 def write_results(folder: Path, results: Mapping[str, Any]) -> dict[str, Any]:
@@ -365,3 +238,112 @@ def _versions() -> dict[str, str]:
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     return versions
+
+
+# --rewind: going back to a kept checkpoint, once. Rank 0 does all of it.
+
+
+def _rewind_target(cfg: RunConfig) -> Checkpoint | None:
+    """None if there is nothing to rewind. A scheduler repeats a command, and that must not undo the progress since."""
+    if cfg.rewind is None:
+        return None
+    run = Path(cfg.output_dir)
+    last = _last_rewind(run)
+    if last and last["change"]["step"] == cfg.rewind and not differences(cfg, last["settings"]):
+        say(f"note: the run was already rewound to step {cfg.rewind}. To do that again, delete {run / _REWIND_MARK}")
+        return None
+    kept = list_steps(run / "checkpoints")
+    if cfg.rewind not in kept:
+        choice = f"Choose one of {', '.join(map(str, sorted(kept)))}." if kept else "Drop --rewind."
+        raise UsageError(f"{run} has no checkpoint of step {cfg.rewind}. {choice}")
+    try:
+        return verify(kept[cfg.rewind])
+    except Damaged as problem:
+        raise UsageError(f"checkpoint {kept[cfg.rewind]} is damaged ({problem}). Choose another --rewind.") from None
+
+
+def _rewind(cfg: RunConfig, run: Path, step: int) -> None:
+    """The mark comes last, so that the same command completes a rewind that was killed."""
+    folder = run / "checkpoints"
+    later = {number: path for number, path in list_steps(folder).items() if number > step}
+    text = "rewound"
+    if later:
+        aside = next(path for path in (folder / f"rewound-{number}" for number in count(1)) if not path.exists())
+        aside.mkdir()
+        if (run / "metrics.jsonl").is_file():
+            shutil.copy(run / "metrics.jsonl", aside)
+        for path in later.values():
+            path.rename(aside / path.name)
+        sync(folder)
+        text = f"rewound from step {max(later)}, whose checkpoints are in checkpoints/{aside.name}"
+    write_json(run / _REWIND_MARK, {"change": {"step": step, "kind": "rewind", "text": text}, "settings": to_dict(cfg)})
+
+
+def _last_rewind(run: Path) -> dict[str, Any]:
+    return json.loads((run / _REWIND_MARK).read_bytes()) if (run / _REWIND_MARK).is_file() else {}
+
+
+# Keeping two live runs out of one folder, also where the file system has no flock, as on some Lustre mounts
+
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP)
+_WAIT_S = 10  # long enough for the ranks of a killed launcher to save and leave
+_LEASE_S = 20  # without flock, a holder that has not touched the file for this long counts as dead
+
+
+class Lock:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._file = folder, folder / ".plainloop.lock"
+        self._lock: BaseFileLock | None = None
+
+    @property
+    def held(self) -> bool:
+        return self._lock is not None and self._lock.is_locked and not self._lost()
+
+    def acquire(self) -> None:
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            if self._has_flock():
+                self._lock = FileLock(self._file, timeout=_WAIT_S, thread_local=False)
+            else:
+                if self._file.exists():
+                    say(f"note: this file system has no flock, so an earlier run's lock expires after {_LEASE_S} s")
+                # Not thread-local, because the thread that saves has to confirm it.
+                self._lock = SoftFileLease(
+                    self._file, lease_duration=_LEASE_S, timeout=_LEASE_S + _WAIT_S, thread_local=False
+                )
+            self._lock.acquire()
+        except Timeout:
+            by_hand = f" If none is, delete {self._file}." if isinstance(self._lock, SoftFileLease) else ""
+            raise UsageError(
+                f"another run is using {self._folder}. Wait for it, stop it, or choose another --output_dir.{by_hand}"
+            ) from None
+        except OSError as error:
+            raise UsageError(
+                f"cannot write to {self._folder}: {error.strerror}. Choose another --output_dir."
+            ) from None
+
+    def confirm(self) -> None:
+        """Before writing. A run that was suspended for longer than its lease may have been replaced."""
+        if self._lost():
+            raise RunError(f"this run has lost {self._file}, perhaps to another run, so it stops without saving.")
+
+    def release(self) -> None:
+        if self._lock is not None:
+            self._lock.release()
+
+    def _lost(self) -> bool:
+        if not isinstance(self._lock, SoftFileLease) or not self._lock.is_locked:
+            return False
+        owner = self._lock.owner  # read now: the lease's own thread may not have noticed yet
+        return owner is None or owner.token != self._lock.token
+
+    def _has_flock(self) -> bool:
+        """Tried on a file of its own, which leaves a lease in the real one alone."""
+        with tempfile.TemporaryDirectory(prefix=".plainloop.probe", dir=self._folder) as probe:
+            try:
+                with FileLock(Path(probe, "lock"), fallback_to_soft=False):
+                    return True
+            except OSError as error:
+                if error.errno not in _NO_FLOCK:
+                    raise
+                return False

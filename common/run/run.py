@@ -16,6 +16,10 @@
         run.finish(evaluate())
 
 An early stop saves, then leaves the `with` block from inside `steps` or `batches`.
+
+Only `Run` changes the position. Its parts read it, and each has a file here: `Folder` (the lock, and what to resume),
+`Changes` (what a resume must match), `Feed` (batches and stops), `Updates` (losses and non-finite steps), `Journal`
+(metrics, results and the report) and `Saver` (checkpoints).
 """
 
 import json
@@ -32,15 +36,15 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from common.config import RunConfig
-from common.data import Splits
+from common.data import Samples, Splits
 from common.errors import RunError, UsageError, first_line, out_of_memory
 from common.hardware import describe
 from common.loader import lost_worker, no_shared_memory, seed_host
 from common.logs import say
-from common.orders import Batch, Batching, Reuse, Samples, Shuffled, derive_seed
+from common.orders import Batch, Shuffled, derive_seed
 from common.ranks import begin_together, end_together, gather_rows
 from common.run.dry_run import DryFeed, DryFolder, DryJournal
-from common.run.feed import Feed, Stopped, order_for
+from common.run.feed import Feed, Stopped
 from common.run.folder import Folder
 from common.run.journal import Journal
 from common.run.report import Figure
@@ -50,113 +54,23 @@ from common.run.updates import Updates
 from common.run.upload import check_upload, upload
 from common.run.verdict import Evidence
 
-# The order in which a script may call `Run`. A wrong one would give a run that cannot be resumed exactly.
-
-
-# Each stage, and what to tell a script that is in it and calls something else.
-_ADVICE = {
-    "outside": "it belongs inside `with Run(...) as run`",
-    "entered": "call run.start() first, or run.plan() and then run.restore()",
-    "planned": "run.plan() must be followed by run.restore()",
-    "started": "the run has started, and is between two updates",
-    "updating": "the run has started, and is in the middle of an update",
-    "guarded": "the update is not counted until run.advance()",
-}
-_RUNNING = ("started", "updating", "guarded")
-_BEFORE_START = "It belongs before run.start() or run.restore()."
-_ONCE = "A run starts once: with run.start(), or with run.plan() and then run.restore()."
-_IN_THE_LOOP = "It belongs in the loop over run.steps(), with run.advance() once in each pass, after the update."
-
-# For each call: the stages that allow it, the stage that it leads to, and where it belongs.
-_CALLS: dict[str, tuple[tuple[str, ...], str | None, str]] = {
-    "with": (("outside",), "entered", "Make a new Run for each launch."),
-    "expect": (("entered", "planned"), None, _BEFORE_START),
-    "start": (("entered",), "started", _ONCE),
-    "plan": (("entered", "planned"), "planned", _ONCE),
-    "restore": (("planned",), "started", _ONCE),
-    "steps": (_RUNNING, None, ""),
-    "skip": (_RUNNING, None, ""),
-    "needs_evaluation": (_RUNNING, None, ""),
-    "report": (_RUNNING, None, ""),
-    "guard": (("updating", "guarded"), "guarded", _IN_THE_LOOP),
-    "should_update": (("updating", "guarded"), "guarded", _IN_THE_LOOP),
-    "advance": (("updating", "guarded"), "started", _IN_THE_LOOP),
-    "checkpoint": (("started", "updating"), None, ""),
-    "load_best": (_RUNNING, None, ""),
-    "finish": (_RUNNING, None, ""),
-}
-
-
-class CallOrder:
-    def __init__(self) -> None:
-        self._stage = "outside"
-
-    def make(self, call: str) -> None:
-        """A RuntimeError, not a UsageError: the script is at fault, and the traceback shows where."""
-        allowed, next_stage, place = _CALLS[call]
-        if self._stage not in allowed:
-            raise RuntimeError(f"run.{call} is called out of order: {_ADVICE[self._stage]}. {place}".rstrip())
-        self._stage = next_stage or self._stage
-
-    @contextmanager
-    def update(self) -> Iterator[None]:
-        """Around one pass of the script's loop."""
-        self._stage = "updating"
-        yield
-        if self._stage != "started":
-            raise RuntimeError("call run.advance() exactly once in each pass of run.steps()")
-
-    def end(self) -> None:
-        self._stage = "outside"
-
-
-# Errors that are no bugs, although PyTorch reports them like one.
-
-
-def explained(error: BaseException | None, cfg: RunConfig) -> Exception | None:
-    """A clearer error in its place, if there is one."""
-    if error and out_of_memory(error):
-        error.add_note(_saving_memory(cfg, str(error)))  # it keeps its type, which a program may catch to try again
-        return None
-    text = str(error) if isinstance(error, RuntimeError) else ""
-    if re.match(r"DataLoader worker \(pid.*Bus error", text):
-        return no_shared_memory()
-    if re.match(r"DataLoader worker \(pid.*(is killed|exited unexpectedly)", text):
-        return lost_worker()
-    if re.search(r"gloo.*(Connection (closed|reset) by peer|Broken pipe)", text):
-        return RunError(
-            "another process of this run has died; its own output may say why. The same command resumes the run."
-        )
-    if error and re.search(r"InvalidCxxCompiler|Compiler: \S+ is not found|working triton|too old .* triton", text):
-        return UsageError(f"this machine cannot compile: {first_line(error).rstrip('.')}. Drop --compile.")
-    return None
-
-
-def _saving_memory(cfg: RunConfig, text: str) -> str:
-    if "in DataLoader worker" in text:
-        return "Lower --workers, or give the job more memory."
-    size = "--batch_seconds" if hasattr(cfg, "batch_seconds") else "--batch_size"
-    if cfg.action != "train":
-        return f"Lower {size}."
-    return (
-        f"Raise --grad_accum from {cfg.grad_accum}, which splits each batch, or add --gradient_checkpointing: "
-        f"both can resume this run. Otherwise lower {size} in a new --output_dir."
-    )
-
 
 class Run:
     """One launch on one output folder. Every rank makes the same calls.
 
     `writes` names further files that the script puts there, so that nobody else's get overwritten.
+    `size_flag` is the one to lower when a batch does not fit into memory.
     """
 
-    def __init__(self, cfg: RunConfig, accelerator: Accelerator, writes: Sequence[str] = ()) -> None:
-        self.cfg, self.accelerator = cfg, accelerator
+    def __init__(
+        self, cfg: RunConfig, accelerator: Accelerator, writes: Sequence[str] = (), size_flag: str = "--batch_size"
+    ) -> None:
+        self.cfg, self.accelerator, self._size_flag = cfg, accelerator, size_flag
         self.step = 0  # updates done so far
         self.total_steps = self.steps_per_epoch = 0
         self.resumed = self.finished = False
 
-        self._calls = CallOrder()
+        self._calls = _CallOrder()
         self._folder = DryFolder(cfg, writes) if cfg.dry_run else Folder(cfg, writes)
         self._saver = Saver(self, self._folder)
         self._updates = Updates(self, self._saver.diverged)
@@ -189,7 +103,9 @@ class Run:
         self._folder.close()
         self._feed.stop_listening()
         self._calls.end()
-        if clearer := explained(error, self.cfg) or self._folder.explained(error) or failed_save:
+        if error and out_of_memory(error):  # it keeps its type, which a program may catch to try again
+            error.add_note(_memory_advice(error, self.cfg, self._size_flag))
+        elif clearer := _explained(error) or self._folder.explained(error) or failed_save:
             raise clearer from None
         if kind in (None, Stopped):
             end_together()
@@ -214,9 +130,7 @@ class Run:
         run lacks. `passes` tells --dry_run how often the script goes over the training set again between updates.
         """
         self._calls.make("start")
-        if splits is not None:
-            self._folder.changes.expect_data(splits)
-        self._plan(order, metric, higher_is_better, 0 if splits is None else splits.files, passes)
+        self._plan(order, splits, metric, higher_is_better, passes)
         self._restore(state)
 
     def expect(self, subject: str, facts: Mapping[str, Any]) -> None:
@@ -226,26 +140,27 @@ class Run:
 
     def plan(
         self,
-        train_set: Samples,
+        train_set: Samples | Shuffled,
+        splits: Splits | None = None,
         *,
         metric: str,
         higher_is_better: bool = True,
-        files: int = 0,
-        batching: Batching | None = None,
-        reuse: Reuse | None = None,
         passes: int = 0,
     ) -> None:
         """The first half of `start`, for a script that needs `total_steps` before it can build its model."""
         self._calls.make("plan")
-        self._plan(order_for(train_set, batching, reuse), metric, higher_is_better, files, passes)
+        order = train_set if isinstance(train_set, Shuffled) else Shuffled(train_set)
+        self._plan(order, splits, metric, higher_is_better, passes)
 
     def restore(self, **objects: Any) -> None:
         """The second half of `start`. `objects` are its `state`."""
         self._calls.make("restore")
         self._restore(objects)
 
-    def _plan(self, order: Shuffled, metric: str, higher_is_better: bool, files: int, passes: int) -> None:
-        self.steps_per_epoch = self._feed.plan(order, files, passes)
+    def _plan(self, order: Shuffled, splits: Splits | None, metric: str, higher_is_better: bool, passes: int) -> None:
+        if splits is not None:
+            self._folder.changes.expect_data(splits)
+        self.steps_per_epoch = self._feed.plan(order, 0 if splits is None else splits.files, passes)
         self.total_steps = self.cfg.max_steps or self.cfg.epochs * self.steps_per_epoch
         self._folder.changes.check_length(self.total_steps)
         self._journal.rank_by(metric, higher_is_better)
@@ -471,3 +386,94 @@ class Run:
         if self.cfg.push_to_hub:
             self._feed.stop_listening()  # nothing is left to save, so a signal may end this at once
             upload(self.cfg, self.dir)
+
+
+# Errors that are no bugs, although PyTorch reports them like one
+
+
+def _explained(error: BaseException | None) -> Exception | None:
+    """A clearer error in its place, if there is one."""
+    if not isinstance(error, RuntimeError):
+        return None
+    text = str(error)
+    if re.match(r"DataLoader worker \(pid.*Bus error", text):
+        return no_shared_memory()
+    if re.match(r"DataLoader worker \(pid.*(is killed|exited unexpectedly)", text):
+        return lost_worker()
+    if re.search(r"gloo.*(Connection (closed|reset) by peer|Broken pipe)", text):
+        return RunError(
+            "another process of this run has died; its own output may say why. The same command resumes the run."
+        )
+    if re.search(r"InvalidCxxCompiler|Compiler: \S+ is not found|working triton|too old .* triton", text):
+        return UsageError(f"this machine cannot compile: {first_line(error).rstrip('.')}. Drop --compile.")
+    return None
+
+
+def _memory_advice(error: BaseException, cfg: RunConfig, size_flag: str) -> str:
+    if "in DataLoader worker" in str(error):
+        return "Lower --workers, or give the job more memory."
+    if cfg.action != "train":
+        return f"Lower {size_flag}."
+    return (
+        f"Raise --grad_accum from {cfg.grad_accum}, which splits each batch, or add --gradient_checkpointing: "
+        f"both can resume this run. Otherwise lower {size_flag} in a new --output_dir."
+    )
+
+
+# The order in which a script may call `Run`. A wrong one would give a run that cannot be resumed exactly.
+
+# Each stage, and what to tell a script that is in it and calls something else.
+_ADVICE = {
+    "outside": "it belongs inside `with Run(...) as run`",
+    "entered": "call run.start() first, or run.plan() and then run.restore()",
+    "planned": "run.plan() must be followed by run.restore()",
+    "started": "the run has started, and is between two updates",
+    "updating": "the run has started, and is in the middle of an update",
+    "guarded": "the update is not counted until run.advance()",
+}
+_RUNNING = ("started", "updating", "guarded")
+_BEFORE_START = "It belongs before run.start() or run.restore()."
+_ONCE = "A run starts once: with run.start(), or with run.plan() and then run.restore()."
+_IN_THE_LOOP = "It belongs in the loop over run.steps(), with run.advance() once in each pass, after the update."
+
+# For each call: the stages that allow it, the stage that it leads to, and where it belongs.
+_CALLS: dict[str, tuple[tuple[str, ...], str | None, str]] = {
+    "with": (("outside",), "entered", "Make a new Run for each launch."),
+    "expect": (("entered", "planned"), None, _BEFORE_START),
+    "start": (("entered",), "started", _ONCE),
+    "plan": (("entered", "planned"), "planned", _ONCE),
+    "restore": (("planned",), "started", _ONCE),
+    "steps": (_RUNNING, None, ""),
+    "skip": (_RUNNING, None, ""),
+    "needs_evaluation": (_RUNNING, None, ""),
+    "report": (_RUNNING, None, ""),
+    "guard": (("updating", "guarded"), "guarded", _IN_THE_LOOP),
+    "should_update": (("updating", "guarded"), "guarded", _IN_THE_LOOP),
+    "advance": (("updating", "guarded"), "started", _IN_THE_LOOP),
+    "checkpoint": (("started", "updating"), None, ""),
+    "load_best": (_RUNNING, None, ""),
+    "finish": (_RUNNING, None, ""),
+}
+
+
+class _CallOrder:
+    def __init__(self) -> None:
+        self._stage = "outside"
+
+    def make(self, call: str) -> None:
+        """A RuntimeError, not a UsageError: the script is at fault, and the traceback shows where."""
+        allowed, next_stage, place = _CALLS[call]
+        if self._stage not in allowed:
+            raise RuntimeError(f"run.{call} is called out of order: {_ADVICE[self._stage]}. {place}".rstrip())
+        self._stage = next_stage or self._stage
+
+    @contextmanager
+    def update(self) -> Iterator[None]:
+        """Around one pass of the script's loop."""
+        self._stage = "updating"
+        yield
+        if self._stage != "started":
+            raise RuntimeError("call run.advance() exactly once in each pass of run.steps()")
+
+    def end(self) -> None:
+        self._stage = "outside"

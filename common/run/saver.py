@@ -1,62 +1,31 @@
-"""A run's checkpoints: restoring, writing, pruning and averaging them."""
+"""Restoring a run's state, saving it in the background, and choosing the weights to export."""
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from copy import deepcopy
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from common import checkpoint as _checkpoints
-from common import checkpoint as _writer
-from common.checkpoint import Checkpoint, Entry, load_entry, own_share, read_weights
+from common import checkpoint
+from common.checkpoint import Checkpoint, Entry, Ranking
 from common.config import to_dict
 from common.errors import RunError
 from common.hardware import return_freed_memory
 from common.logs import say
 from common.ranks import BACKGROUND, host_group, largest, on_each, on_main, several
 from common.run.folder import Folder
-from common.run.position import Position
 
-# Work that goes on beside training. Every rank starts it together, and its threads may talk to each other.
-
-
-class Background(threading.Thread):
-    def __init__(self, work: Callable[[], None]) -> None:
-        super().__init__(target=work, name=BACKGROUND)
-        self.failure: Exception | None = None
-        if several():
-            host_group(BACKGROUND)  # ranks must make their groups in one order, so the main thread does it
-        self.start()
-
-    def run(self) -> None:
-        try:
-            super().run()
-        except Exception as error:
-            self.failure = error
-
-
-def wait_for_background() -> None:
-    """Before each fork: a loader worker would keep the snapshot in memory for good, and inherit the thread's locks."""
-    for thread in threading.enumerate():
-        if isinstance(thread, Background) and thread is not threading.current_thread():
-            thread.join()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=wait_for_background)
-
-
-Ranking = Mapping[int, float]  # by step; higher is better
+if TYPE_CHECKING:
+    from common.run.run import Run
 
 
 class Saver:
     """A save holds up training only for a copy of the state. The rest happens in the background, one save at a time."""
 
-    def __init__(self, run: Position, folder: Folder) -> None:
+    def __init__(self, run: "Run", folder: Folder) -> None:
         self._run, self._folder = run, folder
         self._path = folder.path / "checkpoints"
         self._announced = False
@@ -68,21 +37,21 @@ class Saver:
         everything = {**state, "scaler": self._run.accelerator.scaler}
         self.state = {name: thing for name, thing in everything.items() if thing is not None}
 
-    def restore(self, checkpoint: Checkpoint) -> None:
+    def restore(self, saved: Checkpoint) -> None:
         changed = self._folder.changes.samples
         for name, thing in self.state.items():
-            if name != "scaler" or name in checkpoint.manifest["entries"]:  # precision may change between launches
-                entry = checkpoint.read(name)
+            if name != "scaler" or name in saved.manifest["entries"]:  # precision may change between launches
+                entry = saved.read(name)
                 if changed and hasattr(thing, "carry_over"):
                     entry = entry._replace(tensors=thing.carry_over(entry.tensors, torch.from_numpy(changed.earlier)))
-                load_entry(self.state, name, entry)
-        self._folder.saved_step = checkpoint.manifest["step"]
+                checkpoint.load_entry(self.state, name, entry)
+        self._folder.saved_step = saved.manifest["step"]
 
     def save(self, records: Mapping[str, Any], ranking: Ranking, afterwards: Callable[[], None]) -> None:
         """Call `wait` first. `records` are what the run's other parts need to go on."""
         run, step = self._run, self._run.step
         return_freed_memory()
-        entries = own_share(self.state)
+        entries = checkpoint.own_share(self.state)
         manifest = {"total_steps": run.total_steps, "processes": run.accelerator.num_processes}
         manifest = deepcopy(manifest | {"settings": to_dict(run.cfg), **self._folder.changes.records(), **records})
         keep = max(run.cfg.keep, run.cfg.average_best or 0)
@@ -90,11 +59,11 @@ class Saver:
         def write() -> None:
             on_each(lambda: self._refuse_nan(step, entries))
             self._folder.confirm_lock()
-            _writer.write(self._path, step, entries, manifest)
+            checkpoint.write(self._path, step, entries, manifest)
             entries.clear()
             self._folder.saved_step = step
             afterwards()
-            on_main(lambda: prune(self._path, keep, ranking))
+            on_main(lambda: checkpoint.prune(self._path, keep, ranking))
 
         self._saving, self._unchecked = Background(write), True
 
@@ -136,7 +105,7 @@ class Saver:
 
     def _diverged(self, what: str, since: int) -> RunError:
         # The weights just before that step gave the non-finite loss, so their checkpoint is of no use.
-        kept = [step for step in _checkpoints.list_steps(self._path) if step < since - 1]
+        kept = [step for step in checkpoint.list_steps(self._path) if step < since - 1]
         if not kept:
             remedy = "Lower --lr, or prefer bf16 to fp16, and start in a new --output_dir"
             return RunError(f"{what}, and no checkpoint is from before that began. {remedy}.")
@@ -149,11 +118,11 @@ class Saver:
         self.wait()
         return_freed_memory()
         if count := self._run.cfg.average_best:
-            steps, tensors = average(self._path, name, count, ranking)
+            steps, tensors = checkpoint.average(self._path, name, count, ranking)
             self._announce(steps, count)
             if tensors:
                 return tensors
-        return read_weights(self._folder.path, name) or {}
+        return checkpoint.read_weights(self._folder.path, name) or {}
 
     def _announce(self, steps: list[int], wanted: int) -> None:
         chosen = f"the mean of steps {', '.join(map(str, sorted(steps)))}" if steps else "the last step"
@@ -163,39 +132,32 @@ class Saver:
         self._announced = True
 
     def load_weights(self, name: str, tensors: dict[str, Tensor]) -> None:
-        load_entry(self.state, name, Entry(tensors, {}))
+        checkpoint.load_entry(self.state, name, Entry(tensors, {}))
 
 
-def prune(folder: Path, keep: int, ranking: Ranking) -> None:
-    """Keep the latest and the `keep` best others."""
-    found = _checkpoints.list_steps(folder)
-    for step in _best_first(list(found)[1:], ranking)[keep:]:
-        _writer.remove(found[step])
+class Background(threading.Thread):
+    """Work that goes on beside training. All ranks start it together, and their threads may talk to each other."""
 
+    def __init__(self, work: Callable[[], None]) -> None:
+        super().__init__(target=work, name=BACKGROUND)
+        self.failure: Exception | None = None
+        if several():
+            host_group(BACKGROUND)  # ranks must make their groups in one order, so the main thread does it
+        self.start()
 
-def average(folder: Path, name: str, count: int, ranking: Ranking) -> tuple[list[int], dict[str, Tensor]]:
-    """The `count` best sound checkpoints, and the mean of their entry `name`. What is no float comes from the best."""
-    found = _checkpoints.list_steps(folder)
-    used: list[int] = []
-    sums: dict[str, Tensor] = {}
-    for step in _best_first(found.keys() & ranking.keys(), ranking):
-        if len(used) == count:
-            break
+    def run(self) -> None:
         try:
-            tensors = _checkpoints.verify(found[step]).read(name).tensors
-        except _checkpoints.Damaged as problem:
-            say(f"warning: checkpoint {found[step]} is damaged ({problem}); leaving it out of the average")
-            continue
-        for key, x in tensors.items():
-            if not used:
-                sums[key] = x.double() if x.is_floating_point() else x  # so that the mean of equal values is exact
-            elif x.is_floating_point():
-                sums[key] = sums[key] + x
-        used.append(step)
-        kinds = {key: x.dtype for key, x in tensors.items()}
-    return used, {key: (x / len(used)).to(kinds[key]) if x.is_floating_point() else x for key, x in sums.items()}
+            super().run()
+        except Exception as error:
+            self.failure = error
 
 
-def _best_first(steps: Iterable[int], ranking: Ranking) -> list[int]:
-    """Unscored ones rank last; ties go to the newer."""
-    return sorted(steps, key=lambda step: (step in ranking, ranking.get(step, 0), step), reverse=True)
+def wait_for_background() -> None:
+    """Before each fork: a loader worker would keep the snapshot in memory for good, and inherit the thread's locks."""
+    for thread in threading.enumerate():
+        if isinstance(thread, Background) and thread is not threading.current_thread():
+            thread.join()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=wait_for_background)

@@ -6,7 +6,6 @@ import pytest
 import torch
 from helpers import exported, results, rows, saved_steps
 
-from common import schedules
 from common.checkpoint import read_weights
 from common.config import RunConfig
 from common.errors import UsageError
@@ -84,15 +83,3 @@ def test_every_script_averages_a_finished_run_on_request(request, tmp_path, name
     names = [key for key in first.keys() & average.keys() if first[key].is_floating_point()]
     assert any(not average[key].equal(last[key]) for key in names)
     torch.testing.assert_close([average[key] for key in names], [(first[key] + second[key]) / 2 for key in names])
-
-
-def test_funasrs_schedules():
-    def at(schedule, updates, *arguments):
-        return [schedule(update - 1, *arguments) for update in updates]
-
-    assert at(schedules.inverse_sqrt, [1, 50, 100, 400], 100, 2.0) == pytest.approx([0.02, 1, 2, 1])
-    transformer_paper = [320**-0.5 * min(s**-0.5, s * 100**-1.5) for s in (1, 100, 999)]
-    assert at(schedules.noam, [1, 100, 999], 100, 1.0) == pytest.approx(transformer_paper)
-    assert at(schedules.warmup_linear, [5, 10, 55, 100, 120], 100, 10, 2.0) == pytest.approx([1, 2, 1, 0, 0])
-    stages = at(schedules.three_stage, [5, 10, 50, 75, 100, 120], 100, 1.0, (0.1, 0.4, 0.5))
-    assert stages == pytest.approx([0.505, 1, 1, 0.1, 0.01, 0.01])

@@ -123,7 +123,7 @@ def test_a_data_sets_own_connection_error_stays_what_it_is(workers):
 
 
 def test_a_script_exits_after_an_error_in_a_worker():
-    program = "from common.data._workers import Workers; next(Workers(2, pin=False).load([None], [[(0, 0)]], True))"
+    program = "from common.loader import Workers; next(Workers(2, pin=False).load([None], [[(0, 0)]], True))"
     ended = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, timeout=120)
     assert ended.returncode == 1 and "Caught TypeError in DataLoader worker" in ended.stderr
 

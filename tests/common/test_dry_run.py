@@ -7,7 +7,7 @@ from helpers import fork, snapshot
 
 import train_moe
 from common.errors import UsageError
-from common.run import dry_run as _dry_run
+from common.run import dry_run
 from readers.images import ImageSet
 
 
@@ -17,7 +17,7 @@ def summary(output):
 
 @pytest.mark.parametrize("name", ["recipe", "contrast", "moe", "av", "asr", "segment"])
 def test_it_prints_its_estimates_and_leaves_nothing(request, tmp_path, capsys, monkeypatch, name):
-    monkeypatch.setattr(_dry_run, "PASS_SECONDS", 0)  # as if every pass were too long to finish
+    monkeypatch.setattr(dry_run, "PASS_SECONDS", 0)  # as if every pass were too long to finish
     flags = ["--dry_run", "--max_steps", 1000, "--log_with", "tensorboard", "--time_limit", "9h"]
     request.getfixturevalue(name).run(tmp_path / "new/run", *flags)
     lines = summary(capsys.readouterr().out)
@@ -38,7 +38,7 @@ def test_its_figures_are_those_of_the_real_run(moe, tmp_path, capsys, monkeypatc
     real = moe.run(tmp_path / "real", "--stop_at", 1)
     monkeypatch.setattr(train_moe, "finish_gradients", lambda *args: time.sleep(0.3) or finish(*args))
     monkeypatch.setattr(ImageSet, "__getitem__", slow_read)
-    monkeypatch.setattr(_dry_run, "PASS_SECONDS", 0)
+    monkeypatch.setattr(dry_run, "PASS_SECONDS", 0)
     moe.run(tmp_path / "dry", "--dry_run", "--max_steps", 1001, "--eval_every", 10, "--batch_size", 2)
     lines = summary(capsys.readouterr().out)
     size = sum(file.stat().st_size for file in real.glob("checkpoints/step-1/*"))

@@ -103,7 +103,7 @@ def test_no_handler_of_all_errors_swallows_a_lack_of_memory():
             if catches_all and not any(call in ast.unparse(node) for call in careful):
                 careless.append(path.name)
     # The journal's only leaves a figure out of the report. The others pass the error on later.
-    assert sorted(careless) == ["cache.py", "journal.py", "loader.py", "saver.py"]
+    assert sorted(careless) == ["journal.py", "loader.py", "read_ahead.py", "saver.py"]
 
 
 SMALL_SHM = 'mount -t tmpfs -o size=256k none /dev/shm && exec "$@"'

@@ -8,9 +8,8 @@ import pytest
 import torch
 from helpers import results, rows, saved_steps
 
-from common import checkpoint as _checkpoints
-from common import checkpoint as _writer
-from common.checkpoint import read_weights
+from common import checkpoint
+from common.checkpoint import read_weights, write_tensors
 from common.config import RunConfig
 from common.errors import RunError
 from common.hardware import make_accelerator
@@ -46,9 +45,9 @@ def disk(monkeypatch):
 
     def write(path, tensors):
         assert ready.wait(30), "training has waited for the disk"
-        _checkpoints.write_tensors(path, tensors)
+        write_tensors(path, tensors)
 
-    monkeypatch.setattr(_writer, "write_tensors", write)
+    monkeypatch.setattr(checkpoint, "write_tensors", write)
     return ready
 
 
@@ -60,7 +59,7 @@ def test_training_goes_on_and_the_checkpoint_holds_its_own_step(tmp_path, disk):
 
     count(tmp_path, look, log_every=2)
     assert [read_weights(tmp_path / f"checkpoints/step-{step}")["weight"].item() for step in (3, 6, 9)] == [3, 6, 9]
-    assert _checkpoints.verify(tmp_path / "checkpoints/step-3").manifest["window"] == {"loss": [2.0, 1]}
+    assert checkpoint.verify(tmp_path / "checkpoints/step-3").manifest["window"] == {"loss": [2.0, 1]}
 
 
 def test_an_error_waits_for_the_save(tmp_path, disk):
@@ -95,7 +94,7 @@ def test_a_failed_save_ends_the_run_long_before_the_next(tmp_path, monkeypatch):
     def refuse(path, tensors):
         raise PermissionError(13, "Permission denied")
 
-    monkeypatch.setattr(_writer, "write_tensors", refuse)
+    monkeypatch.setattr(checkpoint, "write_tensors", refuse)
     with pytest.raises(RunError, match=r"could not save step 100 .*Permission denied"):
         count(tmp_path, lambda run, _: run.step > 100 and threading.Event().wait(0.05), save_every=100, max_steps=300)
     assert rows(tmp_path)[-1]["step"] < 200 and results(tmp_path)["step"] == 0

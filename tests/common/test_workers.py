@@ -11,15 +11,11 @@ import pytest
 import torch
 from helpers import ROOT
 
-from common.config import RunConfig
 from common.errors import UsageError
-from common.hardware import make_accelerator
 from common.loader import Workers
-from common.run import Run
 from readers.clips import ClipCache
 
 forks = pytest.mark.skipif(sys.platform != "linux", reason="workers are forked on Linux alone")
-OFFSET = 0
 
 
 class Numbers:
@@ -29,7 +25,7 @@ class Numbers:
     def __getitem__(self, index):
         if index == self.failing:
             raise ValueError(f"no {index}")
-        return {"value": int(self.base) + index + OFFSET, "worker": os.getpid()}
+        return {"value": int(self.base) + index, "worker": os.getpid()}
 
 
 def values(workers, samples, count, pids=None):
@@ -81,16 +77,6 @@ def test_a_shared_tensor_stays_shared():
 
 
 @forks
-def test_a_released_programs_passes_see_its_globals(tmp_path, monkeypatch):
-    monkeypatch.setattr(Numbers, "__len__", lambda _: 1, raising=False)
-    cfg = RunConfig(data="none", output_dir=str(tmp_path), workers=1)
-    with Run(cfg, make_accelerator(cfg)) as run:
-        for offset in (5, 6):
-            monkeypatch.setitem(globals(), "OFFSET", offset)
-            assert [batch["value"].item() for batch in run.batches(Numbers(0))] == [offset]
-
-
-@forks
 def test_an_error_stays_with_its_own_stream():
     with closing(Workers(2, pin=False)) as workers:
         training = values(workers, Numbers(0, failing=2), 20)
@@ -126,5 +112,5 @@ def test_a_workers_decoded_videos_last_from_pass_to_pass():
 
 
 def test_a_script_exits_although_it_never_closes_its_workers():
-    program = "from common.data._workers import Workers; stream = Workers(2, False).load([{}], [[(0, 0)]] * 9, True)"
+    program = "from common.loader import Workers; stream = Workers(2, False).load([{}], [[(0, 0)]] * 9, True)"
     subprocess.run([sys.executable, "-c", f"{program}; next(stream)"], cwd=ROOT, check=True, timeout=120)

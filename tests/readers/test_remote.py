@@ -23,9 +23,10 @@ from common.errors import RunError, UsageError
 from common.hardware import make_accelerator
 from common.run import Run, Shuffled
 from readers import parquet as _shards
-from readers import remote as _remote
-from readers.cache import Fetcher, RowGroups
+from readers import remote
+from readers.cache import RowGroups
 from readers.images import IMAGE_EXTENSIONS
+from readers.read_ahead import Fetcher
 from readers.sources import read_source
 
 COLOURS = {"red": (220, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 220)}
@@ -139,7 +140,7 @@ def test_wrong_addresses_get_one_line(server, packed, monkeypatch):
             splits(source)
     with pytest.raises(UsageError, match="Raise --cache_gb"):
         splits(f"{address}/tar", cache_gb=1e-5)
-    monkeypatch.setattr(_remote, "PATIENCE_S", 0.2)
+    monkeypatch.setattr(remote, "PATIENCE_S", 0.2)
     server.stop()
     with pytest.raises(RunError, match=r"cannot read s3://.*Could not connect"):
         splits(f"{address}/tar")
@@ -276,7 +277,7 @@ def test_a_server_that_stays_away_stops_the_run_after_a_save(
     flags, out = [*unbroken[0], "--save_every", 0, "--workers", workers], tmp_path / "run"
     with monkeypatch.context() as patch:
         at_step(patch, 1, server.stop)
-        patch.setattr(_remote, "PATIENCE_S", 0.5)
+        patch.setattr(remote, "PATIENCE_S", 0.5)
         with pytest.raises(RunError, match=r"^cannot read s3://\S+\.tar: [^\n]*same command again\.$"):
             contrast.run(out, *flags)
     assert saved_steps(out) == [results(out)["step"]] and 1 <= results(out)["step"] < 12
@@ -294,7 +295,7 @@ def test_a_signal_need_not_wait_for_the_server(server, unbroken, contrast, tmp_p
     at_step(monkeypatch, 1, fail)
     began = time.monotonic()
     contrast.run(tmp_path / "run", *unbroken[0])
-    assert results(tmp_path / "run")["stopped_by"] == "a signal" and time.monotonic() - began < _remote.PATIENCE_S / 2
+    assert results(tmp_path / "run")["stopped_by"] == "a signal" and time.monotonic() - began < remote.PATIENCE_S / 2
 
 
 def test_a_shard_that_is_replaced_is_not_read(server, packed, contrast, tmp_path, monkeypatch):
@@ -302,7 +303,7 @@ def test_a_shard_that_is_replaced_is_not_read(server, packed, contrast, tmp_path
     for shard in range(SHARDS):
         write_shard(tmp_path / f"other/tar/{shard:02}.tar", {"0.jpg": b"other"}, ["red"])
     at_step(monkeypatch, 1, lambda: server.upload(tmp_path / "other", address.removeprefix("s3://")))
-    monkeypatch.setattr(_remote, "PATIENCE_S", 0.5)
+    monkeypatch.setattr(remote, "PATIENCE_S", 0.5)
     with pytest.raises(RunError, match="has changed since it was indexed"):
         contrast.run(tmp_path / "run", "--data", f"{address}/tar", "--cache_gb", room_for(packed / "tar", 6))
 
