@@ -67,28 +67,25 @@ class DryJournal(Journal):
         return time.time() - psutil.Process().create_time() + self.left_out
 
     def restore(self, records: Mapping[str, Any]) -> None:
-        if self._run.step == self._run.total_steps:
-            say(f"dry run: {self._cfg.output_dir} has no updates left to do.")
+        if self.run.step == self.run.total_steps:
+            say(f"dry run: {self.cfg.output_dir} has no updates left to do.")
             raise Stopped
         super().restore(records)
 
-    def _start_trackers(self) -> None:
-        pass
-
     def note_update(self, names: Sequence[str], lr: float, samples: int) -> None:
-        self._updates.read()
-        row, updates = self._updates.window.take(), self.timings.updates
+        self.updates.read()
+        row, updates = self.updates.window.take(), self.timings.updates
         if not updates:
             self.timings.start_up = self._clock()  # the first update, with any compiling, counts as start-up
         duration = samples / row["samples_per_s"]
         updates.append((duration, duration * row["data_wait"]))
         slow = len(updates) > 2 and sum(duration for duration, _ in updates[1:]) > UPDATES_SECONDS
-        last = self._run.step == self._run.total_steps or len(updates) == self.wanted_updates
+        last = self.run.step == self.run.total_steps or len(updates) == self.wanted_updates
         self.over = bool(largest(last or slow)[0])
         if self.over:
-            self._updates.non_finite = 0  # or there would be no checkpoint to measure
+            self.updates.non_finite = 0  # or there would be no checkpoint to measure
         self._scoring_since = self._clock()
-        self._progress.update(self._run.step, None)
+        self.progress.update(self.run.step, None)
 
     def needs_evaluation(self) -> bool:
         return self.over and self.timings.evaluation is None

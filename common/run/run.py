@@ -43,15 +43,14 @@ from common.loader import lost_worker, no_shared_memory, seed_host
 from common.logs import say
 from common.orders import Batch, Shuffled, derive_seed
 from common.ranks import begin_together, end_together, gather_rows
+from common.run import outputs, parameters, speed
 from common.run.dry_run import DryFeed, DryFolder, DryJournal
 from common.run.feed import Feed, Stopped
 from common.run.folder import Folder
 from common.run.journal import Journal
 from common.run.report import Figure
 from common.run.saver import Saver
-from common.run.speed import set_up_model
 from common.run.updates import Updates
-from common.run.upload import check_upload, upload
 from common.run.verdict import Evidence
 
 
@@ -86,7 +85,7 @@ class Run:
 
     def __enter__(self) -> Self:
         begin_together()
-        check_upload(self.cfg)
+        outputs.check_upload(self.cfg)
         self._folder.open()
         self._calls.make("with")
         self.resumed = self._folder.resume_point is not None
@@ -168,7 +167,11 @@ class Run:
 
     def _restore(self, state: Mapping[str, Any]) -> None:
         self._saver.track(state)
-        set_up_model(self.cfg, state.get("model"))
+        model = state.get("model")
+        if isinstance(model, torch.nn.Module):
+            say(parameters.summary(model))
+        if self.cfg.gradient_checkpointing:
+            speed.recompute_blocks(model, self.cfg.compile)
         if checkpoint := self._folder.resume_point:
             self._folder.changes.refuse_missing_inputs()
             self._saver.restore(checkpoint)
@@ -385,7 +388,7 @@ class Run:
     def _upload(self) -> None:
         if self.cfg.push_to_hub:
             self._feed.stop_listening()  # nothing is left to save, so a signal may end this at once
-            upload(self.cfg, self.dir)
+            outputs.upload(self.cfg, self.dir)
 
 
 # Errors that are no bugs, although PyTorch reports them like one

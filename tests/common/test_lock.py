@@ -10,7 +10,7 @@ from helpers import results, saved_steps, snapshot
 
 import train_moe
 from common.errors import RunError, UsageError
-from common.run import folder as _lock
+from common.run import folder as run_folder
 from common.run.saver import wait_for_background
 
 fcntl = pytest.importorskip("fcntl", reason="Windows has locks of its own")
@@ -22,12 +22,12 @@ def no_flock(request, monkeypatch):
         raise OSError(getattr(errno, request.param), "not here")
 
     monkeypatch.setattr(fcntl, "flock", flock)
-    monkeypatch.setattr(_lock, "_LEASE_S", 1)
-    monkeypatch.setattr(_lock, "_WAIT_S", 1)
+    monkeypatch.setattr(run_folder, "_LEASE_S", 1)
+    monkeypatch.setattr(run_folder, "_WAIT_S", 1)
 
 
 def die_holding(folder):
-    lock = _lock.Lock(folder)
+    lock = run_folder.Lock(folder)
     lock.acquire()
     os._exit(0)
 
@@ -49,7 +49,7 @@ def test_a_run_killed_on_another_node_resumes(moe, tmp_path):
 
 
 def test_a_live_run_on_another_node_keeps_its_folder(moe, tmp_path):
-    live = _lock.Lock(tmp_path)
+    live = run_folder.Lock(tmp_path)
     live.acquire()
     move_to_another_node(tmp_path)
     with pytest.raises(UsageError, match=r"another run is using .* delete .*\.plainloop\.lock"):
@@ -60,7 +60,7 @@ def test_a_live_run_on_another_node_keeps_its_folder(moe, tmp_path):
 
 @pytest.mark.parametrize("no_flock", ["ENOSYS"], indirect=True)
 def test_a_run_that_was_taken_for_dead_saves_nothing_more(moe, tmp_path, monkeypatch):
-    successor, finish, calls = _lock.Lock(tmp_path), train_moe.finish_gradients, []
+    successor, finish, calls = run_folder.Lock(tmp_path), train_moe.finish_gradients, []
 
     def replaced_in_the_third_step(*args):
         calls.append(1)

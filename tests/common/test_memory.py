@@ -14,8 +14,7 @@ from PIL import Image, ImageOps
 
 import train_moe
 from common.errors import RunError, Unreadable, exit_on_error
-from readers import samples as _failures
-from readers.samples import Sample
+from readers.samples import Sample, unreadable
 
 # As PyTorch words them.
 CUDA = (
@@ -85,11 +84,11 @@ def test_nor_is_a_sound_recording(request, tmp_path, capsys, monkeypatch, name):
 
 def test_ffmpegs_refusal_of_an_absurd_size_is_damage_while_memory_is_plenty(monkeypatch):
     refusal = pyav.error.MemoryError(errno.ENOMEM, "Cannot allocate memory")
-    assert isinstance(_failures.unreadable(refusal, "a.mp4"), Unreadable)
-    assert isinstance(_failures.unreadable(FileNotFoundError(2, "No such file", "out of memory.jpg"), "a"), Unreadable)
-    monkeypatch.setattr(_failures, "_LARGEST_BLOCK", 1 << 58)
+    assert isinstance(unreadable(refusal, "a.mp4"), Unreadable)
+    assert isinstance(unreadable(FileNotFoundError(2, "No such file", "out of memory.jpg"), "a"), Unreadable)
+    monkeypatch.setattr("readers.samples._LARGEST_BLOCK", 1 << 58)
     with pytest.raises(RunError, match="memory ran out while reading a"):
-        _failures.unreadable(refusal, "a.mp4")
+        unreadable(refusal, "a.mp4")
 
 
 def test_no_handler_of_all_errors_swallows_a_lack_of_memory():

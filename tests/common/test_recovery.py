@@ -24,7 +24,6 @@ import train_contrast
 import train_moe
 from common.checkpoint import read_weights
 from common.errors import RunError, UsageError
-from common.run import folder as _rewind
 from common.run.saver import Saver
 from readers.index import as_column
 from readers.ledger import compare, entries
@@ -250,7 +249,7 @@ def test_a_rewind_sets_later_checkpoints_aside_and_happens_once(moe, finished, o
 
 def test_the_same_command_completes_a_rewind_that_was_cut_short(moe, finished, out, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(_rewind, "write_json", lambda *_: 1 / 0)
+        patch.setattr("common.run.folder.write_json", lambda *_: 1 / 0)
         moe.run(out, "--rewind", 2)
     moe.run(out, "--rewind", 2)
     assert rows(out) == rows(finished) and results(out)["changes"][0]["kind"] == "rewind"

@@ -23,7 +23,7 @@ from helpers import (
 )
 
 import train_distill
-from common import checkpoint as _checkpoints
+from common import checkpoint
 from common.checkpoint import read_weights
 from common.errors import RunError, UsageError
 
@@ -144,7 +144,7 @@ def test_with_no_checkpoint_left_it_never_starts_afresh(recipe, out):
 
 
 def test_a_newer_format_is_not_mistaken_for_damage(recipe, out, monkeypatch):
-    monkeypatch.setattr(_checkpoints, "FORMAT_VERSION", 0)
+    monkeypatch.setattr(checkpoint, "FORMAT_VERSION", 0)
     with pytest.raises(UsageError, match="Upgrade plainloop"):
         recipe.run(out)
 

@@ -399,3 +399,18 @@ def test_speech_and_masks_in_windows(server, asr, segment, tmp_path, capsys):
         recipe.run(tmp_path / f"{name} resumed", *flags)
         assert "mixed at most 2 at a time" in capsys.readouterr().out and not table(tmp_path / name / "skipped.csv")
         assert_same_weights(tmp_path / name, tmp_path / f"{name} resumed")
+
+
+def test_near_ranges_share_a_request_and_far_ones_do_not(server, tmp_path):
+    data = random.Random(0).randbytes(3 << 20)
+    (tmp_path / "up").mkdir()
+    (tmp_path / "up/a.tar").write_bytes(data)
+    (shard,) = remote.list_shards(upload(server, tmp_path / "up"))
+    ranges = [(0, 0), (5, 10), (9000, 7), (5 << 19, 100), ((5 << 19) + 100, 3)]
+    server.requests.clear()
+    assert shard.read(ranges) == [data[start : start + length] for start, length in ranges]
+    assert sum(each.method == "GET" for each in server.requests) == 2
+
+
+def test_braces_leave_a_windows_path_whole():
+    assert remote.spelled_out(r"C:\shards\{08..10}.tar") == [rf"C:\shards\{n}.tar" for n in ("08", "09", "10")]

@@ -1,4 +1,0 @@
-# SHIM: annotate with `Run`, imported under TYPE_CHECKING.
-from typing import Any
-
-Position = Any
