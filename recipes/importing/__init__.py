@@ -1,4 +1,7 @@
-"""`plainloop import`: a published checkpoint as a run folder."""
+"""`plainloop import`: tell which kind a published checkpoint is, and write it as a finished run.
+
+files.py reads the checkpoint, and papers.py converts each kind.
+"""
 
 import re
 import shlex
@@ -15,62 +18,27 @@ from common.logs import say
 from common.run.folder import write_results
 from common.run.outputs import write_export
 from common.state import whole_copy
-from recipes.importing.files import Imported, Stored, read_checkpoint
-from recipes.importing.papers import dune, moco, moco_v3, plain_state_dict, pycontrast, selavi, swin_moe, unic
-
-# Writing an imported model as a finished run.
-
-
-def check_folder(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UsageError(f"{folder} exists and is not an empty folder. Choose another.")
+from recipes.importing import papers
+from recipes.importing.files import Stored, read_checkpoint
+from recipes.importing.papers import Imported
 
 
-def write_run(folder: Path, imported: Imported, file: str) -> None:
-    source, file = imported.source, re.sub(r"[^\w.+-]", "_", file)
-    origin = {"name": source.name, "repository": source.repository, "licence": source.licence, "file": file}
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".plainloop-import-", dir=folder.parent) as scratch:
-            run = Path(scratch, "run")
-            run.mkdir()
-            write_export(run / "model", imported.config | {"plainloop_source": origin}, _apart(imported.weights))
-            for name, tensors in imported.extras.items():
-                write_part(run / "model" / name, _apart(tensors))
-            write_text(run / "model/README.md", _card(imported, file))
-            write_text(run / "config.yaml", yaml.safe_dump(imported.settings, sort_keys=False))
-            position = {"finished": True, "step": 0, "total_steps": 0, "initial": {}, "baselines": {}, "final": {}}
-            write_results(run, position | {"imported": origin})
-            folder.mkdir(exist_ok=True)
-            for part in run.iterdir():
-                part.rename(folder / part.name)
-    except OSError as error:
-        raise UsageError(f"cannot write {folder}: {error.strerror}. Choose another folder.") from None
-    say(f"imported {source.name} into {folder}: {imported.what}")
-    say(f"licence: {source.licence}")
-    if imported.note:
-        say(f"note: {imported.note}")
-    say(f"use it with: plainloop run {imported.recipe} --output_dir {shlex.quote(str(folder))} --predict SOURCE")
+def main(file: str, folder: str, kind: str | None) -> None:
+    """`kind` is what --as says: one of the kinds below, or a timm model's name."""
+    with exit_on_error():
+        run = Path(folder).expanduser()
+        if run.exists() and (not run.is_dir() or any(run.iterdir())):
+            raise UsageError(f"{run} exists and is not an empty folder. Choose another.")
+        known = _known_kind(kind) if kind else None
+        stored = read_checkpoint(Path(file).expanduser())
+        if kind and not known:
+            imported = papers.plain_state_dict(stored, kind)
+        else:
+            imported = _convert(stored, _settle_kind(stored, known))
+        _write_run(run, imported, stored.path.name)
 
 
-def _apart(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A file may hold views and tied weights, which safetensors does not take."""
-    return {name: whole_copy(x) for name, x in tensors.items()}
-
-
-def _card(imported: Imported, file: str) -> str:
-    source, stock = imported.source, imported.recipe in ("distill", "contrast", "finetune")
-    header = {"library_name": "timm" if stock else "plainloop", "license": source.licence_tag, "tags": ["plainloop"]}
-    origin = f"https://github.com/{source.repository}" if source.repository else "not stated"
-    note = re.sub(r"[\\`*\[\]<>&~$]", r"\\\g<0>", imported.note)  # it may quote the file's own names
-    return (
-        f"---\n{yaml.safe_dump(header)}---\n# {source.name}\n\n{imported.what}. {note}\n\n"
-        f"plainloop converted these weights from `{file}`, and did not train them.\n\n"
-        f"## Source and licence\n\n- Source: {origin}\n- Licence: {source.licence}\n\n"
-        "Read the source's terms before you use or share this model, or one that is trained from it.\n\n"
-        f"## Use\n\n```sh\nplainloop run {imported.recipe} --output_dir RUN --predict SOURCE\n```\n"
-    )
-
+# Telling the kind
 
 # Each kind, and the start of a tensor's name that only its family has.
 _KINDS = {
@@ -84,21 +52,6 @@ _KINDS = {
     "swin-moe": "layers.0.blocks.0.attn.cpb_mlp.",
     "selavi": "video_network.",
 }
-
-
-def main(file: str, folder: str, kind: str | None) -> None:
-    with exit_on_error():
-        import_checkpoint(Path(file).expanduser(), Path(folder).expanduser(), kind)
-
-
-def import_checkpoint(file: Path, folder: Path, kind: str | None = None) -> None:
-    check_folder(folder)
-    known = _known_kind(kind) if kind else None
-    stored = read_checkpoint(file)
-    if kind and not known:
-        write_run(folder, plain_state_dict(stored, kind), stored.path.name)
-    else:
-        write_run(folder, _convert(stored, _settle_kind(stored, known)), stored.path.name)
 
 
 def _known_kind(word: str) -> str | None:
@@ -145,8 +98,71 @@ def _settle_kind(stored: Stored, wanted: str | None) -> str:
 
 
 def _convert(stored: Stored, kind: str) -> Imported:
-    converters = {"unic": unic, "dune": dune, "moco": moco, "mocov3": moco_v3, "swin-moe": swin_moe, "selavi": selavi}
     try:
-        return converters[kind](stored) if kind in converters else pycontrast(stored, kind)
+        match kind:
+            case "unic":
+                return papers.unic(stored)
+            case "dune":
+                return papers.dune(stored)
+            case "moco":
+                return papers.moco(stored)
+            case "mocov3":
+                return papers.moco_v3(stored)
+            case "swin-moe":
+                return papers.swin_moe(stored)
+            case "selavi":
+                return papers.selavi(stored)
+            case _:
+                return papers.pycontrast(stored, kind)
     except (IndexError, RuntimeError, ValueError) as error:  # a tensor of the right name, and of another rank or size
         raise stored.incomplete(f"its shapes do not fit {kind} ({error})") from None
+
+
+# Writing the run
+
+
+def _write_run(folder: Path, imported: Imported, file: str) -> None:
+    """It is made beside `folder` and then moved there, so that a failure leaves nothing behind."""
+    source, file = imported.source, re.sub(r"[^\w.+-]", "_", file)
+    origin = {"name": source.name, "repository": source.repository, "licence": source.licence, "file": file}
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".plainloop-import-", dir=folder.parent) as scratch:
+            run = Path(scratch, "run")
+            run.mkdir()
+            write_export(run / "model", imported.config | {"plainloop_source": origin}, _apart(imported.weights))
+            for name, tensors in imported.extras.items():
+                write_part(run / "model" / name, _apart(tensors))
+            write_text(run / "model/README.md", _card(imported, file))
+            write_text(run / "config.yaml", yaml.safe_dump(imported.settings, sort_keys=False))
+            position = {"finished": True, "step": 0, "total_steps": 0, "initial": {}, "baselines": {}, "final": {}}
+            write_results(run, position | {"imported": origin})
+            folder.mkdir(exist_ok=True)
+            for part in run.iterdir():
+                part.rename(folder / part.name)
+    except OSError as error:
+        raise UsageError(f"cannot write {folder}: {error.strerror}. Choose another folder.") from None
+    say(f"imported {source.name} into {folder}: {imported.what}")
+    say(f"licence: {source.licence}")
+    if imported.note:
+        say(f"note: {imported.note}")
+    say(f"use it with: plainloop run {imported.recipe} --output_dir {shlex.quote(str(folder))} --predict SOURCE")
+
+
+def _apart(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A file may hold views and tied weights, which safetensors does not take."""
+    return {name: whole_copy(x) for name, x in tensors.items()}
+
+
+def _card(imported: Imported, file: str) -> str:
+    source, stock = imported.source, imported.recipe in ("distill", "contrast", "finetune")
+    header = {"library_name": "timm" if stock else "plainloop", "license": source.licence_tag, "tags": ["plainloop"]}
+    origin = f"https://github.com/{source.repository}" if source.repository else "not stated"
+    note = re.sub(r"[\\`*\[\]<>&~$]", r"\\\g<0>", imported.note)  # it may quote the file's own names
+    return (
+        f"---\n{yaml.safe_dump(header)}---\n# {source.name}\n\n{imported.what}. {note}\n\n"
+        f"plainloop converted these weights from `{file}`, and did not train them.\n\n"
+        f"## Source and licence\n\n- Source: {origin}\n- Licence: {source.licence}\n\n"
+        "Read the source's terms before you use or share this model, or one that is trained from it.\n\n"
+        f"## Use\n\n```sh\nplainloop run {imported.recipe} --output_dir RUN --predict SOURCE\n```\n"
+    )

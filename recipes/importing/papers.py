@@ -1,27 +1,76 @@
-"""A plain state dict of a timm model, with or without its classifier."""
+"""From each paper's checkpoint to the export and the settings of the recipe that trains such a model."""
 
+import json
 import re
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from common.errors import UsageError, explained, some
 from common.state import subset
-from recipes.importing.files import Imported, Source, Stored, count, encoder, flags, read_file, renamed, vit_shape
-from recipes.vision.mixtures import apply_changes, hide_from_timm
-from recipes.vision.models import (
-    IMAGENET_MEAN,
-    IMAGENET_STD,
-    Blueprint,
-    Normalize,
-    build_timm,
-    source_crop,
-    timm_config,
-)
+from recipes.importing.files import Stored, read_file
+from recipes.vision.export import HEADS, PROJECTORS, Card
+from recipes.vision.mixtures import apply_changes
+from recipes.vision.models import IMAGENET_MEAN, IMAGENET_STD, Blueprint, Crop, Normalize, build_timm, source_crop
+
+
+class Source(NamedTuple):
+    name: str
+    repository: str | None  # on GitHub
+    licence: str
+    licence_tag: str  # as the Hub spells it
+
+
+@dataclass(frozen=True)
+class Imported:
+    source: Source
+    what: str
+    recipe: str
+    settings: dict[str, Any]  # of that recipe, which build the same model
+    config: dict[str, Any]
+    weights: dict[str, Tensor]
+    extras: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # further files of the export
+    note: str = ""
+
+
+_VITS = {192: "tiny", 384: "small", 768: "base", 1024: "large"}  # timm's word for each width
+
+
+def _vit_shape(stored: Stored, prefix: str) -> tuple[str, int, int]:
+    """timm's word for its width, its patch size and its picture size."""
+    width, _, patch, _ = stored.need(f"{prefix}.patch_embed.proj.weight").shape
+    if width not in _VITS:
+        raise stored.incomplete(f"its width is {width}, and not one of {', '.join(map(str, _VITS))}")
+    return _VITS[width], patch, patch * round((stored.need(f"{prefix}.pos_embed").shape[1] - 1) ** 0.5)
+
+
+def _checked(
+    stored: Stored, blueprint: Blueprint, weights: Mapping[str, Tensor], classes: int = 0
+) -> dict[str, Tensor]:
+    """`weights`, if they are exactly those of that timm model."""
+    import timm
+
+    with torch.device("meta"):
+        expected = timm.create_model(blueprint.architecture, num_classes=classes, **blueprint.model_args).state_dict()
+    return stored.check(expected, weights, blueprint.architecture)
+
+
+def _flags(blueprint: Blueprint) -> list[str]:
+    """Its arguments as --model_args has them."""
+    given = {key: value for key, value in blueprint.model_args.items() if key != "img_size"}
+    return [f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in given.items()]
+
+
+def _count(names: Iterable[str], pattern: str) -> int:
+    """Of the numbered parts whose number is the pattern's group: one more than the highest."""
+    matches = (re.match(pattern, name) for name in names)
+    return 1 + max((int(match[1]) for match in matches if match), default=-1)
+
 
 # PyContrast, Re-IQA and MoCo: a backbone, and the heads that it was trained through.
-
 
 _SOURCES = {
     "pycontrast": Source("PyContrast", "HobbitLong/PyContrast", "BSD-style", "bsd"),
@@ -47,13 +96,13 @@ def pycontrast(stored: Stored, kind: str) -> Imported:
     normalize = None
     if kind == "reiqa-quality":
         method, normalize = "reiqa", Normalize([0, 0, 0], [1, 1, 1])
-    backbone, heads = subset(stored.tensors, "encoder"), renamed(stored.tensors, rules)
+    backbone, heads = subset(stored.tensors, "encoder"), stored.renamed(rules)
     return _with_heads(kind, stored, _resnet(stored, "encoder"), backbone, heads, {"method": method}, normalize)
 
 
 def moco(stored: Stored) -> Imported:
     backbone = {name: x for name, x in subset(stored.tensors, "encoder_q").items() if not name.startswith("fc.")}
-    heads = renamed(stored.tensors, {r"encoder_q\.fc\.": "heads.0."})
+    heads = stored.renamed({r"encoder_q\.fc\.": "heads.0."})
     method = "moco" if stored.has("encoder_q.fc.weight") else "mocov2"
     return _with_heads("moco", stored, _resnet(stored, "encoder_q"), backbone, heads, {"method": method})
 
@@ -61,9 +110,9 @@ def moco(stored: Stored) -> Imported:
 def moco_v3(stored: Stored) -> Imported:
     weights = subset(stored.tensors, "base_encoder")
     backbone = {name: x for name, x in weights.items() if not name.startswith(("fc.", "head."))}
-    heads = renamed(stored.tensors, {r"base_encoder\.(fc|head)\.": "heads.0.", r"predictor\.": "predictors.0."})
+    heads = stored.renamed({r"base_encoder\.(fc|head)\.": "heads.0.", r"predictor\.": "predictors.0."})
     if "cls_token" in backbone:
-        word, patch, size = vit_shape(stored, "base_encoder")
+        word, patch, size = _vit_shape(stored, "base_encoder")
         more_heads = {"num_heads": 12} if word == "small" else {}  # no shape shows it
         blueprint = Blueprint(f"vit_{word}_patch{patch}_224", {"img_size": size} | more_heads, size)
     else:
@@ -73,7 +122,7 @@ def moco_v3(stored: Stored) -> Imported:
 
 def _resnet(stored: Stored, prefix: str) -> Blueprint:
     """Only the usual depths, so that a file that has lost its last blocks cannot pass for a shallower network."""
-    layers = [count(stored.tensors, rf"{prefix}\.layer{stage}\.(\d+)\.") for stage in range(1, 5)]
+    layers = [_count(stored.tensors, rf"{prefix}\.layer{stage}\.(\d+)\.") for stage in range(1, 5)]
     depth = _DEPTHS.get((layers[0], layers[1], layers[2], layers[3]))
     if not depth:
         raise stored.incomplete(f"its stages have {layers} blocks, which is no usual ResNet")
@@ -97,28 +146,26 @@ def _with_heads(
     settings: dict[str, Any],
     normalize: Normalize | None = None,
 ) -> Imported:
-    settings = settings | {"backbone": blueprint.architecture, "backbone_args": flags(blueprint)}
+    settings = settings | {"backbone": blueprint.architecture, "backbone_args": _flags(blueprint)}
     settings["image_size"] = blueprint.image_size
     what = f"{blueprint.architecture}, for {'pixels from 0 to 1' if normalize else 'ImageNet-normalised pixels'}"
-    extras = {"heads.safetensors": heads} if heads else {}
-    return Imported(
-        _SOURCES[kind], what, "contrast", settings, *encoder(stored, blueprint, backbone, normalize), extras
-    )
+    extras = {HEADS: heads} if heads else {}
+    config = Card(blueprint, normalize or Normalize(IMAGENET_MEAN, IMAGENET_STD)).to_config()
+    return Imported(_SOURCES[kind], what, "contrast", settings, config, _checked(stored, blueprint, backbone), extras)
 
 
 # UNIC and DUNE: a ViT, its projectors, and its teachers' statistics.
-
 
 _UNIC = Source("UNIC", "naver/unic", "CC BY-NC-SA 4.0, non-commercial", "cc-by-nc-sa-4.0")
 _DUNE = Source("DUNE", "naver/dune", "NAVER's own, non-commercial", "other")
 
 
 def unic(stored: Stored) -> Imported:
-    word, patch, size = vit_shape(stored, "encoder")
+    word, patch, size = _vit_shape(stored, "encoder")
     usual = 14 if word == "large" and patch == 14 else 16
     arguments = {"img_size": size} | ({} if patch == usual else {"patch_size": patch})
     blueprint = Blueprint(f"vit_{word}_patch{usual}_224", arguments, size)
-    ladder = renamed(stored.tensors, {r"lp\.heads\.([\w-]+)\.(cls|patch)\.(\d+)\.layers\.": r"projectors.\1.\2.\3."})
+    ladder = stored.renamed({r"lp\.heads\.([\w-]+)\.(cls|patch)\.(\d+)\.layers\.": r"projectors.\1.\2.\3."})
     settings: dict[str, Any] = {"projector": "ladder"}
     if hidden := [len(x) for name, x in ladder.items() if name.endswith(".cls.0.0.weight")]:
         settings["ladder_width"] = hidden[0]
@@ -127,18 +174,17 @@ def unic(stored: Stored) -> Imported:
         for kind, values in _dictionary(kinds).items():
             found = {name: x for name, x in _dictionary(values).items() if isinstance(x, Tensor)}
             statistics |= {f"targets.{kind}.{teacher}.{name}": x.flatten() for name, x in found.items()}
-    return _student(_UNIC, stored, blueprint, _backbone(stored), ladder | statistics, settings)
+    return _student(_UNIC, stored, blueprint, _student_weights(stored), ladder | statistics, settings)
 
 
 def dune(stored: Stored) -> Imported:
-    word, _, size = vit_shape(stored, "encoder")
+    word, _, size = _vit_shape(stored, "encoder")
     if word == "tiny":  # timm has no such DINOv2
-        blueprint = Blueprint(
-            "vit_small_patch14_reg4_dinov2", {"img_size": size, "embed_dim": 192, "num_heads": 3}, size
-        )
+        arguments = {"img_size": size, "embed_dim": 192, "num_heads": 3}
+        blueprint = Blueprint("vit_small_patch14_reg4_dinov2", arguments, size)
     else:
         blueprint = Blueprint(f"vit_{word}_patch14_reg4_dinov2", {"img_size": size}, size)
-    weights = _backbone(stored)
+    weights = _student_weights(stored)
     weights["reg_token"] = weights.pop("register_tokens")
     # With registers, timm gives positions to the patches alone.
     weights["cls_token"] = stored.need("encoder.cls_token") + weights["pos_embed"][:, :1]
@@ -149,14 +195,14 @@ def dune(stored: Stored) -> Imported:
         r"teacher_norms\.([\w-]+)\.normalizers\.(cls|patch)\.": r"targets.\2.\1.",
     }
     settings = {"projector": "transformer", "standardize": "batch"}
-    return _student(_DUNE, stored, blueprint, weights, renamed(stored.tensors, rules), settings)
+    return _student(_DUNE, stored, blueprint, weights, stored.renamed(rules), settings)
 
 
 def _dictionary(value: object) -> dict[Any, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _backbone(stored: Stored) -> dict[str, Tensor]:
+def _student_weights(stored: Stored) -> dict[str, Tensor]:
     """Blocks lie in chunks, but keep their numbers over all chunks."""
     weights = {name: x for name, x in subset(stored.tensors, "encoder").items() if name != "mask_token"}
     return {re.sub(r"^blocks\.\d+\.(?=\d)", "blocks.", name): x for name, x in weights.items()}
@@ -170,18 +216,19 @@ def _student(
     projectors: dict[str, Tensor],
     settings: dict[str, Any],
 ) -> Imported:
-    student = {"student": blueprint.architecture, "student_args": flags(blueprint), "image_size": blueprint.image_size}
+    student = {"student": blueprint.architecture, "student_args": _flags(blueprint), "image_size": blueprint.image_size}
     what = f"{blueprint.architecture} at {blueprint.image_size} px"
     teachers = sorted({name.split(".")[0] for name in subset(projectors, "projectors")})
-    note = f"projectors.safetensors has its projectors onto {', '.join(teachers)}." if teachers else ""
-    extras = {"projectors.safetensors": projectors} if projectors else {}
-    return Imported(source, what, "distill", student | settings, *encoder(stored, blueprint, weights), extras, note)
+    note = f"{PROJECTORS} has its projectors onto {', '.join(teachers)}." if teachers else ""
+    extras = {PROJECTORS: projectors} if projectors else {}
+    config = Card(blueprint, Normalize(IMAGENET_MEAN, IMAGENET_STD)).to_config()
+    weights = _checked(stored, blueprint, weights)
+    return Imported(source, what, "distill", student | settings, config, weights, extras, note)
 
 
 # SeLaVi: an encoder for the picture, one for the sound, and pairs of heads.
 
-
-_SOURCE = Source("SeLaVi", "facebookresearch/selavi", "CC BY-NC 4.0, non-commercial", "cc-by-nc-4.0")
+_SELAVI = Source("SeLaVi", "facebookresearch/selavi", "CC BY-NC 4.0, non-commercial", "cc-by-nc-4.0")
 _CLIPS = {"frames": 30, "fps": 30.0, "image_size": 112, "motion_only": False, "audio_seconds": 1.0}
 _CLIPS |= {"sample_rate": 24_000, "mel_bands": 257}
 _RAW_LOG_MELS = {"audio_mean": 0.0, "audio_std": 1.0}  # as its launch script trains
@@ -189,7 +236,7 @@ _MLP_LAYERS = {"block_forward.2.": "1.", "block_forward.4.": "2.", "block_forwar
 
 
 def selavi(stored: Stored) -> Imported:
-    weights = renamed(stored.tensors, {r"(video|audio)_network\.base\.": r"\1."})
+    weights = stored.renamed({r"(video|audio)_network\.base\.": r"\1."})
     mlp = any("block_forward" in name for name in stored.tensors)
     for name, x in stored.tensors.items():
         if head := re.match(r"mlp_([va])(\d*)\.(block_forward\.\d+\.)?(.*)", name):  # a lone head has no number
@@ -198,20 +245,20 @@ def selavi(stored: Stored) -> Imported:
     last = weights.get(f"video_heads.0.{5 if mlp else 0}.weight")
     if last is None:
         raise stored.incomplete("it lacks the head mlp_v0")
-    heads, deep = count(weights, r"\w+_heads\.(\d+)\."), stored.has("audio_network.base.layer1.1.")
-    weights = stored.check(_expected(heads, len(last), mlp, deep), weights, "SeLaVi")
+    heads, deep = _count(weights, r"\w+_heads\.(\d+)\."), stored.has("audio_network.base.layer1.1.")
+    weights = stored.check(_selavi_shapes(heads, len(last), mlp, deep), weights, "SeLaVi")
 
-    model = {"video_model": "r2plus1d_18", "audio_model": "resnet18" if deep else "resnet9"}
-    model |= {"head": "mlp" if mlp else "linear", "heads": heads, "clusters": len(last)}  # type: ignore[dict-item]
+    model: dict[str, Any] = {"video_model": "r2plus1d_18", "audio_model": "resnet18" if deep else "resnet9"}
+    model |= {"head": "mlp" if mlp else "linear", "heads": heads, "clusters": len(last)}
     settings = {**model, **_CLIPS, **_RAW_LOG_MELS}
     preprocessing = {**_CLIPS, "video_mean": 0.45, "video_std": 0.225, **_RAW_LOG_MELS}
     config = {"model": model, "preprocessing": preprocessing, "plainloop_settings": settings}
     what = f"R(2+1)D-18 and {model['audio_model']}, with {heads} heads of {len(last)} clusters"
     note = "It takes raw log-mels, as the original's launch script trains. The first head gives the labels."
-    return Imported(_SOURCE, what, "av", settings, config, weights, note=note)
+    return Imported(_SELAVI, what, "av", settings, config, weights, note=note)
 
 
-def _expected(heads: int, clusters: int, mlp: bool, deep: bool) -> dict[str, Tensor]:
+def _selavi_shapes(heads: int, clusters: int, mlp: bool, deep: bool) -> dict[str, Tensor]:
     from torchvision.models.resnet import BasicBlock, ResNet
     from torchvision.models.video import r2plus1d_18
 
@@ -228,11 +275,11 @@ def _expected(heads: int, clusters: int, mlp: bool, deep: bool) -> dict[str, Ten
 
 # Swin-MoE: a master file with the shared layers, and a slice of the experts in one file for each rank.
 
-
-_SOURCE_SWIN = Source("Swin-MoE", "microsoft/Swin-Transformer", "MIT", "mit")
+_SWIN_MOE = Source("Swin-MoE", "microsoft/Swin-Transformer", "MIT", "mit")
 _LAYER = "._moe_layer."
 _DERIVED = ("relative_coords_table", "relative_position_index", "attn_mask")
-_NAMED = {(96, (2, 2, 18, 2)): "small", (128, (2, 2, 18, 2)): "base", (96, (2, 2, 6, 2)): "tiny"}
+# timm's word for each width and the depths of the stages
+_SWINS: dict[tuple[int, ...], str] = {(96, 2, 2, 18, 2): "small", (128, 2, 2, 18, 2): "base", (96, 2, 2, 6, 2): "tiny"}
 
 
 def swin_moe(stored: Stored) -> Imported:
@@ -253,19 +300,19 @@ def swin_moe(stored: Stored) -> Imported:
         "router": "cosine" if any(name.endswith("sim_matrix") for name in stored.tensors) else "linear",
         "normalize_gates": False,
     }
-    blueprint, classes = _blueprint(stored), len(stored.need("head.weight"))
+    blueprint, classes = _swin(stored), len(stored.need("head.weight"))
     net = timm.create_model(blueprint.architecture, num_classes=classes, **blueprint.model_args)
     apply_changes(net, changes, weights)
     weights = stored.check(net.state_dict(), weights, "Swin-MoE")
 
-    settings = {"model": blueprint.architecture, "model_args": flags(blueprint), "image_size": blueprint.image_size}
-    config = timm_config(blueprint, Normalize(IMAGENET_MEAN, IMAGENET_STD), classes, crop_pct=0.875)
-    config |= {"label_names": list(map(str, range(classes))), "plainloop": changes}
-    config = hide_from_timm(config) | {"plainloop_settings": settings | changes}
+    settings = {"model": blueprint.architecture, "model_args": _flags(blueprint), "image_size": blueprint.image_size}
+    settings |= changes
+    normalize, labels = Normalize(IMAGENET_MEAN, IMAGENET_STD), list(map(str, range(classes)))
+    card = Card(blueprint, normalize, Crop(crop_pct=0.875), labels, changes, settings)
     what = f"{blueprint.architecture} at {blueprint.image_size} px"
     what += f", with {changes['experts']} experts in each of {len(mlps)} blocks" if mlps else ", without experts"
     note = f"The file does not name its {classes} classes, so they are called by their numbers."
-    return Imported(_SOURCE_SWIN, what, "moe", settings | changes, config, weights, note=note)
+    return Imported(_SWIN_MOE, what, "moe", settings, card.to_config(), weights, note=note)
 
 
 def _shared_name(name: str) -> str:
@@ -274,10 +321,10 @@ def _shared_name(name: str) -> str:
     return re.sub(r"^head\.", "head.fc.", name).replace(".cpb_mlp.", ".position_mlp.")
 
 
-def _blueprint(stored: Stored) -> Blueprint:
+def _swin(stored: Stored) -> Blueprint:
     tensors, (width, _, patch, _) = stored.tensors, stored.need("patch_embed.proj.weight").shape
-    stages = range(count(tensors, r"layers\.(\d+)\."))
-    depths = [count(tensors, rf"layers\.{stage}\.blocks\.(\d+)\.") for stage in stages]
+    stages = range(_count(tensors, r"layers\.(\d+)\."))
+    depths = [_count(tensors, rf"layers\.{stage}\.blocks\.(\d+)\.") for stage in stages]
     if any(depth % 2 for depth in depths):
         raise stored.incomplete(f"its stages have {depths} blocks, whereas a Swin's come in pairs")
     # Only buffers show the window and the picture size. Without them, they are those of the published files.
@@ -285,7 +332,7 @@ def _blueprint(stored: Stored) -> Blueprint:
     window = 12 if table is None else (table.shape[1] + 1) // 2
     size = 192 if mask is None else round(len(mask) ** 0.5) * window * patch
     arguments: dict[str, Any] = {"window_size": window}
-    word = _NAMED.get((width, tuple(depths)))  # type: ignore[arg-type]
+    word = _SWINS.get((width, *depths))
     if not word:
         heads = [len(stored.need(f"layers.{stage}.blocks.0.attn.cpb_mlp.2.weight")) for stage in stages]
         arguments |= {"patch_size": patch, "embed_dim": width, "depths": depths, "num_heads": heads}
@@ -297,7 +344,7 @@ def _read_ranks(master: Stored) -> list[Stored]:
     if any(name.endswith("batched_fc1_w") for name in master.tensors):
         return [master]
     stem = master.path.name.removesuffix(".master")
-    numbers = count((path.name for path in master.path.parent.iterdir()), rf"{re.escape(stem)}\.rank(\d+)$")
+    numbers = _count((path.name for path in master.path.parent.iterdir()), rf"{re.escape(stem)}\.rank(\d+)$")
     paths = [master.path.with_name(f"{stem}.rank{number}") for number in range(max(1, numbers))]
     if missing := [path for path in paths if not path.is_file()]:
         raise UsageError(f"{missing[0]} is missing, which holds some of the experts. Unpack all files into one folder.")
@@ -336,7 +383,9 @@ def _mixture(master: Stored, ranks: list[Stored], mlp: str) -> dict[str, Tensor]
     return weights | {"bias": torch.zeros(experts), "upcycled": torch.tensor(False)}
 
 
-_SOURCE_PLAIN = Source("A state dict", None, "unknown: see where the file came from", "unknown")
+# A plain state dict of a timm model, with or without its classifier.
+
+_UNKNOWN = Source("A state dict", None, "unknown: see where the file came from", "unknown")
 
 
 def plain_state_dict(stored: Stored, name: str) -> Imported:
@@ -361,10 +410,9 @@ def plain_state_dict(stored: Stored, name: str) -> Imported:
     parts = {key.split(".")[0] for key in expected if not key.startswith(tuple(f"{each}." for each in classifiers))}
     kept = {key: x for key, x in weights.items() if key.split(".")[0] in parts or key in expected}
     left_out = [key for key in weights if key not in kept]
-    if tokens := [
-        key for key in left_out if key.split(".")[0] in ("reg_token", "register_tokens", "dist_token", "fc_norm")
-    ]:
-        raise stored.incomplete(f"it has {tokens[0]}, which {name} lacks")
+    for key in left_out:
+        if key.split(".")[0] in ("reg_token", "register_tokens", "dist_token", "fc_norm"):
+            raise stored.incomplete(f"it has {key}, which {name} lacks")
     normalize = Normalize(net.pretrained_cfg["mean"], net.pretrained_cfg["std"])
     note = f"The file does not say how pixels were normalised. These are timm's for {name}: "
     note += f"mean {list(net.pretrained_cfg['mean'])}, deviation {list(net.pretrained_cfg['std'])}."
@@ -372,26 +420,10 @@ def plain_state_dict(stored: Stored, name: str) -> Imported:
     what = f"{blueprint.architecture} at {size} px"
     if head is None:
         settings = {"student": blueprint.architecture, "image_size": size}
-        return Imported(
-            _SOURCE_PLAIN, what, "distill", settings, *encoder(stored, blueprint, kept, normalize), note=note
-        )
-    config, checked = _classifier(stored, blueprint, kept, normalize, len(head))
-    config["pretrained_cfg"] |= crop._asdict()
+        config = Card(blueprint, normalize).to_config()
+        return Imported(_UNKNOWN, what, "distill", settings, config, _checked(stored, blueprint, kept), note=note)
+    classes = len(head)
     settings = {"model": name, "pretrained": False, "image_size": size}
-    return Imported(
-        _SOURCE_PLAIN, f"{what}, with {len(head)} classes", "finetune", settings, config, checked, note=note
-    )
-
-
-def _classifier(
-    stored: Stored, blueprint: Blueprint, weights: dict[str, torch.Tensor], normalize: Normalize, classes: int
-) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-    import timm
-
-    with torch.device("meta"):
-        expected = timm.create_model(blueprint.architecture, num_classes=classes, **blueprint.model_args).state_dict()
-    config = timm_config(blueprint, normalize, classes) | {
-        "label_names": list(map(str, range(classes))),
-        "plainloop": {},
-    }
-    return config, stored.check(expected, weights, blueprint.architecture)
+    config = Card(blueprint, normalize, crop, list(map(str, range(classes)))).to_config()
+    weights = _checked(stored, blueprint, kept, classes)
+    return Imported(_UNKNOWN, f"{what}, with {classes} classes", "finetune", settings, config, weights, note=note)
