@@ -12,7 +12,7 @@ The same command again resumes the run. See docs/finetune.md and docs/runs.md.
 import os
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -21,46 +21,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.config import RunConfig, parse, setting
+from common.data import Samples
 from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
 from common.logs import say
 from common.ranks import sum_over_ranks, sync_buffers
-from common.run import Run, Shuffled
-from common.run.outputs import check_export, restore_settings
-from common.run.parameters import block_names, fix_batch_norm, freeze, freeze_unreached
-from common.run.speed import use_channels_last
+from common.run import Run, Shuffled, outputs, parameters
 from common.schedules import warmup_cosine
-from common.state import load_weights, weights
-from readers.augment import TrainingView
-from readers.images import IMAGE_EXTENSIONS, ImageSet, digits
+from common.state import load_weights
+from readers import augment, images
 from readers.samples import Sample
 from readers.sources import read_source
 from readers.splits import index_splits, labelled, list_data, load_validation, with_labels
+from recipes.finetune import models, segmentation
 from recipes.finetune.legend import IGNORED, Legend
-from recipes.finetune.models import (
-    Muon,
-    last_layers,
-    layer_depths,
-    open_source,
-    read_model,
-    start_from_probe,
-    warm_start,
-    write_card,
-    write_model,
-)
-from recipes.finetune.segmentation import (
-    MaskedCrop,
-    MaskSet,
-    count_pixels,
-    predict_masks,
-    shapes,
-    show_masks,
-    with_masks,
-)
-from recipes.vision.classifier import Card, classify, predict_labels
-from recipes.vision.figures import confusion
+from recipes.vision import classifier, onnx
+from recipes.vision.export import Card
 from recipes.vision.models import BlockReader
-from recipes.vision.onnx import check_onnx, export_onnx
 
 # Settings
 
@@ -71,52 +48,54 @@ class Config(RunConfig):
     epochs: int = setting(20, "Passes over the training data; 0: only fit the probe", low=0, harmless=True)
     batch_size: int = setting(32, "Pictures per update, over all processes", low=1)
     lr: float = setting(1e-3, "Peak learning rate of the new layers", low=0)
-    task: Literal["classify", "segment"] = setting("classify", "A label for each picture, or for each pixel")
+
+    task: Literal["classify", "segment"] = setting("classify", "A label for each picture or pixel", group="Model")
     mode: Literal["full", "probe"] = setting("full", "Train everything, or one linear layer on frozen features")
     model: str = setting("timm/resnet18.a1_in1k", "A timm name, a Hub id, a run or an export", model=True)
     model_args: list[str] = setting([], "Arguments for the timm model, such as global_pool=avg")
     pretrained: bool = setting(True, "Start from the model's weights")
     image_size: int | None = setting(None, "The picture's short side (default: the model's own)", low=8)
+    onnx: bool = setting(False, "Also write model/model.onnx", converts=True)
+
     backbone_rate: float = setting(
-        0.1, "The backbone's top layer learns at this multiple of --lr", low=0, adjustable=True
+        0.1, "The backbone's top layer learns at this multiple of --lr", group="Fine-tuning", low=0, adjustable=True
     )
-    layer_decay: float = setting(
-        0.85, "Each layer below learns at this multiple of the one above", low=0, high=1, adjustable=True
-    )
+    layer_decay: float = setting(0.85, "Each layer's rate, as a multiple of the next's", low=0, high=1, adjustable=True)
     class_weights: float = setting(0.0, "A class weighs its frequency to minus this power; 1 evens them", low=0, high=1)
     smoothing: float = setting(0.0, "Label smoothing", low=0, high=1)
-    weight_decay: float = setting(
-        0.05, "Decoupled, as in AdamW; none on biases, norms and positions", low=0, adjustable=True
-    )
+    weight_decay: float = setting(0.05, "As in AdamW; none on biases, norms and positions", low=0, adjustable=True)
     warmup: float = setting(0.05, "Share of the run spent warming up", low=0, high=1, adjustable=True)
     clip_grad: float = setting(5.0, "Largest norm of the whole gradient; 0: no clipping", low=0, adjustable=True)
     drop_path: float = setting(0.0, "Stochastic depth of the last block", low=0, high=0.9)
     fixed_batch_norm: bool = setting(True, "Keep pretrained batch-norm statistics, on which the probe was fitted")
     probe_samples: int = setting(10_000, "Most pictures or patches for the probe at the start", low=2, harmless=True)
     flip: bool = setting(True, "Mirror half of the pictures")
-    min_crop: float = setting(0.3, "Classify: smallest share of the area in a crop", low=0.01, high=1)
-    rand_augment: str | None = setting(None, "Classify: timm's RandAugment, such as rand-m7-mstd0.5")
-    zoom: float = setting(1.4, "Segment: crops are up to this factor nearer or further", low=1, high=8)
-    crop_size: int | None = setting(
-        None, "Segment: a CNN trains on squares of this side (default: --image_size)", low=8
-    )
-    dice: float = setting(1.0, "Segment: weight of the Dice loss", low=0)
-    jitter: float = setting(0.3, "Segment: change of brightness, contrast and saturation", low=0, high=1)
-    decoder_width: int = setting(64, "Segment: channels of the decoder", low=16)
-    masks: str = setting("auto", "Segment: their column, folder or file ending, if it is unusual", harmless=True)
-    classes: str | None = setting(
-        None, "Segment: a file that names them (default: classes.txt)", harmless=True, path=True
-    )
-    ignore: list[str] = setting(["auto"], "Segment: values, colours or classes to leave out; auto: 255", harmless=True)
-    onnx: bool = setting(False, "Also write model/model.onnx", converts=True)
+
+    min_crop: float = setting(0.3, "Smallest share of the area in a crop", group="Classifying", low=0.01, high=1)
+    rand_augment: str | None = setting(None, "timm's RandAugment, such as rand-m7-mstd0.5")
+
+    zoom: float = setting(1.4, "Crops are up to this factor nearer or further", group="Segmenting", low=1, high=8)
+    crop_size: int | None = setting(None, "A CNN trains on squares of this side (default: --image_size)", low=8)
+    dice: float = setting(1.0, "Weight of the Dice loss", low=0)
+    jitter: float = setting(0.3, "Change of brightness, contrast and saturation", low=0, high=1)
+    decoder_width: int = setting(64, "Channels of the decoder", low=16)
+    masks: str = setting("auto", "The masks' column, folder or file ending, if it is unusual", harmless=True)
+    classes: str | None = setting(None, "A file that names them (default: classes.txt)", harmless=True, path=True)
+    ignore: list[str] = setting(["auto"], "Values, colours or classes to leave out; auto: 255", harmless=True)
+
+    def changed(self, *names: str) -> list[str]:
+        """Those of the settings `names` that do not have their default."""
+        return [name for name in names if getattr(self, name) != getattr(Config(), name)]
 
     def check(self) -> None:
         super().check()
-        check_onnx(self.onnx)
-        idle = {"classify": ("zoom", "crop_size", "dice", "jitter", "decoder_width", "masks", "classes", "ignore")}
-        for name in idle.get(self.task, ("min_crop", "rand_augment", "label_column")):
-            if getattr(self, name) != getattr(Config(), name):
-                raise UsageError(f"--{name} has no effect with --task {self.task}. Drop it, or change the task.")
+        onnx.check_onnx(self.onnx)
+        if self.task == "classify":
+            idle = self.changed("zoom", "crop_size", "dice", "jitter", "decoder_width", "masks", "classes", "ignore")
+        else:
+            idle = self.changed("min_crop", "rand_augment", "label_column")
+        if idle:
+            raise UsageError(f"--{idle[0]} has no effect with --task {self.task}. Drop it, or change the task.")
 
 
 DEMO = Path(__file__).parent / "configs/finetune/demo.yaml"
@@ -128,22 +107,22 @@ SEGMENT_DEMO = Path(__file__).parent / "configs/finetune/demo_segment.yaml"
 def load_data(cfg: Config) -> tuple[Any, Legend | None, Tensor]:
     """The splits, what the values in their masks mean, and each class's share of the training labels."""
     if cfg.task == "segment":
-        masked = with_masks(cfg, index_splits(cfg, IMAGE_EXTENSIONS, demo=shapes, masks=cfg.masks))
+        splits = index_splits(cfg, images.IMAGE_EXTENSIONS, demo=segmentation.shapes, masks=cfg.masks)
+        masked = segmentation.with_masks(cfg, splits, cfg.classes, cfg.ignore)
         return masked, masked.legend, torch.tensor(masked.shares)
-    splits = with_labels(index_splits(cfg, IMAGE_EXTENSIONS, demo=digits))
+    splits = with_labels(index_splits(cfg, images.IMAGE_EXTENSIONS, demo=images.digits))
     return splits, None, torch.tensor([count / len(splits.train) for count in splits.counts])
 
 
-def training_set(cfg: Config, samples: Sequence[Sample], card: Card, legend: Legend | None) -> ImageSet | MaskSet:
+def training_set(cfg: Config, samples: Sequence[Sample], card: Card, legend: Legend | None) -> Samples:
     size = card.blueprint.image_size
     if legend:
-        return MaskSet(
-            samples,
-            MaskedCrop(size, card.blueprint.tile or cfg.crop_size or size, cfg.zoom, cfg.flip, cfg.jitter),
-            legend,
+        crop = segmentation.MaskedCrop(
+            size, card.blueprint.tile or cfg.crop_size or size, cfg.zoom, cfg.flip, cfg.jitter
         )
-    view = TrainingView(size, cfg.min_crop, size // 16, cfg.flip, cfg.rand_augment)
-    return ImageSet(samples, view, card.labels, view.min_side)
+        return segmentation.MaskSet(samples, crop, legend)
+    view = augment.TrainingView(size, cfg.min_crop, size // 16, cfg.flip, cfg.rand_augment)
+    return images.ImageSet(samples, view, card.labels, view.min_side)
 
 
 # Model
@@ -152,15 +131,16 @@ def training_set(cfg: Config, samples: Sequence[Sample], card: Card, legend: Leg
 class Classifier(nn.Module):
     """From pixels between 0 and 255 to logits, and the features that the last layer reads."""
 
-    def __init__(self, cfg: Config, net: Any, card: Card, legend: Legend | None) -> None:
+    def __init__(self, cfg: Config, net: Any, card: Card) -> None:
         super().__init__()
-        self.net, self.normalize, self.card, self.legend = net, card.normalize, card, legend
+        self.net, self.normalize, self.card = net, card.normalize, card
+        self.legend = Legend(**card.masks) if card.masks else None
         self.frozen = cfg.mode == "probe"
-        self._no_split_modules = block_names(self)
+        self._no_split_modules = parameters.block_names(self)
 
     @property
     def last_layers(self) -> list[nn.Module]:
-        return last_layers(self.net)
+        return models.last_layers(self.net)
 
     def train(self, mode: bool = True) -> Self:
         return super().train(mode and not self.frozen)  # frozen features have no dropout, and no batch statistics
@@ -203,8 +183,8 @@ class Decoder(nn.Module):
 class Segmenter(Classifier):
     """Logits are [pictures, classes, height, width], and features [pictures, rows, columns, channels]."""
 
-    def __init__(self, cfg: Config, net: Any, card: Card, legend: Legend | None) -> None:
-        super().__init__(cfg, net, card, legend)
+    def __init__(self, cfg: Config, net: Any, card: Card) -> None:
+        super().__init__(cfg, net, card)
         self.any_size, self.read = card.blueprint.tile is None, BlockReader(net, card.blueprint.image_size)
         self.read.raw_class_token = False  # the probe reads the patches after the final norm
         # Four maps, the last first: a CNN's last stages, or the ends of a ViT's quarters.
@@ -232,34 +212,36 @@ class Segmenter(Classifier):
         return resized(logits.contiguous(), x)[:, :, :height, :width], levels[-1].patch.detach()
 
 
+def build_model(cfg: Config, run: Run, labels: Sequence[str], legend: Legend | None) -> Classifier:
+    classes, drop_path = (0 if legend else len(labels)), (cfg.drop_path if cfg.mode == "full" else 0)
+    net, card = models.open_source(cfg.model, cfg.image_size, classes, cfg.pretrained, drop_path, cfg.model_args)
+    card = replace(card, labels=labels, settings=outputs.model_settings(cfg), masks=asdict(legend) if legend else None)
+    if cfg.crop_size and card.blueprint.tile not in (None, cfg.crop_size):
+        say(f"note: --crop_size has no effect, because this model takes only squares of {card.blueprint.tile} px")
+    model = (Segmenter if legend else Classifier)(cfg, net, card)
+    if model.frozen:
+        for name in cfg.changed("backbone_rate", "layer_decay", "drop_path", "decoder_width", "fixed_batch_norm"):
+            say(f"note: --{name} has no effect with --mode probe")
+        model.requires_grad_(False)
+        for layer in model.last_layers:
+            layer.requires_grad_(True)
+    output = model.eval()(torch.zeros(2, 3, card.blueprint.image_size, card.blueprint.image_size))[0].sum()
+    fixed = model if model.frozen or (cfg.fixed_batch_norm and (cfg.pretrained or cfg.init_from)) else None
+    parameters.set_up(model, cfg, run.accelerator, within="net", output=output, fixed_batch_norm=fixed)
+    return model.train()
+
+
 def load_model(folder: str | os.PathLike[str]) -> Classifier:
     """An export, ready to evaluate."""
-    net, card, legend, stored = read_model(Path(folder))
-    cfg = restore_settings(Config, card.settings, Path(folder))
-    model = (Segmenter if legend else Classifier)(cfg, net, card, legend)
+    net, card, stored = models.read_model(Path(folder))
+    cfg = outputs.restore_settings(Config, card.settings, Path(folder))
+    model = (Segmenter if card.masks else Classifier)(cfg, net, card)
     load_weights(model, stored)
     return model.eval()
 
 
-def build_model(cfg: Config, run: Run, labels: Sequence[str], legend: Legend | None) -> Classifier:
-    model = (Segmenter if legend else Classifier)(cfg, *open_source(cfg, labels), legend)
-    size = model.card.blueprint.image_size
-    if model.frozen:
-        for name in ("backbone_rate", "layer_decay", "drop_path", "decoder_width", "fixed_batch_norm"):
-            if getattr(cfg, name) != getattr(Config(), name):
-                say(f"note: --{name} has no effect with --mode probe")
-        model.requires_grad_(False)
-        for layer in model.last_layers:
-            layer.requires_grad_(True)
-    freeze_unreached(model, model.eval()(torch.zeros(2, 3, size, size))[0].sum())
-    freeze(model, cfg.freeze, within="net")
-    per_pass = cfg.batch_size // (run.accelerator.num_processes * cfg.grad_accum)
-    if cfg.fixed_batch_norm and (cfg.pretrained or cfg.init_from):
-        fix_batch_norm(model)
-    elif per_pass < 2 and not model.frozen and any(hasattr(module, "running_mean") for module in model.modules()):
-        raise UsageError("batch norm needs 2 pictures in each pass. Raise --batch_size.")
-    use_channels_last(model, run.accelerator)
-    return model.train()
+def open_export(run: Run) -> Classifier:
+    return load_model(run.dir / "model").to(run.accelerator.device)
 
 
 # Loss
@@ -289,17 +271,6 @@ def picture_losses(cfg: Config, logits: Tensor, labels: Tensor, class_weights: T
 # Evaluation
 
 
-def score_labels(run: Run, model: Any, card: Card, samples: Sequence[Sample], final: bool) -> dict[str, float]:
-    rows = classify(run, model, card, samples)
-    labels, hits = rows["label"], rows["best"] == rows["label"][:, None]  # a class that training lacks has label -1
-    run.note_evidence("top1", hits[:, 0], chance=int(labels[labels >= 0].bincount(minlength=1).max()) / len(labels))
-    if final:
-        run.illustrate(lambda: confusion(card.labels, labels, rows["best"][:, 0]))
-    recalls = torch.stack([hits[labels == label, 0].double().mean() for label in labels.unique()])
-    scores = {"top1": hits[:, 0], "top5": hits.any(dim=1), "mean_recall": recalls}
-    return {name: each.double().mean().item() for name, each in scores.items()}
-
-
 def mean_iou(counts: Tensor) -> float:
     """Over the pixels of all pictures together, and the classes that occur or are predicted."""
     right, predicted, true = counts.sum(dim=0).double()
@@ -307,36 +278,21 @@ def mean_iou(counts: Tensor) -> float:
 
 
 def evaluate(run: Run, model: Any, network: Classifier, val: Sequence[Sample], final: bool = False) -> dict[str, float]:
+    card, legend = network.card, network.legend
     sync_buffers(model.eval())
-    if network.legend:
-        counts = count_pixels(run, model, network, val)  # [pictures, right or predicted or true, classes]
+    if legend:
+        # [pictures, right or predicted or true, classes]
+        counts = segmentation.count_pixels(run, model, card.blueprint, legend, val)
         run.note_evidence("miou", counts, mean_iou)
+        metrics = {"miou": mean_iou(counts), "pixel_accuracy": float(counts[:, 0].sum().double() / counts[:, 2].sum())}
         if final:
-            show_masks(run, network, val, counts)
-        metrics = {
-            "miou": mean_iou(counts),
-            "pixel_accuracy": (counts[:, 0].sum().double() / counts[:, 2].sum()).item(),
-        }
+            segmentation.show_masks(run, network, card.blueprint, legend, val, counts)
     else:
-        metrics = score_labels(run, model, network.card, val, final)
+        rows = models.classify(run, model, card, val)
+        metrics = classifier.accuracies(run, rows) | {"mean_recall": classifier.mean_recall(rows)}
+        if final:
+            classifier.show_confusion(run, card, rows)
     model.train()
-    return metrics
-
-
-# Export
-
-
-def open_export(run: Run) -> Classifier:
-    return load_model(run.dir / "model").to(run.accelerator.device)
-
-
-def export(run: Run, model: nn.Module, network: Classifier, val: Sequence[Sample]) -> dict[str, float]:
-    """Write the model, read it back, check it against the live one, and score it."""
-    write_model(run.dir / "model", network, weights(model))
-    exported, pictures = open_export(run), ImageSet(val, network.card.view)
-    check_export(run, pictures, model, lambda batch: model(batch["pixels"])[0], lambda x: exported(x["pixels"])[0])
-    metrics = evaluate(run, exported, exported, val, final=True)
-    write_card(run, exported, metrics)
     return metrics
 
 
@@ -345,16 +301,20 @@ def export(run: Run, model: nn.Module, network: Classifier, val: Sequence[Sample
 
 def make_optimizer(cfg: Config, model: Classifier) -> torch.optim.Optimizer:
     """AdamW, with Muon for a decoder's hidden layers. A group's `rate` multiplies the schedule's learning rate."""
-    depths, groups = layer_depths(model), defaultdict(list)  # 0 is the backbone's top; new layers have no depth
+    depths = models.layer_depths(model)  # 0 is the backbone's top; new layers have no depth
     spared = [f"net.{name}" for name in getattr(model.net, "no_weight_decay", set)()]
+    groups = defaultdict(list)
     for name, p in model.named_parameters():
         if p.requires_grad:
             rate = cfg.backbone_rate * cfg.layer_decay ** depths[name] if name in depths else 1.0
             decay = cfg.weight_decay if p.ndim > 1 and name not in spared else 0.0
             orthogonal = p.ndim > 1 and name.startswith("decoder.") and name != "decoder.out.weight"
             groups[rate, decay, orthogonal].append(p)
-    keys = ("rate", "weight_decay", "orthogonal")
-    return Muon([{"params": ps, **dict(zip(keys, values, strict=True))} for values, ps in groups.items()], fused=True)
+    options = [
+        {"params": ps, "rate": rate, "weight_decay": decay, "orthogonal": orthogonal}
+        for (rate, decay, orthogonal), ps in groups.items()
+    ]
+    return models.Muon(options, fused=True)
 
 
 def train(cfg: Config, run: Run) -> None:
@@ -364,24 +324,21 @@ def train(cfg: Config, run: Run) -> None:
 
     run.reseed()
     network = build_model(cfg, run, splits.classes, legend)
-    has_head = bool(cfg.init_from) and not run.resumed and warm_start(network, Path(str(cfg.init_from)))
+    has_head = cfg.init_from and not run.resumed and models.warm_start(network, cfg.init_from)
     model, optimizer = accelerator.prepare(network, make_optimizer(cfg, network))
     forward = torch.compile(model) if cfg.compile else model  # evaluation stays uncompiled
-    order, state = (
-        Shuffled(training_set(cfg, splits.train, network.card, legend)),
-        {"model": model, "optimizer": optimizer},
-    )
-    run.start(order, splits, metric="miou" if legend else "top1", state=state)
+    order = Shuffled(training_set(cfg, splits.train, network.card, legend))
+    run.start(order, splits, metric="miou" if legend else "top1", state={"model": model, "optimizer": optimizer})
     if run.finished:
         return
-    run.advise(
-        config=f"configs/finetune/{'cpu_segment' if legend else 'cpu'}.yaml",
-        if_worse="Step 0 is the probe: --epochs 0 exports that.",
-    )
+    config = "configs/finetune/cpu_segment.yaml" if legend else "configs/finetune/cpu.yaml"
+    run.advise(config=config, if_worse="Step 0 is the probe: --epochs 0 exports that.")
     if legend:
         run.skip(splits.missing)
     if not (run.resumed or has_head) and (cfg.pretrained or cfg.init_from or network.frozen):
-        start_from_probe(run, model, network, splits.train, class_weights)
+        # Fit the last layer on frozen features, so that a random head's gradients never reach the backbone.
+        most, source = cfg.probe_samples, cfg.init_from or cfg.model
+        models.start_from_probe(run, model, network, splits.train, class_weights, most, cfg.crop_size, source)
     if run.needs_evaluation:
         run.report(evaluate(run, model, network, splits.val))
 
@@ -410,7 +367,10 @@ def train(cfg: Config, run: Run) -> None:
         run.checkpoint()
 
     run.load_best()
-    run.finish(export(run, model, network, splits.val))
+    exported = models.export_model(run, model, network.card, splits.val, read=open_export)
+    metrics = evaluate(run, exported, exported, splits.val, final=True)
+    models.write_card(run, network.card, network.frozen, metrics, cfg.model if cfg.pretrained else None)
+    run.finish(metrics)
 
 
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
@@ -418,20 +378,21 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     if cfg.task == "segment" and not cfg.data:
         cfg = parse(Config, argv, demo=SEGMENT_DEMO)
     masks = cfg.masks if cfg.task == "segment" else None
-    if cfg.list_data:
-        return list_data(cfg, IMAGE_EXTENSIONS, needs_labels=not masks, masks=masks)
+    if cfg.action == "list":
+        return list_data(cfg, images.IMAGE_EXTENSIONS, needs_labels=not masks, masks=masks)
     with Run(cfg, make_accelerator(cfg, accumulate=True)) as run:
-        if cfg.predict:
-            samples, model = read_source(cfg.predict, IMAGE_EXTENSIONS, cfg=cfg), open_export(run)
-            (predict_masks if model.legend else predict_labels)(run, model, samples)
-        elif cfg.eval_only:
-            model = open_export(run)
-            val = load_validation(cfg, IMAGE_EXTENSIONS, shapes if masks else digits, model.card.labels, masks)
-            run.print_scores(evaluate(run, model, model, val if masks else labelled(val, "validation")))
-        elif cfg.action == "train":
-            train(cfg, run)
+        match cfg.action:
+            case "predict":
+                samples = read_source(str(cfg.predict), images.IMAGE_EXTENSIONS, cfg=cfg)
+                models.predict(run, open_export(run), samples)
+            case "score":
+                model, demo = open_export(run), segmentation.shapes if masks else images.digits
+                val = load_validation(cfg, images.IMAGE_EXTENSIONS, demo, model.card.labels, masks)
+                run.print_scores(evaluate(run, model, model, val if masks else labelled(val, "validation")))
+            case "train":
+                train(cfg, run)
         if cfg.onnx:
-            export_onnx(run, load_model, "logits")
+            onnx.export_onnx(run, load_model, "logits")
     return run.results
 
 

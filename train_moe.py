@@ -13,7 +13,7 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -29,32 +29,17 @@ from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
 from common.logs import say
 from common.orders import Batch, derive_seed
-from common.ranks import on_main, sum_over_ranks
-from common.run import Run, Shuffled
-from common.run.outputs import check_export, model_settings, restore_settings, write_model_card, write_predictions
-from common.run.parameters import block_names, freeze
-from common.run.speed import compile_in_pieces, send
+from common.ranks import sum_over_ranks
+from common.run import Run, Shuffled, outputs, parameters, speed
 from common.schedules import cosine, set_lr
-from common.state import load_weights, subset, unsharded
-from readers.augment import TINY, Mixer, TrainingView
-from readers.images import IMAGE_EXTENSIONS, ImageSet, digits
+from common.state import load_weights, unsharded
+from readers import augment, images
 from readers.samples import Sample
 from readers.sources import read_source
-from readers.splits import index_splits, labelled, list_data, load_validation, with_labels
-from recipes.moe import Placement, dispatch, print_costs, show_routing, time_forward
-from recipes.vision.classifier import (
-    Card,
-    create_classifier,
-    multiply_adds,
-    read_classifier,
-    save_classifier,
-    transformer_blocks,
-    use_fused_attention,
-    warm_start_weights,
-)
-from recipes.vision.figures import confusion
-from recipes.vision.mixtures import dispatch_in_graph
-from recipes.vision.onnx import check_onnx, export_onnx
+from readers.splits import Splits, index_splits, labelled, list_data, load_validation, with_labels
+from recipes import moe
+from recipes.moe import Placement
+from recipes.vision import classifier, export, mixtures, models, onnx
 
 # Settings
 
@@ -64,14 +49,20 @@ class Config(RunConfig):
     output_dir: str = setting("runs/moe", "The run's folder. The same command again resumes it", harmless=True)
     batch_size: int = setting(128, "Pictures per update, over all processes", low=1)
     lr: float = setting(5e-4, "Peak learning rate", low=0)
-    model: str = setting("swin_tiny_patch4_window7_224", "A timm Swin or ViT: name, Hub id or folder", model=True)
+
+    model: str = setting(
+        "swin_tiny_patch4_window7_224", "A timm Swin or ViT: name, Hub id or folder", group="Model", model=True
+    )
     model_args: list[str] = setting([], "Arguments for the timm model, such as window_size=4")
     pretrained: bool | None = setting(None, "Upcycle the model's weights (default: for a Hub id, folder or name.tag)")
     image_size: int = setting(224, "Side of the model's input", low=8)
     position_bias: Literal["table", "mlp"] = setting("table", "Swin's learned table, or the paper's small MLP")
     mlp_out_bias: bool = setting(True, "Give MLPs and experts an output bias; the paper's have none")
     init_std: float = setting(0.02, "Of new linear weights", low=0)
-    experts: int = setting(8, "Experts in each layer, over all processes; 1 gives the dense twin", low=1)
+    drop_path: float = setting(0.1, "Stochastic depth of the last block", low=0, high=0.99)
+    source_preprocessing: bool = setting(False, "Resize and crop for evaluation as the model that is upcycled does")
+
+    experts: int = setting(8, "Experts in each layer, over all processes; 1: the dense twin", group="Experts", low=1)
     moe_blocks: list[str] = setting([], "BLOCK or STAGE.BLOCK, from 0 (default: odd ones; in a Swin's last two stages)")
     top_k: int = setting(1, "Experts for each token", low=1)
     router: Literal["linear", "cosine"] = setting("linear", "How tokens are scored against experts")
@@ -85,8 +76,10 @@ class Config(RunConfig):
     balance_weight: float = setting(0.01, "Weight of each layer's balance loss", low=0)
     bias_rate: float = setting(1e-3, "For --balance bias: the change in each update", low=0)
     expert_dropout: float = setting(0.1, "On an expert's hidden units", low=0, high=0.99)
-    drop_path: float = setting(0.1, "Stochastic depth of the last block", low=0, high=0.99)
-    min_crop: float = setting(0.08, "Smallest share of the area in a crop, above 32 px", low=0.01, high=1)
+
+    min_crop: float = setting(
+        0.08, "Smallest share of the area in a crop, above 32 px", group="Augmentation", low=0.01, high=1
+    )
     shift: int = setting(4, "Up to 32 px, pictures are not cropped but shifted by up to this many pixels", low=0)
     flip: bool = setting(True, "Mirror half of the pictures")
     rand_augment: str | None = setting("rand-m9-mstd0.5-inc1", "timm's RandAugment, or none")
@@ -94,16 +87,15 @@ class Config(RunConfig):
     mixup: float = setting(0.8, "Mixup's alpha; 0: off", low=0)
     cutmix: float = setting(1.0, "CutMix's alpha; 0: off", low=0)
     smoothing: float = setting(0.1, "Label smoothing", low=0, high=1)
+
     lr_batch_size: int | None = setting(
-        None, "If set, --lr is meant for this batch size and is scaled", low=1, adjustable=True
+        None, "If set, --lr is meant for this batch size and is scaled", group="Optimizer", low=1, adjustable=True
     )
     warmup: float = setting(0.1, "Share of the run spent warming up", low=0, high=1, adjustable=True)
-    weight_decay: float = setting(
-        0.1, "AdamW's decay; none on biases, norms, positions and cosine routers", low=0, adjustable=True
-    )
+    weight_decay: float = setting(0.1, "None on biases, norms, positions and cosine routers", low=0, adjustable=True)
     clip_grad: float = setting(3.0, "Largest norm of the whole gradient; 0: no clipping", low=0, adjustable=True)
-    throughput: bool = setting(False, "Only time the model's forward pass on validation pictures", harmless=True)
-    source_preprocessing: bool = setting(False, "Resize and crop for evaluation as the model that is upcycled does")
+
+    throughput: bool = setting(False, "Only time the forward pass on validation pictures", group="Use", harmless=True)
     onnx: bool = setting(False, "Also write model/model.onnx", converts=True)
 
     @property
@@ -112,7 +104,7 @@ class Config(RunConfig):
 
     def check(self) -> None:
         super().check()
-        check_onnx(self.onnx)
+        onnx.check_onnx(self.onnx)
         if self.source_preprocessing and not (self.starts_pretrained or self.init_from):
             raise UsageError("--source_preprocessing needs a source. Add --pretrained or --init_from.")
         if self.experts > 1 and self.balance in ("load_importance", "tutel") and self.balance_weight and not self.noise:
@@ -131,19 +123,14 @@ LAYER_SETTINGS = ("position_bias", "mlp_out_bias", "experts", "moe_blocks", "top
 
 DEMO = Path(__file__).parent / "configs/moe/demo.yaml"
 
+# Data
+
+
+def load_data(cfg: Config) -> Splits:
+    return with_labels(index_splits(cfg, images.IMAGE_EXTENSIONS, demo=images.digits))
+
+
 # Model: routing and its balance loss
-
-
-class CosineRouter(nn.Module):
-    def __init__(self, width: int, experts: int) -> None:
-        super().__init__()
-        self.project = nn.Linear(width, 256)
-        self.embeddings = nn.Parameter(0.01 * torch.randn(experts, 256))
-        self.log_scale = nn.Parameter(torch.tensor([math.log(1 / 0.5)]))
-
-    def forward(self, x: Tensor) -> Tensor:
-        cosines = F.normalize(self.project(x), dim=1) @ F.normalize(self.embeddings, dim=1).T
-        return cosines * self.log_scale.clamp(max=math.log(100)).exp()
 
 
 def capacity(tokens: int, experts: int, k: int, factor: float, ranks_per_expert: int = 1) -> int:
@@ -194,11 +181,8 @@ class MoE(nn.Module):
     def __init__(self, cfg: Config, mlp: nn.Module, placement: Placement) -> None:
         super().__init__()
         self.cfg, self.placement = cfg, placement
-        width = next(layer.in_features for layer in mlp.children() if isinstance(layer, nn.Linear))
-        if cfg.router == "linear":
-            self.router: nn.Module = nn.Linear(width, cfg.experts, bias=False)
-        else:
-            self.router = CosineRouter(width, cfg.experts)
+        # Linear: logits = W x. Cosine: logit e = cos(A x + a, embedding e) * exp(min(log_scale, log 100)).
+        self.router = mixtures.create_router(cfg.router, mlp, cfg.experts)
         self.experts = nn.ModuleDict({str(expert): copy.deepcopy(mlp) for expert in placement.local})
         for expert in self.experts.values():
             setattr(expert, "drop1" if hasattr(expert, "drop1") else "drop", nn.Dropout(cfg.expert_dropout))
@@ -210,17 +194,18 @@ class MoE(nn.Module):
 
     @torch.compiler.disable  # its shapes change with every batch
     def forward(self, x: Tensor) -> Tensor:
-        tokens, device = x.flatten(0, -2), x.device.type
+        tokens, device, experts = x.flatten(0, -2), x.device.type, list(self.experts.values())
         with torch.autocast(device, enabled=False):
             gates, picked = self.route(tokens.float())
         if torch.compiler.is_exporting():  # a graph cannot count rows on the host
-            return dispatch_in_graph(list(self.experts.values()), tokens, picked, gates).view(x.shape)
-        owners = picked // gates.shape[1]
+            return mixtures.dispatch_in_graph(experts, tokens, picked, gates).view(x.shape)
+        owners = picked // gates.shape[1]  # the token of each choice
         if torch.is_autocast_enabled(device):
             tokens = tokens.to(torch.get_autocast_dtype(device))  # half the bytes to send
-        outputs = self.run_experts(tokens.index_select(0, owners), self.counts[1]) * gates.flatten()[picked, None]
+        rows = moe.dispatch(self.placement, experts, tokens.index_select(0, owners), self.counts[1])
+        rows = rows * gates.flatten()[picked, None]
         # A token that was dropped gets zero, and keeps its residual.
-        return outputs.new_zeros(tokens.shape).index_add_(0, owners, outputs).view(x.shape)
+        return rows.new_zeros(tokens.shape).index_add_(0, owners, rows).view(x.shape)
 
     def route(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """The gates, [tokens, k], and which of them (flattened) found room, sorted by expert.
@@ -256,12 +241,6 @@ class MoE(nn.Module):
             picked = picked[(place >= room).int().argsort(stable=True)[:kept]]
         return scaled, picked
 
-    def run_experts(self, rows: Tensor, counts: Tensor) -> Tensor:
-        """`rows` are sorted by expert, and `counts` says how many each gets. They come back in the same order."""
-        return dispatch(self.placement, list(self.experts.values()), rows, counts)
-
-    consult = run_experts  # its name in earlier releases
-
 
 # Model: the classifier
 
@@ -275,33 +254,28 @@ class Output(NamedTuple):
 class Classifier(nn.Module):
     """A timm model, from normalised pictures to an `Output`. `add_experts` makes it a mixture."""
 
-    def __init__(self, net: Any, card: Card) -> None:
+    def __init__(self, net: Any, card: export.Card) -> None:
         super().__init__()
         self.net, self.normalize, self.card = net, card.normalize, card
         self.mixtures: dict[str, MoE] = {}  # by block
-        self._no_split_modules = block_names(self)
+        self._no_split_modules = parameters.block_names(self)
 
     def forward(self, x: Tensor) -> Output:
         embedding = self.net.forward_head(self.net.forward_features(x), pre_logits=True)
         logits = self.net.get_classifier()(embedding)
-        return Output(logits, embedding, sum((moe.loss for moe in self.mixtures.values()), logits.new_zeros(())))
+        return Output(logits, embedding, sum((layer.loss for layer in self.mixtures.values()), logits.new_zeros(())))
 
     def expert_parameters(self) -> list[nn.Parameter]:
-        return [p for moe in self.mixtures.values() for p in moe.experts.parameters()]
+        return [p for layer in self.mixtures.values() for p in layer.experts.parameters()]
 
     def counts(self) -> Tensor:
         """[layer, wanted or kept, expert], for the last forward pass."""
-        return torch.stack([moe.counts for moe in self.mixtures.values()]) if self.mixtures else torch.zeros(0, 2, 1)
+        counts = [layer.counts for layer in self.mixtures.values()]
+        return torch.stack(counts) if counts else torch.zeros(0, 2, 1)
 
     def add_experts(self, cfg: Config, placement: Placement) -> None:
-        blocks = transformer_blocks(self.net)
-        stages = list(dict.fromkeys(name.rpartition(".")[0] for name in blocks))
-        odd = [name for name in blocks if name.rpartition(".")[0] in stages[-2:] and int(name[-1]) % 2 == 1]
-        chosen = cfg.moe_blocks or odd or list(blocks)[-1:]
-        if unknown := [name for name in cfg.moe_blocks if name not in blocks]:
-            raise UsageError(f"--moe_blocks {unknown[0]}: there is no such block. Choose from {' '.join(blocks)}.")
-        for name, block in blocks.items():
-            if cfg.experts > 1 and name in chosen:
+        for name, block in moe.choose_blocks(self.net, cfg.moe_blocks).items():
+            if cfg.experts > 1:
                 block.mlp = self.mixtures[name] = MoE(cfg, block.mlp, placement)
         # DDP would overwrite these with rank 0's at the start, and average the gradients of different experts.
         own = set(self.expert_parameters())
@@ -315,11 +289,9 @@ class Classifier(nn.Module):
 
 def apply_swin_moe_changes(cfg: Config, net: nn.Module) -> None:
     if cfg.position_bias == "mlp":
-        from recipes.vision.mixtures import use_mlp_position_bias
-
-        use_mlp_position_bias(net)
+        mixtures.use_mlp_position_bias(net)
     if not cfg.mlp_out_bias:
-        for block in transformer_blocks(net).values():
+        for block in moe.transformer_blocks(net).values():
             block.mlp.fc2.bias = None
 
 
@@ -336,108 +308,47 @@ def initialise(module: nn.Module, std: float, seed: int) -> None:
 
 def build_model(cfg: Config, labels: Sequence[str], placement: Placement, resumed: bool = False) -> Classifier:
     pretrained = cfg.starts_pretrained and not (resumed or cfg.init_from)
-    net, normalize, blueprint = create_classifier(
-        cfg.model, cfg.image_size, len(labels), pretrained=pretrained, drop_path=cfg.drop_path, args=cfg.model_args
-    )
-    work, mlp_work = multiply_adds(net, cfg.image_size)
+    net, card = moe.create_dense(cfg.model, cfg.image_size, labels, pretrained, cfg.drop_path, cfg.model_args)
+    work, mlp_work = moe.multiply_adds(net, cfg.image_size)
     apply_swin_moe_changes(cfg, net)
     if not pretrained:
         initialise(net, cfg.init_std, derive_seed(cfg.seed, "shared"))
     stock = cfg.experts == 1 and cfg.position_bias == "table" and cfg.mlp_out_bias
     changes = {} if stock else {name: getattr(cfg, name) for name in LAYER_SETTINGS}
-    crop = 1.0 if cfg.image_size <= TINY else 0.875
-    card = Card(blueprint, normalize, crop, labels, changes, model_settings(cfg))
-    model = Classifier(net, card.cropping_like(cfg.init_from or cfg.model) if cfg.source_preprocessing else card)
+    crop = models.source_crop(cfg.init_from or cfg.model)[1] if cfg.source_preprocessing else card.crop
+    model = Classifier(net, replace(card, crop=crop, changes=changes, settings=outputs.model_settings(cfg)))
 
-    stored = warm_start_weights(Path(cfg.init_from), net, model.card) if cfg.init_from and not resumed else {}
+    # Dense weights are loaded before the experts copy their MLPs, and a mixture's afterwards.
+    stored = moe.starting_weights(cfg.init_from, net, model.card) if cfg.init_from and not resumed else {}
     dense_start = bool(stored) and not any(".experts." in name for name in stored)
     if dense_start:
         model.load(stored)
     model.add_experts(cfg, placement)
-    for name, moe in model.mixtures.items():
-        initialise(moe.router, cfg.init_std, derive_seed(cfg.seed, "router", name))
-        moe.upcycled.fill_(pretrained or dense_start)
-        if not moe.upcycled:
-            for number, expert in moe.experts.items():
+    for name, layer in model.mixtures.items():
+        initialise(layer.router, cfg.init_std, derive_seed(cfg.seed, "router", name))
+        layer.upcycled.fill_(pretrained or dense_start)
+        if not layer.upcycled:
+            for number, expert in layer.experts.items():
                 initialise(expert, cfg.init_std, derive_seed(cfg.seed, "expert", name, number))
     if stored and not dense_start:
         model.load(stored)
-    print_costs(cfg, model, placement, work, mlp_work)
+    moe.print_costs(model, placement, work, mlp_work, min(cfg.top_k, cfg.experts) * (abs(cfg.capacity_factor) or 1))
     return model
 
 
 def load_classifier(folder: str | os.PathLike[str], rank: int = 0, ranks: int = 1) -> Classifier:
     """An export, ready to evaluate: by default with all its experts, on the CPU."""
-    card, weights = read_classifier(Path(folder))
-    cfg = restore_settings(Config, card.settings or {"experts": 1, **card.changes}, Path(folder))
+    card, stored = classifier.read_export(Path(folder))
+    cfg = outputs.restore_settings(Config, card.settings or {"experts": 1, **card.changes}, Path(folder))
     model = Classifier(card.build(), card)
     apply_swin_moe_changes(cfg, model.net)
     model.add_experts(cfg, Placement(cfg.experts, rank, ranks))
-    model.load(weights)
+    model.load(stored.net)
     return model.eval()
 
 
-# Evaluation
-
-
-def classify(
-    run: Run, model: Any, classifier: Classifier, samples: Sequence[Sample]
-) -> tuple[dict[str, Tensor], Tensor]:
-    """One row for each readable sample, and the tokens that each expert got: [layer, expert]."""
-    card, loads = classifier.card, []
-
-    def compute(batch: Batch) -> dict[str, Tensor]:
-        logits, embedding, _ = model(classifier.normalize(batch["pixels"]))
-        real = batch["index"][0] >= 0  # not a stand-in
-        loads.append(classifier.counts()[:, 0].to(logits.device) * real)
-        log_p = logits.float().log_softmax(dim=1)
-        best = log_p.topk(min(5, len(card.labels)), dim=1)
-        loss = F.nll_loss(log_p, batch["label"], ignore_index=-1, reduction="none")
-        rows = {"best": best.indices, "confidence": best.values[:, 0].exp(), "loss": loss}
-        return rows | {"embedding": embedding.float()} if run.cfg.predict else rows
-
-    rows = run.collect(ImageSet(samples, card.view, card.labels), compute)
-    return rows, sum_over_ranks(torch.stack(loads).sum(dim=0)).cpu()
-
-
-def evaluate(
-    run: Run, model: Any, classifier: Classifier, samples: Sequence[Sample], final: bool = False
-) -> dict[str, float]:
-    rows, load = classify(run, model.eval(), classifier, samples)
-    if final:
-        show_routing(run, classifier, samples)
-        run.illustrate(lambda: confusion(classifier.card.labels, rows["label"], rows["best"][:, 0]))
-    model.train()
-    hits = (rows["best"] == rows["label"][:, None]).double()  # a class without training samples has label -1
-    commonest = int(rows["label"][rows["label"] >= 0].bincount(minlength=1).max())
-    run.note_evidence("top1", hits[:, 0].bool(), chance=commonest / len(hits))
-    val_loss = rows["loss"][rows["label"] >= 0].mean()
-    metrics = {"top1": hits[:, 0].mean(), "top5": hits.sum(dim=1).mean(), "val_loss": val_loss}
-    if len(load):
-        metrics["min_load"] = (load / load.double().mean(dim=1, keepdim=True)).min()
-    return {name: value.item() for name, value in metrics.items()}
-
-
-def measure_throughput(cfg: Config, accelerator: Accelerator) -> dict[str, float]:
-    splits = with_labels(index_splits(cfg, IMAGE_EXTENSIONS, demo=digits))
-    torch.manual_seed(cfg.seed)
-    placement = Placement(cfg.experts, accelerator.process_index, accelerator.num_processes)
-    return time_forward(cfg, accelerator, build_model(cfg, splits.classes, placement), splits.val)
-
-
-# Export
-
-LOADING_SNIPPET = """\
-from PIL import Image
-from train_moe import load_classifier  # `plainloop copy moe .` puts it here
-
-model = load_classifier(folder)
-pixels = model.card.view(Image.open(photo).convert("RGB"))["pixels"]
-label = model.card.labels[model(model.normalize(pixels[None])).logits.argmax()]
-"""
-
-
 def load_with_normalisation(folder: Path) -> nn.Module:
+    """For ONNX, whose model takes pixels."""
     model = load_classifier(folder)
     return nn.Sequential(model.normalize, model)
 
@@ -447,36 +358,43 @@ def open_export(run: Run) -> Classifier:
     return model.to(run.accelerator.device)
 
 
-def export(cfg: Config, run: Run, card: Card, val: Sequence[Sample], trained: Any = None) -> dict[str, float]:
-    """Only checkpoints have every rank's experts. Write them to one file, read it back, check it, and score it."""
-    folder = run.dir / "model"
-    on_main(lambda: save_classifier(folder, card, subset(run.best_weights(), "net")))
-    model = open_export(run)
-    if trained is not None:
-        check_export(
-            run,
-            ImageSet(val, card.view),
-            trained,
-            live=lambda batch: trained(card.normalize(batch["pixels"])).logits,
-            exported=lambda batch: model(model.normalize(batch["pixels"])).logits,
-        )
-    metrics = evaluate(run, model, model, val, final=True)
-    layers = f"{cfg.experts} experts in each of {len(model.mixtures)} blocks" if model.mixtures else "no experts"
-    about = f"A classifier for {len(card.labels)} classes at {cfg.image_size} px with {layers}, trained with plainloop."
-    title, base = card.blueprint.architecture, [cfg.model if cfg.starts_pretrained else None]
-    library = "plainloop"
-    on_main(lambda: write_model_card(folder, title, about, metrics, LOADING_SNIPPET, library, run=run, sources=base))
+# Evaluation
+
+
+def classify(run: Run, model: Any, network: Classifier, samples: Sequence[Sample]) -> tuple[dict[str, Tensor], Tensor]:
+    """One row for each readable sample, and the tokens that each expert got: [layer, expert]."""
+    loads = []
+
+    def compute(batch: Batch) -> dict[str, Tensor]:
+        logits, embedding, _ = model(network.normalize(batch["pixels"]))
+        real = batch["index"][0] >= 0  # not a stand-in
+        loads.append(network.counts()[:, 0].to(logits.device) * real)
+        log_p = logits.float().log_softmax(dim=1)
+        loss = F.nll_loss(log_p, batch["label"], ignore_index=-1, reduction="none")
+        return {"probabilities": log_p.exp(), "embedding": embedding.float(), "loss": loss}
+
+    rows = classifier.collect(run, network.card, samples, compute)
+    return rows, sum_over_ranks(torch.stack(loads).sum(dim=0)).cpu()
+
+
+def evaluate(run: Run, model: Any, network: Classifier, val: Sequence[Sample], final: bool = False) -> dict[str, float]:
+    rows, load = classify(run, model.eval(), network, val)
+    if final:
+        moe.show_routing(run, network, val)
+        classifier.show_confusion(run, network.card, rows)
+    model.train()
+    metrics = classifier.accuracies(run, rows) | {"val_loss": rows["loss"][rows["label"] >= 0].mean().item()}
+    if network.mixtures:  # the least used expert of any layer, as a multiple of its fair share
+        metrics["min_load"] = (load / load.double().mean(dim=1, keepdim=True)).min().item()
     return metrics
 
 
-def predict(cfg: Config, run: Run, source: str) -> None:
-    samples, model = read_source(source, IMAGE_EXTENSIONS, cfg=cfg), open_export(run)
-    rows, _ = classify(run, model, model, samples)
-    files = [samples[i].file for i in rows["index"].tolist()]
-    labels, confidence = [model.card.labels[i] for i in rows["best"][:, 0]], rows["confidence"].tolist()
-    on_main(
-        lambda: write_predictions(run.predictions_dir, files, rows["embedding"], label=labels, confidence=confidence)
-    )
+def measure_throughput(cfg: Config, accelerator: Accelerator) -> dict[str, float]:
+    splits = load_data(cfg)
+    torch.manual_seed(cfg.seed)
+    placement = Placement(cfg.experts, accelerator.process_index, accelerator.num_processes)
+    model = build_model(cfg, splits.classes, placement)
+    return moe.time_forward(accelerator, model, splits.val, cfg.batch_size, cfg.compile)
 
 
 # Training
@@ -524,32 +442,24 @@ def finish_gradients(cfg: Config, accelerator: Accelerator, model: Classifier, p
     return norm
 
 
-def load_report(model: Classifier, counts: Tensor) -> dict[str, float]:
-    """Each expert's share of its layer's choices, and the share that found no room."""
-    report: dict[str, float] = {}
-    for name, (wanted, kept) in zip(model.mixtures, counts.tolist(), strict=True):
-        report |= {f"load/{name}/{expert}": rows / sum(wanted) for expert, rows in enumerate(wanted)}
-        report[f"dropped/{name}"] = 1 - sum(kept) / sum(wanted)
-    return report
-
-
 def train(cfg: Config, run: Run) -> None:
     accelerator = run.accelerator
-    splits = with_labels(index_splits(cfg, IMAGE_EXTENSIONS, demo=digits))
-    view = TrainingView(cfg.image_size, cfg.min_crop, cfg.shift, cfg.flip, cfg.rand_augment)
-    mix = Mixer(len(splits.classes), cfg.mixup, cfg.cutmix, cfg.smoothing, cfg.erasing)
-    train_set = ImageSet(splits.train, view, splits.classes, view.min_side)
+    splits = load_data(cfg)
+    view = augment.TrainingView(cfg.image_size, cfg.min_crop, cfg.shift, cfg.flip, cfg.rand_augment)
+    mix = augment.Mixer(len(splits.classes), cfg.mixup, cfg.cutmix, cfg.smoothing, cfg.erasing)
+    train_set = images.ImageSet(splits.train, view, splits.classes, view.min_side)
 
     run.reseed()
     placement = Placement(cfg.experts, accelerator.process_index, accelerator.num_processes)
     network = build_model(cfg, splits.classes, placement, run.resumed)
     if cfg.source_preprocessing:
-        run.expect("the source's preprocessing", {"crop": f"{network.card.crop_pct} {network.card.crop_mode}"})
-    freeze(network, cfg.freeze, within="net")
+        crop = network.card.crop
+        run.expect("the source's preprocessing", {"crop": f"{crop.crop_pct} {crop.crop_mode}"})
+    parameters.set_up(network, cfg, accelerator, within="net", channels_last=False)
     if accelerator.device.type == "cuda":
-        use_fused_attention(network)
+        moe.use_fused_attention(network)
     model, optimizer = accelerator.prepare(network, make_optimizer(cfg, network))
-    forward = compile_in_pieces(model) if cfg.compile else model  # evaluation stays uncompiled
+    forward = speed.compile_in_pieces(model) if cfg.compile else model  # evaluation stays uncompiled
     run.start(Shuffled(train_set), splits, metric="top1", state={"model": model, "optimizer": optimizer})
     if run.finished:
         return
@@ -572,7 +482,7 @@ def train(cfg: Config, run: Run) -> None:
                 both = torch.stack([loss, balance]) * len(x) / cfg.batch_size  # micro-batches may be uneven
                 accelerator.backward((both[0] + cfg.balance_weight * both[1]) * passes)
             losses.append(both.detach())
-            counts.append(send(network.counts(), x.device))
+            counts.append(speed.send(network.counts(), x.device))
 
         loss, balance = sum_over_ranks(torch.stack(losses).sum(dim=0))
         count = sum_over_ranks(torch.stack(counts).sum(dim=0))
@@ -581,38 +491,46 @@ def train(cfg: Config, run: Run) -> None:
         optimizer.step()
         optimizer.zero_grad()
         if cfg.balance == "bias":  # nudge the choice towards the idle experts
-            for moe, (wanted, _) in zip(network.mixtures.values(), count, strict=True):
-                moe.bias += torch.where(finite, cfg.bias_rate * (wanted.sum() - cfg.experts * wanted).sign(), 0)
+            for layer, (wanted, _) in zip(network.mixtures.values(), count, strict=True):
+                layer.bias += torch.where(finite, cfg.bias_rate * (wanted.sum() - cfg.experts * wanted).sign(), 0)
 
-        run.advance(partial(load_report, network, count), loss=loss, lr=lr, balance_loss=balance, grad_norm=norm)
+        loads = partial(moe.load_metrics, list(network.mixtures), count)  # computed only for a logged row
+        run.advance(loads, loss=loss, lr=lr, balance_loss=balance, grad_norm=norm)
         if run.needs_evaluation:
             run.report(evaluate(run, model, network, splits.val))
         run.checkpoint()
 
     run.load_best()
-    run.finish(export(cfg, run, network.card, splits.val, model))
+    exported = moe.export_model(run, model, network.card, splits.val, read=open_export)
+    metrics = evaluate(run, exported, exported, splits.val, final=True)
+    moe.write_card(run, exported, cfg.experts, metrics, cfg.model if cfg.starts_pretrained else None)
+    run.finish(metrics)
 
 
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     cfg = parse(Config, argv, demo=DEMO, description=__doc__)
-    if cfg.list_data:
-        return list_data(cfg, IMAGE_EXTENSIONS, needs_labels=True)
+    if cfg.action == "list":
+        return list_data(cfg, images.IMAGE_EXTENSIONS, needs_labels=True)
     accelerator = make_accelerator(cfg, accumulate=True)
-    if accelerator.is_fsdp2 and cfg.experts > 1 and not (cfg.eval_only or cfg.predict):
+    if accelerator.is_fsdp2 and cfg.experts > 1 and cfg.action not in ("predict", "score"):
         raise UsageError("FSDP cannot shard experts that differ between ranks. Choose DDP in `accelerate config`.")
     if cfg.throughput:
         return measure_throughput(cfg, accelerator)
     with Run(cfg, accelerator) as run:
-        if cfg.predict:
-            predict(cfg, run, cfg.predict)
-        elif cfg.eval_only:
-            model = open_export(run)
-            val = load_validation(cfg, IMAGE_EXTENSIONS, demo=digits, classes=model.card.labels)
-            run.print_scores(evaluate(run, model, model, labelled(val, "validation")))
-        elif cfg.action == "train":
-            train(cfg, run)
+        match cfg.action:
+            case "predict":
+                samples = read_source(str(cfg.predict), images.IMAGE_EXTENSIONS, cfg=cfg)
+                model = open_export(run)
+                rows, _ = classify(run, model, model, samples)
+                classifier.write_predictions(run, model.card, samples, rows)
+            case "score":
+                model = open_export(run)
+                val = load_validation(cfg, images.IMAGE_EXTENSIONS, demo=images.digits, classes=model.card.labels)
+                run.print_scores(evaluate(run, model, model, labelled(val, "validation")))
+            case "train":
+                train(cfg, run)
         if cfg.onnx:
-            export_onnx(run, load_with_normalisation, "logits")
+            onnx.export_onnx(run, load_with_normalisation, "logits")
     return run.results
 
 

@@ -1,9 +1,13 @@
-"""The report's figure for a mixture of experts."""
+"""What train_moe.py needs beside its mathematics: the dense model, dispatch, costs, reports, the export.
+
+A `model` here is the script's `Classifier`.
+"""
 
 import json
 import math
+import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,58 +20,91 @@ import torch.nn.functional as F
 from accelerate import Accelerator
 from PIL import Image, ImageColor
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 from common.errors import Unreadable, UsageError
 from common.logs import say
 from common.ranks import end_together, on_main, sum_over_ranks
-from common.run import Run
-from common.run.report import Figure, as_image, colour, legend, picture, table, tag
+from common.run import Run, outputs
+from common.run.report import Figure, colour, legend, table, tag
 from common.run.speed import compile_in_pieces, send
+from common.state import load_weights, subset
+from readers.augment import TINY
 from readers.images import ImageSet
 from readers.samples import Sample
-from recipes.vision.figures import examples
+from recipes.hub import model_config
+from recipes.vision import export
+from recipes.vision.export import Card
+from recipes.vision.figures import as_image, examples, picture
+from recipes.vision.models import Crop, build_timm
 
-# Many MLPs of one shape, each on rows of its own.
+# The dense model: a timm Swin or ViT with a head
 
 
-_MAX_PADDING = 2.0  # rows computed for each real one
+def create_dense(
+    name: str, image_size: int, labels: Sequence[str], pretrained: bool, drop_path: float, args: Sequence[str]
+) -> tuple[Any, Card]:
+    """By timm name, Hub id or folder. A plain transformers ViT is converted. `args` are `key=value`."""
+    if model_config(name).get("plainloop"):
+        raise UsageError(f"{name} has layers that timm cannot build. Give it as --init_from, with its run's settings.")
+    remedy = "It must be a Swin or a ViT that suits the size and --model_args."
+    net, normalize, blueprint = build_timm(name, image_size, len(labels), pretrained, drop_path, args, remedy)
+    if blueprint.tile is None or not transformer_blocks(net):
+        raise UsageError(f"{name} has no transformer blocks with an MLP. It must be a Swin or a ViT.")
+    if not isinstance(net.get_classifier(), nn.Linear):
+        raise UsageError(f"{name} does not end in one linear head. Choose a model without a distillation token.")
+    return net, Card(blueprint, normalize, Crop(crop_pct=1.0 if image_size <= TINY else 0.875), labels)
 
 
-def run_each(mlps: Sequence[nn.Module], rows: Tensor, counts: Sequence[int]) -> Tensor:
-    """The first `counts[0]` rows through the first MLP, and so on. One without rows still gets a gradient of zero.
+def transformer_blocks(net: nn.Module) -> dict[str, Any]:
+    """The blocks that have an `mlp`, in order: "5" is a ViT's sixth, "2.5" the sixth of a Swin's third stage."""
+    return {
+        ".".join(re.findall(r"\d+", name)): block
+        for name, block in net.named_modules()
+        if re.fullmatch(r"((layers|stages)\.\d+\.)?blocks\.\d+", name)
+        and isinstance(getattr(block, "mlp", None), nn.Module)
+        and any(isinstance(layer, nn.Linear) for layer in block.get_submodule("mlp").children())
+    }
 
-    A GPU takes them all in two batched products. A CPU is faster with one MLP at a time, whose rows fit its cache.
+
+def choose_blocks(net: nn.Module, wanted: Sequence[str]) -> dict[str, Any]:
+    """Those that --moe_blocks names. By default, as in the paper, the odd ones; in a Swin, of its last two stages."""
+    blocks = transformer_blocks(net)
+    if unknown := [name for name in wanted if name not in blocks]:
+        raise UsageError(f"--moe_blocks {unknown[0]}: there is no such block. Choose from {' '.join(blocks)}.")
+    stages = list(dict.fromkeys(name.rpartition(".")[0] for name in blocks))
+    odd = [name for name in blocks if name.rpartition(".")[0] in stages[-2:] and int(name[-1]) % 2 == 1]
+    chosen = wanted or odd or list(blocks)[-1:]
+    return {name: block for name, block in blocks.items() if name in chosen}
+
+
+def use_fused_attention(net: nn.Module) -> None:
+    """For GPUs. timm does so by default in a ViT, but not in a Swin."""
+    for layer in net.modules():
+        if type(layer).__name__.endswith(("WindowAttention", "BiasAttention")) and hasattr(layer, "fused_attn"):
+            setattr(layer, "fused_attn", True)  # noqa: B010
+
+
+def starting_weights(source: str, net: Any, card: Card) -> dict[str, Tensor]:
+    """What --init_from holds for `net`, with or without experts. `card` takes over its pixel statistics.
+
+    A row of the head is kept for a class of the same name. The other classes start at zero.
     """
-    even = len(mlps) * max(counts) <= _MAX_PADDING * len(rows)
-    if rows.is_cuda and len(mlps) > 1 and len(rows) and even and _is_plain(mlps[0]):
-        return _batched(mlps, rows, counts)
-    return torch.cat([mlp(x) for mlp, x in zip(mlps, rows.split(list(counts)), strict=True)])
+    stored = export.read_start(source)
+    load_weights(card.normalize, stored.normalize)
+    known, head = stored.head_labels(card.labels), net.get_classifier()
+    if set(known).isdisjoint(card.labels):
+        say(f"note: {source} has no head for these classes, so only its backbone is taken")
+    weights = dict(stored.net)
+    for name, fresh in head.named_parameters(next(name for name, layer in net.named_modules() if layer is head)):
+        rows = dict(zip(known, weights.get(name, ()), strict=False))
+        zero = torch.zeros_like(next(iter(rows.values()), fresh[0]))
+        weights[name] = torch.stack([rows.get(label, zero) for label in card.labels])
+    return weights
 
 
-def _is_plain(mlp: Any) -> bool:
-    from timm.layers import Mlp
-
-    return type(mlp) is Mlp and not any(True for part in (mlp.act, mlp.norm) for _ in part.parameters())
-
-
-def _batched(mlps: Sequence[Any], rows: Tensor, counts: Sequence[int]) -> Tensor:
-    longest, first = -(-max(counts) // 16) * 16, mlps[0]  # whole tiles, and fewer distinct shapes
-    gaps = [i * longest - start for i, start in enumerate(accumulate(counts[:-1], initial=0))]
-    gap, count = send(torch.tensor([gaps, list(counts)]), rows.device)
-    slots = torch.arange(len(rows), device=rows.device) + gap.repeat_interleave(count, output_size=len(rows))
-    x = rows.new_zeros(len(mlps) * longest, rows.shape[1]).index_copy_(0, slots, rows).unflatten(0, (-1, longest))
-    x = first.norm(first.drop1(first.act(_linear([mlp.fc1 for mlp in mlps], x))))
-    return first.drop2(_linear([mlp.fc2 for mlp in mlps], x)).flatten(0, 1).index_select(0, slots)
-
-
-def _linear(layers: Sequence[nn.Linear], x: Tensor) -> Tensor:
-    weight = torch.stack([layer.weight for layer in layers]).mT
-    if layers[0].bias is None:
-        return torch.bmm(x, weight)
-    return torch.baddbmm(torch.stack([layer.bias for layer in layers])[:, None], x, weight)
-
-
-# Which rank stores which expert, and how rows travel to their experts and back.
+# Which rank stores which expert, and how rows travel to their experts and back
 
 
 @dataclass(frozen=True)
@@ -104,10 +141,10 @@ class Exchange(torch.autograd.Function):
     """All-to-all with unpadded rows. Gradients travel back the way the rows came."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, send: list[int], receive: list[int]) -> Tensor:
-        ctx.sizes = send, receive
+    def forward(ctx: Any, rows: Tensor, leave: list[int], receive: list[int]) -> Tensor:
+        ctx.sizes = leave, receive
         received = rows.new_empty(sum(receive), rows.shape[1])
-        dist.all_to_all_single(received, rows.contiguous(), receive, send)
+        dist.all_to_all_single(received, rows.contiguous(), receive, leave)
         return received
 
     @staticmethod
@@ -122,41 +159,101 @@ def dispatch(placement: Placement, experts: Sequence[nn.Module], rows: Tensor, c
     """
     rank, ranks, destinations = placement.rank, placement.ranks, placement.destinations
     if ranks == 1:
-        return run_each(experts, rows, counts.tolist())
+        return _run_each(experts, rows, counts.tolist())
     own_row = F.pad(counts[None], [0, 0, rank, ranks - 1 - rank])
-    table = sum_over_ranks(send(own_row, rows.device)).cpu()  # [sender, expert]
-    leaving = table.new_zeros(ranks).index_add_(0, destinations[rank], table[rank]).tolist()
-    arriving = (table * (destinations == rank))[:, placement.local]  # [sender, local expert]
+    sent = sum_over_ranks(send(own_row, rows.device)).cpu()  # [sender, expert]
+    leaving = sent.new_zeros(ranks).index_add_(0, destinations[rank], sent[rank]).tolist()
+    arriving = (sent * (destinations == rank))[:, placement.local]  # [sender, local expert]
     receive = arriving.sum(dim=1).tolist()
     # Rows arrive sender by sender, and the experts need them expert by expert.
     expert_of_row = torch.arange(len(experts)).repeat(ranks).repeat_interleave(arriving.flatten())
     order = send(expert_of_row, rows.device).argsort(stable=True)
     arrived = Exchange.apply(rows, leaving, receive).index_select(0, order)
-    outputs = run_each(experts, arrived, arriving.sum(dim=0).tolist())
-    return Exchange.apply(outputs.index_select(0, order.argsort()), receive, leaving)
+    results = _run_each(experts, arrived, arriving.sum(dim=0).tolist())
+    return Exchange.apply(results.index_select(0, order.argsort()), receive, leaving)
 
 
-# What a mixture costs: parameters, work and time. `cfg` is the script's, and `model` its `Classifier`.
+# Many MLPs of one shape, each on rows of its own
+
+_MAX_PADDING = 2.0  # rows computed for each real one
 
 
-def print_costs(cfg: Any, model: Any, placement: Placement, work: int, mlp_work: Mapping[str, int]) -> None:
-    """As the paper counts them. `work` and `mlp_work` are the dense model's `multiply_adds`."""
-    own = sum(p.numel() for p in model.expert_parameters())
-    shared = sum(p.numel() for p in model.parameters()) - own
-    one = own // len(placement.local)  # one expert in each layer
-    rows = min(cfg.top_k, cfg.experts) * (abs(cfg.capacity_factor) or 1)  # for each token, at full capacity
-    work += round((rows - 1) * sum(mlp_work[name] for name in model.mixtures))
-    counts = f"{(shared + one) / 1e6:.2f}M single and {(shared + one * cfg.experts) / 1e6:.2f}M whole parameters"
-    say(f"{model.card.blueprint.architecture}: {counts}, {work / 1e9:.4g} GFLOPs for each picture")
-    if model.mixtures:
-        origin = ", upcycled" if any(moe.upcycled for moe in model.mixtures.values()) else ""
-        say(f"{cfg.experts} experts in blocks {' '.join(model.mixtures)}{origin}; {len(placement.local)} on rank 0")
+def _run_each(mlps: Sequence[nn.Module], rows: Tensor, counts: Sequence[int]) -> Tensor:
+    """The first `counts[0]` rows through the first MLP, and so on. One without rows still gets a gradient of zero.
+
+    A GPU takes them all in two batched products. A CPU is faster with one MLP at a time, whose rows fit its cache.
+    """
+    even = len(mlps) * max(counts) <= _MAX_PADDING * len(rows)
+    if rows.is_cuda and len(mlps) > 1 and len(rows) and even and _is_plain(mlps[0]):
+        return _batched(mlps, rows, counts)
+    return torch.cat([mlp(x) for mlp, x in zip(mlps, rows.split(list(counts)), strict=True)])
+
+
+def _is_plain(mlp: Any) -> bool:
+    from timm.layers import Mlp
+
+    return type(mlp) is Mlp and not any(True for part in (mlp.act, mlp.norm) for _ in part.parameters())
+
+
+def _batched(mlps: Sequence[Any], rows: Tensor, counts: Sequence[int]) -> Tensor:
+    first = mlps[0]
+    longest = 16 * math.ceil(max(counts) / 16)  # whole tiles, and fewer distinct shapes
+    gaps = [i * longest - start for i, start in enumerate(accumulate(counts[:-1], initial=0))]
+    gap, count = send(torch.tensor([gaps, list(counts)]), rows.device)
+    slots = torch.arange(len(rows), device=rows.device) + gap.repeat_interleave(count, output_size=len(rows))
+    x = rows.new_zeros(len(mlps) * longest, rows.shape[1]).index_copy_(0, slots, rows).unflatten(0, (-1, longest))
+    x = first.norm(first.drop1(first.act(_linear([mlp.fc1 for mlp in mlps], x))))
+    return first.drop2(_linear([mlp.fc2 for mlp in mlps], x)).flatten(0, 1).index_select(0, slots)
+
+
+def _linear(layers: Sequence[nn.Linear], x: Tensor) -> Tensor:
+    weight = torch.stack([layer.weight for layer in layers]).mT
+    if layers[0].bias is None:
+        return torch.bmm(x, weight)
+    return torch.baddbmm(torch.stack([layer.bias for layer in layers])[:, None], x, weight)
+
+
+# What a mixture costs: work, parameters and time
 
 
 @torch.no_grad()
-def time_forward(cfg: Any, accelerator: Accelerator, model: Any, samples: Sequence[Sample]) -> dict[str, float]:
+def multiply_adds(net: nn.Module, image_size: int) -> tuple[int, dict[str, int]]:
+    """Swin's "FLOPs" for one picture: matrix products, plus one for each normalised value. Also each MLP's."""
+    norms = {torch.ops.aten.native_layer_norm: lambda shape, *_, **__: 2 * math.prod(shape)}
+    training = net.training
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False, custom_mapping=norms) as counter:
+        net.eval()(torch.zeros(1, 3, image_size, image_size))
+    net.train(training)
+    counts = {name.partition(".")[2]: sum(ops.values()) // 2 for name, ops in counter.get_flop_counts().items()}
+    names = {module: name for name, module in net.named_modules()}
+    mlps = {name: counts[names[block.mlp]] for name, block in transformer_blocks(net).items()}
+    return counter.get_total_flops() // 2, mlps
+
+
+def print_costs(model: Any, placement: Placement, work: int, mlp_work: Mapping[str, int], rows: float) -> None:
+    """As the paper counts them. `work` and `mlp_work` are the dense model's `multiply_adds`.
+
+    `rows` is how many rows the experts compute for each token, at full capacity.
+    """
+    own = sum(p.numel() for p in model.expert_parameters())
+    shared = sum(p.numel() for p in model.parameters()) - own
+    one = own // len(placement.local)  # one expert in each layer
+    single, whole = shared + one, shared + one * placement.experts
+    work += round((rows - 1) * sum(mlp_work[name] for name in model.mixtures))
+    counts = f"{single / 1e6:.2f}M single and {whole / 1e6:.2f}M whole parameters"
+    say(f"{model.card.blueprint.architecture}: {counts}, {work / 1e9:.4g} GFLOPs for each picture")
+    if model.mixtures:
+        origin = ", upcycled" if any(layer.upcycled for layer in model.mixtures.values()) else ""
+        blocks = " ".join(model.mixtures)
+        say(f"{placement.experts} experts in blocks {blocks}{origin}; {len(placement.local)} on rank 0")
+
+
+@torch.no_grad()
+def time_forward(
+    accelerator: Accelerator, model: Any, samples: Sequence[Sample], batch_size: int, compiled: bool
+) -> dict[str, float]:
     """50 passes to warm up and 30 timed ones, on one batch. It prints the result, and writes nothing."""
-    size = max(1, cfg.batch_size // accelerator.num_processes)
+    size = max(1, batch_size // accelerator.num_processes)
     pictures, views = ImageSet(samples, model.card.view), []
     for index in range(min(size, len(pictures))):
         with suppress(Unreadable):
@@ -165,7 +262,7 @@ def time_forward(cfg: Any, accelerator: Accelerator, model: Any, samples: Sequen
         raise UsageError("none of the first validation pictures can be read. Check the data.")
     model.to(accelerator.device).eval()
     x = model.normalize(torch.stack((views * size)[:size]).to(accelerator.device))
-    forward = compile_in_pieces(model) if cfg.compile else model
+    forward = compile_in_pieces(model) if compiled else model
     for passes in (50, 30):
         began = time.perf_counter()
         with accelerator.autocast():
@@ -178,16 +275,27 @@ def time_forward(cfg: Any, accelerator: Accelerator, model: Any, samples: Sequen
     return result
 
 
-_MOST_LAYERS = 8
+# The log and the report
+
+_MOST_LAYERS = 8  # in the report's figure
+
+
+def load_metrics(blocks: Sequence[str], counts: Tensor) -> dict[str, float]:
+    """Each expert's share of its layer's choices, and the share that found no room."""
+    metrics: dict[str, float] = {}
+    for name, (wanted, kept) in zip(blocks, counts.tolist(), strict=True):
+        metrics |= {f"load/{name}/{expert}": rows / sum(wanted) for expert, rows in enumerate(wanted)}
+        metrics[f"dropped/{name}"] = 1 - sum(kept) / sum(wanted)
+    return metrics
 
 
 @torch.no_grad()
 def show_routing(run: Run, model: Any, samples: Sequence[Sample]) -> None:
-    """Add `routing` to the report. `model` is the script's `Classifier`."""
+    """Add `routing` to the report."""
     chosen, batch = on_main(lambda: examples(samples, model.card.view))
     if chosen and model.mixtures:
         model(model.normalize(batch["pixels"].to(run.accelerator.device)))  # on all ranks: they hold the experts
-        choices = {name: moe.chosen[:, 0].view(len(chosen), -1) for name, moe in model.mixtures.items()}
+        choices = {name: layer.chosen[:, 0].view(len(chosen), -1) for name, layer in model.mixtures.items()}
         run.illustrate(lambda: routing(chosen, batch["pixels"], choices, model.counts().shape[2]))
 
 
@@ -207,3 +315,36 @@ def routing(samples: Sequence[Sample], pixels: Tensor, choices: Mapping[str, Ten
     caption = "Each patch is tinted by the expert that it chose first. "
     caption += "Among the curves, load/BLOCK is each expert's share of that block's tokens."
     return Figure("Patches and their experts", caption, body)
+
+
+# The export
+
+_SNIPPET = """\
+from PIL import Image
+from train_moe import load_classifier  # `plainloop copy moe .` puts it here
+
+model = load_classifier(folder)
+pixels = model.card.view(Image.open(photo).convert("RGB"))["pixels"]
+label = model.card.labels[model(model.normalize(pixels[None])).logits.argmax()]
+"""
+
+
+def export_model(run: Run, model: nn.Module, card: Card, val: Sequence[Sample], read: Callable[[Run], Any]) -> Any:
+    """Only checkpoints have every rank's experts. Write them to one file, `read` it back, and check it."""
+    return outputs.export(
+        run,
+        model,
+        ImageSet(val, card.view),
+        write=lambda folder: export.write(folder, card, subset(run.best_weights(), "net")),
+        read=read,
+        compute=lambda live, batch: live(card.normalize(batch["pixels"])).logits,
+        compute_exported=lambda exported, batch: exported(exported.normalize(batch["pixels"])).logits,
+    )
+
+
+def write_card(run: Run, model: Any, experts: int, metrics: Mapping[str, float], source: str | None) -> None:
+    """`source` is the pretrained model that was upcycled."""
+    classes, blueprint = len(model.card.labels), model.card.blueprint
+    layers = f"{experts} experts in each of {len(model.mixtures)} blocks" if model.mixtures else "no experts"
+    about = f"A classifier for {classes} classes at {blueprint.image_size} px with {layers}, trained with plainloop."
+    outputs.write_model_card(run, blueprint.architecture, about, metrics, _SNIPPET, "plainloop", [source])

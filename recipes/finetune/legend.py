@@ -1,4 +1,8 @@
-"""Finding the legend of a data set's masks, by looking at some of them."""
+"""What the values in a data set's masks mean.
+
+`survey` finds a `Legend` by looking at some of the masks, and at the file that names the classes if there is one.
+The legend then turns each mask into classes, and is stored with the export.
+"""
 
 import csv
 import json
@@ -8,7 +12,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -18,73 +22,13 @@ from common.files import TextFile, replacing
 from common.logs import say
 from readers.images import MAX_PIXELS
 from readers.samples import Sample, unreadable
-from readers.splits import Splits, spread
+from readers.splits import spread
 
-# Decoding a mask into one integer for each pixel, and writing one.
-
+IGNORED = -1  # in place of a class
 
 # What stands for a class: the stored number or palette index, the grey that is shown, the colour, or dark and light.
 Coding = Literal["number", "grey", "colour", "two tones"]
-GREY = 0x010101
-
-
-def open_mask(mask: Sample) -> Image.Image:
-    try:
-        with mask.open() as file:
-            image = Image.open(file)
-            if image.width * image.height > MAX_PIXELS:
-                raise ValueError(f"more than the limit of {MAX_PIXELS:,} pixels")
-            image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-            return image
-    except UnidentifiedImageError:
-        raise Unreadable(mask.file, "not a picture in a known format" if mask.size else "empty file") from None
-    except Exception as error:  # decoders fail on damaged files in every way imaginable
-        raise unreadable(error, mask.file) from None
-
-
-def has_numbers(image: Image.Image) -> bool:
-    return len(image.getbands()) == 1
-
-
-def numbers(image: Image.Image) -> np.ndarray:
-    """Of an image that `has_numbers`. One bit a pixel is black and white, like any other mask of 0 and 255."""
-    return np.asarray(image.convert("L") if image.mode == "1" else image).round().astype(np.int32)
-
-
-def colours(image: Image.Image) -> np.ndarray:
-    """0xRRGGBB. What is fully transparent counts as black, whatever is stored under it."""
-    rgba = np.asarray(image.convert("RGBA")).astype(np.int32)
-    return (rgba[..., 0] << 16 | rgba[..., 1] << 8 | rgba[..., 2]) * (rgba[..., 3] > 0)
-
-
-def codes(image: Image.Image, coding: Coding, file: str) -> np.ndarray:
-    if coding == "two tones":
-        return 255 * (np.asarray(image.convert("L")) > 127).astype(np.int32)
-    if coding == "colour":
-        return colours(image)
-    if has_numbers(image) and (coding == "number" or image.mode != "P"):
-        return numbers(image)
-    shown = colours(image)
-    if (shown % GREY).any():
-        raise Unreadable(file, "a mask in colour, whereas the others hold numbers")
-    return shown // GREY
-
-
-def write_mask(path: Path, values: np.ndarray, palette: Sequence[int]) -> None:
-    """A PNG of class numbers. With a `palette`, viewers show each number in its colour."""
-    image = Image.fromarray(values.astype(np.uint8 if values.max() < 256 else np.uint16))
-    if palette:
-        image.putpalette(b"".join(colour.to_bytes(3) for colour in palette))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as temporary:
-        image.save(temporary, "PNG")
-
-
-# What the values in masks mean.
-
-
-IGNORED = -1
+_GREY = 0x010101
 
 
 @dataclass(frozen=True)
@@ -101,22 +45,83 @@ class Legend:
         return list(range(len(self.names))) if self.coding == "colour" else self.values
 
     def spell(self, value: int) -> str:
-        return f"#{value:06x}" if self.coding == "colour" else str(value)
+        return _spelled(value, self.coding)
 
     def read(self, mask: Sample) -> np.ndarray:
         """Each pixel's position in `names`, or IGNORED."""
-        found = codes(open_mask(mask), self.coding, mask.file)
+        found = _codes(_open_mask(mask), self.coding, mask.file)
         known = np.array([*self.values, *self.ignored])
         order = known.argsort()
         position = order[np.searchsorted(known[order], found).clip(max=len(known) - 1)]
-        if (outside := known[position] != found).any():
+        outside = known[position] != found
+        if outside.any():
             value = self.spell(int(found[outside][0]))
             raise Unreadable(mask.file, f"the value {value} is not one of the classes (--classes, --ignore)")
         return np.where(position < len(self.values), position, IGNORED).astype(np.int32)
 
 
-# The file that names a segmentation's classes, and perhaps gives their numbers or colours.
+def _spelled(value: int, coding: Coding) -> str:
+    return f"#{value:06x}" if coding == "colour" else str(value)
 
+
+# Mask files
+
+
+def _open_mask(mask: Sample) -> Image.Image:
+    try:
+        with mask.open() as file:
+            image = Image.open(file)
+            if image.width * image.height > MAX_PIXELS:
+                raise ValueError(f"more than the limit of {MAX_PIXELS:,} pixels")
+            image.load()
+            ImageOps.exif_transpose(image, in_place=True)
+            return image
+    except UnidentifiedImageError:
+        raise Unreadable(mask.file, "not a picture in a known format" if mask.size else "empty file") from None
+    except Exception as error:  # decoders fail on damaged files in every way imaginable
+        raise unreadable(error, mask.file) from None
+
+
+def _has_numbers(image: Image.Image) -> bool:
+    return len(image.getbands()) == 1
+
+
+def _numbers(image: Image.Image) -> np.ndarray:
+    """Of an image that `_has_numbers`. One bit a pixel is black and white, like any other mask of 0 and 255."""
+    return np.asarray(image.convert("L") if image.mode == "1" else image).round().astype(np.int32)
+
+
+def _colours(image: Image.Image) -> np.ndarray:
+    """0xRRGGBB. What is fully transparent counts as black, whatever is stored under it."""
+    rgba = np.asarray(image.convert("RGBA")).astype(np.int32)
+    return (rgba[..., 0] << 16 | rgba[..., 1] << 8 | rgba[..., 2]) * (rgba[..., 3] > 0)
+
+
+def _codes(image: Image.Image, coding: Coding, file: str) -> np.ndarray:
+    """One integer for each pixel."""
+    if coding == "two tones":
+        return 255 * (np.asarray(image.convert("L")) > 127).astype(np.int32)
+    if coding == "colour":
+        return _colours(image)
+    if _has_numbers(image) and (coding == "number" or image.mode != "P"):
+        return _numbers(image)
+    shown = _colours(image)
+    if (shown % _GREY).any():
+        raise Unreadable(file, "a mask in colour, whereas the others hold numbers")
+    return shown // _GREY
+
+
+def write_mask(path: Path, values: np.ndarray, palette: Sequence[int]) -> None:
+    """A PNG of class numbers. With a `palette`, viewers show each number in its colour."""
+    image = Image.fromarray(values.astype(np.uint8 if values.max() < 256 else np.uint16))
+    if palette:
+        image.putpalette(b"".join(colour.to_bytes(3) for colour in palette))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as temporary:
+        image.save(temporary, "PNG")
+
+
+# The file that names the classes, and perhaps gives their numbers or colours
 
 _NAMES = re.compile(r"(?i)(class(es|_?names|_?dict)|label_?(map|colou?rs)|id2label)\.(txt|csv|json)|labels\.txt")
 _NAME_COLUMNS = ("name", "names", "class", "class_name", "label")
@@ -137,9 +142,8 @@ def find_class_file(data: str | None) -> Path | None:
     folder = Path(data) if Path(data).is_dir() else Path(data).parent
     found = sorted(path for path in folder.glob("*") if _NAMES.fullmatch(path.name) and path != Path(data))
     if len(found) > 1:
-        raise UsageError(
-            f"each of {some([path.name for path in found])} could name the classes. Choose with --classes."
-        )
+        names = some([path.name for path in found])
+        raise UsageError(f"each of {names} could name the classes. Choose with --classes.")
     return found[0] if found and Path(data).exists() else None
 
 
@@ -172,9 +176,11 @@ def _from_json(text: str, path: Path) -> list[Entry]:
 def _from_lines(lines: list[str], path: Path) -> list[Entry]:
     lines = [line for line in lines if line.strip(",;\t") and not re.match(r"#(?![0-9a-fA-F]{6}\b)|```|sep=", line)]
     for number, line in enumerate(lines[:5]):  # a title may stand above the header
-        if (delimiter := re.search("[,;\t]", line)) and {"r", "g", "b"} <= set(_columns(line, delimiter[0])):
+        delimiter = re.search("[,;\t]", line)
+        if delimiter and {"r", "g", "b"} <= set(_columns(line, delimiter[0])):
             return _from_colour_table(lines[number:], delimiter[0], path)
-        if len(words := set(_words(line.lower()))) > 1 and words <= _HEADER and words & set(_NAME_COLUMNS):
+        words = set(_words(line.lower()))
+        if len(words) > 1 and words <= _HEADER and words & set(_NAME_COLUMNS):
             lines = lines[number:]
             break
     if lines and _is_header(lines):
@@ -214,7 +220,8 @@ def _from_colour_table(lines: list[str], delimiter: str, path: Path) -> list[Ent
 
 
 def _whole(text: str) -> int:
-    if not (value := float(text.replace(",", "."))).is_integer():
+    value = float(text.replace(",", "."))
+    if not value.is_integer():
         raise ValueError(text)
     return int(value)
 
@@ -242,12 +249,16 @@ def _entry(line: str) -> Entry:
     return Entry(name, numbers[0] if numbers else None, colours[0] if colours else None)
 
 
+# The survey
+
 _SURVEYED = 1000  # masks of each split
 _MOST_COLOURS, _MOST_CLASSES = 256, 4096
 _NO_CLASS = re.compile(r"(?i)_*(void|ignored?|unlabell?ed)_*")
 
 
 class _Seen(NamedTuple):
+    """What one mask holds."""
+
     file: str
     training: bool
     lossy: bool
@@ -255,30 +266,33 @@ class _Seen(NamedTuple):
     pixels: dict[tuple[int | None, int], int]  # by the stored number, if there is one, and the colour
 
 
-def survey(cfg: Any, splits: Splits) -> tuple[Legend, list[float]]:
-    """The legend, and each class's share of the training pixels. `cfg` is the script's."""
-    seen = _look_at(splits.train, training=True) + _look_at(splits.val, training=False)
+def survey(
+    train: Sequence[Sample], val: Sequence[Sample], file: Path | None, encoding: str | None, ignore: Sequence[str]
+) -> tuple[Legend, list[float]]:
+    """The legend, and each class's share of the training pixels. `file` names the classes; `ignore` is --ignore."""
+    seen = _look_at(train, training=True) + _look_at(val, training=False)
     if not any(mask.training for mask in seen):
-        raise UsageError(f"none of the training masks can be read, such as that of {splits.train[0].file}.")
-    file = Path(cfg.classes) if cfg.classes else find_class_file(cfg.data)
-    entries = read_class_file(file, cfg.encoding) if file else []
+        raise UsageError(f"none of the training masks can be read, such as that of {train[0].file}.")
+    entries = read_class_file(file, encoding) if file else []
     coding = _coding(seen, entries)
     counts = [_count(mask, coding) for mask in seen]
     found = sorted(set().union(*counts))
-    if coding != "two tones" and (lossy := next((mask.file for mask in seen if mask.lossy), None)):
-        raise UsageError(f"{lossy} is a JPEG, whose compression has blurred the classes. Save the masks as PNG.")
+    lossy = [mask.file for mask in seen if mask.lossy]
+    if lossy and coding != "two tones":
+        raise UsageError(f"{lossy[0]} is a JPEG, whose compression has blurred the classes. Save the masks as PNG.")
 
     classes = _named(entries, coding, found)
     if entries and not classes:
         say(f"note: {file} does not say which colour is which class, so they are called by their colours")
-    ignored = _ignored(cfg.ignore, coding, found, classes, seen)
-    spelled = {value: f"#{value:06x}" if coding == "colour" else str(value) for value in found}
+    ignored = _ignored(ignore, coding, found, classes, seen)
+    spelled = {value: _spelled(value, coding) for value in found}
     kept = {value: name for value, name in (classes or spelled).items() if value not in ignored}
     legend = Legend(list(kept.values()), coding, list(kept), ignored, _palette(seen, coding, list(kept)))
     _check(legend, seen, counts, file)
 
     pixels = sum((count for count, mask in zip(counts, seen, strict=True) if mask.training), Counter[int]())
-    shares = [pixels[value] / max(1, sum(pixels[each] for each in kept)) for value in kept]
+    total = max(1, sum(pixels[value] for value in kept))
+    shares = [pixels[value] / total for value in kept]
     _describe(legend, shares, file if classes else None)
     return legend, shares
 
@@ -287,18 +301,8 @@ def _look_at(samples: Sequence[Sample], training: bool) -> list[_Seen]:
     seen = []
     for mask in [sample.mask for sample in spread(samples, _SURVEYED) if sample.mask]:
         with suppress(Unreadable):  # it is listed when it is needed
-            image = open_mask(mask)
-            plain = has_numbers(image)
-            values, counts = np.unique(numbers(image) if plain else colours(image), return_counts=True)
-            if image.mode == "P":
-                table = np.zeros(768, np.int32)
-                palette = image.getpalette() or []
-                table[: len(palette)] = palette
-                shown = table.reshape(256, 3)[values] @ np.array([1 << 16, 1 << 8, 1])
-            else:
-                shown = values * GREY if plain else values
-            keys = zip(values.tolist() if plain else [None] * len(values), shown.tolist(), strict=True)
-            pixels = dict(zip(keys, counts.tolist(), strict=True))
+            image = _open_mask(mask)
+            pixels = _histogram(image)
             if len(pixels) > _MOST_CLASSES and image.format != "JPEG":
                 raise UsageError(f"{mask.file} has {len(pixels)} values, so it is no mask of classes. Check --masks.")
             kept = dict(Counter(pixels).most_common(_MOST_CLASSES))
@@ -306,24 +310,37 @@ def _look_at(samples: Sequence[Sample], training: bool) -> list[_Seen]:
     return seen
 
 
+def _histogram(image: Image.Image) -> dict[tuple[int | None, int], int]:
+    """See `_Seen.pixels`."""
+    if not _has_numbers(image):
+        shown, counts = np.unique(_colours(image), return_counts=True)
+        return {(None, colour): count for colour, count in zip(shown.tolist(), counts.tolist(), strict=True)}
+    stored, counts = np.unique(_numbers(image), return_counts=True)
+    if image.mode == "P":
+        table = np.zeros(768, np.int32)
+        palette = image.getpalette() or []
+        table[: len(palette)] = palette
+        shown = table.reshape(256, 3)[stored] @ np.array([1 << 16, 1 << 8, 1])
+    else:
+        shown = stored * _GREY
+    return dict(zip(zip(stored.tolist(), shown.tolist(), strict=True), counts.tolist(), strict=True))
+
+
 def _coding(seen: list[_Seen], entries: list[Entry]) -> Coding:
     pixels = sum((Counter(mask.pixels) for mask in seen), Counter[tuple[int | None, int]]())
     shown = {colour for _, colour in pixels}
-    grey = all(colour % GREY == 0 for colour in shown)
+    grey = all(colour % _GREY == 0 for colour in shown)
     if _is_blurred_black_and_white(pixels):
         return "two tones"
-    if (
-        2 * sum(count for (_, colour), count in pixels.items() if colour in {e.colour for e in entries})
-        > pixels.total()
-    ):
-        stated = {entry.colour for entry in entries}
-        if len(shown & stated) > 1 and not (grey and len(shown - stated) > 1):  # black is number 0, too
-            return "colour"
+    stated = {entry.colour for entry in entries}
+    mostly_stated = 2 * sum(count for (_, colour), count in pixels.items() if colour in stated) > pixels.total()
+    if mostly_stated and len(shown & stated) > 1 and not (grey and len(shown - stated) > 1):  # black is number 0, too
+        return "colour"
     # An optimiser gives each file a palette of its own, in which an index means nothing.
     indexed = {pair for mask in seen if mask.indexed for pair in mask.pixels}
     plain = {number for mask in seen if not mask.indexed for number, _ in mask.pixels}
     one_palette = len({number for number, _ in indexed}) == len(indexed)
-    if one_palette and None not in plain and not (grey and plain and any(n != c // GREY for n, c in indexed)):
+    if one_palette and None not in plain and not (grey and plain and any(n != c // _GREY for n, c in indexed)):
         return "number"
     return "grey" if grey else "colour"
 
@@ -338,10 +355,11 @@ def _is_blurred_black_and_white(pixels: Counter[tuple[int | None, int]]) -> bool
 
 
 def _count(mask: _Seen, coding: Coding) -> Counter[int]:
+    """Its pixels, by the value that `_codes` gives them."""
     counts = Counter[int]()
     for (number, colour), count in mask.pixels.items():
         light = 255 * (colour >> 8 & 255 > 127)
-        counts[{"number": number or 0, "grey": colour // GREY, "colour": colour, "two tones": light}[coding]] += count
+        counts[{"number": number or 0, "grey": colour // _GREY, "colour": colour, "two tones": light}[coding]] += count
     return counts
 
 
@@ -374,7 +392,8 @@ def _ignored(
         if word.lower() == "auto":
             ignored |= {value for value, name in classes.items() if _NO_CLASS.fullmatch(name)}
             is_class = 255 in classes if classes else _are_grey_levels(found)
-            ignored |= set() if coding == "colour" or is_class else {255}
+            if coding != "colour" and not is_class:
+                ignored.add(255)
         elif word in classes.values():
             ignored |= {value for value, name in classes.items() if name == word}
         elif re.fullmatch("#?[0-9a-fA-F]{6}", word) and (coding == "colour" or any(mask.indexed for mask in seen)):

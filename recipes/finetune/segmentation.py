@@ -1,4 +1,7 @@
-"""Pictures with masks for the demo, which needs no download."""
+"""Pictures with masks: as data sets, through a segmenter at their own size, and into predictions and the report.
+
+A `model` here is the script's `Segmenter`, prepared or not.
+"""
 
 import io
 import math
@@ -17,24 +20,24 @@ import torch.nn.functional as F
 from PIL import Image, ImageColor, ImageDraw, ImageEnhance, ImageOps
 from torch import Tensor
 
+from common.config import RunConfig
 from common.errors import Unreadable, UsageError
 from common.orders import Batch
 from common.ranks import on_main
-from common.run import Run
-from common.run.outputs import write_predictions
-from common.run.report import Figure, as_image, colour, legend, picture, table, tag
+from common.run import Run, outputs, report
 from readers.augment import to_tensor
 from readers.images import ImageSet
 from readers.samples import Memory, Sample
 from readers.splits import Splits, facts_about_masks, fingerprint, having, spread
-from recipes.finetune.legend import IGNORED, Legend, survey, write_mask
+from recipes.finetune.legend import IGNORED, Legend, find_class_file, survey, write_mask
+from recipes.vision.figures import as_image, picture
 from recipes.vision.models import Blueprint
 
-# Pictures with masks, as data sets for `Run`.
+# Data
 
 
 @dataclass(frozen=True, kw_only=True)
-class _MaskedSplits(Splits):
+class MaskedSplits(Splits):
     legend: Legend
     shares: list[float]  # of the training pixels, for each class
     missing: dict[str, str]  # the pictures that were left out, for `Run.skip`
@@ -50,16 +53,17 @@ class _MaskedSplits(Splits):
         return train | {"classes": len(self.classes), "classes or ignored values": asdict(self.legend)}, val
 
 
-def with_masks(cfg: Any, splits: Splits) -> _MaskedSplits:
-    """For training a segmenter: only the pictures that have a mask, and what the masks mean. `cfg` is the script's."""
+def with_masks(cfg: RunConfig, splits: Splits, class_file: str | None, ignore: Sequence[str]) -> MaskedSplits:
+    """For training a segmenter: only the pictures that have a mask, and what the masks mean."""
     train, val = (having(samples, "mask") for samples in (splits.train, splits.val))
     for name, kept, samples in [("training", train, splits.train), ("validation", val, splits.val)]:
         if not kept:
             raise UsageError(f"no {name} picture has a mask, such as {samples[0].file}. Check the names, or --masks.")
-    legend, shares = on_main(lambda: survey(cfg, Splits(train, val, [])))
+    file = Path(class_file) if class_file else on_main(lambda: find_class_file(cfg.data))
+    legend, shares = on_main(lambda: survey(train, val, file, cfg.encoding, ignore))
     unmasked = (sample for samples in (splits.train, splits.val) for sample in having(samples, "mask", False))
     missing = {sample.file: "it has no mask" for sample in unmasked}
-    return _MaskedSplits(train, val, legend.names, splits.unused, legend=legend, shares=shares, missing=missing)
+    return MaskedSplits(train, val, legend.names, splits.unused, legend=legend, shares=shares, missing=missing)
 
 
 @dataclass(frozen=True)
@@ -87,15 +91,17 @@ class MaskedCrop:
         image = image.crop(box).resize(size, Image.Resampling.BICUBIC)
         if self.flip and random.random() < 0.5:
             image, shifted = ImageOps.mirror(image), ImageOps.mirror(shifted)
-        for change in (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color) if self.jitter else ():
-            image = change(image).enhance(math.exp(random.uniform(-self.jitter, self.jitter)))
+        if self.jitter:
+            for change in (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color):
+                image = change(image).enhance(math.exp(random.uniform(-self.jitter, self.jitter)))
         return {"pixels": to_tensor(image), "label": torch.from_numpy(np.array(shifted)).long() + IGNORED}
 
 
 def _point_of_any_class(mask: np.ndarray) -> tuple[int, int] | None:
     step = max(1, min(mask.shape) // 128)
     coarse = mask[::step, ::step]
-    if not (classes := np.unique(coarse[coarse != IGNORED]).tolist()):
+    classes = np.unique(coarse[coarse != IGNORED]).tolist()
+    if not classes:
         return None
     rows, columns = np.nonzero(coarse == random.choice(classes))
     chosen = random.randrange(len(rows))
@@ -127,10 +133,32 @@ def _as_it_is(image: Image.Image) -> dict[str, Any]:
     return {"image": image}
 
 
-# Segmenting a picture of any size and shape. `model` is the script's `Segmenter`, prepared or not.
+def shapes() -> list[Sample]:
+    """The demo: a disc (1), a square (2) and a triangle (3), in any colours, on a blotchy background (0)."""
+    rng, contents = random.Random(0), []
+    for number in range(300):
+        blotches = np.random.RandomState(number).randint(0, 110, (4, 5, 3), dtype=np.uint8)
+        image, mask = Image.fromarray(blotches).resize((80, 64)), Image.new("L", (80, 64))
+        for kind in rng.sample([1, 2, 3], 3):
+            circle = rng.randint(12, 68), rng.randint(12, 52), rng.randint(10, 17)
+            turn, colour = rng.uniform(0, 360), tuple(rng.randint(110, 255) for _ in range(3))
+            corners = {1: 32, 2: 4, 3: 3}[kind]
+            ImageDraw.Draw(image).regular_polygon(circle, corners, turn, colour)
+            ImageDraw.Draw(mask).regular_polygon(circle, corners, turn, kind)
+        for canvas in (image, mask):
+            buffer = io.BytesIO()
+            canvas.save(buffer, "PNG")
+            contents.append(buffer.getvalue())
+    store = Memory("shapes", contents)
+    files = [Sample(f"{key}.png", store, None, None, len(content), key) for key, content in enumerate(contents)]
+    for photo, its_mask in zip(files[::2], files[1::2], strict=True):
+        photo.mask = its_mask
+    return files[::2]
 
 
-_OVERLAP = 1 / 3
+# Segmenting a picture of any size and shape
+
+_OVERLAP = 1 / 3  # of neighbouring windows, at least
 _AT_ONCE = 1 << 26  # logits at the picture's own size
 
 
@@ -149,7 +177,8 @@ class WholeView:
 
 def segment(model: Any, blueprint: Blueprint, pixels: Tensor, size: list[int]) -> tuple[Tensor, Tensor]:
     """From uint8 [1, 3, height, width]: the class of each pixel at `size`, and the mean of the patch features."""
-    if not (tile := blueprint.tile):
+    tile = blueprint.tile
+    if not tile:
         logits, features = model(pixels)
         return _best_class(logits.float(), size), features.float().mean(dim=(1, 2))
     # Overlapping windows along the long side. They make one pass, so that all ranks make equally many.
@@ -175,53 +204,8 @@ def _best_class(logits: Tensor, size: list[int]) -> Tensor:
     return classes
 
 
-# The report's figures for a segmenter.
-
-
-_EXAMPLES, _WIDTH = 6, 280
-
-
-@torch.no_grad()
-def overlays(model: Any, samples: Sequence[Sample], device: torch.device) -> Figure:
-    blueprint, names, rows = model.card.blueprint, model.legend.names, []
-    pictures = MaskSet(spread(samples, _EXAMPLES), WholeView(blueprint.image_size), model.legend)
-    palette = np.array([*(ImageColor.getrgb(colour(i)) for i in range(len(names))), (0, 0, 0)], np.uint8)
-    for index, sample in enumerate(pictures.samples):
-        with suppress(Unreadable):
-            item = pictures[index]
-            height, width = (max(1, round(side * _WIDTH / max(item["mask"].shape))) for side in item["mask"].shape)
-            predicted = segment(model, blueprint, item["pixels"][None].to(device), [height, width])[0].cpu()
-            photo = as_image(item["pixels"]).resize((width, height))
-            cells = [picture(photo, name=sample.name, side=_WIDTH)]
-            for classes in (item["mask"], predicted):
-                tint = Image.fromarray(palette[classes.numpy()]).resize(photo.size, Image.Resampling.NEAREST)
-                cells.append(picture(Image.blend(photo.convert("L").convert("RGB"), tint, 0.7), side=_WIDTH))
-            rows.append(cells)
-    body = tag("div", legend(names), table(["picture", "its mask", "predicted"], rows, "pictures"))
-    return Figure("Masks", "Validation pictures as the model sees them. Ignored pixels are dark.", body)
-
-
-def class_table(classes: Legend, counts: Tensor) -> Figure:
-    rows, pixels = [], max(1, int(counts[2].sum()))
-    for name, number, (right, predicted, true) in zip(classes.names, classes.numbers, counts.T.tolist(), strict=True):
-        shares = [(right, predicted + true - right), (right, predicted), (right, true), (true, pixels)]
-        rows.append([name, number, *(f"{part / whole:.3f}" if whole else "" for part, whole in shares)])
-    header = ["class", "number", "IoU", "precision", "recall", "share of the pixels"]
-    return Figure("Classes", "Over all validation pixels. The number is that in predicted masks.", table(header, rows))
-
-
-# Scoring and saving a segmenter's masks, each at its picture's own size.
-
-
-_FOLDER, _MARK = "predicted_masks", ".plainloop.masks"
-
-
-def count_pixels(run: Run, model: Any, network: Any, samples: Sequence[Sample]) -> Tensor:
-    """[pictures, 3, classes]: the pixels that are right, that are predicted, and that are there. None is ignored.
-
-    `network` is the script's `Segmenter`, and `model` the same as Accelerate has prepared it.
-    """
-    blueprint, legend = network.card.blueprint, network.legend
+def count_pixels(run: Run, model: Any, blueprint: Blueprint, legend: Legend, samples: Sequence[Sample]) -> Tensor:
+    """[pictures, 3, classes]: the pixels that are right, that are predicted, and that are there. None is ignored."""
 
     def count(batch: Batch) -> dict[str, Tensor]:
         predicted = segment(model, blueprint, batch["pixels"], batch["host"][0].tolist())[0].cpu()
@@ -233,28 +217,29 @@ def count_pixels(run: Run, model: Any, network: Any, samples: Sequence[Sample]) 
     return run.collect(MaskSet(samples, WholeView(blueprint.image_size), legend), count, batch_size=1)["counts"]
 
 
-def show_masks(run: Run, network: Any, samples: Sequence[Sample], counts: Tensor) -> None:
-    """Add the figures of a segmentation to the report. `network` must not be prepared: one rank runs it alone."""
-    run.illustrate(lambda: overlays(network, samples, run.accelerator.device))
-    run.illustrate(lambda: class_table(network.legend, counts.sum(dim=0)))
+# Predictions
+
+_FOLDER = "predicted_masks"
+_MARK = ".plainloop.masks"  # shows that the folder is ours to overwrite
 
 
-def predict_masks(run: Run, network: Any, samples: Sequence[Sample]) -> None:
+def predict_masks(run: Run, model: Any, blueprint: Blueprint, legend: Legend, samples: Sequence[Sample]) -> None:
     """A PNG for each picture, and predictions.csv, which names them."""
-    blueprint, legend, folder = network.card.blueprint, network.legend, run.predictions_dir.absolute() / _FOLDER
+    folder = run.predictions_dir.absolute() / _FOLDER
     on_main(lambda: _claim(folder))
     paths, numbers = [folder / name for name in _file_names(samples)], np.array(legend.numbers)
 
     def save(batch: Batch) -> dict[str, Tensor]:
-        classes, embedding = segment(network, blueprint, batch["pixels"], batch["host"][0].tolist())
-        if (index := int(batch["index"][0])) >= 0:  # not a stand-in
+        classes, embedding = segment(model, blueprint, batch["pixels"], batch["host"][0].tolist())
+        index = int(batch["index"][0])
+        if index >= 0:  # not a stand-in
             write_mask(paths[index], numbers[classes.cpu().numpy()], legend.palette)
         return {"embedding": embedding}
 
     rows = run.collect(ImageSet(samples, WholeView(blueprint.image_size)), save, batch_size=1)
     read = rows["index"].tolist()
     files, masks = [samples[i].file for i in read], [str(paths[i]) for i in read]
-    on_main(lambda: write_predictions(run.predictions_dir, files, rows["embedding"], mask=masks))
+    outputs.write_predictions(run, files, rows["embedding"], mask=masks)
 
 
 def _claim(folder: Path) -> None:
@@ -268,11 +253,11 @@ def _file_names(samples: Sequence[Sample]) -> list[str]:
     """As the pictures are named within their source, but never leading out of the folder, and never twice."""
     names, taken = [], set[str]()
     for sample in samples:
-        parts = [
-            re.sub(r'[<>:"|?*\x00-\x1f]', "_", part) for part in PurePosixPath(sample.name.replace("\\", "/")).parts
-        ]
+        portable = re.sub(r'[<>:"|?*\x00-\x1f]', "_", sample.name.replace("\\", "/"))
+        parts = PurePosixPath(portable).parts
         stem, suffix = os.path.splitext("/".join(part for part in parts if part.strip("./")))
-        stem += suffix if "#" in suffix else ""  # a row of a table
+        if "#" in suffix:  # a row of a table
+            stem += suffix
         name, number = f"{stem}.png", 1
         while name.lower() in taken:
             number += 1
@@ -282,24 +267,46 @@ def _file_names(samples: Sequence[Sample]) -> list[str]:
     return names
 
 
-def shapes() -> list[Sample]:
-    """A disc (1), a square (2) and a triangle (3), in any colours, on a blotchy background (0)."""
-    rng, contents = random.Random(0), []
-    for number in range(300):
-        blotches = np.random.RandomState(number).randint(0, 110, (4, 5, 3), dtype=np.uint8)
-        image, mask = Image.fromarray(blotches).resize((80, 64)), Image.new("L", (80, 64))
-        for kind in rng.sample([1, 2, 3], 3):
-            circle = rng.randint(12, 68), rng.randint(12, 52), rng.randint(10, 17)
-            turn, colour = rng.uniform(0, 360), tuple(rng.randint(110, 255) for _ in range(3))
-            corners = {1: 32, 2: 4, 3: 3}[kind]
-            ImageDraw.Draw(image).regular_polygon(circle, corners, turn, colour)
-            ImageDraw.Draw(mask).regular_polygon(circle, corners, turn, kind)
-        for canvas in (image, mask):
-            buffer = io.BytesIO()
-            canvas.save(buffer, "PNG")
-            contents.append(buffer.getvalue())
-    store = Memory("shapes", contents)
-    files = [Sample(f"{key}.png", store, size=len(content), _key=key) for key, content in enumerate(contents)]
-    for photo, its_mask in zip(files[::2], files[1::2], strict=True):
-        photo.mask = its_mask
-    return files[::2]
+# The report
+
+_EXAMPLES, _WIDTH = 6, 280
+
+
+def show_masks(
+    run: Run, model: Any, blueprint: Blueprint, legend: Legend, samples: Sequence[Sample], counts: Tensor
+) -> None:
+    """Add a segmenter's figures. `model` must not be prepared: one rank runs it alone."""
+    run.illustrate(lambda: _overlays(model, blueprint, legend, samples, run.accelerator.device))
+    run.illustrate(lambda: _class_table(legend, counts.sum(dim=0)))
+
+
+@torch.no_grad()
+def _overlays(
+    model: Any, blueprint: Blueprint, legend: Legend, samples: Sequence[Sample], device: torch.device
+) -> report.Figure:
+    names, rows = legend.names, []
+    pictures = MaskSet(spread(samples, _EXAMPLES), WholeView(blueprint.image_size), legend)
+    palette = np.array([*(ImageColor.getrgb(report.colour(i)) for i in range(len(names))), (0, 0, 0)], np.uint8)
+    for index, sample in enumerate(pictures.samples):
+        with suppress(Unreadable):
+            item = pictures[index]
+            height, width = (max(1, round(side * _WIDTH / max(item["mask"].shape))) for side in item["mask"].shape)
+            predicted = segment(model, blueprint, item["pixels"][None].to(device), [height, width])[0].cpu()
+            photo = as_image(item["pixels"]).resize((width, height))
+            cells = [picture(photo, name=sample.name, side=_WIDTH)]
+            for classes in (item["mask"], predicted):
+                tint = Image.fromarray(palette[classes.numpy()]).resize(photo.size, Image.Resampling.NEAREST)
+                cells.append(picture(Image.blend(photo.convert("L").convert("RGB"), tint, 0.7), side=_WIDTH))
+            rows.append(cells)
+    body = report.tag("div", report.legend(names), report.table(["picture", "its mask", "predicted"], rows, "pictures"))
+    return report.Figure("Masks", "Validation pictures as the model sees them. Ignored pixels are dark.", body)
+
+
+def _class_table(legend: Legend, counts: Tensor) -> report.Figure:
+    rows, pixels = [], max(1, int(counts[2].sum()))
+    for name, number, (right, predicted, true) in zip(legend.names, legend.numbers, counts.T.tolist(), strict=True):
+        shares = [(right, predicted + true - right), (right, predicted), (right, true), (true, pixels)]
+        rows.append([name, number, *(f"{part / whole:.3f}" if whole else "" for part, whole in shares)])
+    header = ["class", "number", "IoU", "precision", "recall", "share of the pixels"]
+    caption = "Over all validation pixels. The number is that in predicted masks."
+    return report.Figure("Classes", caption, report.table(header, rows))

@@ -16,9 +16,10 @@ from safetensors.torch import load_file
 from sklearn.metrics import jaccard_score
 
 import train_finetune
+from common.checkpoint import read_weights
 from common.config import parse
 from common.errors import UsageError
-from recipes.finetune import segmentation as _whole_pictures
+from recipes.finetune import segmentation
 from recipes.finetune.models import Muon, _orthogonalized, open_source
 from recipes.vision.models import Blueprint
 from recipes.vision.teachers import load_teacher
@@ -193,8 +194,8 @@ def test_a_mixture_serves_as_a_teacher_and_as_the_model(moe, finetune, tmp_path,
     pixels, original = torch.randint(256, (4, 3, 16, 16)), train_moe.load_classifier(mixture / "model")
     expected = original(original.normalize(pixels)).embedding
     torch.testing.assert_close(load_teacher(str(mixture), 16)(pixels).cls, expected)
-    cfg = Config(model=str(mixture))
-    torch.testing.assert_close(Classifier(cfg, *open_source(cfg, ["a", "b"]), None).eval()(pixels)[1], expected)
+    net, card = open_source(str(mixture), None, classes=2, pretrained=True, drop_path=0, args=[])
+    torch.testing.assert_close(Classifier(Config(), net, card).eval()(pixels)[1], expected)
     out = finetune.run(tmp_path / "run", "--model", mixture, "--image_size", "none", "--max_steps", 1)
     assert any(".experts.3." in name for name in exported(out))
     with pytest.raises(RuntimeError, match="needs_plainloop"):
@@ -212,6 +213,25 @@ def test_one_task_starts_from_the_other(classifier, segmenter, finetune, segment
     for source in (segmenter, segmenter / "model"):
         out = segment.run(tmp_path / source.name, "--init_from", source, *nothing)
         assert_same_weights(out, segmenter)
+
+
+def test_an_unfinished_runs_head_is_kept_only_for_the_same_classes(finetune, tmp_path):
+    nothing = ["--max_steps", "none", "--epochs", 0]
+    stopped = finetune.run(tmp_path / "stopped", "--stop_at", 1)
+    same = finetune.run(tmp_path / "same", "--init_from", stopped, *nothing)
+    assert exported(same)["fc.weight"].equal(read_weights(stopped)["net.fc.weight"])
+    data = shutil.copytree(finetune.photos, tmp_path / "data")
+    for split in ("train", "val"):  # as many classes, and each in another place
+        (data / split / "red").rename(data / split / "amber")
+    other = finetune.run(tmp_path / "other", "--init_from", stopped, "--data", data, *nothing)
+    assert results(other)["final"]["top1"] > 0.8
+
+
+def test_a_finished_run_starts_another_from_its_export(finetune, tmp_path):
+    first = finetune.run(tmp_path / "first", "--max_steps", 3, "--eval_every", 1, "--average_best", 2)
+    assert not exported(first)["fc.weight"].equal(read_weights(first)["net.fc.weight"])
+    second = finetune.run(tmp_path / "second", "--init_from", first, "--max_steps", "none", "--epochs", 0)
+    assert_same_weights(first, second)
 
 
 @pytest.mark.parametrize(
@@ -259,14 +279,14 @@ def test_predicted_masks_overwrite_neither_each_other_nor_other_files(segmenter,
 
 @pytest.mark.parametrize("shape", [(8, 8), (8, 9), (8, 41), (23, 8)])
 def test_windows_add_up_to_the_whole_picture(shape, monkeypatch):
-    monkeypatch.setattr(_whole_pictures, "_AT_ONCE", 1)
+    monkeypatch.setattr(segmentation, "_AT_ONCE", 1)
     pixels, size = torch.rand(1, 3, *shape), [3 * side + 1 for side in shape]
 
     def each_pixel_alone(windows):
         assert windows.shape[2:] == (8, 8)
         return windows, torch.ones(len(windows), 2, 2, 5)
 
-    classes, _ = _whole_pictures.segment(each_pixel_alone, Blueprint("", {"img_size": 8}, 8), pixels, size)
+    classes, _ = segmentation.segment(each_pixel_alone, Blueprint("", {"img_size": 8}, 8), pixels, size)
     assert classes.equal(F.interpolate(pixels, size, mode="bilinear")[0].argmax(dim=0))
 
 

@@ -11,6 +11,7 @@ from helpers import assert_same_weights, call, exported, make_photos, picture, r
 from PIL import Image
 
 import train_moe
+from common.checkpoint import read_weights
 from common.config import parse
 from common.errors import UsageError
 from train_moe import Config, Placement, build_model, load_classifier
@@ -162,6 +163,24 @@ def test_a_warm_start_matches_classes_by_name(moe, trained, tmp_path):
     new, old = build_model(cfg, ["amber", "red"], Placement(4)).net.state_dict(), exported(trained)
     assert not new["head.fc.weight"][0].any() and new["head.fc.weight"][1].equal(old["head.fc.weight"][2])
     assert all(x.equal(old[name]) for name, x in new.items() if not name.startswith("head"))
+
+
+def test_an_unfinished_runs_head_is_kept_only_for_the_same_classes(moe, tmp_path):
+    stopped = moe.run(tmp_path / "stopped", "--stop_at", 1)
+    cfg, old = parse(Config, moe.flags(tmp_path / "new", "--init_from", stopped)), read_weights(stopped)
+    same = build_model(cfg, ["blue", "green", "red"], Placement(4)).state_dict()
+    other = build_model(cfg, ["amber", "blue", "green"], Placement(4)).state_dict()
+    assert all(x.equal(old[name]) for name, x in same.items())
+    assert {name for name, x in other.items() if not x.equal(old[name])} == {"net.head.fc.weight", "net.head.fc.bias"}
+    assert not other["net.head.fc.weight"].any()
+
+
+def test_a_finished_run_starts_another_from_its_export(moe, tmp_path):
+    first = moe.run(tmp_path / "first", "--max_steps", 3, "--eval_every", 1, "--average_best", 2)
+    assert not exported(first)["head.fc.weight"].equal(read_weights(first)["net.head.fc.weight"])
+    cfg = parse(Config, moe.flags(tmp_path / "second", "--init_from", first))
+    started = build_model(cfg, ["blue", "green", "red"], Placement(4)).net.state_dict()
+    torch.testing.assert_close(dict(started), exported(first), atol=0, rtol=0)
 
 
 def test_frozen_experts_stay_fixed(moe, trained, tmp_path):

@@ -14,8 +14,8 @@ from timm.models.swin_transformer import WindowAttention
 import train_moe
 from common.config import parse
 from readers.augment import Mixer
-from recipes.vision.mixtures import use_mlp_position_bias
-from train_moe import Config, CosineRouter, MoE, Placement, balance_loss, capacity, learning_rate, queue_up
+from recipes.vision.mixtures import CosineRouter, use_mlp_position_bias
+from train_moe import Config, MoE, Placement, balance_loss, capacity, learning_rate, queue_up
 
 CASES = json.loads((ROOT / "tests/vectors/moe.json").read_text())["cases"]
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
