@@ -159,7 +159,7 @@ def cache_prefix() -> str:
 
 def launch_cache() -> Path:
     """It exists only after `make_cache`."""
-    return Path(tempfile.gettempdir(), cache_prefix() + os.environ[LAUNCH])
+    return Path(tempfile.gettempdir(), f"{cache_prefix()}{os.environ.get(LAUNCH, os.getpid())}")
 
 
 def make_cache(folder: Path) -> bool:

@@ -41,10 +41,12 @@ _OWN = "PLAINLOOP_OWN_CACHE"  # outside a run; a variable, so that loader worker
 
 @dataclass(frozen=True, eq=False)
 class Block:
+    """A store that is fetched as a whole, or as an extract."""
+
     root: str
     path: str
     size: int  # of the file at `path`
-    version: str
+    version: str  # changes with the file
 
     @property
     def room(self) -> int:

@@ -34,14 +34,7 @@ from common.hardware import default_workers
 from common.launcher import launcher, under_launcher
 from common.loader import STOP_SIGNALS, Loaded, Workers
 from common.logs import say
-from common.orders import (
-    Batch,
-    Job,
-    Layout,
-    Shuffled,
-    SinglePass,
-    derive_seed,
-)
+from common.orders import Batch, Job, Layout, Shuffled, SinglePass, derive_seed
 from common.ranks import gather_objects, largest, on_main
 from common.run.folder import Folder
 
@@ -182,7 +175,7 @@ class Feed:
                         return
                     plan.reach(done * size * layout.ranks)
                     yield batches[0]
-                next(loader, None)
+                next(loader, None)  # lets it end, which is when a dry run notes its time
         finally:
             plan.reach(len(samples))
 
