@@ -34,7 +34,6 @@ _PREDICTIONS_MARK = ".plainloop.predictions"  # in a --predict_to folder: those 
 _REWIND_MARK = ".plainloop.rewind.json"  # the latest rewind: the change that it made, and the settings that it had
 _SCRATCH = ".plainloop.scratch"
 PRODUCER = "plainloop"  # a converted model that names it in its first bytes is ours
-ONNX, ONNX_PRODUCER = "model.onnx", PRODUCER  # SHIM
 _LIBRARIES = (
     "torch",
     "torchvision",
@@ -216,8 +215,6 @@ class Folder:
                 path.with_name(f"{path.name}.data").unlink(missing_ok=True)
             if not getattr(self._cfg, form):
                 say(f"note: {path} {'is removed, as it held' if ours else 'still holds'} earlier weights. Add --{form}")
-
-    drop_onnx = drop_conversions  # SHIM
 
 
 def export_settings(cfg: RunConfig) -> dict[str, Any]:

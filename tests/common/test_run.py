@@ -151,7 +151,7 @@ def test_a_newer_format_is_not_mistaken_for_damage(recipe, out, monkeypatch):
 
 def test_keep_spares_the_best_and_the_latest(recipe, tmp_path, monkeypatch):
     scores = iter([0.0, 0.5, 0.9, 0.1, 0.8, 0.2, 0.3])
-    monkeypatch.setattr(train_distill, "evaluate", lambda *_, **__: ({"knn_top1": next(scores)}, {}))
+    monkeypatch.setattr(train_distill, "evaluate", lambda *_, **__: {"knn_top1": next(scores)})
     flags = ["--eval_every", 1, "--save_every", 1, "--keep", 2]
     recipe.run(tmp_path, *flags, "--stop_at", 3)
     assert saved_steps(recipe.run(tmp_path, *flags)) == [2, 4, 6]
