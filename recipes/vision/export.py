@@ -252,16 +252,3 @@ def load_backbone(stored: Stored, net: nn.Module, normalize: nn.Module, head: Se
     backbone = {name: x for name, x in stored.net.items() if name in own or not name.startswith(stored_head)}
     load_weights(net, backbone | {name: x for name, x in own.items() if name.startswith(own_head)})
     load_weights(normalize, stored.normalize)
-
-
-# SHIM
-LOADING_SNIPPET = ENCODER_SNIPPET
-
-
-def save_encoder(folder: Path, blueprint: Blueprint, net: Mapping[str, Tensor], normalize: Normalize) -> None:  # SHIM
-    write(folder, Card(blueprint, normalize), net)
-
-
-def read_encoder(folder: Path) -> tuple[dict[str, Tensor], dict[str, Tensor]]:  # SHIM
-    stored = read_start(folder)
-    return stored.net, stored.normalize

@@ -364,31 +364,3 @@ def square_grid(tokens: Tensor) -> Tensor:
     if side * side != tokens.shape[1]:
         raise ValueError(f"its {tokens.shape[1]} tokens do not form a square grid")
     return tokens.unflatten(1, (side, side))
-
-
-# SHIM
-def timm_config(blueprint: Blueprint, normalize: Normalize, classes: int = 0, crop_pct: float = 1.0) -> dict[str, Any]:
-    size = blueprint.image_size
-    return {
-        "architecture": blueprint.architecture,
-        "num_classes": classes,  # here and not in model_args, where transformers would pass it twice
-        "model_args": dict(blueprint.model_args),
-        "pretrained_cfg": {
-            "input_size": [3, size, size],
-            "fixed_input_size": blueprint.tile is not None,
-            "interpolation": "bicubic",
-            "crop_pct": crop_pct,
-            "crop_mode": "center",
-            "mean": [round(value, 8) for value in normalize.mean.tolist()],
-            "std": [round(value, 8) for value in normalize.std.tolist()],
-            "num_classes": classes,
-        },
-    }
-
-
-# SHIM
-def read_timm_config(config: Mapping[str, Any]) -> tuple[Blueprint, Normalize]:
-    """The reverse of `timm_config`."""
-    pixels = config["pretrained_cfg"]
-    blueprint = Blueprint(hub.architecture(config), config["model_args"], pixels["input_size"][-1])
-    return blueprint, Normalize(pixels["mean"], pixels["std"])
