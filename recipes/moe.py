@@ -97,10 +97,11 @@ def starting_weights(source: str, net: Any, card: Card) -> dict[str, Tensor]:
     if set(known).isdisjoint(card.labels):
         say(f"note: {source} has no head for these classes, so only its backbone is taken")
     weights = dict(stored.net)
-    for name, fresh in head.named_parameters(next(name for name, layer in net.named_modules() if layer is head)):
-        rows = dict(zip(known, weights.get(name, ()), strict=False))
-        zero = torch.zeros_like(next(iter(rows.values()), fresh[0]))
-        weights[name] = torch.stack([rows.get(label, zero) for label in card.labels])
+    head_name = next(name for name, layer in net.named_modules() if layer is head)
+    for name, fresh in head.named_parameters(prefix=head_name):
+        old = weights.get(name, torch.zeros_like(fresh))  # an encoder has no head
+        rows = dict(zip(known, old, strict=False))
+        weights[name] = torch.stack([rows.get(label, torch.zeros_like(old[0])) for label in card.labels])
     return weights
 
 

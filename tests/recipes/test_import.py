@@ -22,6 +22,8 @@ import train_moe
 from common.checkpoint import read_weights
 from common.errors import UsageError
 from common.state import subset
+from recipes.av.encoders import log_mel
+from recipes.av.export import with_stored_statistics
 from recipes.vision.export import load_encoder
 from recipes.vision.models import IMAGENET_MEAN, IMAGENET_STD
 
@@ -153,8 +155,6 @@ def test_swin_moes_rank_files_become_one_model(moe, tmp_path, capsys, router, sl
 
 
 def test_selavi_keeps_its_raw_log_mels(tmp_path):
-    from recipes.av.encoders import log_mel, with_stored_statistics
-
     model = train_av.SeLaVi(train_av.Config(heads=2, clusters=3)).eval()
     run = imported(originals.selavi(model), tmp_path)
     loaded, wave = train_av.load_model(run / "model"), 1000 * torch.randn(1, 4000)

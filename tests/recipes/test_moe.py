@@ -14,6 +14,7 @@ import train_moe
 from common.checkpoint import read_weights
 from common.config import parse
 from common.errors import UsageError
+from recipes.vision import export
 from train_moe import Config, Placement, build_model, load_classifier
 
 EASY = ["--rand_augment", "none", "--mixup", 0, "--cutmix", 0, "--erasing", 0, "--lr", 1e-2, "--save_every", 0]
@@ -181,6 +182,17 @@ def test_a_finished_run_starts_another_from_its_export(moe, tmp_path):
     cfg = parse(Config, moe.flags(tmp_path / "second", "--init_from", first))
     started = build_model(cfg, ["blue", "green", "red"], Placement(4)).net.state_dict()
     torch.testing.assert_close(dict(started), exported(first), atol=0, rtol=0)
+
+
+def test_an_encoder_is_a_start_but_no_classifier(moe, dense, tmp_path):
+    card, stored = export.read(dense / "model")
+    backbone = {name: x for name, x in stored.net.items() if not name.startswith("head.")}
+    export.write(tmp_path / "encoder", export.Card(card.blueprint, card.normalize), backbone)
+    cfg = parse(Config, moe.flags(tmp_path / "run", "--init_from", tmp_path / "encoder", "--experts", 1))
+    started = build_model(cfg, ["a", "b"], Placement(1)).net.state_dict()
+    assert all(started[name].equal(x) for name, x in backbone.items()) and not started["head.fc.weight"].any()
+    with pytest.raises(UsageError, match="it has no classes"):
+        load_classifier(tmp_path / "encoder")
 
 
 def test_frozen_experts_stay_fixed(moe, trained, tmp_path):
