@@ -30,7 +30,8 @@ from common.data import UNBOUNDED
 from common.files import LAUNCH, appearing
 from readers.reading import stamp
 from readers.remote import Remote, is_address, retrying
-from readers.samples import Sample, cell_bytes
+from readers.samples import Sample
+from readers.tables import cell_bytes
 
 Wanted = Sequence[tuple[int, int]]  # the keys of some samples, rising, and their sizes
 _SLICE_BYTES = 1 << 25  # of Parquet that is decoded at once

@@ -1,65 +1,391 @@
-"""Which of the things in a folder are the data: manifests, shards or loose files."""
+"""The samples within one folder or archive.
+
+First its files are listed, by its tables if it has any that count, and otherwise with their sidecars (`list_tree`).
+Then the names of their folders may give splits and classes (`judge_folders`).
+"""
 
 import os
 import posixpath
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from common.errors import UsageError, some
-from readers.columns import FILE_NAMES, find_column
-from readers.contents import metadata_of, named_for_splits, read_whole, split_tables
-from readers.manifests import METADATA_FILES
-from readers.reading import Reading, watch
-from readers.samples import Sample
-from readers.shards import Shard, index_shards
-from readers.tables import packed_columns, parquet_schema
-from readers.trees import Folder
-
-_TARS = (".tar", ".tar.gz", ".tgz")
-_FEW_LOOSE_FILES = 10  # so few beside shards are previews; more, and the shards are someone's backup
-
-
-def read_folder(tree: Folder, reading: Reading) -> Iterable[Sample]:
-    if reading.kind == "sound" and (lists := _funasr_lists(tree)):  # its recordings may be too many to walk through
-        return (sample for sample, _ in split_tables(tree, lists, reading, lazily=True))
-    loose = [path for path in tree.paths if reading.wants(path)]
-    shards = [] if loose and metadata_of(tree) else _shards(tree, reading, bool(loose))
-    use_shards = bool(shards) and len(loose) < _FEW_LOOSE_FILES
-    if loose and shards:
-        chosen = "shards" if use_shards else "files"
-        reading.tell(f"note: {tree.root} holds both shards and loose files; reading only the {chosen}")
-    if use_shards:
-        return index_shards([Shard(tree.root, name) for name in shards], reading)
-    return read_whole(tree, reading)
+from readers.layout import (
+    FolderPath,
+    find_classes,
+    find_splits,
+    folder_of,
+    named_for_splits,
+    nfc,
+    split_named,
+    split_of_shard,
+    stem_key,
+    stem_of,
+)
+from readers.manifests import ListsNoFiles, Manifest
+from readers.masks import MaskFiles, find_masks
+from readers.reading import Notes, Reading
+from readers.samples import Rows, Sample
+from readers.sidecars import asks_for_subtitles, pair_sidecars, pair_subtitles, read_cues, read_sidecars
+from readers.tables import open_parquet, packed_columns, read_table
+from readers.trees import Archive, Folder
 
 
-def _funasr_lists(tree: Folder) -> dict[str, str]:
-    if not tree.whole:
-        return {}
-    watch(tree.root)
-    top = sorted(os.listdir(tree.root or "."))
-    if any(name.lower() in METADATA_FILES for name in top):
-        return {}
-    return named_for_splits([name for name in top if name.lower().endswith(".jsonl")])
+class Contents(NamedTuple):
+    samples: list[Sample]
+    paths: list[str]  # of each, for what its folders say
+    notes: Notes
+    listed: bool = True  # by a table, in which case folder names are no classes
+    unread: Sequence[str] = ()  # the tables that may yet label a split
 
 
-def _shards(tree: Folder, reading: Reading, has_loose: bool) -> list[str]:
-    shards = [path for path in tree.paths if path.lower().endswith((".parquet", *_TARS))]
-    if len(shards) > 1 or has_loose:
-        tars = {posixpath.splitext(path)[0] for path in shards if path.lower().endswith(".tar")}
-        data = [path for path in shards if not _is_statistics(tree, path, tars, reading)]
-        if len(data) < len(shards) and (data or has_loose):
-            reading.tell(f"not shards, since they hold no samples: {some(sorted(set(shards) - set(data)), 3)}")
-            shards = data
-    return shards or [path for path in tree.paths if path.lower().endswith(".zip") and not has_loose]
+def read_tree(tree: Folder, reading: Reading) -> Rows:
+    """For a tree that is all of its source."""
+    samples, paths, notes, listed, unread = list_tree(tree, reading)
+    groups, numbers = group_by_folder(paths, (sample.split for sample in samples))
+    judged = judge_folders(groups, notes.roles, listed, reading, packed=isinstance(tree, Archive))
+    notes.include(judged.notes)
+    for sample, number in zip(samples, numbers, strict=True):
+        sample.split = judged.splits[number]
+        if judged.labels:
+            sample.label = judged.labels[number]
+    if judged.labels:
+        notes.include(label_flat_splits(tree, unread, samples, paths, reading))
+    return Rows(samples, notes)
 
 
-def _is_statistics(tree: Folder, path: str, tars: set[str], reading: Reading) -> bool:
-    if not path.lower().endswith(".parquet"):
-        return False
+# A folder's tables
+
+METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.tsv", "metadata.parquet")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json")
+
+
+class Tables(NamedTuple):
+    metadata: dict[str, str]  # the manifest of each folder that has one
+    texts: list[str]  # all that could be tables, by their suffixes
+
+
+def find_tables(tree: Folder) -> Tables:
+    """A metadata.parquet is a manifest only if it holds no media, and no other lies beside it."""
+    suffixes = (*TABLE_SUFFIXES, "metadata.parquet")
+    found = [path for path in tree.paths if path.lower().endswith(suffixes)]
+    named = [path for path in found if path.rpartition("/")[2].lower() in METADATA_FILES]
+    with_text = {posixpath.dirname(path) for path in named if path.lower().endswith(TABLE_SUFFIXES)}
+    metadata: dict[str, str] = {}
+    for path in named:
+        folder = posixpath.dirname(path)
+        if path.lower().endswith(TABLE_SUFFIXES) or not (folder in with_text or _holds_media(tree, path)):
+            metadata.setdefault(folder, path)
+    return Tables(metadata, [path for path in found if path.lower().endswith(TABLE_SUFFIXES)])
+
+
+def _holds_media(tree: Folder, path: str) -> bool:
+    with open_parquet(tree.where(path), lambda: tree.open(path)) as parquet:
+        return bool(packed_columns(parquet.schema_arrow))
+
+
+def read_split_tables(tree: Folder, splits: dict[str, str], reading: Reading, lazily: bool) -> Rows:
+    """`splits` is what `named_for_splits` gives."""
+    used = [path for path, split in splits.items() if split != "unused"]
+    twice = [stem for stem, count in Counter(posixpath.splitext(path)[0] for path in used).items() if count > 1]
+    if twice:
+        raise UsageError(f"{tree.root} has {twice[0]} in several formats. Give one as --data.")
+    notes = Notes()
+    notes.add(f"splits: the tables {some(used)}", topic="splits")
+    if unused := [path for path in splits if path not in used]:
+        notes.add(f"note: not reading {some(unused)}")
+    parts = [Manifest(tree, path, reading, splits[path]).as_split(splits[path], lazily) for path in used]
+    return Rows.join([Rows([], notes), *parts])
+
+
+# Listing
+
+
+def list_tree(tree: Folder, reading: Reading) -> Contents:
+    """A sample's split is so far that of a column, or of the name of its table or its archive."""
+    media, tables = [path for path in tree.paths if reading.wants(path)], find_tables(tree)
+    split = split_of_shard(tree.name) if isinstance(tree, Archive) else None
+    if tables.metadata:
+        contents = _by_metadata(tree, tables.metadata, media, reading)
+    else:
+        contents = _without_metadata(tree, tables.texts, media, reading, split)
+    if split and contents.listed:
+        for sample in contents.samples:
+            sample.split = sample.split or split
+    return contents
+
+
+def _as_listed(rows: list[tuple[Sample, str]], notes: Notes) -> Contents:
+    return Contents([sample for sample, _ in rows], [path for _, path in rows], notes)
+
+
+def _by_metadata(tree: Folder, manifests: dict[str, str], media: list[str], reading: Reading) -> Contents:
+    """A manifest speaks for its folder and all below it. Files elsewhere count, without labels."""
+    rows, notes = [], Notes()
+    for folder, name in manifests.items():
+        manifest = Manifest(tree, name, reading)
+        notes.include(manifest.notes)
+        for sample, path in manifest.rows():
+            sample.seconds = sample.seconds if sample.span else None  # files at hand are measured instead
+            rows.append((sample, f"{folder}/" if folder and os.path.isabs(path) else path))
+    if reading.masks:
+        masks = {os.path.abspath(sample.mask.file) for sample, _ in rows if sample.mask}
+        media = [path for path in MaskFiles(tree, reading).pictures if os.path.abspath(tree.where(path)) not in masks]
+    named = {path for _, path in rows}
+    rest = [path for path in media if path not in named]  # but perhaps listed under another spelling
+    listed = {os.path.abspath(sample.file) for sample, _ in rows} if rest else set()
+    pairs = zip(tree.samples(rest), rest, strict=True)
+    others = [(sample, path) for sample, path in pairs if os.path.abspath(sample.file) not in listed]
+    covered = tuple(posixpath.join(folder, "") for folder in manifests)
+    if unlisted := [path for _, path in others if path.startswith(covered)]:
+        count = f"{len(unlisted)} files of {tree.root}"
+        notes.add(f"note: leaving out {count} that its metadata does not list, such as {unlisted[0]}")
+    return _as_listed(rows + [(sample, path) for sample, path in others if not path.startswith(covered)], notes)
+
+
+def _without_metadata(
+    tree: Folder, tables: list[str], media: list[str], reading: Reading, split: str | None
+) -> Contents:
+    """The files with their sidecars, unless other tables or subtitles turn out to list the samples."""
+    notes, masks = Notes(), MaskFiles(tree, reading) if reading.masks else None
+    if masks:
+        media = masks.pictures
+    elif reading.kind == "picture" and reading.labels != "folders" and (left_out := find_masks(media, expected=False)):
+        example = next(path for path in media if path in left_out)
+        notes.add(
+            f"note: leaving out {len(left_out)} files that look like masks, such as {example}. "
+            "If they are samples, add --labels folders"
+        )
+        media = [path for path in media if path not in left_out]
+
+    paired = pair_sidecars(tree, media, reading)
+    media, samples = paired.media, tree.samples(paired.media)
+    for sample in samples:
+        sample.split = split
+    notes.include(paired.notes, read_sidecars(tree, samples, paired, reading, split))
+
+    # A file with a sample's name is about that sample, and is no table.
+    sidecars = {path for paths in paired.sidecars.values() for path in paths}
+    tables = [path for path in tables if path not in sidecars]
+    tables = [path for path in tables if not any(map(reading.wants, tree.by_stem[stem_key(path)]))]
+    if reading.text_columns:
+        listing = _by_transcripts(tree, tables, samples, media, reading)
+    elif not reading.predicting and not sidecars:
+        listing = _by_split_tables(tree, tables, media, reading)
+    else:
+        listing = _as_listed([], Notes())
+    notes.include(listing.notes)
+    if listing.samples:
+        if (unlisted := len(samples) - len({sample.file for sample in listing.samples})) > 0:
+            notes.add(f"note: leaving out {unlisted} files of {tree.root} that its tables do not list")
+        return listing._replace(notes=notes)
+
+    if masks:
+        notes.include(masks.notes)
+        for sample, path in zip(samples, media, strict=True):
+            sample.mask = masks.of(path)
+    if not isinstance(tree, Archive):
+        notes.add(f"layout: {len(media)} files, without a table")
+    unread = [path for path in tables if path.lower().endswith((".txt", ".csv", ".tsv"))]
+    return Contents(samples, media, notes, listed=False, unread=unread)
+
+
+def _all_of_split_tables(tree: Folder, splits: dict[str, str], reading: Reading) -> Contents:
+    samples, notes = read_split_tables(tree, splits, reading, lazily=False)
+    return _as_listed([(sample, "") for sample in samples], notes)  # their folders have no say
+
+
+def _by_split_tables(tree: Folder, tables: list[str], media: list[str], reading: Reading) -> Contents:
+    """Pictures and videos from train.csv beside val.csv, unless the folders give classes. Otherwise no samples."""
+    notes, tables = Notes(), [path for path in tables if not path.lower().endswith(".json")]
+    if not tables or _has_class_folders(media, reading):
+        return _as_listed([], notes)
+    named = named_for_splits(tables)
+    if {"train"} < set(named.values()) - {"unused"}:
+        try:
+            if all(Manifest(tree, path, reading, split).finds_files for path, split in named.items()):
+                return _all_of_split_tables(tree, named, reading)
+        except ListsNoFiles:
+            pass
+        except UsageError as error:
+            notes.add(f"warning: reading {tree.root} without its tables: {error}")
+    if likely := [path for path in tables if not path.lower().endswith(".txt")]:
+        notes.add(f"note: not reading {some(likely, 3)}. To use a table's labels and splits, give it as --data")
+    return _as_listed([], notes)
+
+
+def _has_class_folders(paths: list[str], reading: Reading) -> bool:
+    groups, _ = group_by_folder(paths, [None] * len(paths))
+    labels = judge_folders(groups, set(), False, reading, packed=False).labels
+    return len(set(labels) - {None}) > 1
+
+
+def _by_transcripts(
+    tree: Folder, tables: list[str], samples: list[Sample], media: list[str], reading: Reading
+) -> Contents:
+    """Speech from tables or else from subtitles. No samples, if the sidecars have given transcripts."""
+    found, has_text = _as_listed([], Notes()), any(sample.text for sample in samples)
+    if not has_text and not asks_for_subtitles(reading):
+        found = _by_speech_tables(tree, tables, samples, media, reading)
+    subtitles = pair_subtitles(tree, media, reading)
+    if not subtitles:
+        return found
+    if has_text or found.samples:
+        found.notes.add("note: there are transcripts, so the subtitles are not read. To read them: --text_column srt")
+        return found
+    found.notes.add("layout: recordings with subtitles, and one utterance for each cue")
+    rows = []
+    for recording, path in zip(samples, media, strict=True):
+        rows += [(cue, path) for cue in read_cues(tree, recording, path, subtitles.get(path, []), reading)]
+    return _as_listed(rows, found.notes)
+
+
+def _by_speech_tables(
+    tree: Folder, tables: list[str], samples: list[Sample], media: list[str], reading: Reading
+) -> Contents:
+    """From tables named for the splits or, failing that, from every table that turns out to list recordings."""
+    rows, notes, errors = [], Notes(), []
+    if named := named_for_splits(tables):
+        try:
+            return _all_of_split_tables(tree, named, reading)
+        except UsageError as error:
+            if len(named) == len(tables):
+                raise
+            errors.append(error)
+    listed_in: dict[str, str] = {}
+    for name in [name for name in tables if name not in named]:
+        try:
+            manifest = Manifest(tree, name, reading)
+            found = list(manifest.rows()) if manifest.finds_files else []
+        except ListsNoFiles:
+            continue
+        except UsageError as error:
+            errors.append(error)
+            continue
+        for _, path in found:
+            if listed_in.setdefault(path, name) != name:
+                raise UsageError(f"both {listed_in[path]} and {name} in {tree.root} list {path}. Give one as --data.")
+        if found:
+            rows += found
+            notes.include(manifest.notes)
+    if errors and (not rows or any(split_named(stem_key(name)) for name in named)):
+        raise errors[0]
+    for refusal in errors[:3]:
+        notes.add(f"warning: {refusal}")
+    if rows:  # the rest will be listed as lacking a transcript
+        rows += [(sample, path) for sample, path in zip(samples, media, strict=True) if path not in listed_in]
+    return _as_listed(rows, notes)
+
+
+# What the names of folders say
+
+
+class Group(NamedTuple):
+    """Samples that have the same folder and the same split so far, and so are judged alike."""
+
+    folder: FolderPath
+    split: str | None
+    first_stem: str
+    size: int
+
+
+def group_by_folder(paths: Sequence[str], splits: Iterable[str | None]) -> tuple[list[Group], list[int]]:
+    """The groups, and the number of each sample's."""
+    known: dict[tuple[str, str | None], int] = {}
+    firsts: list[tuple[str, str | None]] = []
+    numbers = []
+    for path, split in zip(paths, splits, strict=True):
+        number = known.setdefault((path[: path.rfind("/") + 1], split), len(known))
+        if number == len(firsts):
+            firsts.append((path, split))
+        numbers.append(number)
+    sizes = Counter(numbers)
+    groups = [Group(folder_of(path), split, stem_of(path), sizes[i]) for i, (path, split) in enumerate(firsts)]
+    return groups, numbers
+
+
+class Judged(NamedTuple):
+    splits: list[str | None]  # of each group
+    labels: list[str | None]  # likewise; empty if the folders are no classes
+    notes: Notes
+
+
+def judge_folders(groups: Sequence[Group], roles: set[str], listed: bool, reading: Reading, packed: bool) -> Judged:
+    """`roles` is what columns have supplied. In a `packed` source, a single folder is no class."""
+    notes, files, stems = Notes(), Counter[FolderPath](), dict[FolderPath, str]()
+    for group in groups:
+        files[group.folder] += group.size
+        stems.setdefault(group.folder, group.first_stem)
+
+    splits = [group.split for group in groups]
+    level = find_splits(files)
+    if level and not ("split" in roles and all(splits)):
+        notes.add(level.describe(), topic="splits")
+        by_folders = [level.split_of(group.folder) for group in groups]
+        # A split that is stated holds, unless it is only the name of something like train.zip with all splits in it.
+        if "split" not in roles and len(set(splits) - {None}) < 2 <= len(set(by_folders) - {None}):
+            splits = by_folders
+            notes.roles.add("folders")
+        else:
+            splits = [stated or other for stated, other in zip(splits, by_folders, strict=True)]
+
+    if listed or "label" in roles or reading.labels == "none":
+        return Judged(splits, [], notes)
+    classes, passed = find_classes(stems, level.depth if level else None, reading.labels == "folders")
+    if passed:
+        notes.add(f"not classes: the folders {some(passed)} (--labels folders overrules that)")
+    if len(set(classes.values())) < (2 if packed else 1):
+        return Judged(splits, [], notes)
+    notes.roles.add("folders")
+    notes.add("labels: folder names (--labels none overrules that)", topic="labels")
+    return Judged(splits, [classes.get(group.folder) for group in groups], notes)
+
+
+def label_flat_splits(
+    tree: Folder, tables: Sequence[str], samples: Sequence[Sample], paths: Sequence[str], reading: Reading
+) -> Notes:
+    """A split without class folders takes its labels from a table whose path names it: val/val_annotations.txt."""
+    notes = Notes()
+    classes = {sample.label for sample in samples if sample.split == "train" and sample.label}
+    for split in ("val", "test"):
+        candidates = [path for path in tables if split_of_shard(path) == split]
+        if len(classes) < 2 or not candidates:
+            continue
+        own = {stem_key(path): sample for sample, path in zip(samples, paths, strict=True) if sample.split == split}
+        if not own or any(sample.label in classes for sample in own.values()):
+            continue
+        for path in candidates:
+            labels = _labels_by_stem(tree, path, set(own), classes, reading)
+            if 2 * len(labels) > len(own):
+                for stem, sample in own.items():
+                    sample.label = labels.get(stem)
+                notes.add(f"labels of the {split} split: {tree.where(path)}")
+                break
+    return notes
+
+
+def _labels_by_stem(tree: Folder, path: str, stems: set[str], classes: set[str], reading: Reading) -> dict[str, str]:
+    """From the one column that holds nothing but classes. Box corners can look like classes too."""
+
+    def stem_in(cell: str) -> str:
+        return stem_key(cell.strip().replace("\\", "/"))
+
+    def names_a_file(cell: str) -> bool:
+        return any(stem_in(words) in stems for words in [cell, *cell.split()[:2]])
+
+    columns: dict[int, dict[str, str]] = defaultdict(dict)
     try:
-        schema = parquet_schema(tree.where(path), lambda: tree.open(path))
+        table = read_table(tree.text(path, reading.encoding), (), names_a_file)
+        spaced = len(table.header) == 1 or "spaces" in table.form  # then the reader has left cells joined
+        for _, row in table.rows():
+            cells = " ".join(row.values()).split() if spaced else list(row.values())
+            cells = [nfc(cell.strip('" ')) for cell in cells]
+            if file := next((cell for cell in cells[:2] if stem_in(cell) in stems), None):
+                for number, cell in enumerate(cells):
+                    if number != cells.index(file):
+                        columns[number][stem_in(file)] = cell if cell in classes else cell.split(" ")[0]
     except UsageError:
-        return posixpath.splitext(path)[0] in tars
-    names = [reading.file_column] if reading.file_column else FILE_NAMES[reading.kind]
-    lists_files = find_column(names, schema.names) and posixpath.splitext(path)[0] not in tars
-    return not packed_columns(schema) and not lists_files
+        return {}
+    fitting = [labels for labels in columns.values() if classes.issuperset(labels.values())]
+    return fitting[0] if len(fitting) == 1 else {}

@@ -1,22 +1,41 @@
-"""Data sets on the Hub, and folders laid out like them: owner/name:subset@revision."""
+"""Data sets of the `datasets` library: saved ones, those on the Hub, and folders laid out like those."""
 
 import os
 import re
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from common.errors import UsageError, first_line, raise_if_out_of_memory, some
+from common.errors import UsageError, explained, first_line, raise_if_out_of_memory, some
 from common.files import could_be_hub_id
-from readers.folders import read_folder
-from readers.layout import split_of_shard
-from readers.manifests import METADATA_FILES
-from readers.parquet import import_datasets, read_rows
-from readers.reading import Reading, watch_loose
-from readers.samples import Sample
+from readers.folders import METADATA_FILES
+from readers.reading import Notes, watch, watch_loose
 from readers.trees import Folder
 
 
+def _import_datasets() -> Any:
+    import datasets
+
+    datasets.disable_progress_bars()
+    return datasets
+
+
+def is_saved_dataset(path: Path) -> bool:
+    return (path / "dataset_dict.json").is_file() or ((path / "state.json").is_file() and any(path.glob("*.arrow")))
+
+
+def load_saved(folder: str) -> dict[str, Any]:
+    """Each split of a folder that `save_to_disk` has written."""
+    for path in Folder(folder).paths:
+        watch(os.path.join(folder, path))
+    with explained(f"{folder} cannot be read as a saved data set", "Save it again."):
+        loaded = _import_datasets().load_from_disk(folder, keep_in_memory=False)
+    return loaded if isinstance(loaded, dict) else {"rows": loaded}
+
+
 class Repository(NamedTuple):
+    """From owner/name:subset@revision."""
+
     name: str
     subset: str | None
     revision: str | None
@@ -35,7 +54,8 @@ def as_repository(source: str) -> Repository | None:
     return found if could_be_hub_id(found.name) and not os.path.exists(os.path.dirname(found.name)) else None
 
 
-def read_repository(repository: Repository, reading: Reading) -> list[Sample]:
+def load_repository(repository: Repository) -> dict[str, Any]:
+    """Each split, as a data set or as a `Folder` of files."""
     try:
         splits = _load(repository)
     except Exception as error:
@@ -44,21 +64,11 @@ def read_repository(repository: Repository, reading: Reading) -> list[Sample]:
     if os.path.isdir(repository.name):
         for path in Folder(repository.name).paths:
             watch_loose(os.path.join(repository.name, path))
-    reading.tell(f"layout: a data set repository, with the splits {some(list(splits))}")
-    samples = []
-    for name, rows in splits.items():
-        if not isinstance(rows, Folder):
-            samples += read_rows(rows, repository.name, name, reading)
-            continue
-        for sample in read_folder(rows, reading):
-            sample.split = split_of_shard(name)
-            samples.append(sample)
-    return samples
+    return splits
 
 
 def _load(repository: Repository) -> dict[str, Any]:
-    """Each split, as a data set or as files."""
-    datasets = import_datasets()
+    datasets = _import_datasets()
     given = {"name": repository.subset, "revision": repository.revision}
     options = {key: value for key, value in given.items() if value}
     try:
@@ -70,15 +80,6 @@ def _load(repository: Repository) -> dict[str, Any]:
     # `datasets` wants that library even to list sound and video files. They are read like any folder's instead.
     files = datasets.load_dataset_builder(repository.name, **options).config.data_files
     return {str(split): _fetched(repository, paths) for split, paths in files.items()}
-
-
-def point_out_subsets(folder: str, reading: Reading) -> None:
-    """A copy of a repository is read as the folder that it is, with all its subsets together."""
-    with suppress(OSError), open(os.path.join(folder, "README.md"), encoding="utf-8", errors="replace") as card:
-        subsets = dict.fromkeys(re.findall(r"(?m)^\W*config_name: *['\"]?([\w.+=-]+)", card.read(1 << 20)))
-        if len(subsets) > 1:
-            first = next(iter(subsets))
-            reading.tell(f"warning: reading the subsets {some(subsets)} as one. For one alone, give {folder}:{first}")
 
 
 def _fetched(repository: Repository, files: Any) -> Folder:
@@ -116,3 +117,14 @@ def _explanation(repository: Repository, error: BaseException) -> str:
     if "ConnectionError" in kinds or "OfflineModeIsEnabled" in kinds:
         return f"{name} is not a file or folder, and the Hub is out of reach: {first_line(error)}."
     return f"cannot load the data set {name}: {type(causes[-1]).__name__}: {first_line(causes[-1])}"
+
+
+def point_out_subsets(folder: str) -> Notes:
+    """A copy of a repository is read as the folder that it is, with all its subsets together."""
+    notes = Notes()
+    with suppress(OSError), open(os.path.join(folder, "README.md"), encoding="utf-8", errors="replace") as card:
+        subsets = dict.fromkeys(re.findall(r"(?m)^\W*config_name: *['\"]?([\w.+=-]+)", card.read(1 << 20)))
+        if len(subsets) > 1:
+            first = next(iter(subsets))
+            notes.add(f"warning: reading the subsets {some(subsets)} as one. For one alone, give {folder}:{first}")
+    return notes

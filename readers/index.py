@@ -1,9 +1,10 @@
-"""What can be said of labels only when all of them are known."""
+"""The index: the one collection of samples, as the columns of an Arrow table.
+
+It takes about 100 bytes a sample. Mapped from a file, one copy serves all processes and loader workers of a machine.
+"""
 
 import hashlib
 import json
-import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
@@ -15,93 +16,26 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from common.errors import quoted, some
-from common.files import once, replacing
-from readers.columns import list_of_labels, nfc, part_of_file
+from common.files import once
+from readers.layout import nfc
 from readers.reading import recording, tell
-from readers.samples import Sample
+from readers.samples import Sample, part_of_file
 
-# Columns of text. They are stored as bytes, because a file's name need not be valid Unicode.
-
-
-TEXT = pa.large_binary()
-_AT_ONCE = 1 << 18
-
-
-def as_column(texts: Iterable[str | None]) -> Any:
-    texts = list(texts)
-    try:
-        return pa.array(texts, TEXT)
-    except UnicodeError:
-        return pa.array([None if text is None else text.encode("utf-8", "surrogatepass") for text in texts], TEXT)
-
-
-def decoded(value: bytes) -> str:
-    return value.decode("utf-8", "surrogatepass")
-
-
-def as_texts(column: Any) -> list[Any]:
-    return [None if value is None else decoded(value) for value in column.to_pylist()]
-
-
-def mapped(column: Any, change: Callable[[str], str | None]) -> Any:
-    """For a column with few distinct values."""
-    codes = pc.dictionary_encode(column)
-    return as_column(map(change, as_texts(codes.dictionary))).take(codes.indices)
-
-
-def spelled(numbers: Any) -> Any:
-    return numbers.cast(pa.large_string()).cast(TEXT)
-
-
-def joined(*parts: Any, between: bytes = b"\0") -> Any:
-    """Row by row, where a missing value is empty."""
-    return pc.binary_join_element_wise(*parts, pa.scalar(between, TEXT), null_handling="replace")
-
-
-def canonical(column: Any) -> Any:
-    """Spelled alike on every system."""
-    data = column.buffers()[2]
-    if not data or np.frombuffer(data, np.uint8).max(initial=0) < 128:
-        return column
-    return as_column(text and nfc(text) for text in as_texts(column))
-
-
-def digest(column: Any) -> str:
-    """Checkpoints hold these, so they must stay as they are."""
-    whole = hashlib.sha256()
-    for start in range(0, len(column), _AT_ONCE):
-        part = joined(column[start : start + _AT_ONCE], pa.scalar(b"", TEXT))
-        whole.update(_as_named(decoded(part.buffers()[2].to_pybytes()[: part.total_values_length])))
-    return whole.hexdigest()[:16]
-
-
-def lot(text: str) -> int:
-    """A number that is as good as random, and depends on the text alone."""
-    return int.from_bytes(hashlib.sha256(_as_named(text) + b"\0").digest()[:8])
-
-
-def _as_named(text: str) -> bytes:
-    try:
-        return nfc(text).encode("utf-8", "surrogateescape")
-    except UnicodeError:  # half of a surrogate pair, which JSON can spell
-        return nfc(text).encode("utf-8", "surrogatepass")
-
-
-# Samples as the columns of an Arrow table. Mapped from a file, one copy serves all processes of a machine.
-
-
-_T = TypeVar("_T")
-_AT_ONCE_INDEX = 4096
-# A column that is empty in every row is left out. `store` is a position in `stores`, and `lot` follows from `name`.
+T = TypeVar("T")
+TEXT = pa.large_binary()  # not strings, because a file's name need not be valid Unicode
+_AT_ONCE = 4096  # samples as Python objects
+_DIGESTED_AT_ONCE = 1 << 18
+# Saved indexes have these, less any that is empty in every row. `store` is a position in `stores`, and `lot` follows
+# from `name`.
 _COLUMNS = {
     **{"name": TEXT, "store": pa.int32(), "size": pa.int64(), "key": pa.int64(), "lot": pa.uint64()},
-    **dict.fromkeys(["label", "split", "text", "group", "language"], TEXT),
+    **dict.fromkeys(["label", "split", "text", "group", "language", "problem"], TEXT),
     **dict.fromkeys(["rating", "start", "end", "seconds"], pa.float64()),
     **{"channel": pa.int64(), "unit": pa.uint32(), "content": pa.uint32()},  # the last two are speech's
     **{"mask_name": TEXT, "mask_store": pa.int32(), "mask_size": pa.int64(), "mask_key": pa.int64()},
 }
-_PLAIN = ("label", "split", "text", "group", "language", "rating", "channel", "seconds")  # as a sample has them
+# The columns that are just as a sample has them.
+_PLAIN = ("label", "split", "text", "group", "language", "rating", "channel", "seconds", "problem")
 
 
 class Index(Sequence[Sample]):
@@ -127,7 +61,7 @@ class Index(Sequence[Sample]):
             return samples
         stores: dict[int, tuple[int, Any]] = {}
         remaining, tables = iter(samples), [_as_table([], stores)]
-        while some := list(islice(remaining, _AT_ONCE_INDEX)):
+        while some := list(islice(remaining, _AT_ONCE)):
             tables.append(_as_table(some, stores))
         return cls(_concatenated(tables), [store for _, store in stores.values()])
 
@@ -153,12 +87,6 @@ class Index(Sequence[Sample]):
         with file.open("wb") as stream, pa.ipc.new_file(stream, table.schema) as writer:
             writer.write_table(table)
 
-    def saved_as(self, file: Path) -> "Index":
-        """A file that was there is replaced, and stays as it was for whoever has it mapped."""
-        with replacing(file) as partial:
-            self.write(partial)
-        return Index.open(file, self.stores)
-
     def __reduce__(self) -> tuple[Any, ...]:
         if not self.file:
             return Index, (self._own_table(), self.stores)
@@ -181,19 +109,16 @@ class Index(Sequence[Sample]):
         return self._sample({name: column[row].as_py() for name, column in self._arrays.items() if name != "lot"})
 
     def __iter__(self) -> Iterator[Sample]:
-        for start in range(0, len(self), _AT_ONCE_INDEX):
-            yield from map(self._sample, self[start : start + _AT_ONCE_INDEX]._own_table().to_pylist())
+        for start in range(0, len(self), _AT_ONCE):
+            yield from map(self._sample, self[start : start + _AT_ONCE]._own_table().to_pylist())
 
-    def __add__(self, other: Sequence[Sample]) -> Sequence[Sample]:
-        if isinstance(other, Index) and other.table is self.table:
+    def __add__(self, other: "Index") -> "Index":
+        if other.table is self.table:
             return Index(self.table, self.stores, np.concatenate([self.positions, other.positions]), self.file)
-        return [*self, *other]
-
-    def __radd__(self, other: Sequence[Sample]) -> list[Sample]:
-        return [*other, *self]
+        return Index.join([self, other])
 
     def _sample(self, cells: dict[str, Any]) -> Sample:
-        sample = Sample(decoded(cells["name"]), self.stores[cells["store"]], size=cells["size"], _key=cells["key"])
+        sample = Sample(decoded(cells["name"]), self.stores[cells["store"]], size=cells["size"], key=cells["key"])
         for name in _PLAIN:
             if (cell := cells.get(name)) is not None:
                 setattr(sample, name, decoded(cell) if isinstance(cell, bytes) else cell)
@@ -236,6 +161,9 @@ class Index(Sequence[Sample]):
     def equal(self, name: str, text: str | None) -> np.ndarray:
         return pc.is_in(self.column(name), as_column([text])).to_numpy(zero_copy_only=False)
 
+    def split(self, name: str | None) -> "Index":
+        return self.take(self.equal("split", name))
+
     def counts(self, name: str) -> dict[str, int]:
         """Of each value in a column of text."""
 
@@ -277,16 +205,17 @@ class Index(Sequence[Sample]):
         return np.arange(len(self), dtype=np.uint32) if self.rows is None else np.asarray(self.rows)
 
     def without(self, *others: "Index") -> "Index":
-        """`others` are selections from the same table."""
+        """Less the rows of those `others` that are selections from the same table."""
         kept = np.ones(len(self.table), bool)
         for other in others:
-            kept[other.positions] = False
+            if other.table is self.table:
+                kept[other.positions] = False
         return self.take(kept[self.positions])
 
     # What takes long to work out
 
-    def remember(self, name: str, compute: Callable[[], _T]) -> _T:
-        """The result must suit JSON."""
+    def remember(self, name: str, compute: Callable[[], T]) -> T:
+        """The result must suit JSON. `name` becomes part of a file's name in stored runs."""
 
         def write(file: Path) -> None:
             with recording() as record:
@@ -356,61 +285,64 @@ def _concatenated(tables: list[Any]) -> Any:
     return pa.concat_tables(tables, promote_options="default").combine_chunks()
 
 
-_DOMINANT = 0.8
+# Columns of text
 
 
-def settled_labels(indexes: Sequence[Index], source: str, from_cells: bool) -> list[Index]:
-    """A column of a spreadsheet's "3.0" or "3,0" becomes "3", and -1 becomes no label."""
-    labels = {label for index in indexes for label in index.counts("label")}
-    meaning: dict[str, str | None] = {label: label for label in labels}
-    if from_cells:
-        _refuse_lists(labels, source)
-        if all(re.fullmatch(r"-?\d+([.,]0{1,2})?", label) for label in labels):
-            meaning = {label: re.split("[.,]", label)[0] for label in labels}
-    negative = {name for name in meaning.values() if name and re.fullmatch(r"-\d+", name)}
-    if set(meaning.values()) == {"-1", "1"}:
-        tell(f"note: the only labels of {source} are -1 and 1, so they are read as two classes")
-    elif negative == {"-1"}:
-        meaning = {label: None if name == "-1" else name for label, name in meaning.items()}
-        tell(f"note: the label -1 in {source} is read as no label")
-    if all(label == name for label, name in meaning.items()):
-        return list(indexes)
-    return [index.with_column("label", mapped(index.column("label"), meaning.get)) for index in indexes]
+def as_column(texts: Iterable[str | None]) -> Any:
+    texts = list(texts)
+    try:
+        return pa.array(texts, TEXT)
+    except UnicodeError:
+        return pa.array([None if text is None else text.encode("utf-8", "surrogatepass") for text in texts], TEXT)
 
 
-def _refuse_lists(labels: set[str], source: str) -> None:
-    """Such as "cat;dog" beside "cat". Commas and spaces occur within names too, so those need more evidence."""
-    words = sorted(label for label in labels if re.search(r"\w", label))  # punctuation marks can be classes
-    known = set(words)
-
-    def made_of_others(separator: str, enough: Callable[[Iterable[bool]], bool]) -> list[str]:
-        parts = {label: {part.strip() for part in re.split(separator, label)} - {""} for label in words}
-        return [label for label, each in parts.items() if len(each) > 1 and enough(part in known for part in each)]
-
-    lists = made_of_others("[;|]", any) or made_of_others(r",(?!\d+$)", all)  # "1,5" is a number
-    lists = lists or [label for label in words if re.fullmatch(r"\d+( \d+)+", label)]
-    if not lists and len(spaced := made_of_others(" ", all)) >= max(3, len(labels) / 10):  # more than a "hot dog"
-        lists = spaced
-    if lists:
-        raise list_of_labels(source, lists[0])
+def decoded(value: bytes) -> str:
+    return value.decode("utf-8", "surrogatepass")
 
 
-def describe_classes(train: Index) -> None:
-    counts = Counter(train.counts("label"))
-    if not counts:
-        return
-    first = [f"{some([name])} ({counts[name]})" for name in sorted(counts)[:8]]
-    more = f" and {len(counts) - 8} more" if len(counts) > 8 else ""
-    unlabelled = f"; {len(train) - counts.total()} samples have none" if counts.total() < len(train) else ""
-    tell(f"  classes in training: {', '.join(first)}{more}{unlabelled}")
-    name, most = counts.most_common(1)[0]
-    share = most / counts.total()
-    if len(counts) > 1 and (share >= _DOMINANT or share > max(0.5, 2.5 / len(counts))):
-        tell(f"warning: the class {quoted(name)} dominates, with {share:.0%} of the labelled training samples")
-    if len(counts) > 20 and len(counts) > 0.9 * counts.total():
-        tell("warning: nearly every sample has a class of its own. If these are not classes, add --labels none")
-    first_label: dict[str, str | None] = {}
-    for sample in train.take(train.may_repeat()):
-        if first_label.setdefault(sample.title, sample.label) != sample.label:
-            tell(f"warning: {sample.title} is listed with several labels, and counts as one sample of each")
-            break
+def as_texts(column: Any) -> list[Any]:
+    return [None if value is None else decoded(value) for value in column.to_pylist()]
+
+
+def mapped(column: Any, change: Callable[[str], str | None]) -> Any:
+    """For a column with few distinct values."""
+    codes = pc.dictionary_encode(column)
+    return as_column(map(change, as_texts(codes.dictionary))).take(codes.indices)
+
+
+def spelled(numbers: Any) -> Any:
+    return numbers.cast(pa.large_string()).cast(TEXT)
+
+
+def joined(*parts: Any, between: bytes = b"\0") -> Any:
+    """Row by row, where a missing value is empty."""
+    return pc.binary_join_element_wise(*parts, pa.scalar(between, TEXT), null_handling="replace")
+
+
+def canonical(column: Any) -> Any:
+    """Spelled alike on every system."""
+    data = column.buffers()[2]
+    if not data or np.frombuffer(data, np.uint8).max(initial=0) < 128:
+        return column
+    return as_column(text and nfc(text) for text in as_texts(column))
+
+
+def digest(column: Any) -> str:
+    """Checkpoints hold these, so they must stay as they are."""
+    whole = hashlib.sha256()
+    for start in range(0, len(column), _DIGESTED_AT_ONCE):
+        part = joined(column[start : start + _DIGESTED_AT_ONCE], pa.scalar(b"", TEXT))
+        whole.update(_as_named(decoded(part.buffers()[2].to_pybytes()[: part.total_values_length])))
+    return whole.hexdigest()[:16]
+
+
+def lot(text: str) -> int:
+    """A number that is as good as random, and depends on the text alone. Held-out shares follow from it."""
+    return int.from_bytes(hashlib.sha256(_as_named(text) + b"\0").digest()[:8])
+
+
+def _as_named(text: str) -> bytes:
+    try:
+        return nfc(text).encode("utf-8", "surrogateescape")
+    except UnicodeError:  # half of a surrogate pair, which JSON can spell
+        return nfc(text).encode("utf-8", "surrogatepass")

@@ -1,21 +1,49 @@
-"""From paths to splits and classes, alike for folders, archives and the rows of a manifest."""
+"""What paths say: which names are splits, and which folders are classes. Pure functions, which touch no disk.
+
+They judge folders, archives and the rows of a manifest alike.
+"""
 
 import posixpath
 import re
+import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
+from itertools import takewhile
 from typing import NamedTuple
 
 from common.errors import some
-from readers.columns import nfc
-from readers.reading import Reading
-from readers.samples import Sample
 
-# The words that name a split.
+# Paths
+
+FolderPath = tuple[str, ...]  # the names of a file's folders, from the top down
 
 
-SPLITS = ("train", "val", "test", "unused")
+def nfc(text: str) -> str:
+    """macOS and Linux spell the same accented name with different code points."""
+    return unicodedata.normalize("NFC", text)
+
+
+def folder_of(path: str) -> FolderPath:
+    return tuple(path.split("/")[:-1])
+
+
+def stem_of(path: str) -> str:
+    return posixpath.splitext(path.rpartition("/")[2])[0]
+
+
+def stem_key(path: str) -> str:
+    """For finding a file whose folder, extension and spelling are unsure."""
+    return nfc(stem_of(path)).lower()
+
+
+def shared_folders(folders: Iterable[Iterable[str]]) -> list[str]:
+    """The names that all start with."""
+    return [names[0] for names in takewhile(lambda names: len(set(names)) == 1, zip(*folders, strict=False))]
+
+
+# The names of splits
+
 _PLAIN = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 _SYNONYMS = {
     **dict.fromkeys(["training", "trn", "trainval", "traindev"], "train"),
@@ -32,9 +60,11 @@ _JOINED = re.compile(f"({'|'.join(_WORDS)})({_PARTS})")
 
 
 class _Name(NamedTuple):
+    """A name with a split's word in it."""
+
     split: str
     rest: tuple[str, ...]  # its other words, apart from numbers and usual parts
-    doubt: int  # from 0 for "train" to 3 for "train_extra"
+    doubt: int  # 0 for "train", 1 for "train2017", 2 for "trainval" and 3 for "train_extra"
 
 
 @lru_cache(maxsize=4096)
@@ -46,11 +76,11 @@ def _parse(name: str) -> _Name | None:
     named = [word for word in words if word in _WORDS]
     if not named:
         return None
-    rest = tuple(word for word in words if word not in _WORDS and not re.fullmatch(_PARTS, word))
-    if rest:
-        return _Name(_WORDS[named[-1]], (*rest, *named[:-1]), 3)
-    mixed = len(named) > 1 or named[0] in ("trainval", "traindev")
-    return _Name(_WORDS[named[0]], (), 2 if mixed else 0 if name.lower() in _PLAIN else 1)
+    if rest := [word for word in words if word not in _WORDS and not re.fullmatch(_PARTS, word)]:
+        return _Name(_WORDS[named[-1]], (*rest, *named[:-1]), doubt=3)
+    if len(named) > 1 or named[0] in ("trainval", "traindev"):
+        return _Name(_WORDS[named[0]], (), doubt=2)
+    return _Name(_WORDS[named[0]], (), doubt=0 if name.lower() in _PLAIN else 1)
 
 
 def split_named(name: str) -> str | None:
@@ -61,7 +91,19 @@ def split_named(name: str) -> str | None:
     return parsed.split if parsed and not parsed.rest else None
 
 
-def splits_among(names: Collection[str], may_be_classes: bool = True) -> dict[str, str]:
+def split_of_shard(name: str) -> str | None:
+    """By the last such word in "train-00001.parquet", "data/test/0.parquet" or "in1k-dev-3.tar"."""
+    words = re.findall("[a-z]+", name.lower())[::-1]
+    for table in (_PLAIN, _SYNONYMS):
+        if found := [word for word in words if word in table]:
+            return table[found[0]]
+    for part in reversed(name.split("/")):
+        if parsed := _parse(part):
+            return parsed.split
+    return None
+
+
+def splits_among(names: Collection[str], may_be_classes: bool) -> dict[str, str]:
     """Which of some sibling names are splits, and which each is. Empty if they are not splits.
 
     Other words may be attached if two splits share them: `cars_train` and `cars_test` are splits, whereas
@@ -73,167 +115,106 @@ def splits_among(names: Collection[str], may_be_classes: bool = True) -> dict[st
         for this in parsed.values()
         if not this.rest or any(other.rest == this.rest and other.split != this.split for other in parsed.values())
     ]
-    kinds, plain = {each.split for each in sure}, {each.split for each in sure if not each.doubt}
-    if may_be_classes:
-        paired = "train" in kinds and len(kinds) > 1 and 2 * len(parsed) > len(names)
-        if not (paired or ("train" in plain and len(plain) > 1) or len(sure) == len(names) > 1):
-            return {}
-    elif not sure:
+    if not sure or (may_be_classes and not _outweigh_classes(sure, len(parsed), len(names))):
         return {}
-
-    def doubt(name: str) -> int:
-        return 0 if not may_be_classes and name.lower() in _WORDS and parsed[name].doubt < 2 else parsed[name].doubt
-
-    least = {split: min((doubt(name) for name in parsed if parsed[name].split == split), default=0) for split in SPLITS}
-    return {name: each.split if doubt(name) == least[each.split] else "unused" for name, each in parsed.items()}
-
-
-def split_of_shard(name: str) -> str | None:
-    """By the last such word in "train-00001.parquet", "data/test/0.parquet" or "in1k-dev-3.tar"."""
-    words = re.findall("[a-z]+", name.lower())[::-1]
-    for table in (_PLAIN, _SYNONYMS):
-        if found := [word for word in words if word in table]:
-            return table[found[0]]
-    return next((parsed.split for part in name.split("/")[::-1] if (parsed := _parse(part))), None)
+    doubts = {name: each.doubt for name, each in parsed.items()}
+    if not may_be_classes:  # then "dev" is as plain as "val"
+        doubts |= {name: 0 for name, doubt in doubts.items() if doubt == 1 and name.lower() in _WORDS}
+    least = {parsed[name].split: doubts[name] for name in sorted(doubts, key=doubts.__getitem__, reverse=True)}
+    return {name: each.split if doubts[name] == least[each.split] else "unused" for name, each in parsed.items()}
 
 
-_Folder = tuple[str, ...]
+def _outweigh_classes(sure: list[_Name], with_split_word: int, total: int) -> bool:
+    """`train` beside `bus` is a class. Splits come as `train` and another, or they are all that there is."""
+    splits = {each.split for each in sure}
+    plain = {each.split for each in sure if not each.doubt}
+    if "train" in plain and len(plain) > 1:
+        return True
+    if "train" in splits and len(splits) > 1 and 2 * with_split_word > total:
+        return True
+    return len(sure) == total > 1
+
+
+def named_for_splits(tables: Collection[str]) -> dict[str, str]:
+    """The split of each table such as train.tsv and dev.tsv, in the highest folders that have any."""
+    for depth in sorted({path.count("/") for path in tables}):
+        stems = {path: stem_of(path) for path in tables if path.count("/") == depth}
+        splits = splits_among(set(stems.values()), may_be_classes=False)
+        if named := {path: splits[stem] for path, stem in stems.items() if stem in splits}:
+            return named
+    return {}
+
+
+# Folders as splits
+
+
+class SplitFolders(NamedTuple):
+    """The level of folders that names the splits, and what its names mean."""
+
+    depth: int
+    splits: dict[str, str]
+
+    def split_of(self, folder: FolderPath) -> str | None:
+        return self.splits.get(folder[self.depth]) if len(folder) > self.depth else None
+
+    def describe(self) -> str:
+        named = [name if name == split else f"{name} ({split})" for name, split in sorted(self.splits.items())]
+        return f"splits: the folders {some(named, 8)}"
+
+
+def find_splits(files: Counter[FolderPath]) -> SplitFolders | None:
+    """`files` counts each folder's."""
+    wrapped = True  # whether all that is above this level is one chain of folders, as unpacked archives have
+    for depth in range(max(map(len, files), default=0)):
+        names = {folder[depth] for folder in files if len(folder) > depth}
+        splits = splits_among(names, may_be_classes=True)
+        if not splits and wrapped:  # `train` on its own, or beside other things while it holds the classes
+            below = sum(len(folder) > depth + 1 and folder[depth].lower() == "train" for folder in files)
+            if len(names) == 1 or below > 1:
+                splits = {name: "train" for name in names if split_named(name) == "train"}
+        covered = sum(count for folder, count in files.items() if len(folder) > depth and folder[depth] in splits)
+        if splits and (wrapped or ("train" in splits.values() and 4 * covered > 3 * files.total())):
+            return SplitFolders(depth, splits)
+        wrapped = wrapped and len(names) == 1 and all(len(folder) > depth + 1 for folder in files)
+    return None
+
+
+# Folders as classes
+
 MEDIA_NAME = re.compile(
     r"(?i)(jpe?g|png|raw|rgb|all|input|original)?[-_ ]?(images?|imgs?|photos?|pictures?|pics|frames|files|data|videos?|"
     r"clips|audios?|wavs?|recordings|jpe?g|png|rgb|leftImg8bit)([-_ ]?(dir|folder|\d+))?"
 )
-_MASK_WORDS = r"masks?|seg|segm|segmentations?|gt|ground[-_ ]?truths?|trimaps?|labels?|annot|annotations?|depths?"
-MASK_NAME = re.compile(
-    rf"(?i)(.*[-_ ]|train|val|test|pixel)?({_MASK_WORDS}|ann|gtFine|gtCoarse)(class|object|[-_ ].*)?"
-)
-_MASK_ENDING = re.compile(rf"(?i)[-_. ]({_MASK_WORDS})$")
 _UNLABELLED = re.compile(r"(?i)[-_]*(un|no|not|without)[-_ ]?(label+(ed|s)?|annotated|sorted|sup|supervised)([-_ ].*)?")
 _SHARD = re.compile(r"(?i)(shard|part|batch|chunk|fold|images|videos)[-_ ]?\d+|\d{3}(apple|canon|nikon|msdcf|media)")
 
 
-def without_masks(paths: Sequence[str], reading: Reading) -> list[bool]:
-    """For each path, whether it is a sample rather than the mask of one."""
-    if reading.kind != "picture" or reading.labels == "folders" or not _mentions_masks(paths):
-        return [True] * len(paths)
-    stems: dict[_Folder, set[str]] = defaultdict(set)
-    for path in paths:
-        stems[_folder(path)].add(_stem(path))
-    named = {f[: depth + 1] for f in stems for depth, name in enumerate(f) if MASK_NAME.fullmatch(name)}
-    below: dict[_Folder, list[_Folder]] = {folder[:-1]: [] for folder in named}  # by the parents of those
-    for folder in stems:
-        for depth in range(len(folder) + 1):
-            below.get(folder[:depth], []).append(folder)
-    of_masks = {folder for folder in named if _holds_masks(folder, below[folder[:-1]], stems)}
-    dropped = {f for f in stems if any(f[:depth] in of_masks for depth in range(1, len(f) + 1))}
+def find_classes(
+    stems: Mapping[FolderPath, str], split_depth: int | None, whatever_the_names: bool
+) -> tuple[dict[FolderPath, str], list[str]]:
+    """Each folder's class, and the names that were passed over. `stems` has that of each folder's first file.
 
-    def is_mask(path: str) -> bool:
-        folder, stem = _folder(path), _stem(path)
-        ending = _MASK_ENDING.search(stem)
-        return folder in dropped or bool(ending and stem[: ending.start()] in stems[folder])
-
-    kept = [not is_mask(path) for path in paths]
-    if not all(kept):
-        reading.tell(
-            f"note: leaving out {kept.count(False)} files that look like masks, such as {paths[kept.index(False)]}. "
-            "If they are samples, add --labels folders"
-        )
-    return kept
-
-
-def _mentions_masks(paths: Sequence[str]) -> bool:
-    """A quick look, which spares most data the slow one."""
-    return bool(re.search(f"{_MASK_WORDS}|ann", "\n".join(paths).lower()))
-
-
-def _holds_masks(folder: _Folder, nearby: list[_Folder], stems: dict[_Folder, set[str]]) -> bool:
-    """The name is not enough: `mask` beside `no_mask`, or beside `cat` and `dog`, is a class."""
-    depth = len(folder) - 1
-    others = [f for f in nearby if len(f) == depth or not MASK_NAME.fullmatch(f[depth])]
-    siblings = {f[depth] for f in others if len(f) > depth}
-    if siblings and all(MEDIA_NAME.fullmatch(name) for name in siblings):
-        return True
-    classes = [name for name in siblings if not (MEDIA_NAME.fullmatch(name) or split_named(name))]
-    if len(classes) > 1 or (classes and (folder[-1].lower() == "mask" or "mask" in classes[0].lower())):
-        return False
-    pictures = set().union(*(stems[f] for f in others))
-    masks = [stem for f in nearby if f[: depth + 1] == folder for stem in stems[f]]
-    paired = sum(stem in pictures or re.sub(r"[-_.][^-_.]*$", "", stem) in pictures for stem in masks)
-    return 2 * paired > len(masks)
-
-
-def mark_splits(
-    samples: Sequence[Sample], paths: Sequence[str], reading: Reading, counts: Sequence[int] | None = None
-) -> int | None:
-    """Mark the splits, if some level of folders names them. Returns that level."""
-    files = Counter[_Folder]()
-    for path, count in zip(paths, counts or [1] * len(paths), strict=True):
-        files[_folder(path)] += count
-    depth, splits = find_splits(files, reading)
-    if depth is not None:
-        for sample, path in zip(samples, paths, strict=True):
-            sample.split = split_at(path, depth, splits)
-    return depth
-
-
-def split_at(path: str, depth: int, splits: dict[str, str]) -> str | None:
-    folder = _folder(path)
-    return splits.get(folder[depth]) if len(folder) > depth else None
-
-
-def find_splits(files: Counter[_Folder], reading: Reading) -> tuple[int | None, dict[str, str]]:
-    """The level of folders that names the splits, and what its names mean. `files` counts each folder's."""
-    wrapped = True  # whether all that is above this level is one chain of folders, as unpacked archives have
-    for depth in range(max(map(len, files), default=0)):
-        names = {folder[depth] for folder in files if len(folder) > depth}
-        splits = splits_among(names)
-        if not splits and wrapped:  # `train` on its own, or beside other things while it holds the classes
-            lone = [name for name in names if split_named(name) == "train"]
-            below = sum(len(folder) > depth + 1 and folder[depth].lower() == "train" for folder in files)
-            splits = dict.fromkeys(lone, "train") if len(names) == 1 or below > 1 else {}
-        covered = sum(count for folder, count in files.items() if len(folder) > depth and folder[depth] in splits)
-        if splits and (wrapped or ("train" in splits.values() and 4 * covered > 3 * files.total())):
-            named = [name if name == split else f"{name} ({split})" for name, split in sorted(splits.items())]
-            reading.tell(f"splits: the folders {some(named, 8)}", topic="splits")
-            return depth, splits
-        wrapped = wrapped and len(names) == 1 and all(len(folder) > depth + 1 for folder in files)
-    return None, {}
-
-
-def mark_classes(
-    samples: Sequence[Sample], paths: Sequence[str], split_depth: int | None, reading: Reading, least: int = 1
-) -> None:
-    """Label each sample with the first of its folders that is neither a split, nor a wrapper, nor plainly no class."""
-    if reading.labels == "none":
-        return
-    stems: dict[_Folder, str] = {}  # of each folder's first file
-    for path in paths:
-        stems.setdefault(_folder(path), _stem(path))
+    The class is the first name on the way down that is neither a split, nor a wrapper, nor plainly no class.
+    """
     left = _without_splits(stems, split_depth)  # of each folder, what may still name a class
-    passed: dict[str, None] = {}
+    passed: list[str] = []
     while names := {rest[0] for rest in left.values() if rest}:
-        wrapper = len(names) == 1 and split_depth is None and all(len(rest) > 1 for rest in left.values())
-        firsts = {rest[0]: stems[folder] for folder, rest in reversed(left.items()) if rest}
-        if not wrapper and (reading.labels == "folders" or not _are_no_classes(firsts)):
-            break
-        passed |= dict.fromkeys([] if wrapper else sorted(names))
+        is_wrapper = len(names) == 1 and split_depth is None and all(len(rest) > 1 for rest in left.values())
+        if not is_wrapper:
+            firsts = {rest[0]: stems[folder] for folder, rest in reversed(left.items()) if rest}
+            if whatever_the_names or not _are_no_classes(firsts):
+                break
+            passed += sorted(names)
         left = {folder: rest[1:] for folder, rest in left.items()}
-    if reading.labels != "folders":
-        # Such as val/images beside train/cat and train/dog.
+    if not whatever_the_names:
         alone = _alone_in_their_split(left, split_depth)
-        unlabelled = {f for f, rest in left.items() if rest and (f in alone or _UNLABELLED.fullmatch(rest[0]))}
-        passed |= dict.fromkeys(sorted(left[folder][0] for folder in unlabelled))
-        left = {f: rest[1:] if f in alone else () if f in unlabelled else rest for f, rest in left.items()}
-    if passed:
-        reading.tell(f"not classes: the folders {some(passed)} (--labels folders overrules that)")
-    labels = {folder: nfc(rest[0]) for folder, rest in left.items() if rest}
-    if len(set(labels.values())) >= least:
-        for sample, path in zip(samples, paths, strict=True):
-            sample.label = labels.get(_folder(path))
-        reading.roles.add("folders")
-        reading.tell("labels: folder names (--labels none overrules that)", topic="labels")
+        unlabelled = {folder for folder, rest in left.items() if rest and _UNLABELLED.fullmatch(rest[0])}
+        passed += sorted(left[folder][0] for folder in alone | unlabelled)
+        left |= dict.fromkeys(unlabelled, ()) | {folder: left[folder][1:] for folder in alone}
+    return {folder: nfc(rest[0]) for folder, rest in left.items() if rest}, list(dict.fromkeys(passed))
 
 
-def _without_splits(folders: Collection[_Folder], depth: int | None) -> dict[_Folder, _Folder]:
+def _without_splits(folders: Collection[FolderPath], depth: int | None) -> dict[FolderPath, FolderPath]:
     """Classes come after the splits or, as in `cats/train`, before them. `val/val/sea` names its split twice."""
     if depth is None:
         return {folder: folder for folder in folders}
@@ -242,7 +223,8 @@ def _without_splits(folders: Collection[_Folder], depth: int | None) -> dict[_Fo
     if varied and all(len(folder) == depth + 1 or MEDIA_NAME.fullmatch(folder[depth + 1]) for folder in inside):
         return {folder: folder[varied[0] : depth] for folder in folders}
     once = {folder[depth] for folder in inside if folder[depth + 1 : depth + 2] != folder[depth : depth + 1]}
-    return {f: f[depth + 1 :] if len(f) <= depth or f[depth] in once else f[depth + 2 :] for f in folders}
+    twice = {folder for folder in inside if folder[depth] not in once}
+    return {folder: folder[depth + 2 :] if folder in twice else folder[depth + 1 :] for folder in folders}
 
 
 def _are_no_classes(firsts: dict[str, str]) -> bool:
@@ -257,24 +239,17 @@ def _are_no_classes(firsts: dict[str, str]) -> bool:
     return padded and all(firsts[name].isdecimal() and firsts[name].startswith(name) for name in names)
 
 
-def _alone_in_their_split(left: dict[_Folder, _Folder], depth: int | None) -> Collection[_Folder]:
+def _alone_in_their_split(left: dict[FolderPath, FolderPath], depth: int | None) -> set[FolderPath]:
+    """Such as val/images beside train/cat and train/dog."""
     if depth is None:
-        return ()
-    names: dict[_Folder, set[str]] = defaultdict(set)
+        return set()
+    names: dict[FolderPath, set[str]] = defaultdict(set)  # in each split
     for folder, rest in left.items():
         names[folder[: depth + 1]].update(rest[:1])
     shared = Counter(name for each in names.values() for name in each)
 
-    def is_alone(folder: _Folder, name: str) -> bool:
+    def is_alone(folder: FolderPath, name: str) -> bool:
         generic = MEDIA_NAME.fullmatch(name) or split_named(name) or name.lower() == "unknown"
         return len(names[folder[: depth + 1]]) == 1 and shared[name] < len(names) and bool(generic)
 
     return {folder for folder, rest in left.items() if rest and is_alone(folder, rest[0])}
-
-
-def _folder(path: str) -> _Folder:
-    return tuple(path.split("/")[:-1])
-
-
-def _stem(path: str) -> str:
-    return posixpath.splitext(path.rpartition("/")[2])[0]

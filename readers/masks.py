@@ -1,35 +1,96 @@
-"""Which file or cell is the mask of which picture."""
+"""Which of a folder's pictures are masks, and which picture each belongs to."""
 
 import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import islice
 
-from common.errors import Misread, quoted, some
-from readers.columns import column_key, find_column, nfc
-from readers.index import Index, mapped
-from readers.layout import MASK_NAME, MEDIA_NAME, without_masks
-from readers.reading import Reading
+from common.errors import Misread, some
+from readers.layout import MEDIA_NAME, FolderPath, folder_of, nfc, split_named, stem_of
+from readers.reading import Notes, Reading
 from readers.samples import Sample
-from readers.tables import Table
 from readers.trees import Folder
 
-_OF_MASKS = r"masks?|seg|segm|segmentations?|gt|ground[-_ ]?truths?|trimaps?|labels?|annot|annotations?"
-_OF_PICTURES = r"images?|imgs?|photos?|rgb|input|leftimg8bit|sat"
-_MARKED = re.compile(rf"(?i)({_OF_MASKS})[-_. ].+|.+[-_. ]({_OF_MASKS})")
-_ROLE_WORDS = re.compile(rf"\b({_OF_MASKS}|{_OF_PICTURES}|gt(fine|coarse) \w+)\b|(?<=\w)annot\b| l$")
+_MASKS = r"masks?|seg|segm|segmentations?|gt|ground[-_ ]?truths?|trimaps?|labels?|annot|annotations?"
+_MAPS = rf"{_MASKS}|depths?"  # a depth map is no sample either, but its name does not make it a picture's mask
+_PICTURES = r"images?|imgs?|photos?|rgb|input|leftimg8bit|sat"
+# For a folder or a column.
+MASK_NAME = re.compile(rf"(?i)(.*[-_ ]|train|val|test|pixel)?({_MAPS}|ann|gtFine|gtCoarse)(class|object|[-_ ].*)?")
+_MASK_ENDING = re.compile(rf"(?i)[-_. ]({_MAPS})$")
+_MARKED = re.compile(rf"(?i)({_MASKS})[-_. ].+|.+[-_. ]({_MASKS})")
+_ROLE_WORDS = re.compile(rf"\b({_MASKS}|{_PICTURES}|gt(fine|coarse) \w+)\b|(?<=\w)annot\b| l$")
+
+# Telling masks from pictures
+
+
+def find_masks(paths: Sequence[str], expected: bool) -> set[str]:
+    """Those in a folder of masks, and those such as 1_mask.png beside 1.jpg.
+
+    Where masks are `expected`, a name such as mask_1.png is enough by itself.
+    """
+    if not re.search(f"{_MAPS}|ann", "\n".join(paths).lower()):  # a quick look spares most data the slow one
+        return set()
+    stems: dict[FolderPath, set[str]] = defaultdict(set)
+    for path in paths:
+        stems[folder_of(path)].add(stem_of(path))
+    mask_folders = _mask_folders(stems)
+
+    def is_mask(path: str) -> bool:
+        folder, stem = folder_of(path), stem_of(path)
+        ending = _MASK_ENDING.search(stem)
+        if folder in mask_folders or (ending and stem[: ending.start()] in stems[folder]):
+            return True
+        return expected and _is_marked(path)
+
+    return set(filter(is_mask, paths))
+
+
+def _mask_folders(stems: dict[FolderPath, set[str]]) -> set[FolderPath]:
+    """Those of `stems`, which has the files of each folder, that are a folder of masks or lie below one."""
+    named = {folder[: depth + 1] for folder in stems for depth, name in enumerate(folder) if MASK_NAME.fullmatch(name)}
+    below: dict[FolderPath, list[FolderPath]] = {folder[:-1]: [] for folder in named}  # by the parents of those
+    for folder in stems:
+        for depth in range(len(folder) + 1):
+            if folder[:depth] in below:
+                below[folder[:depth]].append(folder)
+    tops = {folder for folder in named if _holds_masks(folder, below[folder[:-1]], stems)}
+    return {folder for folder in stems if any(folder[: depth + 1] in tops for depth in range(len(folder)))}
+
+
+def _holds_masks(folder: FolderPath, nearby: list[FolderPath], stems: dict[FolderPath, set[str]]) -> bool:
+    """The name is not enough: `mask` beside `no_mask`, or beside `cat` and `dog`, is a class."""
+    depth = len(folder) - 1
+    others = [f for f in nearby if len(f) == depth or not MASK_NAME.fullmatch(f[depth])]
+    siblings = {f[depth] for f in others if len(f) > depth}
+    if siblings and all(MEDIA_NAME.fullmatch(name) for name in siblings):
+        return True
+    classes = [name for name in siblings if not (MEDIA_NAME.fullmatch(name) or split_named(name))]
+    if len(classes) > 1 or (classes and (folder[-1].lower() == "mask" or "mask" in classes[0].lower())):
+        return False
+    pictures = set().union(*(stems[f] for f in others))
+    masks = [stem for f in nearby if f[: depth + 1] == folder for stem in stems[f]]
+    paired = sum(stem in pictures or re.sub(r"[-_.][^-_.]*$", "", stem) in pictures for stem in masks)
+    return 2 * paired > len(masks)
+
+
+def _is_marked(path: str) -> bool:
+    """mask_1.png or 1_mask.png, unless it lies among pictures, as a photo of a label may."""
+    folder, name = posixpath.split(path)
+    among_pictures = MEDIA_NAME.fullmatch(posixpath.basename(folder)) and not name.lower().endswith(".png")
+    return bool(_MARKED.fullmatch(posixpath.splitext(name)[0])) and not among_pictures
+
+
+# Pairing them
 
 
 class MaskFiles:
     """Pairs a folder's files by their names, apart from the words that say "picture" or "mask"."""
 
     def __init__(self, tree: Folder, reading: Reading) -> None:
-        self._tree, self._reading = tree, reading
+        self._tree = tree
         self._word = "" if reading.masks == "auto" else _words(reading.masks or "")
         media = [path for path in tree.paths if reading.wants(path)]
-        plain = without_masks(media, Reading(reading.extensions))
-        like_masks = {path for path, kept in zip(media, plain, strict=True) if not kept or _is_marked(path)}
+        like_masks = find_masks(media, expected=True)
         masks = {path for path in media if self._is_named(path)} if self._word else like_masks
         self.pictures = [path for path in media if path not in masks and path not in like_masks]
         # Only folders that both sides have say where a file belongs: train/photos and outlines/train are one place.
@@ -38,9 +99,15 @@ class MaskFiles:
         self._masks: dict[tuple[str, ...], list[str]] = defaultdict(list)
         for path in sorted(masks):
             self._masks[self._key(path)].append(path)
+        self.notes = Notes()
+        for picture in self.pictures:
+            if found := self._masks.get(self._key(picture)):
+                self.notes.add(f"masks: by name, so {picture} has {found[0]} (--masks overrules that)", topic="masks")
+                break
 
     def of(self, picture: str) -> Sample | None:
-        found = self._masks.get(key := self._key(picture), [])
+        key = self._key(picture)
+        found = self._masks.get(key, [])
         if found and self._namesakes[key] > 1:
             owners = [path for path in self.pictures if self._key(path) == key]
             raise Misread(
@@ -52,8 +119,6 @@ class MaskFiles:
                 f"the mask of {self._tree.where(picture)} could be any of {some(found, 3)}. "
                 "Name their folder, or the ending of their names, with --masks."
             )
-        if found:
-            self._reading.tell(f"masks: by name, so {picture} has {found[0]} (--masks overrules that)", topic="masks")
         return self._tree.samples(found)[0] if found else None
 
     def _is_named(self, path: str) -> bool:
@@ -76,53 +141,3 @@ class MaskFiles:
 
 def _words(name: str) -> str:
     return re.sub(r"[-_. /\\]+", " ", nfc(name).lower()).strip()
-
-
-def _is_marked(path: str) -> bool:
-    """mask_1.png or 1_mask.png, unless it lies among pictures, as a photo of a label may."""
-    folder, name = posixpath.split(path)
-    among_pictures = MEDIA_NAME.fullmatch(posixpath.basename(folder)) and not name.lower().endswith(".png")
-    return bool(_MARKED.fullmatch(posixpath.splitext(name)[0])) and not among_pictures
-
-
-def mask_column(table: Table, files: Sequence[str], reading: Reading) -> str | None:
-    """`files` are the names that the column of pictures could have."""
-    if not reading.masks:
-        return None
-    if reading.masks != "auto":
-        return find_column([reading.masks], table.header)  # if there is none, it may name a folder
-    rows = [row for _, row in islice(table.rows(), 200)]
-    file = find_column(files, table.header)
-    others = [
-        name
-        for name in table.header
-        if name != file and (name in table.packed or any(_names_a_picture(row.get(name), reading) for row in rows))
-    ]
-    if not file and not table.headed:
-        others = others[1:]
-    found = [name for name in others if MASK_NAME.fullmatch(column_key(name))]
-    if not found and (file or not table.headed):
-        found = others
-    if len(found) > 1:
-        raise Misread(f"each of {some(found)} in {table.name} could hold the masks. Choose with --masks.")
-    return found[0] if found else None
-
-
-def _names_a_picture(cell: object, reading: Reading) -> bool:
-    name = cell.get("path") if isinstance(cell, dict) else cell
-    return isinstance(name, str) and reading.wants(name.strip())
-
-
-def require_masks(samples: Index, source: str, reading: Reading) -> Index:
-    """A split without any, such as a competition's test set, cannot be scored."""
-    with_masks = set(samples.take(samples.filled("mask_name")).counts("split"))
-    if not samples.count_filled("mask_name"):
-        named = "" if reading.masks == "auto" else f" called {quoted(reading.masks)}"
-        raise Misread(
-            f"found no masks{named} for the pictures of {source}. Give the folder that holds both images/ and masks/, "
-            "or name the masks' folder, file ending or column with --masks."
-        )
-    for split in samples.counts("split").keys() & {"val", "test"} - with_masks:
-        reading.tell(f"warning: the {split} split has no masks, so it is not scored")
-    unscored = {"val", "test"} - with_masks
-    return samples.with_column("split", mapped(samples.column("split"), lambda s: "unused" if s in unscored else s))

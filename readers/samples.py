@@ -1,28 +1,27 @@
-"""A sample: a name, perhaps a label, and a way to get its bytes."""
+"""A sample: a name, perhaps a label, and the store that has its bytes."""
 
 import errno
 import io
 import os
 import posixpath
-import struct
 import unicodedata
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Any, BinaryIO, Protocol, cast
+from itertools import chain
+from typing import Any, BinaryIO, NamedTuple, Protocol, cast
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from common.data import ReadAhead
 from common.errors import RunError, Unreadable, first_line, out_of_memory
-from readers.columns import part_of_file
-from readers.reading import watch_loose
+from readers.reading import Notes, watch_loose
+from readers.tables import cell_bytes
 
 
-class _Store(Protocol):
+class Store(Protocol):
     """Where a group of samples is kept. Stores are sent to loader workers, so they hold no open file."""
 
     @property
@@ -33,11 +32,11 @@ class _Store(Protocol):
 @dataclass(slots=True)
 class Sample:
     name: str  # relative to the source, so it stays the same when the source moves
-    _store: _Store
+    store: Store
     label: str | None = None
     split: str | None = None  # "train", "val", "test" or "unused"
     size: int = 0  # in bytes
-    _key: int = 0  # a row or an offset, if the store needs one
+    key: int = 0  # a row or an offset, if the store needs one
     rating: float | None = None  # a number to predict, such as a mean opinion score
     text: str | None = None  # a transcript
     span: tuple[float, float] | None = None  # in seconds, if it is a part of a recording; the end may be infinite
@@ -46,26 +45,21 @@ class Sample:
     seconds: float | None = None  # the length that a manifest states
     mask: "Sample | None" = None  # a picture of each pixel's class
     language: str | None = None  # as its source writes it
+    problem: str | None = None  # why it cannot be used, if listing it has shown that
 
     @property
     def file(self) -> str:
-        return os.path.join(self._store.root, self.name)
+        return os.path.join(self.store.root, self.name)
 
     @property
     def title(self) -> str:
         """What skipped.csv and predictions.csv call it: the file, and which part of it is meant."""
         return self.file + part_of_file(self.span, self.channel)
 
-    @property
-    def store(self) -> _Store:
-        return self._store
-
-    @property
-    def key(self) -> int:
-        return self._key
-
     def open(self) -> BinaryIO:
-        return self._store.open(self)
+        if self.problem:
+            raise ValueError(self.problem)
+        return self.store.open(self)
 
     @staticmethod
     def read_ahead(cache_gb: float, interrupted: Callable[[], object]) -> ReadAhead:
@@ -75,65 +69,34 @@ class Sample:
         return read_ahead.ReadAhead(cache_gb, interrupted)
 
 
-# Media within the cells of a table: a file's bytes, or decoded sound.
+class Rows(NamedTuple):
+    """What a reader returns. The samples may be a stream, but the notes are complete before it starts."""
+
+    samples: Iterable[Sample]
+    notes: Notes
+
+    @classmethod
+    def join(cls, parts: Sequence["Rows"]) -> "Rows":
+        notes = Notes()
+        notes.include(*(part.notes for part in parts))
+        return cls(chain.from_iterable(part.samples for part in parts), notes)
 
 
-_WAV_HEADER = 44
+# Parts of recordings
 
 
-def _holds_waves(kind: Any) -> bool:
-    """For a column that holds media."""
-    return pa.types.is_nested(kind) and not (pa.types.is_struct(kind) and "bytes" in kind.names)
+def part_of_file(span: tuple[float, float] | None, channel: int | None = None) -> str:
+    times = f"#t={span[0]:g},{span[1]:g}".removesuffix(",inf") if span else ""
+    return times if channel is None else f"{times}#channel={channel}"
 
 
-def cell_sizes(cells: Any) -> list[int | None]:
-    if pa.types.is_struct(cells.type):
-        cells = pc.struct_field(cells, "bytes" if "bytes" in cells.type.names else "array")
-    return (pc.list_value_length if pa.types.is_nested(cells.type) else pc.binary_length)(cells).to_pylist()
+def is_cut_already(span: tuple[float, float], seconds: float, tolerance: float) -> bool:
+    """Whether a file of that length is the span itself. Many corpora say where in a longer recording each came from."""
+    start, end = span
+    return abs(seconds - (end - start)) < min(tolerance, start / 2)
 
 
-def cell_room(cells: Any) -> list[int]:
-    """At least the length of each one's `cell_bytes`."""
-    if not _holds_waves(cells.type):
-        return [size or 0 for size in cell_sizes(cells)]
-    values, rows = pc.struct_field(cells, "array") if pa.types.is_struct(cells.type) else cells, np.arange(len(cells))
-    while pa.types.is_nested(values.type):
-        values, rows = pc.list_flatten(values), rows[pc.list_parent_indices(values).to_numpy()]
-    return (_WAV_HEADER + 4 * np.bincount(rows, minlength=len(cells))).tolist()
-
-
-def cell_bytes(table: Any, column: str, row: int) -> bytes:
-    """Decoded sound is served as a WAV file. A cell that makes no sense is empty."""
-    cell = table.column(column)[row]
-    if not cell.is_valid:
-        return b""
-    if not _holds_waves(cell.type):
-        return (cell["bytes"] if pa.types.is_struct(cell.type) else cell).as_py() or b""
-    if pa.types.is_struct(cell.type):
-        values, rate = cell["array"], cell["sampling_rate"]
-    else:
-        values, rate = cell, table.column("sampling_rate")[row]
-    try:
-        flat = values.is_valid and not pa.types.is_nested(values.values.type)
-        return _as_wav(values.values.to_numpy(zero_copy_only=False) if flat else values.as_py() or [], rate.as_py())
-    except (ValueError, TypeError, struct.error):
-        return b""
-
-
-def _as_wav(values: Any, rate: float) -> bytes:
-    wave = np.atleast_2d(np.array(values, "<f4"))
-    wave = wave.T if len(wave) < wave.shape[1] else wave  # [time, channels]
-    if (peak := np.abs(wave).max(initial=0)) > 2 and np.array_equal(wave, wave.round()):  # integer samples
-        wave = wave / np.float32(2**15 if peak <= 2**15 else 2**31)
-    frame, size = 4 * wave.shape[1], wave.nbytes
-    form = struct.pack("<IHHIIHH", 16, 3, wave.shape[1], int(rate), int(rate) * frame, frame, 32)
-    return (
-        b"RIFF" + struct.pack("<I", 36 + size) + b"WAVEfmt " + form + b"data" + struct.pack("<I", size) + wave.tobytes()
-    )
-
-
-# Where the bytes of samples are kept: in files, in memory, in an archive or in a table.
-
+# Stores. A saved index names each by its class and its fields, so those must stay as they are.
 
 _UNPACKED_AT_ONCE = 1 << 26  # bytes; a larger member of a zip file is unpacked as it is read
 
@@ -147,13 +110,14 @@ class Files:
             raise OSError("not a regular file")
         return open(sample.file, "rb")
 
-    def sample(self, name: str, label: str | None = None, split: str | None = None) -> Sample:
-        watch_loose(path := os.path.join(self.root, name))
+    def sample(self, name: str) -> Sample:
+        path = os.path.join(self.root, name)
+        watch_loose(path)
         try:
             size = os.stat(path).st_size
         except (OSError, ValueError):
             size = 0  # reported when it is read, like any other bad file
-        return Sample(name, self, label, split, size)
+        return Sample(name, self, size=size)
 
     def locate(self, name: str, prefix: str = "") -> Sample:
         """Find a file whose name was written down on Windows or macOS."""
@@ -172,6 +136,8 @@ def _below(folder: str, name: str) -> str:
 
 @dataclass(frozen=True)
 class Memory:
+    """For a demo. A sample's key is its position."""
+
     root: str
     contents: Sequence[bytes]
 
@@ -181,6 +147,8 @@ class Memory:
 
 @dataclass(frozen=True)
 class Tar:
+    """A sample's key is the offset of its bytes."""
+
     root: str
     path: str
 
@@ -192,6 +160,8 @@ class Tar:
 
 @dataclass(frozen=True)
 class Zip:
+    """A sample's key is its position among the members."""
+
     root: str
     path: str
 
@@ -221,17 +191,6 @@ class Absent:
 
 
 @dataclass(frozen=True)
-class Refused:
-    """For what a source lists, and is known to be of no use."""
-
-    root: str
-    reason: str
-
-    def open(self, sample: Sample) -> BinaryIO:
-        raise ValueError(self.reason)
-
-
-@dataclass(frozen=True)
 class Cells:
     """In the Arrow files that `datasets` keeps. A sample's key is twice its row. Its mask's is one more."""
 
@@ -250,6 +209,9 @@ class Cells:
         return Cells, (self.root, self.files, self.columns)
 
 
+WORKING_DIRECTORY = Files("")
+
+
 def located(sample: Sample) -> Sample:
     """Find a listed file. That costs a look at the disk, so a large corpus waits until the file is needed."""
     if not isinstance(sample.store, Files) or sample.size:
@@ -257,12 +219,11 @@ def located(sample: Sample) -> Sample:
     found = sample.store.locate(sample.name)
     # Kaldi's and FunASR's own tools resolve paths from the working directory.
     if not found.size and os.path.isfile(sample.name):
-        found = Files("").sample(sample.name)
-    return replace(sample, name=found.name, _store=found.store, size=found.size)
+        found = WORKING_DIRECTORY.sample(sample.name)
+    return replace(sample, name=found.name, store=found.store, size=found.size)
 
 
-# Telling a damaged file from a machine that is short of memory.
-
+# Telling a damaged file from a machine that is short of memory
 
 _LARGEST_BLOCK = 1 << 31  # that FFmpeg ever asks for
 

@@ -1,4 +1,7 @@
-"""Indexing shards side by side. Their folders are judged together, because one shard may hold a single class."""
+"""Indexing shards side by side. Their folders are judged together, because one shard may hold a single class.
+
+The processes that do it import this module, so nothing here may import PyTorch.
+"""
 
 import gc
 import os
@@ -6,6 +9,8 @@ import posixpath
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,14 +20,13 @@ from joblib import Parallel, cpu_count, delayed
 from common.errors import UsageError, some
 from common.files import appearing
 from readers.cache import WHOLE, RemoteTar, RowGroups, cache_folder, make_cache
-from readers.contents import Found, annotate, judge_folders, read_tree, read_whole
+from readers.folders import Group, group_by_folder, judge_folders, label_flat_splits, list_tree, read_tree
 from readers.index import Index, as_column
-from readers.layout import split_of_shard
-from readers.manifests import shared_folders
+from readers.layout import shared_folders, split_of_shard
 from readers.parquet import read_parquet
-from readers.reading import Reading, Record, include, progress, recording, watch
+from readers.reading import Notes, Reading, Record, progress, recording, watch, watch_recorded
 from readers.remote import Remote, list_shards, retrying
-from readers.samples import Absent, Sample, Tar
+from readers.samples import Rows, Tar
 from readers.trees import Archive
 
 _WORTH_PROCESSES = 1 << 26  # bytes of shards
@@ -39,56 +43,80 @@ class Shard(NamedTuple):
         return os.path.join(self.root, self.name)
 
     @property
+    def is_parquet(self) -> bool:
+        return self.name.lower().endswith(".parquet")
+
+    @property
     def size(self) -> int:
-        return self.remote.size if self.remote else os.path.getsize(self.path) if os.path.isfile(self.path) else 0
+        if self.remote:
+            return self.remote.size
+        return os.path.getsize(self.path) if os.path.isfile(self.path) else 0
 
 
-class _Folders(NamedTuple):
-    """An archive's samples, in kinds that have the same folder and the same split so far."""
+@dataclass
+class _Indexed:
+    """What one shard gives. An archive among others has `groups`, whose folders are still to be judged."""
 
-    firsts: Found  # one of each kind
-    kinds: np.ndarray  # of each sample
-    annotated: bool  # whether a table in it may have the labels of its validation split
-
-
-class _Read(NamedTuple):
-    samples: Index
-    folders: _Folders | None  # if they are still to be judged
-    reading: Reading
-    record: Record
+    index: Index
+    notes: Notes
+    groups: Sequence[Group] = ()
+    numbers: np.ndarray | None = None  # of each sample's group
+    listed: bool = False
+    may_label_a_split: bool = False  # by a table in it
+    record: Record = field(default_factory=Record)
 
 
-def remote_shards(source: str, reading: Reading) -> list[Shard]:
-    """Named and ordered as a copy on disk would be."""
+def read_remote_shards(source: str, reading: Reading) -> Rows:
+    """They are named and ordered as a copy on disk would be."""
     remotes, root = list_shards(source), source.rstrip("/") + "/"
     if all(remote.address.startswith(root) for remote in remotes):
         remotes.sort(key=lambda remote: remote.address.split("/"))
     else:
         root = "/".join(shared_folders(remote.address.split("/")[:-1] for remote in remotes)) + "/"
     shards = [Shard(root, remote.address.removeprefix(root), remote) for remote in remotes]
-    tars = {posixpath.splitext(shard.name)[0] for shard in shards if not _is_parquet(shard)}
-    statistics = [shard.name for shard in shards if _is_parquet(shard) and posixpath.splitext(shard.name)[0] in tars]
+    tars = {posixpath.splitext(shard.name)[0] for shard in shards if not shard.is_parquet}
+    statistics = [shard.name for shard in shards if shard.is_parquet and posixpath.splitext(shard.name)[0] in tars]
+    rows = read_shards([shard for shard in shards if shard.name not in statistics], reading)
     if statistics:
-        reading.tell(f"not shards, since tars have the same names: {some(statistics, 3)}")
-    return [shard for shard in shards if shard.name not in statistics]
+        rows.notes.add(f"not shards, since tars have the same names: {some(statistics, 3)}")
+    return rows
 
 
-def index_shards(shards: Sequence[Shard], reading: Reading) -> Index:
-    reading.tell(f"layout: packed in {some([shard.name for shard in shards], 3)}")
+def read_shards(shards: Sequence[Shard], reading: Reading) -> Rows:
+    """The samples are an `Index`."""
+    notes = Notes()
+    notes.add(f"layout: packed in {some([shard.name for shard in shards], 3)}")
     for shard in shards:
         if not shard.remote:
             watch(shard.path)
-    found = list(progress(_read_all(shards, reading), shards[0].root, " shards", len(shards)))
+    found = list(progress(_index_all(shards, reading), shards[0].root, " shards", len(shards)))
     for shard, each in zip(shards, found, strict=True):
-        reading.include(each.reading)
-        include(each.record)
-        if not each.samples and (len(shards) > 1 or _is_parquet(shard)):
-            reading.tell(f"warning: {shard.path} holds no samples")
-    return Index.join(_judged(shards, found, reading))
+        notes.include(each.notes)
+        watch_recorded(each.record)
+        if not each.index and (len(shards) > 1 or shard.is_parquet):
+            notes.add(f"warning: {shard.path} holds no samples")
+
+    groups = [group for each in found for group in each.groups]
+    judged = judge_folders(groups, notes.roles, any(each.listed for each in found), reading, packed=True)
+    notes.include(judged.notes)
+    splits, labels = iter(judged.splits), iter(judged.labels)
+    for shard, each in zip(shards, found, strict=True):
+        if not each.groups:
+            continue
+        each.index = each.index.with_column("split", as_column(islice(splits, len(each.groups))).take(each.numbers))
+        if judged.labels:
+            each.index = each.index.with_column("label", as_column(islice(labels, len(each.groups))).take(each.numbers))
+        if judged.labels and each.may_label_a_split:
+            archive, samples = Archive(shard.root, shard.name), list(each.index)
+            contents = list_tree(archive, reading)
+            notes.include(label_flat_splits(archive, contents.unread, samples, contents.paths, reading))
+            each.index = Index.of(samples)
+    return Rows(Index.join(each.index for each in found), notes)
 
 
-def _read_all(shards: Sequence[Shard], reading: Reading) -> Iterator[_Read]:
-    total, largest, limit = sum(shard.size for shard in shards), max(shards, key=_size), reading.cache_gb * 1e9
+def _index_all(shards: Sequence[Shard], reading: Reading) -> Iterator[_Indexed]:
+    total, limit = sum(shard.size for shard in shards), reading.cache_gb * 1e9
+    largest = max(shards, key=lambda shard: shard.size)
     processes = min(cpu_count(), len(shards)) if total > _WORTH_PROCESSES else 1
     jobs, downloads, keep = processes, None, False
     if largest.remote:
@@ -100,32 +128,54 @@ def _read_all(shards: Sequence[Shard], reading: Reading) -> Iterator[_Read]:
         make_cache()
         downloads, keep = cache_folder(), total < limit / 3  # then training need not fetch them again
         jobs = int(min(_DOWNLOADS, len(shards), limit / 3 / max(1, largest.size)))
-    tasks = (delayed(_read)(shard, reading.fresh(), len(shards) == 1, downloads, keep) for shard in shards)
+    tasks = (delayed(_index_one)(shard, reading, len(shards) == 1, downloads, keep) for shard in shards)
     if processes == 1:
         return Parallel(jobs, backend="threading", return_as="generator")(tasks)
     return Parallel(jobs, backend="loky", return_as="generator", batch_size=1, idle_worker_timeout=2)(tasks)
 
 
-def _size(shard: Shard) -> int:
-    return shard.size
-
-
-def _is_parquet(shard: Shard) -> bool:
-    return shard.name.lower().endswith(".parquet")
-
-
-def _read(shard: Shard, reading: Reading, alone: bool, downloads: Path | None, keep: bool) -> _Read:
+def _index_one(shard: Shard, reading: Reading, alone: bool, downloads: Path | None, keep: bool) -> _Indexed:
     with recording() as record, _without_collecting():
-        if not (remote := shard.remote):
-            return _Read(*_read_copy(shard, reading, alone, None), reading, record)
-        with tempfile.TemporaryDirectory(dir=downloads) as folder:
-            copy = Path(folder, "shard")
-            retrying(remote.address, lambda: remote.download(copy))
-            index, folders = _read_copy(shard, reading, alone, str(copy))
-            index.stores = [RemoteTar(each.root, *remote) if isinstance(each, Tar) else each for each in index.stores]
-            if keep and downloads:
-                _keep(index, copy, downloads)
-        return _Read(index, folders, reading, record)
+        if remote := shard.remote:
+            with tempfile.TemporaryDirectory(dir=downloads) as folder:
+                copy = Path(folder, "shard")
+                retrying(remote.address, lambda: remote.download(copy))
+                found = _index_file(shard, reading, alone, str(copy))
+                index = found.index
+                index.stores = [RemoteTar(s.root, *remote) if isinstance(s, Tar) else s for s in index.stores]
+                if keep and downloads:
+                    _keep(index, copy, downloads)
+        else:
+            found = _index_file(shard, reading, alone, None)
+    found.record = record
+    return found
+
+
+def _index_file(shard: Shard, reading: Reading, alone: bool, copy: str | None) -> _Indexed:
+    if shard.is_parquet:
+        rows = read_parquet(shard.root, shard.name, reading, shard.remote, copy)
+        return _Indexed(Index.of(rows.samples), rows.notes)
+    archive = Archive(shard.root, shard.name, copy)
+    if alone:
+        rows = _read_alone(archive, reading)
+        archive.notes.include(rows.notes)
+        return _Indexed(Index.of(rows.samples), archive.notes)
+    samples, paths, notes, listed, unread = list_tree(archive, reading)
+    archive.notes.include(notes)
+    groups, numbers = group_by_folder(paths, (sample.split for sample in samples))
+    has_table = any(split_of_shard(path) in ("val", "test") for path in unread)
+    may_label = has_table and len(groups) > 2 and not shard.remote
+    return _Indexed(Index.of(samples), archive.notes, groups, np.array(numbers, np.uint32), listed, may_label)
+
+
+def _read_alone(archive: Archive, reading: Reading) -> Rows:
+    """A zip file is a packed folder. So is a tar with a table or with folders that mean something: it is no shard."""
+    if not archive.is_zip:
+        rows = read_tree(archive, reading)
+        if not rows.notes.roles & {"file", "folders"}:
+            return rows
+    archive.as_folder()
+    return read_tree(archive, reading)
 
 
 @contextmanager
@@ -141,6 +191,7 @@ def _without_collecting() -> Iterator[None]:
 
 
 def _keep(index: Index, copy: Path, cache: Path) -> None:
+    """Leave a download in the cache, unless it would take much more room there."""
     for block in index.stores:
         if isinstance(block, RowGroups | RemoteTar) and block.room < 1.1 * block.size + 8192:
             (cache / block.name).mkdir(exist_ok=True)
@@ -149,53 +200,3 @@ def _keep(index: Index, copy: Path, cache: Path) -> None:
                     block.write_whole(partial, str(copy))
                 else:
                     copy.replace(partial)
-
-
-def _read_copy(shard: Shard, reading: Reading, alone: bool, copy: str | None) -> tuple[Index, _Folders | None]:
-    if _is_parquet(shard):
-        return Index.of(read_parquet(shard.root, shard.name, reading, shard.remote, copy)), None
-    archive = Archive(shard.root, shard.name, reading, copy)
-    if alone:
-        return Index.of(_read_alone(archive, reading)), None
-    found = read_tree(archive, reading)
-    numbers: dict[tuple[str, str | None], int] = {}
-    firsts, kinds = Found([], [], found.listed), []
-    for sample, path in zip(found.samples, found.paths, strict=True):
-        kinds.append(numbers.setdefault((path.rpartition("/")[0], sample.split), len(numbers)))
-        if len(numbers) > len(firsts.paths):
-            firsts.samples.append(Sample(path, Absent(""), split=sample.split))
-            firsts.paths.append(path)
-    tables = (path for path in archive.paths if path.lower().endswith((".txt", ".csv", ".tsv")))
-    annotated = (
-        not shard.remote and len(numbers) > 2 and any(split_of_shard(path) in ("val", "test") for path in tables)
-    )
-    return Index.of(found.samples), _Folders(firsts, np.array(kinds, np.uint32), annotated)
-
-
-def _read_alone(archive: Archive, reading: Reading) -> list[Sample]:
-    if archive.is_zip:
-        archive.as_folder()
-    samples = read_whole(archive, reading)
-    if not archive.is_zip and reading.roles & {"file", "folders"}:  # not a shard, but a packed folder
-        archive.as_folder()
-        samples = read_whole(archive, reading)
-    return samples
-
-
-def _judged(shards: Sequence[Shard], found: list[_Read], reading: Reading) -> Iterator[Index]:
-    archives = [each.folders for each in found if each.folders]
-    samples = [sample for each in archives for sample in each.firsts.samples]
-    paths = [path for each in archives for path in each.firsts.paths]
-    counts = [count for each in archives for count in np.bincount(each.kinds).tolist()]
-    firsts = Found(samples, paths, any(each.firsts.listed for each in archives))
-    by_folders = bool(archives) and judge_folders(firsts, reading, packed=True, counts=counts)
-    for shard, (index, folders, *_) in zip(shards, found, strict=True):
-        if folders and index:
-            for name in ["split", "label"] if by_folders else ["split"]:
-                values = as_column(getattr(sample, name) for sample in folders.firsts.samples)
-                index = index.with_column(name, values.take(folders.kinds))
-            if by_folders and folders.annotated:
-                archive, own = Archive(shard.root, shard.name, reading), list(index)
-                annotate(archive, own, read_tree(archive, reading).paths, reading)
-                index = Index.of(own)
-        yield index

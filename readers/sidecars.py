@@ -1,87 +1,93 @@
-"""Recordings with SRT or WebVTT files beside them. Each cue is a sample."""
+"""Small files that belong to the sample of the same name: its .cls, its .json, its transcript or its subtitles."""
 
 import html
 import io
-import json
-import posixpath
 import re
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from common.errors import Misread, first_line, quoted, raise_if_out_of_memory, some
-from readers.columns import LABEL_NAMES, as_transcript, column_key, find_column, nfc
-from readers.manifests import Roles
-from readers.reading import Reading, watch
-from readers.samples import Refused, Sample
-from readers.tables import Table
-from readers.trees import Archive, Folder, stem_key
+from common.files import TextFile
+from readers.columns import LABEL_NAMES, Columns, as_transcript
+from readers.layout import nfc, stem_key
+from readers.reading import Notes, Reading
+from readers.samples import Sample
+from readers.tables import JSON, Table, column_key, find_column
+from readers.trees import Archive, Folder, ReadSmall
 
-# Small files that belong to a sample of the same name: its .cls, its .json or its transcript.
+# Whose sidecar is it?
 
-
-_MAX_BYTES = 1 << 22
-_JSON = json.JSONDecoder(parse_float=str)
-_Read = Callable[[str, int], bytes | None]
 _TRANSCRIPTS = (".txt", ".lab")
 
 
-def pair_parts(tree: Folder, media: list[str], reading: Reading) -> tuple[list[str], dict[str, list[str]]]:
-    """Which of `media` are samples, and the sidecars of each.
+class _Owners:
+    """A sidecar belongs to the file whose name it continues: a.cls, a.jpg.cls and a.en.cls all belong to a.jpg."""
 
-    A sidecar belongs to the file whose name it continues: `a.1.cls` to `a.1.jpg`, and `a.en.txt` to `a.wav`. Failing
-    that, WebDataset's rule holds, by which all names that agree up to the first dot are parts of one sample.
-    """
-    packed = isinstance(tree, Archive)
-    suffixes = [".cls", *_TRANSCRIPTS] if reading.text_columns else [".cls"]
+    def __init__(self, media: Sequence[str]) -> None:
+        self._by_name: dict[str, list[str]] = defaultdict(list)
+        for path in media:
+            self._by_name[nfc(path.rpartition(".")[0])].append(path)
+        self._by_name.update((nfc(path), [path]) for path in media)
+
+    def of(self, sidecar: str, extra_words: int | None = None) -> list[str]:
+        """The files that it continues most closely. `extra_words` limits those before its extension, such as "en"."""
+        name = nfc(sidecar)
+        words = name.count(".", name.rfind("/") + 1)
+        for _ in range(words if extra_words is None else min(words, extra_words + 1)):
+            name = name.rpartition(".")[0]
+            if name in self._by_name:
+                return self._by_name[name]
+        return []
+
+
+class Paired(NamedTuple):
+    media: list[str]  # those that are samples
+    sidecars: dict[str, list[str]]  # of each sample that has any
+    notes: Notes
+
+
+def pair_sidecars(tree: Folder, media: list[str], reading: Reading) -> Paired:
+    """Where no name is continued, WebDataset's rule holds: all that agree up to the first dot are one sample."""
+    notes, packed = Notes(), isinstance(tree, Archive)
+    endings: tuple[str, ...] = (".cls", *_TRANSCRIPTS) if reading.text_columns else (".cls",)
     # In a folder, opening every .json is worth it only if there is reason to look.
     if packed or reading.text_columns or reading.label_column or reading.group_column or reading.split_column:
-        suffixes.append(".json")
-    endings = tuple(suffixes)
-    sidecars = [path for path in tree.paths if path.lower().endswith(endings)]
+        endings += (".json",)
     if packed and reading.file_column:
         chosen = [path for path in media if path.lower().endswith(f".{reading.file_column.lower()}")]
-        reading.roles.update(["part"] if chosen else [])
-        media = chosen or media
-    if not sidecars:
-        return media, {}
-    by_stem, by_key = defaultdict(list), defaultdict(list)
+        if chosen:
+            media = chosen
+            notes.roles.add("part")
+    candidates = [path for path in tree.paths if path.lower().endswith(endings)]
+    if not candidates:
+        return Paired(media, {}, notes)
+
+    by_name, by_key, known = _Owners(media), defaultdict(list), set(media)
     for path in media:
-        by_stem[path.rpartition(".")[0]].append(path)
         by_key[_key(path)].append(path)
-    known = set(media)
-    parts: dict[str, list[str]] = defaultdict(list)
-    for path in sidecars:
-        stem = path.rpartition(".")[0]
-        owners = [stem] if stem in known else by_stem.get(stem)
-        owners = owners or next((by_stem[shorter] for shorter in _stems(path) if shorter in by_stem), [])
-        owners = owners or by_key.get(_key(path), []) or _namesake(tree, path, known)
-        if len(owners) > 1 or (owners and path in parts[owners[0]]):
+    sidecars: dict[str, list[str]] = defaultdict(list)
+    for path in candidates:
+        owners = by_name.of(path) or by_key.get(_key(path)) or _namesake(tree, path, known)
+        if len(owners) > 1 or (owners and path in sidecars[owners[0]]):
             raise Misread(
                 f"in {tree.root}, {path} could belong to any of {some(owners, 3)}: names that agree up to a dot are "
                 "one sample. Give each sample a name of its own or, in an archive, pick a part: --file_column jpg."
             )
         if owners:
-            parts[owners[0]].append(path)
+            sidecars[owners[0]].append(path)
     # Beside 0.jpg and 0.cls, 0.normals.png is a part of that sample.
-    mains = {key for path in parts if path.rpartition(".")[0] == (key := _key(path))} if packed else set()
-    samples = [path for path in media if path in parts or _key(path) not in mains]
-    if extra := sorted(known - set(samples)):
-        reading.tell(f"note: leaving out further parts of samples, such as {tree.where(extra[0])}", topic="parts")
-    return samples, dict(parts)
+    mains = {key for path in sidecars if path.rpartition(".")[0] == (key := _key(path))} if packed else set()
+    samples = [path for path in media if path in sidecars or _key(path) not in mains]
+    if extra := known - set(samples):
+        notes.add(f"note: leaving out further parts of samples, such as {tree.where(min(extra))}", topic="parts")
+    return Paired(samples, dict(sidecars), notes)
 
 
 def _key(path: str) -> str:
     folder, slash, base = path.rpartition("/")
     return folder + slash + base.partition(".")[0]
-
-
-def _stems(path: str) -> list[str]:
-    """a.b.c.txt gives a.b.c, a.b and a."""
-    folder, base = posixpath.split(path)
-    words = base.split(".")
-    return [posixpath.join(folder, ".".join(words[:count])) for count in range(len(words) - 1, 0, -1)]
 
 
 def _namesake(tree: Folder, path: str, media: set[str]) -> list[str]:
@@ -94,38 +100,51 @@ def _namesake(tree: Folder, path: str, media: set[str]) -> list[str]:
     return recordings if len(recordings) == len(texts) == 1 else []
 
 
+# Labels and transcripts
+
+_MAX_BYTES = 1 << 22
+
+
 def read_sidecars(
-    tree: Folder, samples: Sequence[Sample], parts: Sequence[list[str]], reading: Reading, split: str | None
-) -> None:
-    """Fill in what each sample's `parts` say. One that cannot be read costs only what it would have said."""
-    tree_is_tar = isinstance(tree, Archive) and not tree.is_zip
+    tree: Folder, samples: Sequence[Sample], paired: Paired, reading: Reading, split: str | None
+) -> Notes:
+    """Fill in what each sample's sidecars say, as if they were the rows of a table.
+
+    One that cannot be read costs only what it would have said.
+    """
+    notes, is_tar = Notes(), isinstance(tree, Archive) and not tree.is_zip
+    if not paired.sidecars:
+        return notes
     rows, known = [], dict[bytes | None, dict[str, Any]]()
     with tree.small_files() as read:
-        for paths in parts:
-            # Most shards have only a .cls for each sample, with few different contents.
-            label = read(paths[0], 64) if len(paths) == 1 and paths[0].endswith(".cls") and tree_is_tar else None
+        for path in paired.media:
+            paths = paired.sidecars.get(path, [])
+            # Most shards have only a .cls for each sample, with few different contents. Those share their row.
+            label = read(paths[0], 64) if is_tar and len(paths) == 1 and paths[0].endswith(".cls") else None
             if label is None or label not in known:
-                known[label] = _fields_of(tree, paths, reading, read) if paths else {}
+                known[label] = _fields_of(tree, paths, reading, read, notes) if paths else {}
             rows.append(known[label])
     header = list(dict.fromkeys(name for row in rows for name in row))
     if not header or (reading.text_columns and not find_column(reading.text_columns, header)):
-        return
-    kinds = sorted({path[path.rfind(".") :] for paths in parts for path in paths})
-    reading.tell(f"beside each sample: {some(kinds)}")
+        return notes
+    kinds = sorted({path[path.rfind(".") :] for paths in paired.sidecars.values() for path in paths})
+    notes.add(f"beside each sample: {some(kinds)}")
     table = Table(tree.root, header, lambda: enumerate(rows), "", unit="sample")
-    roles = Roles(table, None, reading, split, cuts=False)  # its times say where the sample was cut from
-    deque(roles.surveyed_rows(), maxlen=0)
-    roles.describe()
+    columns = Columns(table, reading, named_split=split, cuts=False)  # its times say where the sample was cut from
+    deque(columns.survey(), maxlen=0)
+    notes.include(columns.notes)
     filled: dict[int, Sample] = {}
     for number, (sample, row) in enumerate(zip(samples, rows, strict=True), 1):
         if twin := filled.get(id(row)):
             sample.label, sample.split, sample.text, sample.group = twin.label, twin.split, twin.text, twin.group
             sample.rating = twin.rating
         else:
-            filled[id(row)] = roles.fill(sample, number, row)
+            filled[id(row)] = columns.fill(sample, number, row)
+    return notes
 
 
-def _fields_of(tree: Folder, paths: list[str], reading: Reading, read: _Read) -> dict[str, Any]:
+def _fields_of(tree: Folder, paths: list[str], reading: Reading, read: ReadSmall, notes: Notes) -> dict[str, Any]:
+    """One sample's sidecars as a row."""
     fields: dict[str, Any] = {}
     texts = [path for path in paths if path.lower().endswith(_TRANSCRIPTS)]
     for path in paths:
@@ -136,7 +155,7 @@ def _fields_of(tree: Folder, paths: list[str], reading: Reading, read: _Read) ->
             if isinstance(error, Misread) and path in texts:  # one --encoding mends all transcripts
                 raise
             problem = f"warning: ignoring {tree.where(path)}, and any like it: {first_line(error)}"
-            reading.tell(problem, topic=f"sidecar in {tree.root}")
+            notes.add(problem, topic=f"sidecar in {tree.root}")
             continue
         if isinstance(content, dict):
             fields |= {column_key(name): value for name, value in content.items()}
@@ -155,14 +174,16 @@ def _fields_of(tree: Folder, paths: list[str], reading: Reading, read: _Read) ->
     return fields
 
 
-def _content(tree: Folder, path: str, reading: Reading, read: _Read) -> Any:
+def _content(tree: Folder, path: str, reading: Reading, read: ReadSmall) -> Any:
     if (data := read(path, _MAX_BYTES)) is None:
         raise ValueError(f"larger than the limit of {_MAX_BYTES >> 20} MB")
-    text = "".join(reading.text_file(tree.where(path), lambda: io.BytesIO(data)).lines(_MAX_BYTES))
-    return _JSON.decode(text) if path.lower().endswith(".json") else text
+    text = "".join(TextFile(tree.where(path), lambda: io.BytesIO(data), reading.encoding).lines(_MAX_BYTES))
+    return JSON.decode(text) if path.lower().endswith(".json") else text
 
 
-_SUFFIXES = (".srt", ".vtt")
+# Subtitles. Each cue is a sample.
+
+_SUBTITLES = (".srt", ".vtt")
 _OVERLAP_S = 0.1  # less is rounding
 _TIME = r"(\d+:)?[0-5]?\d:[0-5]?\d[.,]\d{1,3}"
 # Sounds that are described and not said, and a dialogue's dashes.
@@ -177,51 +198,41 @@ class _Cue(NamedTuple):
 
 def asks_for_subtitles(reading: Reading) -> bool:
     """As with --text_column srt, or en.vtt."""
-    return len(reading.text_columns) == 1 and f".{reading.text_columns[0].lower()}".endswith(_SUFFIXES)
+    return len(reading.text_columns) == 1 and f".{reading.text_columns[0].lower()}".endswith(_SUBTITLES)
 
 
-def subtitled(
-    tree: Folder, samples: Sequence[Sample], media: Sequence[str], reading: Reading, needed: bool
-) -> list[tuple[Sample, str]]:
-    """Each cue with its recording's path. Empty if there are no subtitles, or if they are not `needed`."""
-    ending = (f".{reading.text_columns[0].lower()}",) if asks_for_subtitles(reading) else _SUFFIXES
-    files = _by_recording([path for path in tree.paths if path.lower().endswith(ending)], media)
-    if files and not needed:
-        reading.tell("note: there are transcripts, so the subtitles are not read. To read them: --text_column srt")
-    if not files or not needed:
-        return []
-    reading.tell("layout: recordings with subtitles, and one utterance for each cue")
-    rows = []
-    for sample, path in zip(samples, media, strict=True):
-        if path not in files:
-            rows.append((replace(sample, _store=Refused(sample.store.root, "it has no subtitles")), path))
-            continue
-        file = _only_one(files[path], tree)
-        # As in talk.de.srt. Other words stand there too, so it has to look like a code.
-        code = re.fullmatch(r"\.([a-z]{2}(?:[-_][A-Za-z]{2,4})?)\.\w+", file[path.rfind(".") :])
-        for span, text, problem in _checked(list(_cues(tree, file, reading))) or [_Cue(None, "", "it has no cues")]:
-            cue = replace(sample, span=span, text=text, seconds=span and span[1] - span[0], language=code and code[1])
-            if problem:
-                name = f"{cue.name} ({quoted(text)})" if text and not span else cue.name
-                cue = replace(cue, name=name, _store=Refused(cue.store.root, f"{file}: {problem}"))
-            rows.append((cue, path))
-    return rows
-
-
-def _by_recording(subtitles: list[str], media: Sequence[str]) -> dict[str, list[str]]:
-    """talk.srt, talk.en.srt and talk.mp3.srt all belong to talk.mp3."""
-    owners, found = defaultdict(list), defaultdict(list)
-    for path in media if subtitles else ():
-        owners[nfc(path)].append(path)
-        owners[nfc(path.rpartition(".")[0])].append(path)
-    for file in subtitles:
-        stem = nfc(file.rpartition(".")[0])
-        recordings = owners.get(stem) or owners.get(stem.rpartition(".")[0], [])
+def pair_subtitles(tree: Folder, media: Sequence[str], reading: Reading) -> dict[str, list[str]]:
+    """The subtitles of each recording that has any."""
+    endings = (f".{reading.text_columns[0].lower()}",) if asks_for_subtitles(reading) else _SUBTITLES
+    files = [path for path in tree.paths if path.lower().endswith(endings)]
+    if not files:
+        return {}
+    owners, found = _Owners(media), defaultdict(list)
+    for file in files:
+        recordings = owners.of(file, extra_words=1)
         if len(recordings) > 1:
             raise Misread(f"{file} could belong to any of {some(recordings, 3)}. Name it {recordings[0]}{file[-4:]}.")
-        for recording in recordings:
-            found[recording].append(file)
+        if recordings:
+            found[recordings[0]].append(file)
     return dict(found)
+
+
+def read_cues(tree: Folder, recording: Sample, path: str, subtitles: list[str], reading: Reading) -> Iterator[Sample]:
+    """Those of the recording at `path`. What cannot be used has a `problem`."""
+    if not subtitles:
+        yield replace(recording, problem="it has no subtitles")
+        return
+    file = _only_one(subtitles, tree)
+    # As in talk.de.srt. Other words stand there too, so it has to look like a code.
+    code = re.fullmatch(r"\.([a-z]{2}(?:[-_][A-Za-z]{2,4})?)\.\w+", file[path.rfind(".") :])
+    cues = _checked(list(_cues(tree.text(file, reading.encoding)))) or [_Cue(None, "", "it has no cues")]
+    for span, text, problem in cues:
+        cue = replace(recording, span=span, text=text, seconds=span and span[1] - span[0], language=code and code[1])
+        if problem:
+            cue.problem = f"{file}: {problem}"
+        if text and not span:  # so that each has a line of its own in skipped.csv
+            cue.name += f" ({quoted(text)})"
+        yield cue
 
 
 def _only_one(files: list[str], tree: Folder) -> str:
@@ -234,12 +245,11 @@ def _only_one(files: list[str], tree: Folder) -> str:
     return files[0]
 
 
-def _cues(tree: Folder, file: str, reading: Reading) -> Iterator[_Cue]:
+def _cues(file: TextFile) -> Iterator[_Cue]:
     """The library passes over a cue that it cannot read, or takes it for text, so it is given one at a time."""
     import pysubs2
 
-    watch(tree.where(file))
-    content = "".join(reading.text_file(tree.where(file), lambda: tree.open(file)).lines())
+    content = "".join(file.lines())
     if content.lstrip().startswith("WEBVTT"):
         content = re.sub(r"(?m)^[ \t]*\n(NOTE|STYLE|REGION)\b.*(\n[ \t]*\S.*)*", "", content)
     # A line of times may follow a number or, after a blank line, any name.

@@ -1,11 +1,12 @@
-"""Training and validation samples, their classes, and facts that tell whether they have changed."""
+"""From a run's sources to its training and validation samples; choices among them; and the file of --list_data."""
 
 import math
 import os
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,202 +15,179 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from common.config import RunConfig
+from common.data import READING_VERSION
 from common.errors import Misread, UsageError, clipped, quoted, some
 from common.files import write_csv
 from common.logs import is_main, say
-from readers.index import (
-    Index,
-    as_column,
-    as_texts,
-    describe_classes,
-    digest,
-    joined,
-    lot,
-    mapped,
-    settled_labels,
-    spelled,
-)
+from readers.folders import METADATA_FILES
+from readers.index import Index, as_column, as_texts, digest, joined, lot, mapped, spelled
 from readers.ledger import Ledger, entries, held_before
-from readers.manifests import METADATA_FILES
-from readers.reading import VERSION, Reading, tell
+from readers.reading import Reading, tell
 from readers.samples import Sample
 from readers.saved import Listing, saved_listing
-from readers.sources import index_source
+from readers.sources import index_sources
 
-# Choosing samples, and facts about them. These take an `Index` or a list, and a choice is of the same kind.
-
-
-def choose(samples: Sequence[Sample], name: str, positions: Callable[[Index], np.ndarray]) -> Sequence[Sample]:
-    if isinstance(samples, Index):
-        return samples.remember_rows(name, lambda: positions(samples))
-    return [samples[position] for position in positions(Index.of(samples)).tolist()]
+Demo = Callable[[], Sequence[Sample]]
 
 
-def having(samples: Sequence[Sample], what: str, wanted: bool = True) -> Sequence[Sample]:
-    """Those with a "label", a "rating" or a "mask"; or, if not `wanted`, those without."""
-    if not isinstance(samples, Index):
-        return [sample for sample in samples if (getattr(sample, what) is not None) == wanted]
-    column = "mask_name" if what == "mask" else what
-    if (count := samples.count_filled(column)) in (0, len(samples)):
-        return samples if bool(count) == wanted else samples[:0]
-    return samples.remember_rows(f"{'with' if wanted else 'without'} {what}", lambda: samples.filled(column) == wanted)
+@dataclass(frozen=True)
+class Splits:
+    train: Index
+    val: Index
+    classes: list[str]  # those of `train` first, so that one found only in `val` renumbers nothing
+    unused: Index = field(default_factory=lambda: Index.of([]))  # what the source has besides
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether a classifier can be fitted on `train`, even if `val` has no label to score it."""
+        return len(self.train.counts("label")) > 1
+
+    @property
+    def labelled(self) -> bool:
+        """Whether a classifier can be fitted on `train` and scored on `val`."""
+        return self.has_classes and bool(self.val.counts("label"))
+
+    @property
+    def rated(self) -> bool:
+        """Whether a regressor can be fitted on `train` and scored on `val`."""
+        return self.train.count_filled("rating") > 1 and self.val.count_filled("rating") > 0
+
+    @property
+    def counts(self) -> list[int]:
+        """The training samples of each class."""
+        counts = self.train.counts("label")
+        return [counts.get(name, 0) for name in self.classes]
+
+    @property
+    def everything(self) -> Index:
+        return self.train + self.val
+
+    def probe_set(self, count: int) -> Index:
+        """At most `count` labelled training samples, for a classifier to be fitted on."""
+        return spread(having(self.train, "label"), count)
+
+    # For `Run.start`
+
+    @property
+    def files(self) -> int:
+        return len(self.train) + len(self.val)
+
+    def fingerprints(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        return fingerprint(self.train), fingerprint(self.val)
+
+    def ledger(self) -> Ledger:
+        return Ledger(self.entries)
+
+    def entries(self) -> Any:
+        return pa.concat_tables([_entries("val", self.val), _entries("train", self.train)])
 
 
-def label_counts(samples: Sequence[Sample]) -> dict[str, int]:
-    if isinstance(samples, Index):
-        return samples.counts("label")
-    return Counter(sample.label for sample in samples if sample.label is not None)
+def index_splits(
+    cfg: RunConfig, extensions: Collection[str], demo: Demo, rating_column: str | None = None, masks: str | None = None
+) -> Splits:
+    """Read --data (or `demo`) and --val_data. Without a validation split, hold out --val_share.
 
-
-def spread_positions(index: Index, count: int) -> np.ndarray:
-    """Evenly through the samples, when they are sorted by class and then by lot."""
-    if count >= len(index):
-        return np.arange(len(index))
-    codes = pc.dictionary_encode(index.column("label").fill_null(b""))
-    names = as_texts(codes.dictionary)
-    classes = np.argsort(sorted(range(len(names)), key=names.__getitem__)).astype(np.min_scalar_type(len(names)))
-    ranked = np.lexsort((index.numbers("lot"), classes[codes.indices.to_numpy()]))
-    return ranked[(2 * np.arange(count) + 1) * len(index) // (2 * count)]
-
-
-def facts_about(index: Index) -> dict[str, Any]:
-    labels, rated = index.column("label"), np.flatnonzero(index.filled("rating"))
-    ratings = zip(rated.tolist(), index.column("rating").take(rated).to_pylist(), strict=True)
-    starts = pc.binary_slice(index.column("name"), 0, 3).unique().to_pylist()
-    return {
-        "files": len(index),
-        "classes": len(index.counts("label")),
-        "file names or order": digest(index.titles()),
-        "labels": digest(labels),
-        "file sizes": digest(spelled(index.column("size"))),
-        "ratings": digest(as_column(f"{position}:{rating}" for position, rating in ratings)),
-        "labels as numbers": digest(mapped(labels, _as_number)),
-        "reading": 1 if any(os.path.isabs(start.decode("latin-1")) for start in starts) else VERSION,
-    }
-
-
-def facts_about_masks(samples: Sequence[Sample]) -> str:
-    index = Index.of(having(samples, "mask"))
-    return index.remember(
-        "masks", lambda: digest(index.column("mask_name")) + digest(spelled(index.column("mask_size")))
+    The splits are read-only sequences. Within a run they are views of one file, which later launches reuse.
+    A recipe that uses ratings gives their usual `rating_column`. One that uses `masks` gives their name, or "auto".
+    """
+    if cfg.rating_column and not rating_column:
+        say("note: --rating_column has no effect, because this script uses no ratings")
+    ratings = rating_column and (cfg.rating_column or rating_column)
+    sources = [cfg.data, *filter(None, [cfg.val_data])] if cfg.data else []
+    options = sorted(extensions), ratings, bool(cfg.rating_column), masks, cfg.val_share
+    parts, classes = saved_listing(
+        cfg, sources, options, partial(_read_and_divide, cfg, extensions, demo, ratings, masks)
     )
+    return Splits(parts["train"], parts["val"], classes, parts["unused"])
 
 
-def ledger_entries(split: str, index: Index) -> Any:
-    contents = joined(index.column("label"), spelled(index.column("rating")), spelled(index.column("mask_size")))
-    groups = units(index) if index.has("group") or index.has("start") else None
-    return entries(split, index.titles(), index.column("size"), contents, groups)
+def load_validation(
+    cfg: RunConfig, extensions: Collection[str], demo: Demo, classes: Collection[str] = (), masks: str | None = None
+) -> Index:
+    """For scores that need no training samples: with --val_data, --data is not read and may be gone.
+
+    `classes` are those of the model that is to be scored.
+    """
+    if not cfg.val_data:
+        return index_splits(cfg, extensions, demo, masks=masks).val
+    (samples,) = index_sources([(cfg.val_data, _reading(cfg, extensions, None, masks, divides=False))])
+    return validation_in(samples, classes, cfg.val_data)
 
 
-def units(index: Index) -> Any:
-    """What is held out as a whole."""
-    return pc.coalesce(index.column("group"), index.column("name"))
+def _reading(
+    cfg: RunConfig, extensions: Collection[str], ratings: str | None, masks: str | None, divides: bool
+) -> Reading:
+    labels = "none" if masks else cfg.labels
+    return Reading.for_run(cfg, extensions, divides, rating_column=ratings, masks=masks, labels=labels)
 
 
-def _as_number(label: str) -> str:
-    """As the first reading spelled a table's labels, so that its runs can tell that they are the same."""
-    number = re.fullmatch(r"(-?\d+)[.,](\d+)", label)
-    return f"{number[1]}.{number[2]}".rstrip("0").rstrip(".") if number else label
+def _read_and_divide(
+    cfg: RunConfig, extensions: Collection[str], demo: Demo, ratings: str | None, masks: str | None
+) -> Listing:
+    given = [(cfg.data, True), (cfg.val_data, False)]
+    found = index_sources(
+        [(name, _reading(cfg, extensions, ratings, masks, divides)) for name, divides in given if name]
+    )
+    if not cfg.data:
+        found.insert(0, Index.of(demo()))
+    both = Index.join(found) if cfg.val_data else found[0]  # a saved index is one table
+    samples, val_data = both[: len(found[0])], both[len(found[0]) :]
+    train, val = divide(cfg, samples, val_data, partial(_hold_out, cfg))
+    if cfg.rating_column and ratings and not train.count_filled("rating"):
+        raise UsageError(f"{cfg.data} has no values in a column {quoted(ratings)}. Check --rating_column.")
+    seen = train.counts("label").keys()
+    unseen = sorted(val.counts("label").keys() - seen)
+    if seen and unseen:
+        tell(f"note: classes with no training sample count as errors in the scores: {some(unseen, 10)}")
+    classes = sorted(seen) + unseen
+    _describe(Splits(train, val, classes), masks)
+    return Listing({"train": train, "val": val, "unused": samples.without(train, val)}, classes)
 
 
-# From a run's sources to its training and validation samples.
-
+# Dividing, for all recipes
 
 _MAX_HELD_OUT = 10_000
 
 
 def divide(
-    cfg: RunConfig,
-    extensions: Collection[str],
-    demo: Callable[[], list[Sample]],
-    ratings: str | None,
-    masks: str | None,
-) -> Listing:
-    sources = _read(cfg, extensions, [source for source in (cfg.data, cfg.val_data) if source], ratings, masks)
-    sources = sources if cfg.data else [Index.of(demo()), *sources]
-    both, count = Index.join(sources) if len(sources) > 1 else sources[0], len(sources[0])
-    samples = both[:count]
-    train = (
-        _only(samples, "train") or _only(samples, None) or samples.take(~samples.equal("split", "unused")) or samples
-    )
-    if cfg.val_data:
-        val = _validation(both[count:])
-        refuse_other_classes(val, train.counts("label"), cfg.val_data)
+    cfg: RunConfig, samples: Index, val_data: Index | None, hold_out: Callable[[Index], np.ndarray]
+) -> tuple[Index, Index]:
+    """Training and validation samples. Those are from --val_data, the val split, the test split or else `hold_out`."""
+    own = samples.split("train") or samples.split(None)
+    train = own or samples.take(~samples.equal("split", "unused")) or samples  # without one, the others have to serve
+    if val_data:
+        val = validation_in(val_data, train.counts("label"), cfg.val_data or "")
     else:
-        val = _scorable_split(samples, train) if train[0].split in ("train", None) else samples[:0]
+        val = _scorable_split(samples, train) if own else samples[:0]
     if unused := samples.without(train, val):
-        tell(f"note: leaving out {len(unused)} files of neither training nor validation, such as {unused[0].file}")
+        tell(f"note: leaving out {len(unused)} files of neither training nor validation, such as {unused[0].title}")
     if not val:
-        held = held_before(cfg, "val", units(train))
-        held = _hold_out(train, cfg.val_share) if held is None else held
+        held = hold_out(train)
         train, val = train.take(~held), train.take(held)
         whole = f", in whole groups of {cfg.group_column}" if cfg.group_column else ""
-        tell(f"note: no validation split, so {len(val)} of {len(train) + len(val)} are held out{whole} (--val_share)")
+        tell(f"note: no validation split, so {len(val)} of {len(held)} are held out{whole} (--val_share)")
     elif shared := train.counts("group").keys() & val.counts("group").keys():
         tell(f"warning: training and validation share {cfg.group_column} {some(sorted(shared))}")
-    if cfg.rating_column and ratings and not train.count_filled("rating"):
-        raise UsageError(f"{cfg.data} has no values in a column {quoted(ratings)}. Check --rating_column.")
-    return Listing({"train": train, "val": val, "unused": unused}, _classes(train, val, masks))
+    return train, val
 
 
-def _classes(train: Index, val: Index, masks: str | None) -> list[str]:
-    """It also describes the data."""
-    seen = train.counts("label").keys()
-    unseen = sorted(val.counts("label").keys() - seen)
-    if seen and unseen:
-        tell(f"note: classes with no training sample count as errors in the scores: {some(unseen, 10)}")
-    labels = f"{len(seen) + len(unseen)} classes" if len(seen) > 1 and val.counts("label") else "no usable labels"
-    rated = ", rated" if train.count_filled("rating") > 1 and val.count_filled("rating") else ""
-    tell(f"data: {len(train)} training and {len(val)} validation samples, {'with masks' if masks else labels}{rated}")
-    describe_classes(train)
-    missing = [part.take(part.numbers("size") == 0) for part in (train, val)]
-    if count := sum(map(len, missing)):
-        tell(f"warning: {count} files are missing or empty, such as {clipped((missing[0] or missing[1])[0].file, 200)}")
-    return sorted(seen) + unseen
-
-
-def read_validation(cfg: RunConfig, source: str, extensions: Collection[str], masks: str | None) -> Index:
-    return _validation(_read(cfg, extensions, [source], masks=masks, check=False)[0])
-
-
-def _read(
-    cfg: RunConfig,
-    extensions: Collection[str],
-    sources: list[str],
-    ratings: str | None = None,
-    masks: str | None = None,
-    check: bool = True,
-) -> list[Index]:
-    """Labels are settled over all sources together, so that "1.0" means the same in each."""
-    found, by_origin = {}, defaultdict[bool, list[int]](list)
-    for number, source in enumerate(sources):
-        divides = check and number == 0 and cfg.data  # a source that is all for validation needs no such columns
-        unneeded = {} if divides else {"split_column": None, "group_column": None}
-        reading = Reading.for_run(cfg, extensions, rating_column=ratings, masks=masks, **unneeded)
-        if masks:
-            reading.labels = "none"
-        found[number] = index_source(source, reading)
-        reading.check_flags(source)
-        by_origin["label" in reading.roles].append(number)
-    for from_cells, numbers in by_origin.items():
-        settled = settled_labels([found[number] for number in numbers], sources[0], from_cells)
-        found.update(zip(numbers, settled, strict=True))
-    return list(found.values())
-
-
-def _only(samples: Index, split: str | None) -> Index:
-    return samples.take(samples.equal("split", split))
-
-
-def _validation(samples: Index) -> Index:
-    return _only(samples, "val") or _only(samples, "test") or samples
+def validation_in(samples: Index, classes: Collection[str], source: str) -> Index:
+    """What counts of --val_data. `classes` are those of training."""
+    val = samples.split("val") or samples.split("test") or samples
+    labels = val.counts("label").keys()
+    if len(set(classes)) > 1 and labels and labels.isdisjoint(classes):
+        raise Misread(
+            f"{source} has the classes {some(sorted(labels), 3)}, and training has {some(sorted(classes), 3)}, "
+            "so every score would be 0. Make the names agree, drop --val_data, or add --labels none."
+        )
+    return val
 
 
 def _scorable_split(samples: Index, train: Index) -> Index:
     """The validation or else the test split, unless its score could only be 0."""
     classes = train.counts("label").keys()
     for name in ("val", "test"):
-        val = _only(samples, name)
+        val = samples.split(name)
         labels = val.counts("label").keys()
         if val and (len(classes) < 2 or classes & labels or (val.count_filled("rating") and not labels)):
             return val
@@ -219,17 +197,10 @@ def _scorable_split(samples: Index, train: Index) -> Index:
     return samples[:0]
 
 
-def refuse_other_classes(val: Index, classes: Collection[str], source: str) -> None:
-    labels = val.counts("label").keys()
-    if len(set(classes)) > 1 and labels and labels.isdisjoint(classes):
-        raise Misread(
-            f"{source} has the classes {some(sorted(labels), 3)}, and training has {some(sorted(classes), 3)}, "
-            "so every score would be 0. Make the names agree, drop --val_data, or add --labels none."
-        )
-
-
-def _hold_out(samples: Index, share: float) -> np.ndarray:
+def _hold_out(cfg: RunConfig, samples: Index) -> np.ndarray:
     """For each sample. By name, so that a file listed twice lands on one side. Empty files cannot be scored."""
+    if (held := held_before(cfg, "val", _units(samples))) is not None:
+        return held
     names, distinct = np.arange(len(samples)), np.flatnonzero(samples.numbers("size") > 0)
     if samples.may_repeat().any():
         names = pc.dictionary_encode(samples.column("name")).indices.to_numpy()
@@ -242,10 +213,10 @@ def _hold_out(samples: Index, share: float) -> np.ndarray:
             "empty, and a run needs two: one to train on and one to hold out. "
             "Check the paths, or give --files_dir or --val_data."
         )
-    count = min(max(1, round(share * len(distinct))), _MAX_HELD_OUT)
+    count = min(max(1, round(cfg.val_share * len(distinct))), _MAX_HELD_OUT)
     if samples.count_filled("group"):
-        return _hold_out_groups(as_texts(units(samples)), count)
-    return np.isin(names, names[distinct[spread_positions(samples.take(distinct), count)]])
+        return _hold_out_groups(as_texts(_units(samples)), count)
+    return np.isin(names, names[distinct[_spread_positions(samples.take(distinct), count)]])
 
 
 def _hold_out_groups(groups: list[str], count: int) -> np.ndarray:
@@ -262,111 +233,82 @@ def _hold_out_groups(groups: list[str], count: int) -> np.ndarray:
     return np.array([group in held for group in groups])
 
 
-# The file that --list_data writes.
+def _units(index: Index) -> Any:
+    """What is held out as a whole."""
+    return pc.coalesce(index.column("group"), index.column("name"))
 
 
-_COLUMNS = ("label", "rating", "text", "language", "start", "end", "channel", "group", "mask")
+def _describe(splits: Splits, masks: str | None) -> None:
+    train, val = splits.train, splits.val
+    labels = f"{len(splits.classes)} classes" if splits.labelled else "no usable labels"
+    rated = ", rated" if splits.rated else ""
+    tell(f"data: {len(train)} training and {len(val)} validation samples, {'with masks' if masks else labels}{rated}")
+    _describe_classes(train)
+    everything = splits.everything
+    if missing := everything.take(everything.numbers("size") == 0):
+        tell(f"warning: {len(missing)} files are missing or empty, such as {clipped(missing[0].file, 200)}")
 
 
-def write_listing(cfg: RunConfig, rows: Callable[[], Iterable[tuple[Sample, str]]]) -> dict[str, int]:
-    """`rows` gives each sample with its split, and is called twice. Returns the size of each split."""
-    path, counts, columns = Path(cfg.list_data or ""), Counter[str](), set[str]()
-    for sample, split in rows():
-        counts[split] += 1
-        columns.update(name for name, cell in _cells(sample).items() if cell is not None)
-    columns.update(["end"] if "start" in columns else [])
-    header = [name for name in _COLUMNS if name in columns or (name == "label" and not columns & {"text", "mask"})]
-
-    def lines() -> Iterator[list[object]]:
-        for sample, split in rows():
-            cells = _cells(sample)
-            yield [sample.file, split, *(cells[name] for name in header)]
-
-    if is_main():
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_csv(path, ["file", "split", *header], lines())
-        except OSError as error:
-            raise UsageError(f"cannot write {path}: {error.strerror}. Give --list_data another file.") from None
-    say(f"wrote {counts.total()} rows to {path}: " + ", ".join(f"{count} {name}" for name, count in counts.items()))
-    return dict(counts)
-
-
-def check_listing(cfg: RunConfig) -> None:
-    """Only an earlier listing may be replaced, and not while it serves as a manifest."""
-    path = Path(cfg.list_data or "")
-    if not path.exists() or (path.is_file() and not path.stat().st_size):
+def _describe_classes(train: Index) -> None:
+    counts = Counter(train.counts("label"))
+    if not counts:
         return
-    is_source = any(source and os.path.exists(source) and path.samefile(source) for source in (cfg.data, cfg.val_data))
-    if path.is_file() and not is_source and path.name.lower() not in METADATA_FILES:
-        with path.open("rb") as file:
-            if file.read(11) == b"file,split,":
-                return
-    raise UsageError(f"--list_data would overwrite {path}, which is not an earlier listing. Give another file.")
+    first = [f"{some([name])} ({counts[name]})" for name in sorted(counts)[:8]]
+    more = f" and {len(counts) - 8} more" if len(counts) > 8 else ""
+    unlabelled = f"; {len(train) - counts.total()} samples have none" if counts.total() < len(train) else ""
+    tell(f"  classes in training: {', '.join(first)}{more}{unlabelled}")
+    name, most = counts.most_common(1)[0]
+    share = most / counts.total()
+    if len(counts) > 1 and (share >= 0.8 or share > max(0.5, 2.5 / len(counts))):
+        tell(f"warning: the class {quoted(name)} dominates, with {share:.0%} of the labelled training samples")
+    if len(counts) > 20 and len(counts) > 0.9 * counts.total():
+        tell("warning: nearly every sample has a class of its own. If these are not classes, add --labels none")
+    first_label: dict[str, str | None] = {}
+    for sample in train.take(train.may_repeat()):
+        if first_label.setdefault(sample.title, sample.label) != sample.label:
+            tell(f"warning: {sample.title} is listed with several labels, and counts as one sample of each")
+            break
 
 
-def _cells(sample: Sample) -> dict[str, object]:
-    start, end = sample.span or (None, None)
-    if end == math.inf:
-        end = round((start or 0) + sample.seconds, 3) if sample.seconds else None
-    mask = sample.mask.file if sample.mask else None
-    values = sample.label, sample.rating, sample.text, sample.language, start, end, sample.channel, sample.group, mask
-    return dict(zip(_COLUMNS, values, strict=True))
+# Choosing samples
 
 
-@dataclass(frozen=True)
-class Splits:
-    train: Sequence[Sample]
-    val: Sequence[Sample]
-    classes: list[str]  # those of `train` first, so that one found only in `val` renumbers nothing
-    unused: Sequence[Sample] = ()  # what the source has besides
+def having(samples: Sequence[Sample], what: str, wanted: bool = True) -> Index:
+    """Those with a "label", a "rating" or a "mask"; or, if not `wanted`, those without."""
+    index, column = Index.of(samples), "mask_name" if what == "mask" else what
+    if (count := index.count_filled(column)) in (0, len(index)):
+        return index if bool(count) == wanted else index[:0]
+    return index.remember_rows(f"{'with' if wanted else 'without'} {what}", lambda: index.filled(column) == wanted)
 
-    @property
-    def labelled(self) -> bool:
-        """Whether a classifier can be fitted on `train` and scored on `val`."""
-        return self.has_classes and bool(label_counts(self.val))
 
-    @property
-    def has_classes(self) -> bool:
-        """Whether a classifier can be fitted on `train`, even if `val` has no label to score it."""
-        return len(label_counts(self.train)) > 1
+def spread(samples: Sequence[Sample], count: int) -> Index:
+    """At most `count` samples: always the same ones, with each class in proportion."""
+    index = Index.of(samples)
+    if count >= len(index):
+        return index
+    return index.remember_rows(f"spread {count}", lambda: _spread_positions(index, count))
 
-    @property
-    def counts(self) -> list[int]:
-        """The training samples of each class."""
-        counts = Counter(label_counts(self.train))
-        return [counts[name] for name in self.classes]
 
-    def probe_set(self, count: int) -> Sequence[Sample]:
-        """At most `count` labelled training samples, for a classifier to be fitted on."""
-        return spread(having(self.train, "label"), count)
+def _spread_positions(index: Index, count: int) -> np.ndarray:
+    """Evenly through the samples, when they are sorted by class and then by lot."""
+    if count >= len(index):
+        return np.arange(len(index))
+    codes = pc.dictionary_encode(index.column("label").fill_null(b""))
+    names = as_texts(codes.dictionary)
+    classes = np.argsort(sorted(range(len(names)), key=names.__getitem__)).astype(np.min_scalar_type(len(names)))
+    ranked = np.lexsort((index.numbers("lot"), classes[codes.indices.to_numpy()]))
+    return ranked[(2 * np.arange(count) + 1) * len(index) // (2 * count)]
 
-    @property
-    def rated(self) -> bool:
-        """Whether a regressor can be fitted on `train` and scored on `val`."""
-        return len(having(self.train, "rating")) > 1 and bool(having(self.val, "rating"))
 
-    @property
-    def everything(self) -> Sequence[Sample]:
-        """`train`, and then `val`."""
-        return self.train + self.val  # type: ignore[operator]
-
-    @property
-    def files(self) -> int:
-        return len(self.train) + len(self.val)
-
-    def fingerprints(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Of the training and of the validation data, for `Run.start`."""
-        return fingerprint(self.train), fingerprint(self.val)
-
-    def ledger(self) -> Ledger:
-        return Ledger(self.entries)
-
-    def entries(self) -> Any:
-        """For the run's ledger."""
-        return pa.concat_tables(
-            [ledger_entries("val", Index.of(self.val)), ledger_entries("train", Index.of(self.train))]
+def labelled(samples: Sequence[Sample], split: str) -> Index:
+    if not (kept := having(samples, "label")):
+        raise UsageError(
+            f"the {split} data has no labels, and a classifier needs them. "
+            "Put each class in a folder of its own, or name a column with --label_column."
         )
+    if others := having(samples, "label", False):
+        say(f"note: leaving out {len(others)} {split} samples without a label, such as {others[0].file}")
+    return kept
 
 
 class _LabelledSplits(Splits):
@@ -375,55 +317,63 @@ class _LabelledSplits(Splits):
         return train | {"class names": digest(as_column(self.classes))}, val
 
 
-def index_splits(
-    cfg: RunConfig,
-    extensions: Collection[str],
-    demo: Callable[[], list[Sample]],
-    rating_column: str | None = None,
-    masks: str | None = None,
-) -> Splits:
-    """Read --data (or `demo`) and --val_data. Without a validation split, hold out --val_share.
-
-    The splits are read-only sequences. Within a run they are views of one file, which later launches reuse.
-    A recipe that uses ratings gives their usual `rating_column`. One that uses `masks` gives their name, or "auto".
-    """
-    if cfg.rating_column and not rating_column:
-        say("note: --rating_column has no effect, because this script uses no ratings")
-    ratings = rating_column and (cfg.rating_column or rating_column)
-    sources = [cfg.data, *filter(None, [cfg.val_data])] if cfg.data else []
-    options = sorted(extensions), ratings, bool(cfg.rating_column), masks, cfg.val_share
-    parts, classes = saved_listing(cfg, sources, options, lambda: divide(cfg, extensions, demo, ratings, masks))
-    return Splits(parts["train"], parts["val"], classes, parts["unused"])
+def with_labels(splits: Splits) -> Splits:
+    """For training a classifier: only labelled samples, and only the classes that can be learned."""
+    train, val = labelled(splits.train, "training"), labelled(splits.val, "validation")
+    classes = sorted(train.counts("label"))
+    if len(classes) < 2:
+        raise UsageError(f"every training sample has the label {quoted(classes[0])}; a classifier needs two classes.")
+    unused = having(splits.train, "label", False) + having(splits.val, "label", False) + splits.unused
+    return _LabelledSplits(train, val, classes, unused)
 
 
-def load_splits(
-    cfg: RunConfig,
-    extensions: Collection[str],
-    demo: Callable[[], list[Sample]],
-    rating_column: str | None = None,
-    masks: str | None = None,
-) -> Splits:
-    """`index_splits` as lists, which a script may change. They cost each process about 350 bytes a sample."""
-    splits = index_splits(cfg, extensions, demo, rating_column, masks)
-    return Splits(list(splits.train), list(splits.val), splits.classes, list(splits.unused))
+# Facts by which a resume tells whether the samples have changed. Checkpoints hold them, so they must stay as they are.
 
 
-def load_validation(
-    cfg: RunConfig,
-    extensions: Collection[str],
-    demo: Callable[[], list[Sample]],
-    classes: Collection[str] = (),
-    masks: str | None = None,
-) -> list[Sample]:
-    """For scores that need no training samples: with --val_data, --data is not read and may be gone.
+def fingerprint(samples: Sequence[Sample]) -> dict[str, Any]:
+    """It ignores where the source is, so data may move between machines."""
+    index = Index.of(samples)
+    return dict(index.remember("facts", lambda: _facts_about(index)))
 
-    `classes` are those of the model that is to be scored.
-    """
-    if not cfg.val_data:
-        return list(index_splits(cfg, extensions, demo, masks=masks).val)
-    val = read_validation(cfg, cfg.val_data, extensions, masks)
-    refuse_other_classes(val, classes, cfg.val_data)
-    return list(val)
+
+def _facts_about(index: Index) -> dict[str, Any]:
+    labels, rated = index.column("label"), np.flatnonzero(index.filled("rating"))
+    ratings = zip(rated.tolist(), index.column("rating").take(rated).to_pylist(), strict=True)
+    starts = pc.binary_slice(index.column("name"), 0, 3).unique().to_pylist()
+    return {
+        "files": len(index),
+        "classes": len(index.counts("label")),
+        "file names or order": digest(index.titles()),
+        "labels": digest(labels),
+        "file sizes": digest(spelled(index.column("size"))),
+        "ratings": digest(as_column(f"{position}:{rating}" for position, rating in ratings)),
+        "labels as numbers": digest(mapped(labels, _as_number)),
+        "reading": 1 if any(os.path.isabs(start.decode("latin-1")) for start in starts) else READING_VERSION,
+    }
+
+
+def _as_number(label: str) -> str:
+    """As the first reading spelled a table's labels, so that its runs can tell that they are the same."""
+    number = re.fullmatch(r"(-?\d+)[.,](\d+)", label)
+    return f"{number[1]}.{number[2]}".rstrip("0").rstrip(".") if number else label
+
+
+def facts_about_masks(samples: Sequence[Sample]) -> str:
+    index = having(samples, "mask")
+    return index.remember(
+        "masks", lambda: digest(index.column("mask_name")) + digest(spelled(index.column("mask_size")))
+    )
+
+
+def _entries(split: str, index: Index) -> Any:
+    contents = joined(index.column("label"), spelled(index.column("rating")), spelled(index.column("mask_size")))
+    groups = _units(index) if index.has("group") or index.has("start") else None
+    return entries(split, index.titles(), index.column("size"), contents, groups)
+
+
+# --list_data
+
+_LISTED = ("label", "rating", "text", "language", "start", "end", "channel", "group", "mask")
 
 
 def list_data(
@@ -440,40 +390,51 @@ def list_data(
         splits = with_labels(splits)
     elif needs_labels:
         say("warning: this script trains a classifier, and would refuse data without labels")
-    parts = {"train": splits.train, "val": splits.val, "unused": splits.unused}
-    return write_listing(cfg, lambda: ((sample, name) for name, samples in parts.items() for sample in samples))
+    return write_listing(Path(cfg.list_data or ""), {"train": splits.train, "val": splits.val, "unused": splits.unused})
 
 
-def with_labels(splits: Splits) -> Splits:
-    """For training a classifier: only labelled samples, and only the classes that can be learned."""
-    train, val = labelled(splits.train, "training"), labelled(splits.val, "validation")
-    if len(classes := sorted(label_counts(train))) < 2:
-        raise UsageError(f"every training sample has the label {quoted(classes[0])}; a classifier needs two classes.")
-    unused: Any = having(splits.train, "label", False)
-    unused += having(splits.val, "label", False)
-    unused += splits.unused
-    return _LabelledSplits(train, val, classes, unused)
+def check_listing(cfg: RunConfig) -> None:
+    """Only an earlier listing may be replaced, and not while it serves as a manifest."""
+    path = Path(cfg.list_data or "")
+    if not path.exists() or (path.is_file() and not path.stat().st_size):
+        return
+    is_source = any(source and os.path.exists(source) and path.samefile(source) for source in (cfg.data, cfg.val_data))
+    if path.is_file() and not is_source and path.name.lower() not in METADATA_FILES:
+        with path.open("rb") as file:
+            if file.read(11) == b"file,split,":
+                return
+    raise UsageError(f"--list_data would overwrite {path}, which is not an earlier listing. Give another file.")
 
 
-def labelled(samples: Sequence[Sample], split: str) -> Sequence[Sample]:
-    if not (kept := having(samples, "label")):
-        raise UsageError(
-            f"the {split} data has no labels, and a classifier needs them. "
-            "Put each class in a folder of its own, or name a column with --label_column."
-        )
-    if others := having(samples, "label", False):
-        say(f"note: leaving out {len(others)} {split} samples without a label, such as {others[0].file}")
-    return kept
+def write_listing(path: Path, parts: Mapping[str, Index]) -> dict[str, int]:
+    """A row for each sample of each split, with the columns that apply. Returns the size of each split."""
+    columns = {name: "mask_name" if name == "mask" else name for name in _LISTED}
+    filled = {name for name in _LISTED if any(part.count_filled(columns[name]) for part in parts.values())}
+    if not filled & {"text", "mask"}:
+        filled.add("label")
+    header = [name for name in _LISTED if name in filled]
+
+    def rows() -> Iterator[list[object]]:
+        for split, part in parts.items():
+            for sample in part:
+                cells = _cells(sample)
+                yield [sample.file, split, *(cells[name] for name in header)]
+
+    if is_main():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_csv(path, ["file", "split", *header], rows())
+        except OSError as error:
+            raise UsageError(f"cannot write {path}: {error.strerror}. Give --list_data another file.") from None
+    counts = {split: len(part) for split, part in parts.items() if part}
+    say(f"wrote {sum(counts.values())} rows to {path}: " + ", ".join(f"{n} {split}" for split, n in counts.items()))
+    return counts
 
 
-def spread(samples: Sequence[Sample], count: int) -> Sequence[Sample]:
-    """At most `count` samples: always the same ones, with each class in proportion. From a list, it is a list."""
-    if count >= len(samples):
-        return samples if isinstance(samples, Index) else list(samples)
-    return choose(samples, f"spread {count}", lambda index: spread_positions(index, count))
-
-
-def fingerprint(samples: Sequence[Sample]) -> dict[str, Any]:
-    """For `Run.expect`. It ignores where the source is, so data may move between machines."""
-    index = Index.of(samples)
-    return dict(index.remember("facts", lambda: facts_about(index)))
+def _cells(sample: Sample) -> dict[str, object]:
+    start, end = sample.span or (None, None)
+    if end == math.inf:
+        end = round((start or 0) + sample.seconds, 3) if sample.seconds else None
+    mask = sample.mask.file if sample.mask else None
+    values = sample.label, sample.rating, sample.text, sample.language, start, end, sample.channel, sample.group, mask
+    return dict(zip(_LISTED, values, strict=True))

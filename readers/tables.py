@@ -1,28 +1,29 @@
-"""Parquet files and the tables of `datasets`, as rows."""
+"""The one reader of tables: CSV, TSV, JSON Lines and Parquet as rows, and the media within Parquet's cells.
+
+Text is read as programs write it and as spreadsheets save it. What the columns mean is the matter of columns.py.
+"""
 
 import csv
 import json
 import posixpath
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import struct
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
-from typing import Any, BinaryIO
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from common.errors import Misread, UsageError, first_line, quoted, raise_if_out_of_memory
+from common.errors import Misread, UsageError, explained, quoted
 from common.files import TextFile
-from readers.columns import LABEL_NAMES, TEXT_NAMES, column_key
 
-# The rows of CSV, TSV and JSON Lines files, as programs write them and as spreadsheets save them.
-
-
-_HEADER_WITHIN = 30  # rows
-_JSON = json.JSONDecoder(parse_float=str)  # the label 1.10 is not 1.1
-
-Rows = Iterator[tuple[int, Mapping[str, Any]]]  # each row's number, and its cells by column
+Row = Mapping[str, Any]  # its cells by column
+NumberedRows = Iterator[tuple[int, Row]]
 
 
 @dataclass(frozen=True)
@@ -31,27 +32,44 @@ class Table:
 
     name: str
     header: Sequence[str]
-    rows: Callable[[], Rows]
+    rows: Callable[[], NumberedRows]
     form: str  # in words
     headed: bool = True  # if not, its columns are called "1", "2" and so on
     unit: str = "line"
     packed: Sequence[str] = ()  # the columns that hold media themselves
 
 
-def read_table(file: TextFile, file_columns: Sequence[str], is_file: Callable[[str], bool]) -> Table:
-    """`file_columns` are names that mark a header, and `is_file` tells whether a cell names a file."""
+@lru_cache(maxsize=1024)
+def column_key(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().strip("\ufeff\u200b").lower())
+
+
+def find_column(wanted: Sequence[str], header: Sequence[str]) -> str | None:
+    by_key = {column_key(name): name for name in header}
+    return next((by_key[key] for key in map(column_key, wanted) if key in by_key), None)
+
+
+# Text
+
+_HEADER_WITHIN = 30  # rows
+_SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", " ": "spaces"}
+JSON = json.JSONDecoder(parse_float=str)  # the label 1.10 is not 1.1
+
+
+def read_table(file: TextFile, header_names: Sequence[str], is_file: Callable[[str], bool] = lambda _: False) -> Table:
+    """Any of `header_names` marks the header. Failing that, the rows begin with the first cell that `is_file`."""
     if str(file.name).lower().endswith((".jsonl", ".ndjson", ".json")):
         return _json_table(file)
-    return _delimited_table(file, file_columns, is_file)
+    return _delimited_table(file, header_names, is_file)
 
 
 def _json_table(file: TextFile) -> Table:
-    def rows() -> Rows:
+    def rows() -> NumberedRows:
         for number, line in enumerate(file.lines(), 1):
             if not line.strip():
                 continue
             try:
-                row = _JSON.decode(line)
+                row = JSON.decode(line)
             except (ValueError, RecursionError):
                 row = None
             if not isinstance(row, dict):
@@ -65,11 +83,11 @@ def _json_table(file: TextFile) -> Table:
     return Table(str(file.name), list(dict.fromkeys(name for _, row in rows() for name in row)), rows, "JSON Lines")
 
 
-def _delimited_table(file: TextFile, file_columns: Sequence[str], is_file: Callable[[str], bool]) -> Table:
+def _delimited_table(file: TextFile, header_names: Sequence[str], is_file: Callable[[str], bool]) -> Table:
     early = list(islice(file.lines(), _HEADER_WITHIN))
     if not any(map(str.strip, early)):
         raise UsageError(f"{file.name} is empty. It needs one row for each file.")
-    delimiter, skipped, header = _find_header(early, file_columns, is_file)
+    delimiter, skipped, header = _find_header(early, header_names, is_file)
     headed = header is not None
     if header is None:
         width = max(len(_cells(line, delimiter)) for line in early[skipped:])
@@ -78,7 +96,7 @@ def _delimited_table(file: TextFile, file_columns: Sequence[str], is_file: Calla
     if twice := [name for name in columns if name and columns.count(name) > 1]:
         raise UsageError(f"{file.name} has two columns named {quoted(twice[0])}. Rename one.")
 
-    def rows(quoting: bool) -> Rows:
+    def rows(quoting: bool) -> NumberedRows:
         for number, cells in _records(file, skipped, delimiter, quoting):
             if len(cells) > len(columns) and any(map(str.strip, cells[len(columns) :])):
                 problem = f"{len(cells)} cells under {len(columns)} columns"
@@ -92,8 +110,11 @@ def _delimited_table(file: TextFile, file_columns: Sequence[str], is_file: Calla
     quoting = delimiter != " "
     if delimiter in "\t|" and not any(line.startswith('"') for line in early[: skipped + 1]):
         quoting = _follows_quoting(file, skipped, delimiter)
-    separator = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", " ": "spaces"}[delimiter]
-    form = f"separated by {separator}" + ("" if quoting else ", quotes as text") + ("" if headed else ", no header")
+    form = f"separated by {_SEPARATORS[delimiter]}"
+    if not quoting:
+        form += ", quotes as text"
+    if not headed:
+        form += ", no header"
     return Table(str(file.name), columns, lambda: rows(quoting), form, headed)
 
 
@@ -106,29 +127,34 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _find_header(
-    early: list[str], file_columns: Sequence[str], is_file: Callable[[str], bool]
+    early: list[str], header_names: Sequence[str], is_file: Callable[[str], bool]
 ) -> tuple[str, int, list[str] | None]:
     """The separator, the number of lines before the first row, and the header if there is one."""
-    # The header is the widest early row that names a file column. That settles the separator as well.
-    candidates = []
-    for delimiter in ",;\t|":
-        for number, line in enumerate(early, 1):
-            cells = [column_key(cell) for cell in _cells(line, delimiter)]
-            names_files = any(cell in file_columns for cell in cells)
-            candidates.append((names_files, sum(map(bool, cells)), -number, len(cells), delimiter, cells))
-    named, _, position, _, delimiter, header = max(candidates, key=lambda candidate: candidate[:4])
-    above = early[:-position]
-    if named and not any(is_file(cell) for line in above for cell in _cells(line, delimiter) if "." in cell):
-        return delimiter, -position, header
+
+    # The header is the widest early row with one of the names. That settles the separator as well.
+    def rank(candidate: tuple[str, int, list[str]]) -> tuple[bool, int, int, int]:
+        _, number, cells = candidate
+        return any(cell in header_names for cell in cells), sum(map(bool, cells)), -number, len(cells)
+
+    candidates = [
+        (delimiter, number, [column_key(cell) for cell in _cells(line, delimiter)])
+        for delimiter in ",;\t|"
+        for number, line in enumerate(early, 1)
+    ]
+    delimiter, skipped, header = max(candidates, key=rank)
+    so_far = (cell for line in early[:skipped] for cell in _cells(line, delimiter) if "." in cell)
+    if any(cell in header_names for cell in header) and not any(map(is_file, so_far)):
+        return delimiter, skipped, header
 
     # Otherwise the first row with a file says where the rows begin, and a header is the line above that.
     for number, line in enumerate(early):
         for separator in [*(each for each in "\t|;," if each in line), " ", ","]:
             cells = _cells(line, separator)
-            found = [i for i, cell in enumerate(cells[: 1 if separator == " " else None]) if is_file(cell)]
-            if found and (separator != " " or len(cells) > 1):
+            if separator == " ":  # the file comes first, and something follows it
+                cells = cells[:-1]
+            if found := [column for column, cell in enumerate(cells) if is_file(cell)]:
                 return _header_above([_cells(line, separator) for line in early[: number + 1]], found[0], separator)
-    return delimiter, -position, header
+    return delimiter, skipped, header
 
 
 def _header_above(lines: list[list[str]], column: int, separator: str) -> tuple[str, int, list[str] | None]:
@@ -201,33 +227,84 @@ def _follows_quoting(file: TextFile, skipped: int, delimiter: str) -> bool:
     return with_quotes <= sum('""' in line for line in file.lines())
 
 
-def parquet_schema(where: str, opener: Callable[[], BinaryIO]) -> Any:
+# Parquet and Arrow
+
+_BATCH_BYTES = 1 << 25
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArrowTable(Table):
+    """Its rows have only the paths of media. The dictionaries have a list for each `packed` column."""
+
+    schema: Any
+    sizes: dict[str, list[int | None]]  # in bytes or, for decoded sound, in values; None for an empty cell
+    room: dict[str, list[int]]  # at least the length of each cell's `cell_bytes`
+
+
+@contextmanager
+def open_parquet(where: str, opener: Callable[[], Any]) -> Iterator[Any]:
+    """Any error within the block is blamed on the file."""
     import pyarrow.parquet as pq
 
-    try:
-        with opener() as file:
-            return pq.read_schema(file)
-    except Exception as error:
-        raise_if_out_of_memory(error)
-        raise not_parquet(where, error) from None
+    with explained(f"cannot read {where} as Parquet", "Copy or write it again."), opener() as file:
+        yield pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
 
 
-def parquet_table(where: str, opener: Callable[[], BinaryIO]) -> Table:
-    """For a file that only points at its samples."""
-    import pyarrow.parquet as pq
-
-    try:
-        with opener() as file:
-            data = pq.read_table(file)
-        classes = class_names(data.schema)
-    except Exception as error:
-        raise_if_out_of_memory(error)
-        raise not_parquet(where, error) from None
-    return arrow_table(where, data.schema, light_columns(data), classes)
+def parquet_table(where: str, parquet: Any, wanted: Sequence[str]) -> ArrowTable:
+    """It is read a batch at a time, so that its media are never all in memory."""
+    schema, metadata = parquet.schema_arrow, parquet.metadata
+    size = sum(metadata.row_group(number).total_byte_size for number in range(parquet.num_row_groups))
+    rows = min(max(1, metadata.num_rows * _BATCH_BYTES // (1 + size)), 4096)
+    # The names of ClassLabels, as `datasets` notes them.
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
+    classes = {name: kind.get("names") for name, kind in features.items() if isinstance(kind, dict)}
+    return arrow_table(where, schema, parquet.iter_batches(rows, use_threads=False), classes, wanted)
 
 
-def not_parquet(where: str, error: Exception) -> UsageError:
-    return UsageError(f"cannot read {where} as Parquet: {first_line(error)}. Copy or write it again.")
+def arrow_table(
+    where: str, schema: Any, batches: Iterable[Any], classes: Mapping[str, Any], wanted: Sequence[str]
+) -> ArrowTable:
+    """`classes` has the names of each ClassLabel column. Columns of arrays are left out, unless they are `wanted`."""
+    packed = packed_columns(schema)
+    sizes: dict[str, list[int | None]] = {name: [] for name in packed}
+    room: dict[str, list[int]] = {name: [] for name in packed}
+    parts = [_without_media(schema.empty_table(), packed, wanted)]
+    for batch in batches:
+        parts.append(_without_media(batch, packed, wanted))
+        for name in packed:
+            batch_sizes, batch_room = _measure(batch.column(name))
+            sizes[name] += batch_sizes
+            room[name] += batch_room
+    light = pa.concat_tables(parts)
+    numbered = {name: names for name, names in classes.items() if names and name in light.schema.names}
+
+    def rows() -> NumberedRows:
+        for number, row in enumerate(row for batch in light.to_batches(4096) for row in batch.to_pylist()):
+            for name, names in numbered.items():  # -1 means unlabelled
+                row[name] = names[row[name]] if row[name] in range(len(names)) else None
+            yield number, row
+
+    form = "Parquet or Arrow"
+    return ArrowTable(where, schema.names, rows, form, unit="row", packed=packed, schema=schema, sizes=sizes, room=room)
+
+
+def _without_media(batch: Any, packed: Sequence[str], wanted: Sequence[str]) -> Any:
+    columns, keys = {}, set(map(column_key, wanted))
+    for field in batch.schema:
+        if has_paths(field.type):
+            columns[field.name] = pc.struct_field(batch.column(field.name), "path")
+        elif field.name not in packed and (not pa.types.is_nested(field.type) or column_key(field.name) in keys):
+            columns[field.name] = batch.column(field.name)
+    return pa.table(columns or {"": pa.nulls(len(batch))})
+
+
+# Media in cells: a file's bytes or decoded sound, either bare or in a struct, as `datasets` writes them
+
+_WAV_HEADER = 44
+
+
+def has_paths(kind: Any) -> bool:
+    return pa.types.is_struct(kind) and "path" in kind.names
 
 
 def packed_columns(schema: Any) -> list[str]:
@@ -235,7 +312,7 @@ def packed_columns(schema: Any) -> list[str]:
 
     def is_packed(name: str, kind: Any) -> bool:
         if pa.types.is_struct(kind):
-            return {"bytes"} <= set(kind.names) or {"array", "sampling_rate"} <= set(kind.names)
+            return "bytes" in kind.names or {"array", "sampling_rate"} <= set(kind.names)
         if pa.types.is_nested(kind):
             return column_key(name) in ("audio", "array", "speech", "waveform") and "sampling_rate" in schema.names
         return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
@@ -243,33 +320,51 @@ def packed_columns(schema: Any) -> list[str]:
     return [field.name for field in schema if is_packed(field.name, field.type)]
 
 
-def class_names(schema: Any) -> dict[str, Any]:
-    """Of each ClassLabel column, as `datasets` notes them."""
-    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features")
-    return {name: kind.get("names") for name, kind in (features or {}).items() if isinstance(kind, dict)}
+def _media_field(kind: Any) -> str | None:
+    """Where the cells of a packed column have their media, if they are structs. Media that are nested are sound."""
+    if not pa.types.is_struct(kind):
+        return None
+    return "bytes" if "bytes" in kind.names else "array"
 
 
-def light_columns(data: Any, wanted: tuple[str | None, ...] = ()) -> Any:
-    """Of media only the paths, and no arrays but `wanted`."""
-    packed, columns = packed_columns(data.schema), {}
-    keys = {*LABEL_NAMES, *TEXT_NAMES, *(column_key(name) for name in wanted if name)}
-    for field in data.schema:
-        if pa.types.is_struct(field.type) and "path" in field.type.names:
-            columns[field.name] = pc.struct_field(data.column(field.name), "path")
-        elif field.name not in packed and (not pa.types.is_nested(field.type) or column_key(field.name) in keys):
-            columns[field.name] = data.column(field.name)
-    return pa.table(columns or {"": pa.nulls(len(data))})
+def _measure(cells: Any) -> tuple[list[int | None], list[int]]:
+    """The `sizes` and the `room` of an `ArrowTable`."""
+    field = _media_field(cells.type)
+    media = pc.struct_field(cells, field) if field else cells
+    if not pa.types.is_nested(media.type):
+        sizes = pc.binary_length(media).to_pylist()
+        return sizes, [size or 0 for size in sizes]
+    values, rows = media, np.arange(len(media))
+    while pa.types.is_nested(values.type):
+        values, rows = pc.list_flatten(values), rows[pc.list_parent_indices(values).to_numpy()]
+    room = _WAV_HEADER + 4 * np.bincount(rows, minlength=len(media))
+    return pc.list_value_length(media).to_pylist(), room.tolist()
 
 
-def arrow_table(where: str, schema: Any, light: Any, classes: Mapping[str, Any]) -> Table:
-    """`light` has the `light_columns` of a table with that `schema`, and `classes` the names of its ClassLabels."""
-    numbered = {name: names for name, names in classes.items() if names and name in light.schema.names}
+def cell_bytes(table: Any, column: str, row: int) -> bytes:
+    """Decoded sound is served as a WAV file. A cell that makes no sense is empty."""
+    cell = table.column(column)[row]
+    if not cell.is_valid:
+        return b""
+    field = _media_field(cell.type)
+    media = cell[field] if field else cell
+    if not pa.types.is_nested(media.type):
+        return media.as_py() or b""
+    rate = cell["sampling_rate"] if field else table.column("sampling_rate")[row]
+    try:
+        flat = media.is_valid and not pa.types.is_nested(media.values.type)
+        return _as_wav(media.values.to_numpy(zero_copy_only=False) if flat else media.as_py() or [], rate.as_py())
+    except (ValueError, TypeError, struct.error):
+        return b""
 
-    def rows() -> Rows:
-        each = (row for batch in light.to_batches(4096) for row in batch.to_pylist())
-        for number, row in enumerate(each):
-            for name, names in numbered.items():  # -1 means unlabelled
-                row[name] = names[row[name]] if row[name] in range(len(names)) else None
-            yield number, row
 
-    return Table(where, schema.names, rows, "Parquet or Arrow", unit="row", packed=packed_columns(schema))
+def _as_wav(values: Any, rate: float) -> bytes:
+    wave = np.atleast_2d(np.array(values, "<f4"))
+    wave = wave.T if len(wave) < wave.shape[1] else wave  # [time, channels]
+    if (peak := np.abs(wave).max(initial=0)) > 2 and np.array_equal(wave, wave.round()):  # integer samples
+        wave = wave / np.float32(2**15 if peak <= 2**15 else 2**31)
+    frame, size = 4 * wave.shape[1], wave.nbytes
+    form = struct.pack("<IHHIIHH", 16, 3, wave.shape[1], int(rate), int(rate) * frame, frame, 32)
+    return (
+        b"RIFF" + struct.pack("<I", 36 + size) + b"WAVEfmt " + form + b"data" + struct.pack("<I", size) + wave.tobytes()
+    )

@@ -9,8 +9,10 @@ import numpy as np
 
 from common.config import RunConfig
 from readers.images import IMAGE_EXTENSIONS
-from readers.speech import read_utterances
-from readers.splits import load_splits
+from readers.reading import Reading
+from readers.sources import index_sources
+from readers.speech import index_corpus, read_utterances
+from readers.splits import index_splits
 from recipes.asr.demo import write_wav
 
 
@@ -49,8 +51,12 @@ def content(sample):
         return file.read().decode()
 
 
+def samples_of(source, extensions=IMAGE_EXTENSIONS, **columns):
+    return list(index_sources([(str(source), Reading(extensions, **columns))])[0])
+
+
 def splits(source, extensions=IMAGE_EXTENSIONS, **settings):
-    return load_splits(RunConfig(data=str(source), output_dir="nowhere", **settings), extensions, demo=list)
+    return index_splits(RunConfig(data=str(source), output_dir="nowhere", **settings), extensions, demo=list)
 
 
 def wav(tmp_path, seconds=0.2):
@@ -60,7 +66,11 @@ def wav(tmp_path, seconds=0.2):
 
 def utterances(source, text_column=None, **settings):
     cfg = RunConfig(data=str(source), output_dir="nowhere", **settings)
-    return list(read_utterances(str(source), text_column=text_column, cfg=cfg))
+    return list(read_utterances(cfg, str(source), text_column))
+
+
+def corpus(source, text_column=None, **settings):
+    return index_corpus(RunConfig(data=str(source), output_dir="nowhere", **settings), str(source), text_column)
 
 
 def listed(script, tmp_path, *flags):

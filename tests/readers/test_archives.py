@@ -7,15 +7,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from helpers import picture
-from layouts import content, folder, splits, tar, utterances, wav, zipped
+from layouts import content, folder, samples_of, splits, tar, utterances, wav, zipped
 
 from common.errors import UsageError
-from readers.images import IMAGE_EXTENSIONS, ImageSet
-from readers.sources import read_source
+from readers.images import ImageSet
 
 
 def read(source, **columns):
-    return {content(sample): sample.label for sample in read_source(str(source), IMAGE_EXTENSIONS, **columns)}
+    return {content(sample): sample.label for sample in samples_of(source, **columns)}
 
 
 @pytest.fixture(params=[tarfile.USTAR_FORMAT, tarfile.PAX_FORMAT])
@@ -62,7 +61,7 @@ def test_a_copy_that_tar_stored_as_a_link_is_a_sample(tmp_path):
     (folder(tmp_path / "set", ["a.jpg"]) / "b.jpg").hardlink_to(tmp_path / "set/a.jpg")
     with tarfile.open(tmp_path / "x.tar", "w") as archive:
         archive.add(tmp_path / "set", ".")
-    assert list(map(content, read_source(str(tmp_path / "x.tar"), IMAGE_EXTENSIONS))) == ["a.jpg", "a.jpg"]
+    assert list(map(content, samples_of(tmp_path / "x.tar"))) == ["a.jpg", "a.jpg"]
 
 
 @pytest.mark.parametrize(
@@ -122,7 +121,7 @@ def test_a_zip_is_read_in_place_and_one_bad_member_costs_one_sample(tmp_path):
     data = bytearray(path.read_bytes())
     data[100] ^= 0xFF
     path.write_bytes(data)
-    pictures = ImageSet(read_source(str(path), IMAGE_EXTENSIONS), lambda image: {"size": image.size}, ["a", "b"])
+    pictures = ImageSet(samples_of(path), lambda image: {"size": image.size}, ["a", "b"])
     assert pictures[1] == {"size": (48, 40), "label": 1}
     with pytest.raises(Exception, match=r"x\.zip/a/1\.jpg"):
         pictures[0]
@@ -168,5 +167,5 @@ def test_a_repository_of_sound_files_needs_no_torchcodec(tmp_path):
     for name in ("one", "two"):
         files |= {f"{name}/a.wav": wav(tmp_path), f"{name}/metadata.csv": f"file_name,text\na.wav,{name}\n"}
     found = utterances(f"{folder(tmp_path / 'repo', files)}:en")
-    assert [(each.sample.split, each.sample.text) for each in found] == [("train", "one"), ("val", "two")]
-    assert found[0].sample.open().read() == wav(tmp_path)
+    assert [(each.split, each.text) for each in found] == [("train", "one"), ("val", "two")]
+    assert found[0].open().read() == wav(tmp_path)

@@ -85,13 +85,14 @@ READER = """
 import json, sys
 import datasets
 from common.errors import UsageError
-from common.speech.sources import read_utterances
+from common.config import RunConfig
+from readers.speech import read_utterances
 
 datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = datasets.config.USE_PARQUET_EXPORT = False  # both ask other servers
 found = {}
 for source in sys.argv[1:]:
     try:
-        found[source] = [[u.sample.split, u.sample.text, len(u.sample.open().read())] for u in read_utterances(source)]
+        found[source] = [[u.split, u.text, len(u.open().read())] for u in read_utterances(RunConfig(), source)]
     except UsageError as error:
         found[source] = str(error)
 print(json.dumps(found))

@@ -6,9 +6,12 @@ import os
 import pickle
 import random
 import shutil
+import subprocess
+import sys
 import tarfile
 import unicodedata
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,17 +20,18 @@ from layouts import folder, tar
 
 from common.config import RunConfig
 from common.hardware import make_accelerator
-from common.orders import Blocks, Bucketed, Layout, Shuffled, Windows
+from common.orders import Bucketed, Layout, Shuffled, Windows
 from common.run import Run
 from readers import reading as _record
 from readers import saved as _saved
 from readers import shards as _shard_index
 from readers.images import IMAGE_EXTENSIONS
 from readers.index import Index
+from readers.read_ahead import blocks_of
 from readers.samples import Files, Sample
 from readers.speech import index_corpus
-from readers.splits import fingerprint, index_splits, load_splits, spread, with_labels
-from readers.trees import plain_members
+from readers.splits import fingerprint, index_splits, spread, with_labels
+from readers.trees import scan_tar
 from recipes.asr.batches import Buckets
 
 WORDS = ["a", "b/c", "\u00e9", "e\u0301", "\u732b", "\udcff", "007", " "]
@@ -43,19 +47,22 @@ def random_samples(seed, count=60):
         return value if rng.random() < 0.6 else None
 
     def sample(mask):
-        return Sample(word(), rng.choice(stores), size=rng.randrange(10**12), _key=rng.randrange(99), mask=mask)
+        return Sample(word(), rng.choice(stores), size=rng.randrange(10**12), key=rng.randrange(99), mask=mask)
 
     samples = [sample(maybe(sample(None))) for _ in range(count)]
     for each in samples:
         each.label, each.split, each.text, each.group = maybe(rng.choice(WORDS)), maybe("val"), maybe(""), maybe(word())
         each.rating, each.span, each.channel = maybe(rng.random()), maybe((0.5, float("inf"))), maybe(0)
+        each.problem = maybe(word())
     return samples
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_samples_come_back_as_they_went_in(tmp_path, seed):
     samples = random_samples(seed)
-    index = Index.join([Index.of(samples[:1]), Index.of([]), Index.of(samples[1:])]).saved_as(tmp_path / "index")
+    joined = Index.join([Index.of(samples[:1]), Index.of([]), Index.of(samples[1:])])
+    joined.write(tmp_path / "index")
+    index = Index.open(tmp_path / "index", joined.stores)
     assert list(index) == [index[i] for i in range(-60, 0)] == samples
     assert list(index[50:5:-3][2:] + index[:2]) == samples[50:5:-3][2:] + samples[:2]
     assert list(pickle.loads(parcel := pickle.dumps(index[::2]))) == samples[::2] and len(parcel) < 1000
@@ -69,7 +76,7 @@ def test_choices_and_digests_are_those_that_checkpoints_hold(seed):
 
     samples = random_samples(seed)
     ranked = sorted(samples, key=lambda sample: (sample.label or "", digest([sample.name])))
-    assert list(spread(Index.of(samples), 12)) == spread(samples, 12) == ranked[2::5]
+    assert list(spread(Index.of(samples), 12)) == ranked[2::5]
     facts = fingerprint(samples)
     assert facts["file names or order"] == digest(s.name + ("#t=0.5" if s.span else "") for s in samples)
     assert facts["labels"] == digest(s.label or "" for s in samples)
@@ -78,19 +85,28 @@ def test_choices_and_digests_are_those_that_checkpoints_hold(seed):
 
 
 @pytest.mark.parametrize("form", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
-def test_the_quick_tar_reader_agrees_with_pythons_or_declines(tmp_path, form):
+def test_the_tar_reader_agrees_with_pythons_or_names_the_damage(tmp_path, form):
     rng = random.Random(form)
     names = [f"{'d' * rng.choice([1, 120])}/{rng.choice(WORDS[:5])}{i}.jpg" for i in range(12)]
     data = tar(
         tmp_path / "a.tar", {name: rng.randbytes(rng.choice([0, 5, 512])) for name in names}, format=form
     ).read_bytes()
-    assert [member.name for member in plain_members(io.BytesIO(data))] == names
+    members, problems = scan_tar(io.BytesIO(data))
+    assert [member.name for member in members] == names and not problems
     for _ in range(300):
         damaged = bytearray(data)
         damaged[rng.randrange(len(data))] ^= 1 << rng.randrange(8)
-        if members := plain_members(io.BytesIO(damaged)):
+        members, problems = scan_tar(io.BytesIO(damaged))
+        if not problems:
             with tarfile.open(fileobj=io.BytesIO(damaged)) as archive:
-                assert members == [(entry.name, entry.offset_data, entry.size) for entry in archive]
+                assert [member[:3] for member in members] == [
+                    (entry.name, entry.offset_data, entry.size) for entry in archive
+                ]
+
+
+def test_the_processes_that_index_shards_need_no_torch():
+    code = "import sys, readers.shards; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=Path(_shard_index.__file__).parents[1]).returncode == 0
 
 
 def test_processes_index_shards_as_one_does(tmp_path, monkeypatch, capsys):
@@ -98,10 +114,12 @@ def test_processes_index_shards_as_one_does(tmp_path, monkeypatch, capsys):
         tar(tmp_path / f"{number}.tar", [f"{split}/{'ab'[number % 2]}/{number}.jpg" for split in ("train", "val")])
     (tmp_path / "1.tar").write_bytes((tmp_path / "1.tar").read_bytes() + bytes(20_000))
     cfg = RunConfig(data=str(tmp_path))
-    alone, said = load_splits(cfg, IMAGE_EXTENSIONS, list), capsys.readouterr().out
+    alone, said = index_splits(cfg, IMAGE_EXTENSIONS, list), capsys.readouterr().out
     monkeypatch.setattr(_shard_index, "_WORTH_PROCESSES", 0)
     monkeypatch.setattr(_shard_index, "cpu_count", lambda: 2)
-    assert load_splits(cfg, IMAGE_EXTENSIONS, list) == alone and capsys.readouterr().out == said
+    shared = index_splits(cfg, IMAGE_EXTENSIONS, list)
+    assert (list(shared.train), list(shared.val), shared.classes) == (list(alone.train), list(alone.val), alone.classes)
+    assert capsys.readouterr().out == said
     assert [sample.label for sample in alone.val] == list("abab") and "1.tar has" in said
 
 
@@ -146,8 +164,8 @@ def test_shards_are_indexed_once_and_again_when_they_change(tmp_path, launches, 
     assert capsys.readouterr().out == said and snapshot(tmp_path / "data") == untouched
     CHANGES[change](tmp_path / "data")
     changed, built = launches()
-    fresh = load_splits(RunConfig(data=str(tmp_path / "data")), IMAGE_EXTENSIONS, list)
-    assert built and list(changed.train) == fresh.train != list(first.train)
+    fresh = index_splits(RunConfig(data=str(tmp_path / "data")), IMAGE_EXTENSIONS, list)
+    assert built and list(changed.train) == list(fresh.train) != list(first.train)
     assert len(list((tmp_path / "run/.plainloop.samples").glob("index-*"))) == 1
 
 
@@ -194,8 +212,8 @@ def test_what_follows_from_a_large_index_is_worked_out_once(tmp_path, launches, 
 
 def test_speech_reuses_its_index(asr, tmp_path, launches):
     def read(cfg, run):
-        corpus = index_corpus(cfg, cfg.data, run.scratch / "data", None)
-        return corpus.fingerprint(), list(corpus), corpus.characters, corpus.left_out
+        corpus = index_corpus(cfg, cfg.data, None)
+        return corpus.fingerprint(), list(corpus.samples), corpus.characters, corpus.left_out
 
     shutil.copytree(asr.photos, tmp_path / "data")
     (tmp_path / "data/train/0.wav").write_text("broken")
@@ -243,7 +261,7 @@ def test_an_order_in_windows(seed, bucketed):
 
     def order():
         made = Bucketed(samples, Buckets(seconds, 6, 4, seed)) if bucketed else Shuffled(samples)
-        made.use_windows(Windows(Blocks(Index.of(samples)), width, seed))
+        made.use_windows(Windows(blocks_of(Index.of(samples)), width, seed))
         return made
 
     def batches(steps, ranks=1):

@@ -5,18 +5,15 @@ import os
 import resource
 import struct
 import time
-from pathlib import Path
 
 import psutil
 import pytest
 from layouts import folder, splits, tar, utterances, zipped
-from markdown_it import MarkdownIt
 
 from common.config import RunConfig, parse
 from common.errors import UsageError
-from common.run.outputs import write_model_card
 from readers.sound import decode_sound
-from readers.splits import load_splits
+from readers.splits import index_splits
 from recipes.hub import check_model_names
 
 SPARE_MEMORY, CPU_SECONDS = 150 << 20, 5
@@ -104,7 +101,7 @@ def test_an_error_quotes_little(tmp_path, row):
     cells = {"x" * 999 + str(i): 1 for i in range(20)} | {"file": "a.jpg"} | row
     folder(tmp_path, {"x.jsonl": json.dumps({name: cell for name, cell in cells.items() if cell})})
     with pytest.raises(UsageError) as error:
-        load_splits(RunConfig(data=str(tmp_path / "x.jsonl")), [".jpg"], list, rating_column="mos")
+        index_splits(RunConfig(data=str(tmp_path / "x.jsonl")), [".jpg"], list, rating_column="mos")
     assert "x" * 120 not in str(error.value) and len(str(error.value)) < 600
 
 
@@ -119,15 +116,3 @@ def test_a_recording_of_seven_hours(tmp_path):
         assert len(decode_sound(file, 16_000, 6 * 3600, span=(25_000, 25_002))) == 32_000
         os.truncate(tmp_path / "long.wav", 44 + 2 * 48_000)  # its header still says seven hours
         assert len(decode_sound(file, 16_000, 6 * 3600)) == 48_000
-
-
-@pytest.mark.parametrize("name", ["a`b", "`[x](y)`", "```\n# <b>*x*"])
-def test_a_folders_name_stays_text_in_the_model_card(tmp_path, name):
-    write_model_card(tmp_path, name, f"From {name}.", {name: 1.0}, "pass\n", sources=[str(Path("/models", name))])
-    page = MarkdownIt().parse((tmp_path / "README.md").read_text().split("---\n", 2)[2])
-    inline = [child for token in page for child in token.children or []]
-    flat = " ".join(name.split())
-    assert {child.type for child in inline} == {"text", "code_inline"}
-    assert {flat, f"From {flat}."} <= {child.content for child in inline if child.type == "text"}
-    assert [child.content for child in inline if child.type == "code_inline"] == ["folder", flat]
-    assert sum(token.type == "fence" for token in page) == 2

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from helpers import call, results, table
-from layouts import folder, listed, splits, wav
+from layouts import folder, listed, samples_of, splits, wav
 
 import train_asr
 import train_av
@@ -14,8 +14,6 @@ import train_distill
 import train_moe
 from common.checkpoint import json_digest
 from common.errors import UsageError
-from readers.images import IMAGE_EXTENSIONS
-from readers.sources import read_source
 from readers.splits import fingerprint, spread
 
 FILES = [f"Training/{name}/{i}.jpg" for name, count in [("cat", 9), ("dog", 1)] for i in range(count)]
@@ -96,7 +94,7 @@ def test_a_run_on_misread_data_predicts_and_says_why_it_cannot_resume(moe, photo
     for old, new in [("train", "Training"), ("val", "Testing")]:
         shutil.copytree(photos / old, data / new)
     out = moe.run(tmp_path / "run", "--data", data, "--max_steps", 2)
-    samples = read_source(str(data), IMAGE_EXTENSIONS)
+    samples = samples_of(data)
     for sample in samples:
         sample.label = sample.name.split("/")[0]
     as_first_read(out, *holding_out(samples))
@@ -123,7 +121,7 @@ def test_an_earlier_run_keeps_the_share_that_absolute_names_gave_it(moe, photos,
     ]
     manifest = folder(tmp_path, {"list.csv": "file,label\n" + "".join(rows)}) / "list.csv"
     out = moe.run(tmp_path / "run", "--data", manifest, "--stop_at", 1)
-    samples = read_source(str(manifest), IMAGE_EXTENSIONS)
+    samples = samples_of(manifest)
     assert {sample.label for sample in samples} == {"1.0", "1.1", "2.2"} and samples[0].name.startswith(str(photos))
     for sample in samples:
         sample.label = sample.label.removesuffix(".0")

@@ -7,10 +7,9 @@ import re
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from layouts import samples_of
 
 from common.errors import UsageError
-from readers.images import IMAGE_EXTENSIONS
-from readers.sources import read_source
 
 CLEAN = "file_name,label\nimg/a.jpg,NA\nimg/é b.jpg,007\nimg/c.jpg,2\n"
 EXPECTED = [("img/a.jpg", "NA"), ("img/é b.jpg", "007"), ("img/c.jpg", "2")]
@@ -19,7 +18,7 @@ EXPECTED = [("img/a.jpg", "NA"), ("img/é b.jpg", "007"), ("img/c.jpg", "2")]
 def read(folder, content, name="list.csv", **columns):
     (folder / name).parent.mkdir(exist_ok=True)
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_source(str(folder if "metadata" in name else folder / name), IMAGE_EXTENSIONS, **columns)
+    return samples_of(folder if "metadata" in name else folder / name, **columns)
 
 
 def pairs(samples):
@@ -31,7 +30,7 @@ def pairs(samples):
     [
         CLEAN,
         *(CLEAN.replace(",", separator) for separator in (";", "\t", "|", ", ")),
-        *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "cp1252")),
+        *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16")),
         *(CLEAN.replace("\n", ending) for ending in ("\r\n", "\r", "\n\n", "\n,\n", ",,\n")),
         CLEAN.replace("file_name,label", " File Name , LABEL"),
         CLEAN.replace("/", "\\"),
@@ -43,6 +42,12 @@ def pairs(samples):
 )
 def test_tables_as_people_save_them(tmp_path, content):
     assert pairs(read(tmp_path, content)) == EXPECTED
+
+
+def test_windows_1252_needs_the_flag(tmp_path):
+    with pytest.raises(UsageError, match="--encoding cp1252"):
+        read(tmp_path, CLEAN.encode("cp1252"))
+    assert pairs(read(tmp_path, CLEAN.encode("cp1252"), encoding="cp1252")) == EXPECTED
 
 
 def test_json_lines(tmp_path):

@@ -240,7 +240,6 @@ def test_values_that_most_masks_have_and_the_file_lacks_are_refused(tmp_path):
     ("name", "content", "entries"),
     [
         ("a.txt", "\ufeffStraße\r\n\r\ntraffic light \r\n".encode("utf-16-le"), [("Straße",), ("traffic light",)]),
-        ("a.txt", "Straße\nred\n".encode("cp1252"), [("Straße",), ("red",)]),
         ("a.txt", b"red\ngreen\n", [("red",), ("green",)]),
         ("a.txt", b"healthy\ngrade 1\ngrade 2\n", [("healthy",), ("grade 1",), ("grade 2",)]),
         ("a.txt", b"grade 1\ngrade 2\n", [("grade 1",), ("grade 2",)]),
@@ -260,6 +259,13 @@ def test_values_that_most_masks_have_and_the_file_lacks_are_refused(tmp_path):
 def test_class_files(tmp_path, name, content, entries):
     (tmp_path / name).write_bytes(content)
     assert read_class_file(tmp_path / name, None) == [(*entry, None, None)[:3] for entry in entries]
+
+
+def test_a_class_file_in_windows_1252_needs_the_flag(tmp_path):
+    (tmp_path / "a.txt").write_bytes("Straße\nred\n".encode("cp1252"))
+    with pytest.raises(UsageError, match="--encoding cp1252"):
+        read_class_file(tmp_path / "a.txt", None)
+    assert read_class_file(tmp_path / "a.txt", "cp1252") == [("Straße", None, None), ("red", None, None)]
 
 
 def test_a_written_mask_holds_numbers_and_shows_colours(tmp_path):

@@ -9,12 +9,13 @@ import unicodedata
 import datasets
 import pytest
 from helpers import make_photos, picture
+from layouts import samples_of
 
 from common.config import RunConfig
 from common.errors import UsageError
 from readers.images import IMAGE_EXTENSIONS, ImageSet
 from readers.sources import read_source
-from readers.splits import fingerprint, load_splits
+from readers.splits import fingerprint, index_splits
 
 
 def tree(root, *names):
@@ -25,11 +26,11 @@ def tree(root, *names):
 
 
 def listing(source, **columns):
-    return {s.name: (s.split, s.label) for s in read_source(str(source), IMAGE_EXTENSIONS, **columns)}
+    return {s.name: (s.split, s.label) for s in samples_of(source, **columns)}
 
 
 def splits(source, **settings):
-    return load_splits(RunConfig(data=str(source), **settings), IMAGE_EXTENSIONS, demo=list)
+    return index_splits(RunConfig(data=str(source), **settings), IMAGE_EXTENSIONS, demo=list)
 
 
 TREES = {
@@ -76,7 +77,7 @@ def test_the_held_out_share_is_fixed_and_balanced(tmp_path):
     found = splits(tmp_path)
     assert sorted(sample.label for sample in found.val) == ["a"] * 6 + ["b"] * 4
     assert len(found.train) == 90 and not {s.name for s in found.train} & {s.name for s in found.val}
-    assert splits(tmp_path, seed=5).val == found.val
+    assert list(splits(tmp_path, seed=5).val) == list(found.val)
 
 
 def test_val_data_replaces_the_held_out_share(tmp_path):
@@ -127,7 +128,7 @@ def test_parquet_that_points_at_files_under_unusual_names(tmp_path, packed):
         tmp_path / "x.parquet"
     )
     assert listing(tmp_path / "x.parquet", file_column="pic", label_column="kind") == {"loose/red/0.jpg": (None, "7")}
-    assert read_source(str(tmp_path / "x.parquet"), [], file_column="pic", rating_column="mos")[0].rating == 0.5
+    assert samples_of(tmp_path / "x.parquet", [], file_column="pic", rating_column="mos")[0].rating == 0.5
 
 
 def test_a_saved_data_set(tmp_path, packed):

@@ -10,12 +10,14 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from layouts import corpus as read_corpus
+from layouts import utterances
 from videos import write_video
 
 from common.errors import Unreadable, UsageError
 from readers import speech as corpus_module
 from readers.sound import cut_at_pauses, decode_sound, sound_seconds
-from readers.speech import Corpus, read_utterances
+from readers.speech import build_corpus, hold_out_by_checksum
 from recipes.asr.batches import Buckets
 from recipes.asr.demo import write_wav
 
@@ -36,12 +38,8 @@ def encode(path, codec, rate, layout, wave):
     return path
 
 
-def index(source, tmp_path, **options):
-    return Corpus.build(read_utterances(str(source), **options), tmp_path / "index").measured()
-
-
 def texts(corpus):
-    return [corpus[i].sample.text for i in range(len(corpus))]
+    return [sample.text for sample in corpus.samples]
 
 
 @pytest.fixture
@@ -99,7 +97,7 @@ def test_funasr_lists_keep_odd_transcripts_and_correct_lengths(clips):
     for i, part in enumerate([rows[:1], rows[1:]]):
         (clips / f"parts/{i}.jsonl").write_text("".join(json.dumps({"key": "k"} | row) + "\n" for row in part))
     (clips / "all.list").write_text("parts/0.jsonl\n\nparts/1.jsonl\n")
-    corpus = index(clips / "all.list", clips)
+    corpus = read_corpus(clips / "all.list")
     assert texts(corpus) == ["NA", "007"] and corpus.seconds.tolist() == [1, 2]
     assert sorted(why[:10] for why in corpus.left_out.values()) == ["No such fi", "an address", "empty tran"]
 
@@ -109,13 +107,18 @@ def test_a_spreadsheets_manifest(clips, encoding):
     lines = ["Audio;Sentence", "clips\\take 0.wav;NA", "clips\\take 1.wav;007", 'clips\\take 2.wav;"caf\xe9; cr\xe8me"']
     (clips / "metadata.csv").write_bytes("\r\n".join(lines).encode(encoding))
     for source in (clips, clips / "metadata.csv"):
-        assert texts(index(source, clips)) == ["NA", "007", "caf\xe9; cr\xe8me"]
+        if encoding == "cp1252":
+            with pytest.raises(UsageError, match="--encoding cp1252"):
+                read_corpus(source)
+        else:
+            assert texts(read_corpus(source)) == ["NA", "007", "caf\xe9; cr\xe8me"]
+        assert texts(read_corpus(source, encoding="cp1252")) == ["NA", "007", "caf\xe9; cr\xe8me"]
 
 
 def test_kaldi_names_bad_keys_and_runs_no_command(clips):
     (clips / "wav.scp").write_text(f"a clips/take 0.wav\nb touch {clips}/ran |\nc clips/take 1.wav\n")
     (clips / "text").write_text("a\tone  two\nb three\nd four\n")
-    corpus = index(clips, clips)
+    corpus = read_corpus(clips)
     assert texts(corpus) == ["one two"] and not (clips / "ran").exists()
     assert [why[:14] for why in corpus.left_out.values()] == ["b is a command", "c is not in `t", "d is in `text`"]
 
@@ -126,9 +129,9 @@ def test_kaldi_segments_and_splits(tmp_path):
         (tmp_path / split).mkdir()
         for name, line in [("wav.scp", "r ../long.flac"), ("segments", f"u r {times}"), ("text", f"u {split}")]:
             (tmp_path / split / name).write_text(line)
-    corpus = index(tmp_path, tmp_path)
+    corpus = read_corpus(tmp_path)
     for split, seconds, hertz in [("train", 2, 900), ("val", 1, 600)]:
-        wave = corpus.split(split).wave(0, 16_000, limit=3)
+        wave = corpus.wave([sample.split for sample in corpus.samples].index(split), 16_000, limit=3)
         assert len(wave) == 16_000 * seconds
         np.testing.assert_allclose(wave[200:-200], tone(seconds, hertz=hertz)[200:-200], atol=0.02)
 
@@ -140,14 +143,14 @@ def test_parquet_and_tars(clips):
     files = sorted(clips.glob("clips/*"))
     cells = [{"bytes": file.read_bytes(), "path": file.name} for file in files]
     pq.write_table(pa.table({"audio": cells, "words": ["a", "NA", None]}), clips / "a.parquet")
-    corpus = index(clips / "a.parquet", clips, text_column="words")
+    corpus = read_corpus(clips / "a.parquet", text_column="words")
     assert texts(corpus) == ["a", "NA"] and len(corpus.wave(1, 8000, limit=5)) == 16_000 and len(corpus.left_out) == 1
     with pytest.raises(UsageError, match="--text_column"):
-        index(clips / "a.parquet", clips)
+        read_corpus(clips / "a.parquet")
     (clips / "words.txt").write_text("hello\n")
     with tarfile.open(clips / "a.tar", "w") as tar:
         tar.add(files[0], "x.wav"), tar.add(clips / "words.txt", "x.txt")
-    assert texts(index(clips / "a.tar", clips)) == ["hello"]
+    assert texts(read_corpus(clips / "a.tar")) == ["hello"]
 
 
 def test_a_large_corpus_is_indexed_without_opening_its_files(clips, monkeypatch):
@@ -155,7 +158,7 @@ def test_a_large_corpus_is_indexed_without_opening_its_files(clips, monkeypatch)
     row = {"source": "somewhere/far/below/recording_{:08}.wav", "source_len": 250, "target": "some words " * 10}
     (clips / "big.jsonl").write_text("".join(json.dumps(row).replace("{:08}", str(i)) + "\n" for i in range(20_000)))
     tracemalloc.start()
-    corpus = index(clips / "big.jsonl", clips)
+    corpus = read_corpus(clips / "big.jsonl")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(corpus) == 20_000 and set(corpus.seconds) == {2.5} and peak < 250 * 20_000
@@ -163,15 +166,17 @@ def test_a_large_corpus_is_indexed_without_opening_its_files(clips, monkeypatch)
         corpus.wave(7, 16_000, limit=5)
 
     (clips / "bare.csv").write_text("file,text\n" + "".join(f"clips/take {i % 3}.wav,a\n" for i in range(600)))
-    assert index(clips / "bare.csv", clips).seconds[:3] == pytest.approx([1, 2, 3], rel=0.01)  # from file sizes
+    assert read_corpus(clips / "bare.csv").seconds[:3] == pytest.approx([1, 2, 3], rel=0.01)  # from file sizes
 
 
 def test_the_held_out_share_depends_on_names_alone(tmp_path, monkeypatch):
     def held(order):
         (tmp_path / "a.csv").write_text("file,text\n" + "".join(f"{i % 200}.wav,{i % 200}\n" for i in order))
-        rest, out = Corpus.build(read_utterances(str(tmp_path / "a.csv")), tmp_path / "index").hold_out(0.1)
-        assert not set(texts(rest)) & set(texts(out))
-        return set(texts(out))
+        samples = build_corpus(utterances(tmp_path / "a.csv"), transcribed=True).samples
+        chosen = hold_out_by_checksum(samples, 0.1, grouped=False)
+        rest, out = (samples.take(rows).counts("text").keys() for rows in (~chosen, chosen))
+        assert not rest & out
+        return set(out)
 
     assert held(range(200)) == held(reversed(range(400))) and len(held(range(200))) == 20
 

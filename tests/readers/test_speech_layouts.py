@@ -9,13 +9,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from layouts import folder, splits, utterances, wav, zipped
+from layouts import corpus, folder, splits, utterances, wav, zipped
 from videos import write_video
 
+from common.config import RunConfig
 from common.errors import Unreadable, UsageError
 from readers.clips import ClipFormat, ClipSet
 from readers.sound import decode_sound
-from readers.speech import Corpus
+from readers.speech import build_corpus, hold_out_by_checksum, index_splits
 from readers.video import VIDEO_EXTENSIONS, Recording
 
 RATE = 8000
@@ -33,11 +34,11 @@ def recording(*channels):
     return buffer.getvalue()
 
 
-def heard(tmp_path, source, **settings):
+def heard(source, **settings):
     """The pitch and the length of each utterance."""
-    corpus = Corpus.build(utterances(source, **settings), tmp_path / ".index").measured()
-    waves = [corpus.wave(i, RATE, 60) for i in range(len(corpus))]
-    assert corpus.seconds == pytest.approx([len(each) / RATE for each in waves], abs=0.01)
+    found = corpus(source, **settings)
+    waves = [found.wave(i, RATE, 60) for i in range(len(found))]
+    assert found.seconds == pytest.approx([len(each) / RATE for each in waves], abs=0.01)
     return [(round(np.abs(np.fft.rfft(each)).argmax() * RATE / len(each)), len(each) / RATE) for each in waves]
 
 
@@ -81,9 +82,10 @@ CORPORA = {
 @pytest.mark.parametrize("name", CORPORA)
 def test_corpora(tmp_path, name, packed):
     files = {f"corpus/{path}": wav(tmp_path) if text is SOUND else text for path, text in CORPORA[name].items()}
-    found = utterances(zipped(tmp_path / "x.zip", files) if packed else folder(tmp_path / "x", files))
-    assert sorted((each.sample.split, each.sample.text) for each in found) == [("train", "one"), ("val", "two")]
-    assert len(Corpus.build(found, tmp_path / "index").measured()) == 2
+    source = zipped(tmp_path / "x.zip", files) if packed else folder(tmp_path / "x", files)
+    found = utterances(source)
+    assert sorted((each.split, each.text) for each in found) == [("train", "one"), ("val", "two")]
+    assert len(corpus(source)) == 2
 
 
 def test_two_tables_for_one_recording_need_a_choice(tmp_path):
@@ -109,19 +111,28 @@ def talk(tmp_path):
 )
 def test_rows_are_cut_at_their_times(talk, header, rows):
     folder(talk, {"metadata.csv": f"file;text;{header}\n" + "".join(f"talk.wav;a;{row}\n" for row in rows)})
-    assert heard(talk, talk) == heard(talk, talk / "metadata.csv") == [(600, 1), (900, 2)]
+    assert heard(talk) == heard(talk / "metadata.csv") == [(600, 1), (900, 2)]
 
 
 def test_kaldis_end_of_minus_one(talk):
     folder(talk, {"wav.scp": "r talk.wav", "segments": "u r 3 -1\nv r 0 -1", "text": "u a\nv b"})
-    assert [seconds for _, seconds in heard(talk, talk)] == [2, 5]
+    assert [seconds for _, seconds in heard(talk)] == [2, 5]
     assert [each.span for each in utterances(talk)] == [(3, math.inf), None]
 
 
 def test_files_that_are_cut_already_are_not_cut_again(tmp_path):
     table = "file,text,begin_time,end_time\na.wav,a,0.5,1.5\nb.wav,b,70,72\n"
     folder(tmp_path, {"a.wav": recording(tone(300)), "b.wav": recording(tone(600, 2)), "metadata.csv": table})
-    assert heard(tmp_path, tmp_path) == [(300, 1), (600, 2)]
+    assert heard(tmp_path) == [(300, 1), (600, 2)]
+
+
+@pytest.mark.parametrize("cut_first", [True, False])
+def test_each_file_shows_whether_it_is_cut_already(talk, cut_first):
+    cut = [(f"{i}.wav,a,70,71\n", (300, 1)) for i in range(6)]
+    uncut = [("talk.wav,b,2,3\n", (600, 1))] * 6
+    rows, expected = zip(*(cut + uncut if cut_first else uncut + cut), strict=True)
+    folder(talk, {f"{i}.wav": recording(tone(300)) for i in range(6)})
+    assert heard(folder(talk, {"metadata.csv": "file,text,start,end\n" + "".join(rows)})) == list(expected)
 
 
 @pytest.mark.parametrize(
@@ -145,12 +156,12 @@ def test_times_and_channels_that_are_unclear_are_refused(talk, table, message):
 def test_a_row_hears_only_its_channel(tmp_path, column, values):
     rows = [json.dumps({"audio_filepath": "call.wav", "text": "a", column: value}) for value in values]
     folder(tmp_path, {"call.wav": recording(tone(300), tone(600)), "calls.jsonl": "\n".join(rows)})
-    assert heard(tmp_path, tmp_path / "calls.jsonl") == [(300, 1), (600, 1)]
+    assert heard(tmp_path / "calls.jsonl") == [(300, 1), (600, 1)]
 
 
 def test_a_column_of_broadcasters_is_no_channel(talk, capsys):
     folder(talk, {"metadata.csv": "file,text,channel\ntalk.wav,a,Radio 4\n"})
-    assert utterances(talk)[0].sample.channel is None and "ignored: channel" in capsys.readouterr().out
+    assert utterances(talk)[0].channel is None and "ignored: channel" in capsys.readouterr().out
 
 
 def test_channels_that_cancel_are_heard_and_others_are_mixed():
@@ -183,8 +194,7 @@ def test_decoded_arrays(tmp_path, form):
     columns = {"audio": [{"array": values, "sampling_rate": RATE}]}
     columns = {"audio": [values], "sampling_rate": [RATE]} if form == "columns" else columns
     pq.write_table(pa.table(columns | {"text": ["a"]}), tmp_path / "x.parquet")
-    corpus = Corpus.build(utterances(tmp_path / "x.parquet"), tmp_path / "index").measured()
-    np.testing.assert_allclose(corpus.wave(0, RATE, 60), tone(300), atol=1e-4)
+    np.testing.assert_allclose(corpus(tmp_path / "x.parquet").wave(0, RATE, 60), tone(300), atol=1e-4)
 
 
 def test_arrays_of_pixels_are_refused_by_name(tmp_path):
@@ -196,8 +206,16 @@ def test_arrays_of_pixels_are_refused_by_name(tmp_path):
 def test_a_held_out_share_keeps_each_speaker_whole(tmp_path):
     rows = "".join(f"{i}.wav,a,speaker {i % 10}\n" for i in range(200))
     found = utterances(folder(tmp_path, {"x.csv": f"file,text,who\n{rows}"}) / "x.csv", group_column="who")
-    rest, held = Corpus.build(found, tmp_path / "index").hold_out(0.2)
-    assert (len(rest), len(held), len({each.sample.group for each in held})) == (160, 40, 2)
+    built = build_corpus(found, transcribed=True)
+    held = built.samples.take(hold_out_by_checksum(built.samples, 0.2, built.grouped))
+    assert (len(built), len(held), len(held.counts("group"))) == (200, 40, 2)
+
+
+def test_rows_marked_unused_are_never_trained_on(tmp_path):
+    rows = "".join(f"{i}.wav,a,{'unused' if i < 2 else 'test'}\n" for i in range(6))
+    folder(tmp_path, {f"{i}.wav": wav(tmp_path) for i in range(6)} | {"metadata.csv": f"file,text,split\n{rows}"})
+    train, dev, val = index_splits(RunConfig(output_dir="nowhere"), str(tmp_path), None, None)
+    assert dev is None and sorted(s.name for s in train.samples + val.samples) == [f"{i}.wav" for i in range(2, 6)]
 
 
 def test_a_videos_rows_are_cut_too(tmp_path):

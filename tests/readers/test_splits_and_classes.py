@@ -119,6 +119,9 @@ TRAIN = [f"train/{label}/{label}{i}.jpg" for label in ("n1", "n2") for i in rang
         ("val/val_annotations.txt", "v0.jpg\tn2\t0\t5\nv1.jpg\tn1\t3\t9\n"),
         ("LOC_val_solution.csv", "ImageId,PredictionString\nv0,n2 1 2 3 4\nv1,n1 5 6 7 8\n"),
         ("val.txt", "images/v0.jpg n2\nimages/v1.jpg n1\n"),
+        ("val.txt", "n2 v0.jpg\nn1 v1.jpg\n"),
+        ("val.txt", "v0.jpg 17 n2\nv1.jpg 4 n1\n"),
+        ("val.csv", 'Our labels\n\nfile;note;class\nv0.jpg;"a, b; c";n2\nv1.jpg;;n1\n'),
     ],
 )
 def test_annotations_label_a_flat_validation_split(tmp_path, name, text):

@@ -1,26 +1,9 @@
-"""Subtitles as a source, Whisper's packed windows, and subtitles as a prediction."""
+"""Subtitles as a source."""
 
-import tracemalloc
-from collections import Counter
-
-import numpy as np
-import pysubs2
 import pytest
-from helpers import assert_same_weights, call, fork, rows
 from layouts import folder, utterances, wav, zipped
-from recognisers import PLAIN, save_whisper
 
 from common.errors import UsageError
-from common.loader import Decoder
-from common.orders import Bucketed, Layout
-from readers.samples import Files, Sample
-from readers.speech import Corpus, Utterance
-from recipes.asr import subtitles
-from recipes.asr.batches import PackedSpeech, _Packs
-from recipes.asr.demo import sung_words, write_wav
-from recipes.asr.family import Cue
-from recipes.asr.models import open_recogniser
-from train_asr import Config, Recipe
 
 CUES = [((0.5, 2.0), "Tom & Jerry, 2 < 3"), ((2.0, 4.25), "in two lines"), ((61.0, 63.5), "1984")]
 SRT = """1
@@ -63,7 +46,7 @@ the end
 
 
 def read(source, **settings):
-    return [(each.span, each.problem or each.sample.text) for each in utterances(source, **settings)]
+    return [(each.span, each.problem or each.text) for each in utterances(source, **settings)]
 
 
 @pytest.mark.parametrize(
@@ -83,7 +66,7 @@ def read(source, **settings):
 def test_each_cue_is_an_utterance(tmp_path, name, content):
     files = {"a.wav": wav(tmp_path), name: content}
     assert read(folder(tmp_path / "data", files)) == read(zipped(tmp_path / "a.zip", files)) == CUES
-    assert {each.sample.language for each in utterances(tmp_path / "data")} == {"en" if ".en." in name else None}
+    assert {each.language for each in utterances(tmp_path / "data")} == {"en" if ".en." in name else None}
 
 
 def test_bad_cues_are_listed(tmp_path):
@@ -99,7 +82,7 @@ def test_bad_cues_are_listed(tmp_path):
         *["a cue's times cannot be read"] * 2,
         "it has no subtitles",
     ]
-    assert len({each.file for each in utterances(tmp_path / "data")}) == 8
+    assert len({each.title for each in utterances(tmp_path / "data")}) == 8
 
 
 def test_a_choice_of_subtitles_is_the_users(tmp_path, capsys):
@@ -112,89 +95,9 @@ def test_a_choice_of_subtitles_is_the_users(tmp_path, capsys):
     assert read(data, text_column="vtt")[-1][1] == "x"
 
 
-@pytest.mark.parametrize("seed", range(15))
-def test_every_epoch_packs_each_utterance_once(seed):
-    rng = np.random.RandomState(seed)
-    count, windows = rng.randint(1, 150), rng.randint(1, 5)
-    seconds, continues = rng.uniform(0.4, rng.choice([4, 29]), count), rng.rand(count) < rng.choice([0, 0.8])
-    languages = np.sort(rng.randint(-1, 2, count))
-    packs = _Packs(seconds, continues, languages, 30, windows, seed)
-    for epoch in range(3):
-        batches = [packs(epoch * packs.steps_per_epoch + step) for step in range(packs.steps_per_epoch)]
-        found = [row[row >= 0] for batch in batches for row in batch]
-        assert Counter(np.concatenate(found).tolist()) == Counter(range(count)) and max(map(len, batches)) <= windows
-        for row in found:
-            assert seconds[row].sum() <= 30.15 and len(set(languages[row])) == 1
-            assert languages[row[0]] >= 0 or (continues[row[1:]].all() and (np.diff(row) == 1).all())
-
-
-@pytest.fixture(scope="module")
-def whisper(tmp_path_factory):
-    return save_whisper(tmp_path_factory.mktemp("whisper"))
-
-
-@pytest.mark.parametrize("timed", [0, 1])
-def test_a_window_has_its_cues_sound_and_times(tmp_path, whisper, timed):
-    write_wav(tmp_path / "data/a.wav", sound := 0.3 * np.random.RandomState(0).uniform(-1, 1, 16_000 * 70))
-    (tmp_path / "data/a.srt").write_text(
-        SRT.replace("00:00:02,000 -->", "00:00:03,000 -->").replace("Tom & Jerry,</i> 2 < 3", "one")
-    )
-    corpus, cfg = (
-        Corpus.build(utterances(tmp_path / "data"), tmp_path / "index"),
-        Config(pack=True, timestamps=timed, speeds=[1]),
-    )
-    recipe = Recipe(cfg, *open_recogniser(whisper, "de", corpus))
-    packed = PackedSpeech(corpus.measured(), recipe)
-    (job,) = Bucketed(packed, packed.batching()).jobs(Layout(200, 0, 0, 1, 1), range(1))
-    (window,) = Decoder(packed, substitute=False)[job][0]["host"]
-    text = (
-        "<|0.00|> one<|1.50|><|2.50|> in two lines<|3.76|><|3.90|> 1984<|6.40|>"
-        if timed
-        else "<|notimestamps|> one in two lines 1984"
-    )
-    assert (
-        recipe.tokenizer.decode(window["labels"], decode_with_timestamps=True)
-        == f"<|de|><|transcribe|>{text}<|endoftext|>"
-    )
-    expected = np.concatenate([sound[8000:68_000], np.zeros(2400), sound[61 * 16_000 : 1_016_000]])
-    assert (window["input"] - recipe.item(expected.astype(np.float32))["input"]).abs().mean() < 1e-3
-
-
-def test_packed_training_resumes_on_any_number_of_processes(asr, whisper, tmp_path):
-    sung_words(tmp_path / "data", train=90, val=1)
-    flags = ["--model", whisper, "--data", tmp_path / "data", "--pack", "--batch_seconds", 90, *PLAIN, "--max_steps", 3]
-    one = asr.run(tmp_path / "one", *flags)
-    assert rows(one)[1]["padding"] < 0.4
-    asr.run(tmp_path / "two", *flags, "--stop_at", 1)
-    fork(asr.flags(tmp_path / "two", *flags), 2, script=asr.script)
-    assert_same_weights(one, tmp_path / "two", atol=1e-5)
-    call("--output_dir", one, "--predict", tmp_path / "data/val", "--subtitles", "vtt", script=asr.script)
-    assert (one / "subtitles/0.vtt").read_text().startswith("WEBVTT")
-    with pytest.raises(UsageError, match="--pack is for Whisper"):
-        asr.run(tmp_path / "ctc", "--pack")
-
-
-@pytest.mark.parametrize("form", ["srt", "vtt"])
-def test_text_stays_text_in_a_written_file(tmp_path, form):
-    cues = [Cue(0.5, 2, "a <b> c --> d & {e}"), Cue(3599.9996, 3601.25, "1984")]
-    content = subtitles._as_file(cues, form)
-    assert [(each.start, each.end) for each in pysubs2.SSAFile.from_string(content)] == [
-        (500, 2000),
-        (3_600_000, 3_601_250),
-    ]
-    assert content.count("-->") == 2 and "<b>" not in content
-
-
-def test_a_long_recording_is_read_in_bounded_memory(tmp_path):
-    rng = np.random.RandomState(0)
-    write_wav(
-        tmp_path / "a.wav", sound := rng.uniform(-0.5, 0.5, 16_000 * 600) * (np.arange(16_000 * 600) % 99_000 > 9000)
-    )
-    tracemalloc.start()
-    end = 5 * 16_000
-    for start, wave in subtitles._pieces(Utterance(Sample("a.wav", Files(str(tmp_path))), span=(5, 590)), 16_000, 30):
-        assert round(start * 16_000) == end and np.allclose(wave[::99], sound[end : end + len(wave) : 99], atol=1e-4)
-        end += len(wave)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert end == 590 * 16_000 and peak < 12e6  # the whole has 38 MB
+def test_subtitles_and_transcripts_find_their_recording_alike(tmp_path):
+    for name, text in [("e\u0301.wav.en.srt", SRT), ("e\u0301.wav.en.txt", "1984")]:
+        data = folder(tmp_path / name[-3:], {"\xe9.wav": wav(tmp_path), name: text})
+        assert read(data)[-1][1] == "1984"
+    other = folder(tmp_path / "other", {"a.wav": wav(tmp_path), "a.srt": SRT, "a.part2.en.srt": SRT})
+    assert read(other) == CUES

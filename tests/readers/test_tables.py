@@ -7,21 +7,19 @@ import shutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from layouts import content, folder, splits, tar, utterances, zipped
+from layouts import content, folder, samples_of, splits, tar, utterances, zipped
 
 from common.errors import UsageError
-from readers.images import IMAGE_EXTENSIONS
-from readers.sources import read_source
 
 
 def read(source, **columns):
-    return [(content(sample), sample.label) for sample in read_source(str(source), IMAGE_EXTENSIONS, **columns)]
+    return [(content(sample), sample.label) for sample in samples_of(source, **columns)]
 
 
 def labels(tmp_path, *cells):
     rows = "".join(f"{i}.jpg\t{cell}\n" for i, cell in enumerate(cells))
     folder(tmp_path, {"list.tsv": f"file\tlabel\n{rows}"})
-    return [sample.label for sample in read_source(str(tmp_path / "list.tsv"), IMAGE_EXTENSIONS)]
+    return [sample.label for sample in samples_of(tmp_path / "list.tsv")]
 
 
 @pytest.mark.parametrize(
@@ -45,7 +43,7 @@ def test_ids_and_headers_as_they_come(tmp_path, table):
 
 def test_a_missing_first_file_is_no_header(tmp_path):
     folder(folder(tmp_path, ["b2.jpg"]), {"labels.csv": "a1,cat\nb2,dog\n"})
-    samples = read_source(str(tmp_path / "labels.csv"), IMAGE_EXTENSIONS)
+    samples = samples_of(tmp_path / "labels.csv")
     assert [(sample.name, sample.size > 0) for sample in samples] == [("a1", False), ("b2.jpg", True)]
 
 
@@ -61,7 +59,7 @@ def test_an_id_in_two_folders_needs_a_choice(tmp_path):
 def test_a_namesake_in_another_split_or_class_is_not_taken(tmp_path):
     folder(tmp_path, ["train/1.jpg", "pics/a/2.jpg"])
     folder(tmp_path, {"x.csv": "file\nval/1.jpg\n", "y.csv": "file\na/2.jpg\nb/2.jpg\n"})
-    found = [[bool(s.size) for s in read_source(str(tmp_path / name), IMAGE_EXTENSIONS)] for name in ("x.csv", "y.csv")]
+    found = [[bool(s.size) for s in samples_of(tmp_path / name)] for name in ("x.csv", "y.csv")]
     assert found == [[False], [True, False]]
 
 
@@ -153,12 +151,12 @@ SAID = ['"two', "three", 'five"', '"six" she said', 'a 7" disc']
 def test_quotes_are_text_in_a_table_that_has_no_quoting(tmp_path, layout, rows):
     lines = [layout.replace("path", f"{i}.mp3").replace("sentence", text) for i, text in enumerate(rows)]
     folder(tmp_path, {"x.tsv": "\n".join([layout, *lines])})
-    assert [each.sample.text for each in utterances(tmp_path / "x.tsv")] == rows
+    assert [each.text for each in utterances(tmp_path / "x.tsv")] == rows
 
 
 def test_a_spreadsheets_tabs_keep_their_quoting(tmp_path):
     folder(tmp_path, {"x.tsv": 'path\ttext\na.wav\t"say ""hi"""\nb.wav\t"two\nlines, here"\n'})
-    assert [each.sample.text for each in utterances(tmp_path / "x.tsv")] == ['say "hi"', "two lines, here"]
+    assert [each.text for each in utterances(tmp_path / "x.tsv")] == ['say "hi"', "two lines, here"]
 
 
 def test_a_row_never_swallows_others(tmp_path):
@@ -166,12 +164,12 @@ def test_a_row_never_swallows_others(tmp_path):
     with pytest.raises(UsageError, match="line 2: a quote opens here and closes in a later row"):
         utterances(tmp_path / "x.csv")
     folder(tmp_path, {"x.csv": 'file,speaker,text\na.wav,s1,"one\ntwo, three, four"\n'})
-    assert utterances(tmp_path / "x.csv")[0].sample.text == "one two, three, four"
+    assert utterances(tmp_path / "x.csv")[0].text == "one two, three, four"
 
 
 FOREIGN = {"cp1251": "привет мир", "gbk": "你好世界", "cp1250": "příliš žlutý", "iso8859_2": "zażółć gęślą"}
 FOREIGN |= {"cp1253": "καλημέρα", "shift_jis": "こんにちは", "euc_kr": "안녕하세요", "cp1254": "günaydın arkadaş"}  # noqa: RUF001
-FOREIGN |= {"cp1256": "مرحبا", "koi8_r": "привет", "utf-16-le": "hello"}
+FOREIGN |= {"cp1252": "schöne Grüße", "cp1256": "مرحبا", "koi8_r": "привет"}
 
 
 @pytest.mark.parametrize("encoding", FOREIGN)
@@ -180,16 +178,19 @@ def test_other_encodings_ask_for_the_flag(tmp_path, encoding):
     folder(tmp_path, {"x.csv": text.encode(encoding)})
     with pytest.raises(UsageError, match="--encoding"):
         utterances(tmp_path / "x.csv")
-    assert utterances(tmp_path / "x.csv", encoding=encoding)[-1].sample.text == FOREIGN[encoding]
+    assert utterances(tmp_path / "x.csv", encoding=encoding)[-1].text == FOREIGN[encoding]
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16", "utf-32"])
-def test_western_text_needs_no_flag(tmp_path, encoding):
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16", "utf-16-le", "utf-32"])
+def test_western_text_needs_a_flag_only_if_it_is_not_unicode(tmp_path, encoding):
     said = ["déjà vu", "schöne Grüße", "¿Él? año", "São João", "smørrebrød på", "hyvää päivää", "þú það", "œillet"]
     said += ["5 € à 20 °C", "it\u2019s “fine” \u2013 m²", "½ café®", "ÉCOLE", "nº 3", "µm"]
     for text in said:
         folder(tmp_path, {"x.tsv": f"file\ttext\na.wav\t{text}\n".encode(encoding)})
-        assert utterances(tmp_path / "x.tsv")[0].sample.text == text
+        if encoding == "cp1252":
+            with pytest.raises(UsageError, match="--encoding cp1252"):
+                utterances(tmp_path / "x.tsv")
+        assert utterances(tmp_path / "x.tsv", encoding="cp1252" if encoding == "cp1252" else None)[0].text == text
 
 
 @pytest.mark.parametrize("order", [("utf-8", "cp1252"), ("cp1252", "utf-8")])
@@ -201,9 +202,9 @@ def test_joined_files_of_two_encodings_are_refused(tmp_path, order, between):
         utterances(tmp_path / "x.csv")
 
 
-def test_the_encoding_flag_leaves_unicode_alone_and_is_checked(tmp_path):
-    folder(tmp_path, {"x.csv": "file,text\na.wav,мир\n"})
-    assert utterances(tmp_path / "x.csv", encoding="cp1251")[0].sample.text == "мир"
+def test_the_encoding_flag_yields_to_a_byte_order_mark_and_is_checked(tmp_path):
+    folder(tmp_path, {"x.csv": "file,text\na.wav,мир\n".encode("utf-8-sig")})
+    assert utterances(tmp_path / "x.csv", encoding="cp1251")[0].text == "мир"
     with pytest.raises(UsageError, match="--encoding 'klingon' is unknown"):
         utterances(tmp_path / "x.csv", encoding="klingon")
 
