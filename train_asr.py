@@ -14,7 +14,6 @@ import random
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -24,38 +23,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from common import schedules
-from common.checkpoint import read_weights
 from common.config import RunConfig, parse, setting
 from common.errors import Unreadable, UsageError, exit_on_error
-from common.exports import export_folder
-from common.files import write_csv
 from common.hardware import make_accelerator
 from common.logs import say
-from common.orders import Batch
-from common.ranks import gather_objects, largest, on_main, sum_over_ranks, sync_buffers
-from common.run import Bucketed, Run
-from common.run.outputs import check_export, write_model_card
-from common.run.parameters import freeze
+from common.ranks import largest, sum_over_ranks, sync_buffers
+from common.run import Bucketed, Run, outputs, parameters
 from common.run.speed import compile_layers, send
+from common.schedules import set_lr, warmup_cosine
 from common.state import load_weights, unsharded, weights
-from readers.sound import cut_at_pauses
-from readers.speech import Corpora, Corpus, divide, index_corpus, list_data
-from recipes.asr.batches import Buckets, PackedSpeech, pack
-from recipes.asr.demo import sung_words
-from recipes.asr.family import Family
-from recipes.asr.models import (
-    SCRATCH,
-    add_lora,
-    family_of,
-    load_recogniser,
-    main_metric,
-    merged,
-    open_recogniser,
-    save_only_trained,
-)
-from recipes.asr.scores import transcripts
-from recipes.asr.subtitles import write_subtitles
+from readers import speech
+from recipes.asr import ctc, data, models, transcripts, whisper
+from recipes.asr.family import Family, Inputs, Items, padded, within
 
 # Settings
 
@@ -66,13 +45,17 @@ class Config(RunConfig):
     epochs: int = setting(10, "Passes over the training data", low=1, harmless=True)
     batch_size: int = setting(200, "At most this many utterances per update, over all processes", low=1)
     lr: float = setting(5e-5, "Peak learning rate", low=0)
-    model: str = setting("facebook/wav2vec2-base-960h", "A recogniser's Hub id or folder", model=True)
+    model: str = setting("facebook/wav2vec2-base-960h", "A recogniser's Hub id or folder", group="Model", model=True)
     language: str | None = setting(None, "A name, a code or auto (default: the data's column, or English)")
     lora: int | None = setting(None, "Train only LoRA adapters of this rank; they need a higher --lr", low=1)
-    pack: bool = setting(False, "Whisper: fill each 30 s window with consecutive cues or short utterances")
+    pack: bool = setting(
+        False, "Whisper: fill each 30 s window with consecutive cues or short utterances", group="Timed cues"
+    )
     timestamps: float = setting(0.5, "With --pack: share of the windows that have timestamp tokens", low=0, high=1)
     subtitles: Literal["srt", "vtt"] | None = setting(None, "--predict also writes timed cues", harmless=True)
-    text_column: str | None = setting(None, "Column with the transcripts, if it has an unusual name", harmless=True)
+    text_column: str | None = setting(
+        None, "Column with the transcripts, if it has an unusual name", group="Utterances and batches", harmless=True
+    )
     label_column: str | None = setting(None, "The same as --text_column", harmless=True)
     batch_seconds: float = setting(120.0, "Padded audio per update, over all processes; Whisper pads to 30 s", low=0.1)
     max_seconds: float = setting(
@@ -82,13 +65,17 @@ class Config(RunConfig):
     dev_share: float | None = setting(
         None, "Rank checkpoints on this share of the training split (default: only beside a `test`)", low=0, high=0.5
     )
-    freeze_feature_encoder: bool = setting(True, "Keep a CTC model's convolutions over the waveform fixed")
-    speeds: list[float] = setting([0.9, 1.0, 1.1], "Each batch is played at one of these", low=0.5, high=2)
+    freeze_feature_encoder: bool = setting(
+        True, "Keep a CTC model's convolutions over the waveform fixed", group="Model"
+    )
+    speeds: list[float] = setting(
+        [0.9, 1.0, 1.1], "Each batch is played at one of these", group="Augmentation", low=0.5, high=2
+    )
     masks: int = setting(2, "SpecAugment: masks over time, and as many over the channels; 0: off", low=0)
     time_mask: float = setting(0.05, "Largest share of an utterance under one mask", low=0, high=1)
     channel_mask: float = setting(0.1, "Largest share of the channels under one mask", low=0, high=1)
     time_warp: int = setting(0, "SpecAugment: one frame moves by up to this many", low=0)
-    optimizer: Literal["adamw", "sgd"] = setting("adamw", "SGD has momentum 0.9")
+    optimizer: Literal["adamw", "sgd"] = setting("adamw", "SGD has momentum 0.9", group="Optimizer")
     schedule: Literal["linear", "inverse_sqrt", "noam", "three_stage", "cosine"] = setting(
         "linear", "Of the rate", adjustable=True
     )
@@ -106,150 +93,53 @@ class Config(RunConfig):
         if (self.pack and self.data_splits > 1) or (not self.pack and self.timestamps != Config().timestamps):
             raise UsageError("--timestamps needs --pack, and --data_splits does not go with it. Drop one.")
 
+    @property
+    def transcript_column(self) -> str | None:
+        return self.text_column or self.label_column
+
 
 DEMO = Path(__file__).parent / "configs/asr/demo.yaml"
 
 # Data
 
-PIECE_SECONDS = 30  # a longer recording is transcribed in pieces
-LONGEST_RECORDING = 6 * 3600
-SHORTEST_SECONDS = 0.1  # a shorter one is padded, so that the convolutions give a frame
-
 
 @dataclass(frozen=True)
-class Speech:
-    """A data set for `Run`. An item is a list of pieces: one to train on, or as many as it takes to transcribe."""
+class TrainingSpeech(data.Utterances):
+    """An item is one piece, with its labels, played at one of the `speeds`."""
 
-    corpus: Corpus
-    recipe: "Recipe"
-    training: bool = False
-
-    def __len__(self) -> int:
-        return len(self.corpus)
+    limit: float  # the longest utterance, in seconds
+    speeds: Sequence[float]
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        recipe, sample = self.recipe, self.corpus[index].sample
-        if not self.training:
-            pieces = cut_at_pauses(self.corpus.wave(index, recipe.rate, LONGEST_RECORDING), recipe.rate, PIECE_SECONDS)
-            language = recipe.family.language_of(sample.language)
-            return {"pieces": [recipe.item(piece) | {"language": language} for piece in pieces if piece.any()]}
+        family, sample = self.family, self.samples[index]
         # A batch's samples draw the same speed, which adds no padding. What fails at that speed is tried as it is.
-        for speed in (random.choice(recipe.cfg.speeds or [1]), 1):
-            wave = self.corpus.wave(index, round(recipe.rate / speed), recipe.limit)
-            if recipe.whisper and speed != 1 and len(wave) > PIECE_SECONDS * recipe.rate:
+        for speed in (random.choice(self.speeds or [1]), 1):
+            wave = self.corpus.wave(index, round(family.rate / speed), self.limit)
+            if family.window and speed != 1 and len(wave) > family.window * family.rate:
                 continue
-            item = recipe.item(wave)
+            item = family.item(wave)
             try:
-                item["labels"] = recipe.labels(sample.text or "", item["length"], sample.language)
+                item["labels"] = family.labels(sample.text or "", item["length"], family.language_of(sample.language))
                 return {"pieces": [item]}
             except ValueError as error:
                 problem = str(error)
-        raise Unreadable(self.corpus[index].file, problem)
-
-    @staticmethod
-    def collate(items: list[dict[str, Any]]) -> Batch:
-        pieces = [piece | {"index": item["index"]} for item in items for piece in item["pieces"]]
-        return {"host": pieces, "index": torch.tensor([item["index"] for item in items])}
+        raise Unreadable(sample.title, problem)
 
 
-def make_buckets(cfg: Config, speech: Speech) -> Buckets:
-    if speech.recipe.whisper:  # every utterance costs the same
-        most = min(cfg.batch_size, max(1, int(cfg.batch_seconds / PIECE_SECONDS)))
-        return Buckets(np.ones(len(speech)), math.inf, most, cfg.seed, cfg.data_splits)
-    budget = cfg.batch_seconds * min([1, *cfg.speeds])  # so that it holds at the slowest speed
-    return Buckets(speech.corpus.seconds, budget, cfg.batch_size, cfg.seed, cfg.data_splits)
-
-
-def passes(items: Sequence[dict[str, Any]], budget: float, most: int) -> list[list[dict[str, Any]]]:
-    """Groups that fit the budget by their real lengths, whatever the manifest said."""
-    items = sorted(items, key=lambda item: -item["cost"])
-    return [items[run] for run in pack([item["cost"] for item in items], budget, most, padding=0.1)]
-
-
-def read_corpus(cfg: Config, run: Run, source: str, name: str, transcribed: bool = True) -> Corpus:
-    return index_corpus(cfg, source, run.scratch / name, cfg.text_column or cfg.label_column, transcribed)
-
-
-def read_validation(cfg: Config, run: Run, source: str) -> Corpus:
-    corpus = read_corpus(cfg, run, source, "val_data")
-    return corpus.split("val", "test") or corpus
-
-
-def load_data(cfg: Config, run: Run) -> Corpora:
-    if not cfg.data:
-        say(f"demo: this is generated audio, with a tone for each letter, in {run.dir / 'generated'}")
-        on_main(lambda: sung_words(run.dir / "generated"))
-    corpus = read_corpus(cfg, run, cfg.data or str(run.dir / "generated"), "data")
-    val_data = read_corpus(cfg, run, cfg.val_data, "val_data") if cfg.val_data else None
-    return divide(cfg, corpus, val_data, cfg.dev_share)
-
-
-# Model
-
-
-class Recipe:
-    """Inputs, labels and the loss. What differs between kinds of model is in `family`. It holds no weights."""
-
-    def __init__(self, cfg: Config, model: Any, extractor: Any, tokenizer: Any) -> None:
-        self.cfg, self.extractor, self.tokenizer, self.config = cfg, extractor, tokenizer, model.config
-        self.family = family = family_of(model, extractor, tokenizer, cfg.language, cfg.max_seconds)
-        self.rate, self.input_name, self.masked = family.rate, family.input_name, family.masked
-        self.whisper, self.limit = bool(family.window), min(cfg.max_seconds, family.window or math.inf)
-        if family.objective == "ctc":
-            self.case, self.frames, self.latent_masks = family.case, family.frames, LatentMasks(cfg)
-            if self.input_name == "input_values" and hasattr(model.base_model, "feature_projection"):
-                model.base_model.feature_projection.register_forward_hook(self.latent_masks)
-
-    def item(self, wave: np.ndarray) -> dict[str, Any]:
-        """`input` is [time] or [time, channels], of which `length` is no padding. `cost` is in padded seconds."""
-        wave = np.pad(wave, (0, max(0, int(SHORTEST_SECONDS * self.rate) - len(wave))))
-        (x, length), seconds = self.family.features(wave), len(wave) / self.rate
-        return {"input": x, "length": length, "seconds": seconds, "cost": self.family.window or seconds}
-
-    def labels(self, text: str, length: int, language: str | None = None) -> list[int]:
-        """Raises ValueError if the model could not write them for an input of that length."""
-        return self.family.labels(text, length, self.family.language_of(language))
-
-    def inputs(self, items: Sequence[dict[str, Any]], device: torch.device, augment: bool = False) -> dict[str, Tensor]:
-        x = send(pad_sequence([item["input"] for item in items], batch_first=True), device)
-        lengths = lengths_of(items)
-        if augment and x.ndim == 3:  # a spectrogram
-            x = spec_augment(self.cfg, x, lengths)
-        return self.family.inputs(x, within(lengths, x))
-
-    def loss(self, model: Any, items: Sequence[dict[str, Any]], device: torch.device) -> Tensor:
-        """Summed over the utterances and their labels."""
-        inputs, counts = self.inputs(items, device, augment=True), [len(item["labels"]) for item in items]
-        labels = pad_sequence([torch.tensor(item["labels"]) for item in items], batch_first=True, padding_value=-100)
-        if self.family.objective == "its own":
-            return self.family.loss(model, inputs, labels)
-        if self.family.objective == "next token":
-            given = self.family.given(model, inputs, labels)  # the labels, one place later
-            logits = model(**inputs, decoder_input_ids=given, use_cache=False).logits
-            return F.cross_entropy(logits.float().flatten(0, 1), send(labels.flatten(), device), reduction="sum")
-        self.latent_masks.lengths = frames = self.frames[lengths_of(items)]
-        log_p = model(**inputs).logits.float().log_softmax(dim=2).transpose(0, 1)
-        self.latent_masks.lengths = None
-        if self.cfg.deterministic or log_p.is_mps:  # CUDA's CTC gradient does not repeat; MPS may have no CTC
-            log_p = log_p.cpu()
-        targets, blank = send(labels.clamp(min=0), log_p.device), self.config.pad_token_id
-        return F.ctc_loss(log_p, targets, frames.long(), torch.tensor(counts), blank, reduction="sum").to(device)
-
-    def hear(self, network: Any, items: Sequence[dict[str, Any]], device: torch.device) -> list[Any]:
-        """Greedy decoding. Each has a `text`, and a `language` if that was detected."""
-        return self.family.decode(network, self.inputs(items, device), items, timed=False)
-
-    def transcribe(self, network: Any, items: Sequence[dict[str, Any]], device: torch.device) -> list[str]:
-        return [heard.text for heard in self.hear(network, items, device)]
-
-
-def lengths_of(items: Sequence[dict[str, Any]]) -> Tensor:
-    return torch.tensor([item["length"] for item in items])
-
-
-def within(lengths: Tensor, x: Tensor) -> Tensor:
-    """[utterances, time]: where `x` is no padding."""
-    return torch.arange(x.shape[1], device=x.device) < send(lengths, x.device)[:, None]
+def training_order(cfg: Config, family: Family, corpus: speech.Corpus, limit: float) -> Bucketed:
+    """Batches of utterances of similar length, under a budget of padded seconds."""
+    if family.window:  # every utterance is padded to that, and so costs the same
+        seconds, budget = np.ones(len(corpus)), math.inf
+        most = min(cfg.batch_size, max(1, int(cfg.batch_seconds / family.window)))
+    else:  # the budget has to hold at the slowest speed
+        seconds, budget, most = corpus.seconds, cfg.batch_seconds * min([1, *cfg.speeds]), cfg.batch_size
+    if not cfg.pack:
+        buckets = data.Buckets(seconds, budget, most, cfg.seed, cfg.data_splits)
+        return Bucketed(TrainingSpeech(corpus, family, limit, cfg.speeds), buckets)
+    if not isinstance(family, whisper.Whisper):
+        raise UsageError("--pack is for Whisper, which pads every input to 30 s. Drop it.")
+    windows = data.PackedSpeech(corpus, family, limit, cfg.speeds, cfg.timestamps)
+    return Bucketed(windows, windows.batching(most, cfg.seed))
 
 
 def warp(x: Tensor, length: int, reach: int) -> Tensor:
@@ -280,147 +170,136 @@ def spec_augment(cfg: Config, x: Tensor, lengths: Tensor) -> Tensor:
     return x.masked_fill(time[:, :, None] | (channels[:, None] & within(lengths, x)[:, :, None]), 0)
 
 
-class LatentMasks:
-    """A hook for a model that hears the waveform, and so has no spectrogram: its first features are masked instead."""
-
-    def __init__(self, cfg: Config) -> None:
-        self.cfg = cfg
-        self.lengths: Tensor | None = None  # set only during a training pass
-
-    def __call__(self, _module: nn.Module, _inputs: Any, output: Any) -> Any:
-        if self.lengths is None:
-            return output
-        if isinstance(output, tuple):
-            return spec_augment(self.cfg, output[0], self.lengths), *output[1:]
-        return spec_augment(self.cfg, output, self.lengths)
+# Model
 
 
-def build_model(cfg: Config, run: Run, characters: frozenset[str], corpus: Corpus | None = None) -> tuple[Any, Recipe]:
-    source, start = cfg.model, Path(cfg.init_from) if cfg.init_from else None
-    exported = start is not None and (export_folder(start) / "config.json").is_file()
-    if exported and start:  # also on a resume: its vocabulary may be larger than --model's
-        source = str(export_folder(start))
-    if corpus is None or (run.resumed and "the language" not in run.saved_inputs):  # begun by an earlier release
-        model, extractor, tokenizer = load_recogniser(source, characters, cfg.language)
-    else:
-        model, extractor, tokenizer = open_recogniser(source, cfg.language, corpus)
-    recipe = Recipe(cfg, model, extractor, tokenizer)
-    if recipe.family.language is not None and (not run.resumed or "the language" in run.saved_inputs):
-        run.expect("the language", {"code": recipe.family.language})
-    if start and not exported and (cfg.lora or not run.resumed):
-        if not (stored := read_weights(start)):
-            raise UsageError(f"--init_from {start} holds neither an export nor a checkpoint. Check the path.")
-        load_weights(model, stored)
+def build_model(cfg: Config, run: Run, corpus: speech.Corpus) -> tuple[Any, Family]:
+    """What differs between kinds of model, apart from the loss, is in their `Family`."""
+    model, family = models.open_to_train(run, cfg.model, cfg.language, corpus, cfg.max_seconds)
     if cfg.freeze_feature_encoder and hasattr(model, "freeze_feature_encoder"):
         model.freeze_feature_encoder()
-    if hasattr(tokenizer, "get_vocab") and (not run.resumed or "the vocabulary" in run.saved_inputs):
-        run.expect("the vocabulary", {"characters": "".join(sorted(x for x in tokenizer.get_vocab() if len(x) == 1))})
-    freeze(model, cfg.freeze, within=model.base_model_prefix)
+    parameters.freeze(model, cfg.freeze, within=model.base_model_prefix)
     if cfg.lora:
-        run.expect("the frozen model", add_lora(model, cfg.lora))
-    if cfg.pack and not recipe.whisper:
-        raise UsageError("--pack is for Whisper, which pads every input to 30 s. Drop it.")
-    recipe.family.spare_frozen(model)
-    return model.train(), recipe
+        run.expect("the frozen model", models.add_lora(model, cfg.lora))
+    family.spare_frozen(model)
+    return model.train(), family
+
+
+# Loss
+
+
+class Objective:
+    """The loss of a pass after SpecAugment, summed over the utterances and their labels."""
+
+    def __init__(self, cfg: Config, network: Any, family: Family) -> None:
+        self.cfg, self.family = cfg, family
+        self.frames: Tensor | None = None  # of each utterance; set only during a CTC model's training pass
+        hears_waveform = isinstance(family, ctc.Ctc) and family.input_name == "input_values"
+        if hears_waveform and hasattr(network.base_model, "feature_projection"):
+            network.base_model.feature_projection.register_forward_hook(self.mask_features)
+
+    def __call__(self, model: nn.Module, items: Items, device: torch.device) -> Tensor:
+        family, (x, lengths) = self.family, padded(items, device)
+        if x.ndim == 3:  # a spectrogram
+            x = spec_augment(self.cfg, x, lengths)
+        inputs = family.inputs(x, within(lengths, x))
+        labels = pad_sequence([torch.tensor(item["labels"]) for item in items], batch_first=True, padding_value=-100)
+        if isinstance(family, ctc.Ctc):
+            return self.ctc_loss(model, inputs, labels, family.frames[lengths]).to(device)
+        if isinstance(family, whisper.EncoderDecoder):
+            given = family.given(model, inputs, labels)  # the labels, one place later
+            logits = model(**inputs, decoder_input_ids=given, use_cache=False).logits
+            return F.cross_entropy(logits.float().flatten(0, 1), send(labels.flatten(), device), reduction="sum")
+        return family.loss(model, inputs, labels)  # FunASR's models bring their own
+
+    def ctc_loss(self, model: nn.Module, inputs: Inputs, labels: Tensor, frames: Tensor) -> Tensor:
+        self.frames = frames
+        log_p = model(**inputs).logits.float().log_softmax(dim=2).transpose(0, 1)  # [frames, utterances, tokens]
+        self.frames = None
+        if self.cfg.deterministic or log_p.is_mps:  # CUDA's CTC gradient does not repeat; MPS may have no CTC
+            log_p = log_p.cpu()
+        targets, counts = send(labels.clamp(min=0), log_p.device), (labels != -100).sum(dim=1)
+        return F.ctc_loss(log_p, targets, frames.long(), counts, self.family.config.pad_token_id, reduction="sum")
+
+    def mask_features(self, _module: nn.Module, _inputs: Any, output: Any) -> Any:
+        """A model that hears the waveform has no spectrogram, so its first features are masked instead."""
+        if self.frames is None:
+            return output
+        if isinstance(output, tuple):
+            return spec_augment(self.cfg, output[0], self.frames), *output[1:]
+        return spec_augment(self.cfg, output, self.frames)
 
 
 # Evaluation
 
 
-@torch.no_grad()
-def hear(cfg: Config, run: Run, network: Any, recipe: Recipe, corpus: Corpus) -> dict[int, tuple[str, str | None]]:
-    """The text of each readable utterance and the language that was detected, by its index, on every rank."""
-    accelerator, texts = run.accelerator, {}
-    for language in corpus.samples.counts("language"):
-        recipe.family.language_of(language)  # one that the model lacks is refused
-    budget = max(cfg.batch_seconds / (accelerator.num_processes * cfg.grad_accum), recipe.family.least_budget)
-    for batch in run.batches(Speech(corpus, recipe), batch_size=8):
-        # Without a mask, padding would make a transcript depend on its companions.
-        for items in passes(batch["host"], budget, most=8 if recipe.masked or recipe.whisper else 1):
-            with accelerator.autocast():
-                for item, heard in zip(items, recipe.hear(network, items, accelerator.device), strict=True):
-                    item["heard"] = heard
-        for index in batch["index"].tolist():
-            pieces = [item["heard"] for item in batch["host"] if item["index"] == index]
-            text = " ".join(word for piece in pieces for word in piece.text.split())
-            texts[index] = text, pieces[0].language if pieces else None
-    for part in gather_objects(texts):
-        texts |= part
-    return {index: texts[index] for index in sorted(texts) if index >= 0}  # a stand-in has index -1
-
-
-def transcribe(cfg: Config, run: Run, network: Any, recipe: Recipe, corpus: Corpus) -> dict[int, str]:
-    return {index: text for index, (text, _) in hear(cfg, run, network, recipe, corpus).items()}
-
-
 def evaluate(
-    cfg: Config, run: Run, network: Any, recipe: Recipe, final: bool = False, **corpora: Corpus | None
+    cfg: Config, run: Run, network: Any, family: Family, final: bool = False, **corpora: speech.Corpus | None
 ) -> dict[str, float]:
     """`wer` and `cer` for `val`; `dev_wer` and `dev_cer` for `dev`."""
-    from recipes.asr.scores import error_rates, note_evidence
-
     metrics: dict[str, float] = {}
     for name, corpus in corpora.items():
         if corpus:
-            texts = transcribe(cfg, run, network, recipe, corpus)
-            samples, written = [corpus[index].sample for index in texts], list(texts.values())
-            said = [sample.text or "" for sample in samples]
-            languages = [recipe.family.language_of(sample.language) for sample in samples]
-            rates = error_rates(said, written, languages)
-            if name == "val" and final:
-                note_evidence(run, said, written, languages)
-                run.illustrate(partial(transcripts, [sample.name for sample in samples], said, written, languages))
+            heard = transcripts.transcribe(run, network, family, corpus, cfg.batch_seconds)
+            rates = transcripts.score(run, family, corpus, heard, for_verdict=final and name == "val")
             metrics |= {f"{name}_{key}".removeprefix("val_"): value for key, value in rates.items()}
     return metrics
 
 
+def score_export(cfg: Config, run: Run) -> None:
+    if cfg.val_data:
+        val = speech.load_validation(cfg, run.scratch, cfg.transcript_column)
+    else:
+        val = data.load_splits(run, cfg.transcript_column, cfg.dev_share).val
+    run.skip(val.left_out, len(val))
+    network, family = models.open_export(run, cfg.language, cfg.max_seconds)
+    run.print_scores(evaluate(cfg, run, network, family, val=val))
+
+
 # Export
 
-LOADING_SNIPPET = Family.snippet
 
-
-def open_export(cfg: Config, run: Run) -> tuple[Any, Recipe]:
-    language = cfg.language if cfg.predict or cfg.eval_only else None  # otherwise the export must remember it
-    network, extractor, tokenizer = open_recogniser(str(run.dir / "model"), language)
-    return network.to(run.accelerator.device).eval(), Recipe(cfg, network, extractor, tokenizer)
-
-
-def export(cfg: Config, run: Run, network: Any, recipe: Recipe, **corpora: Corpus | None) -> dict[str, float]:
+def export(cfg: Config, run: Run, network: Any, family: Family, splits: speech.Corpora) -> dict[str, float]:
     """Write the model, read it back, check it against the live one, and score it."""
-    folder, device, family = run.dir / "model", run.accelerator.device, recipe.family
+    device = run.accelerator.device
     if cfg.average_best or run.accelerator.is_fsdp2:  # otherwise `network` has these weights already
         load_weights(network.to(device), run.best_weights())
-    on_main(
-        lambda: family.save(folder, network, merged(network, run.best_weights()) if cfg.lora else run.best_weights())
+
+    def write(folder: Path) -> None:
+        trained = run.best_weights()
+        family.save(folder, network, models.merged(network, trained) if cfg.lora else trained)
+
+    def first_outputs(model: Any, own: Family, pieces: Items) -> Tensor:
+        return own.outputs(model, own.batch(pieces[:1], device)) if pieces else torch.zeros(0)  # silence has no piece
+
+    exported, its_family = outputs.export(
+        run,
+        network,
+        data.Utterances(splits.val, family),
+        write=write,
+        read=lambda run: models.open_export(run, cfg.language, cfg.max_seconds),
+        compute=lambda model, batch: first_outputs(model, family, batch["host"]),
+        compute_exported=lambda opened, batch: first_outputs(opened[0], opened[1], batch["host"]),
+        batch_size=1,
     )
-    exported, exported_recipe = open_export(cfg, run)
-    exported_recipe.family.spare_frozen(exported, twin=(family, network))
-
-    def logits(model: Any, recipe: Recipe, batch: Batch) -> Tensor:
-        pieces = batch["host"][:1]  # silence has none
-        return recipe.family.outputs(model, recipe.inputs(pieces, device)) if pieces else torch.zeros(0)
-
-    if val := corpora.get("val"):
-        live, read_back = partial(logits, network, recipe), partial(logits, exported, exported_recipe)
-        check_export(run, Speech(val, recipe), network, live, read_back, batch_size=1)
-    metrics = evaluate(cfg, run, exported, exported_recipe, True, **corpora)
+    its_family.spare_frozen(exported, twin=(family, network))
+    metrics = evaluate(cfg, run, exported, its_family, final=True, dev=splits.dev, val=splits.val)
     summary = f"A speech recogniser, fine-tuned with plainloop from {Path(cfg.model).name}."
-    title, sources = recipe.config.model_type, [None if cfg.model == SCRATCH else cfg.model]
-    card = folder, title, summary, metrics, family.snippet, family.library
-    on_main(lambda: write_model_card(*card, run=run, sources=sources))
+    title, sources = family.config.model_type, [] if cfg.model == models.SCRATCH else [cfg.model]
+    outputs.write_model_card(run, title, summary, metrics, family.snippet, family.library, sources=sources)
     return metrics
 
 
-def predict(cfg: Config, run: Run, source: str) -> None:
-    corpus = read_corpus(cfg, run, source, "predict", transcribed=False)
+def predict(cfg: Config, run: Run) -> None:
+    source = cfg.predict or ""
+    corpus = speech.index_corpus(cfg, source, run.scratch / "predict", cfg.transcript_column, transcribed=False)
     run.skip(corpus.left_out, len(corpus))
+    network, family = models.open_export(run, cfg.language, cfg.max_seconds)
     if cfg.subtitles:
-        return write_subtitles(run, *open_export(cfg, run), corpus, cfg.subtitles)
-    rows = [(corpus[i].file, *heard) for i, heard in hear(cfg, run, *open_export(cfg, run), corpus).items()]
-    header = ["file", "text", "language"] if any(language for *_, language in rows) else ["file", "text"]
-    path = run.predictions_dir / "predictions.csv"
-    on_main(lambda: write_csv(path, header, [row[: len(header)] for row in rows]))
-    say(f"wrote {len(rows)} rows to {path}")
+        transcripts.write_subtitles(run, network, family, corpus, cfg.subtitles)
+    else:
+        heard = transcripts.transcribe(run, network, family, corpus, cfg.batch_seconds)
+        transcripts.write_predictions(run, corpus, heard)
 
 
 # Training
@@ -438,59 +317,70 @@ def make_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
 
 
 def learning_rate(cfg: Config, step: int, total: int) -> float:
-    warmup, stages = round(cfg.warmup * total), (cfg.warmup, cfg.hold, 1 - cfg.warmup - cfg.hold)
-    return {
-        "linear": schedules.warmup_linear(step, total + 1, warmup, cfg.lr),  # so that the last update is not lost
-        "inverse_sqrt": schedules.inverse_sqrt(step, warmup, cfg.lr),
-        "noam": schedules.noam(step, warmup, cfg.lr),
-        "three_stage": schedules.three_stage(step, total, cfg.lr, stages),
-        "cosine": schedules.warmup_cosine(step, total, warmup, cfg.lr),
-    }[cfg.schedule]
+    """FunASR's schedules, which count updates from 1; and a cosine."""
+    update, warmup = step + 1, round(cfg.warmup * total)
+    match cfg.schedule:
+        case "linear":  # it reaches 0 only after the last update, so that this one is not lost
+            if update < warmup:
+                return cfg.lr * update / warmup
+            return cfg.lr * max(0.0, 1 - (update - warmup) / max(total + 1 - warmup, 1))
+        case "inverse_sqrt" | "noam":  # FunASR's `warmuplr`; the Transformer paper's peak follows from a width of 320
+            peak = cfg.lr / math.sqrt(320 * max(warmup, 1)) if cfg.schedule == "noam" else cfg.lr
+            progress = update / max(warmup, 1)
+            return peak * min(progress, progress**-0.5)
+        case "three_stage":  # up in a line from a hundredth, hold, then down exponentially to the same
+            up, hold, down = (int(total * share) for share in (cfg.warmup, cfg.hold, 1 - cfg.warmup - cfg.hold))
+            if update < up:
+                return cfg.lr * (0.01 + 0.99 * update / up)
+            return cfg.lr * 0.01 ** min(1.0, max(0, update - up - hold) / max(down, 1))
+        case "cosine":
+            return warmup_cosine(step, total, warmup, cfg.lr)
 
 
 def train(cfg: Config, run: Run) -> None:
     accelerator = run.accelerator
-    corpus, dev, val = corpora = load_data(cfg, run)
+    corpus, dev, val = splits = data.load_splits(run, cfg.transcript_column, cfg.dev_share)
     run.reseed()
-    network, recipe = build_model(cfg, run, corpus.characters, corpus)
-    usable = corpus.without_longer(recipe.limit)
-    train_set: Any = PackedSpeech(usable, recipe) if cfg.pack else Speech(usable, recipe, training=True)
-    order = Bucketed(train_set, train_set.batching() if cfg.pack else make_buckets(cfg, train_set))
+    network, family = build_model(cfg, run, corpus)
+    limit = min(cfg.max_seconds, family.window or math.inf)
+    usable = corpus.without_longer(limit)
+    order = training_order(cfg, family, usable, limit)
 
     # Ranks decode for different numbers of steps, which a sharded model cannot do.
     whole = copy.deepcopy(network) if accelerator.is_fsdp2 else network
+    objective = Objective(cfg, network, family)
     model, optimizer = accelerator.prepare(network, make_optimizer(cfg, network))
     if cfg.compile:
         compile_layers(network)  # evaluation stays uncompiled
     if cfg.lora:
         for each in {network, whole}:
-            save_only_trained(each)
-    metric = ("dev_" if dev else "") + ("wer" if recipe.family.language is None else main_metric(corpus))
-    run.start(order, corpora, metric=metric, higher_is_better=False, state={"model": model, "optimizer": optimizer})
+            models.save_only_trained(each)
+    metric = ("dev_" if dev else "") + transcripts.main_metric(family, corpus)
+    run.start(order, splits, metric=metric, higher_is_better=False, state={"model": model, "optimizer": optimizer})
     if run.finished:
         return
     run.advise(config=None if accelerator.device.type == "cuda" else "configs/asr/cpu.yaml")
-    run.skip(train_set.corpus.left_out | val.left_out)
+    run.skip(usable.left_out | val.left_out)
 
     def score() -> None:
         sync_buffers(model)
         if whole is not network:
             load_weights(whole.to(accelerator.device), weights(model))
         only_dev = dev is not None and run.step > 0  # beside it, `val` is for the first and the final score
-        run.report(evaluate(cfg, run, whole.eval(), recipe, dev=dev, val=None if only_dev else val))
+        run.report(evaluate(cfg, run, whole.eval(), family, dev=dev, val=None if only_dev else val))
         model.train()
 
     if run.needs_evaluation:
         say(f"evaluating at step {run.step}")
         score()
-    share = cfg.batch_seconds / (accelerator.num_processes * cfg.grad_accum)
+    budget = 1.1 * (cfg.batch_seconds / (accelerator.num_processes * cfg.grad_accum))  # of one pass
     for micro_batches in run.steps():
         lr = learning_rate(cfg, run.step, run.total_steps)
-        schedules.set_lr(optimizer, lr)
-        groups = [items for batch in micro_batches for items in passes(batch["host"], 1.1 * share, cfg.batch_size)]
+        set_lr(optimizer, lr)
+        groups = [items for batch in micro_batches for items in data.passes(batch["host"], budget, cfg.batch_size)]
         real = [items for items in groups if items[0]["index"] >= 0]  # the others are stand-ins
         sizes = [[len(item["labels"]), item["seconds"], items[0]["cost"]] for items in real for item in items]
-        tokens, seconds, padded = sum_over_ranks(send(torch.tensor(sizes).reshape(-1, 3).sum(0), accelerator.device))
+        tokens, seconds, cost = sum_over_ranks(send(torch.tensor(sizes).reshape(-1, 3).sum(0), accelerator.device))
 
         # The loss is the mean over the update's labels, however they are spread. All ranks make equally many passes.
         # Their number varies from update to update, which `accelerator.accumulate` cannot follow: hence `no_sync`.
@@ -500,7 +390,7 @@ def train(cfg: Config, run: Run) -> None:
             items, weight = (real[i], 1) if i < len(real) else (groups[-1][-1:], 0)
             with nullcontext() if i == count - 1 else accelerator.no_sync(model):
                 with accelerator.autocast():
-                    loss = recipe.loss(model, items, accelerator.device)
+                    loss = objective(model, items, accelerator.device)
                 loss = loss * weight / tokens.clamp(min=1)
                 accelerator.backward(loss * accelerator.num_processes)  # Accelerate averages over the ranks
             total += loss.detach()
@@ -513,27 +403,26 @@ def train(cfg: Config, run: Run) -> None:
         optimizer.step()
         optimizer.zero_grad()
 
-        run.advance(loss=total, lr=lr, audio_seconds=seconds, padding=(padded - seconds) / padded.clamp(min=1e-9))
+        run.advance(loss=total, lr=lr, audio_seconds=seconds, padding=(cost - seconds) / cost.clamp(min=1e-9))
         if run.needs_evaluation:
             score()
         run.checkpoint()
 
-    run.finish(export(cfg, run, whole, recipe, dev=dev, val=val))
+    run.finish(export(cfg, run, whole, family, splits))
 
 
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     cfg = parse(Config, argv, demo=DEMO, description=__doc__)
-    if cfg.list_data:
-        return list_data(cfg, cfg.text_column or cfg.label_column, cfg.dev_share, cfg.max_seconds)
-    with Run(cfg, make_accelerator(cfg)) as run:
-        if cfg.predict:
-            predict(cfg, run, cfg.predict)
-        elif cfg.eval_only:
-            val = read_validation(cfg, run, cfg.val_data) if cfg.val_data else load_data(cfg, run).val
-            run.skip(val.left_out, len(val))
-            run.print_scores(evaluate(cfg, run, *open_export(cfg, run), val=val))
-        else:
-            train(cfg, run)
+    if cfg.action == "list":
+        return speech.list_data(cfg, cfg.transcript_column, cfg.dev_share, cfg.max_seconds)
+    with Run(cfg, make_accelerator(cfg), size_flag="--batch_seconds") as run:
+        match cfg.action:
+            case "predict":
+                predict(cfg, run)
+            case "score":
+                score_export(cfg, run)
+            case "train":
+                train(cfg, run)
     return run.results
 
 

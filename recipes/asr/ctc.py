@@ -11,8 +11,24 @@ from typing import Any
 import torch
 from torch import nn
 
+from common.errors import UsageError, explained, some
 from common.logs import say
-from recipes.asr.family import UNSPACED, Cue, Family, Heard, Inputs, Items, lower, upper
+from readers.speech import Corpus
+from recipes.asr.family import (
+    AUTO,
+    LANGUAGE_KEY,
+    UNSPACED,
+    Cue,
+    Family,
+    Heard,
+    Inputs,
+    Items,
+    language_code,
+    lower,
+    upper,
+)
+
+Case = Callable[[str], str]  # str.upper, str.lower or str
 
 _LONGEST_S = 30  # that is ever decoded
 # A cue ends at a pause or after a sentence, and has to fit two lines on a screen.
@@ -21,7 +37,8 @@ _WORD_PAUSE_S = 1.0  # ends a word, even if the model wrote no space
 
 
 class Ctc(Family):
-    objective = "ctc"
+    """`limit` is the longest utterance to train on, in seconds."""
+
     timed = True
 
     def __init__(self, model: Any, extractor: Any, tokenizer: Any, flag: str | None, limit: float) -> None:
@@ -53,9 +70,8 @@ class Ctc(Family):
             ends, frame = runs.cumsum(dim=0), item["seconds"] / max(1, count)
             found = zip(ids.tolist(), ((ends - runs) * frame).tolist(), (ends * frame).tolist(), strict=True)
             tokens = [token for token in found if token[0] not in special]
-            heard.append(
-                Heard(self._text([i for i, *_ in tokens]), cues=as_cues(self._words(tokens)) if timed else None)
-            )
+            cues = as_cues(self._words(tokens)) if timed else None
+            heard.append(Heard(self._text([i for i, *_ in tokens]), cues=cues))
         return heard
 
     def _text(self, ids: list[int]) -> str:
@@ -98,15 +114,33 @@ def check_frames(ids: Sequence[int], frames: int) -> None:
         raise ValueError(f"its transcript needs {needed} frames, and its sound gives {frames}")
 
 
-def letter_case(vocabulary: Collection[str]) -> Any:
+# The vocabulary
+
+
+def letter_case(vocabulary: Collection[str]) -> Case:
     """The function that brings text to the vocabulary's letter case, if it has only one."""
     letters = "".join(token for token in vocabulary if len(token) == 1)
     return str.upper if letters.isupper() else str.lower if letters.islower() else str
 
 
-def in_case(case: Any, text: str, language: str | None) -> str:
-    """`case` is what `letter_case` gives."""
+def in_case(case: Case, text: str, language: str | None) -> str:
     return upper(text, language) if case is str.upper else lower(text, language) if case is str.lower else text
+
+
+def needed_letters(corpus: Corpus | None, case: Case, code: str | None, follows: bool) -> Collection[str]:
+    """`code` is the model's language, and `follows` says whether an utterance's own overrules it.
+
+    A Greek sigma's form depends on its place, and a Turkish i's case on its utterance's language.
+    """
+    if not corpus:
+        return ()
+    if "\u03a3" not in corpus.characters and not (follows and code == AUTO):
+        return in_case(case, " ".join(corpus.characters), code)
+    letters: set[str] = set()
+    for sample in corpus.samples:
+        own = language_code(sample.language) if sample.language and follows else code
+        letters.update(in_case(case, sample.text or "", own))
+    return letters
 
 
 def letter_tokenizer(vocabulary: dict[str, int], like: Any) -> Any:
@@ -123,7 +157,7 @@ def letter_tokenizer(vocabulary: dict[str, int], like: Any) -> Any:
         return Wav2Vec2CTCTokenizer(str(path), **special)
 
 
-def fit_vocabulary(model: Any, tokenizer: Any, spell: Callable[[Any], Collection[str]]) -> Any:
+def fit_vocabulary(model: Any, tokenizer: Any, spell: Callable[[Case], Collection[str]]) -> Any:
     """`spell(case)` gives the characters of the transcripts in that `letter_case`."""
     from transformers import Wav2Vec2CTCTokenizer
 
@@ -147,3 +181,22 @@ def fit_vocabulary(model: Any, tokenizer: Any, spell: Callable[[Any], Collection
             head.weight.zero_()[:kept], head.bias.fill_(-5)[:kept] = before.weight[:kept], before.bias[:kept]
     model.lm_head, model.config.vocab_size, model.config.pad_token_id = head, len(head.bias), tokenizer.pad_token_id
     return tokenizer
+
+
+def load_adapter(model: Any, tokenizer: Any, flag: str | None, chosen: str | None) -> tuple[str, Any]:
+    """MMS has an adapter and a vocabulary for each language. The export has only the chosen ones."""
+    own = getattr(model.config, LANGUAGE_KEY, None) or tokenizer.target_lang or ""
+    offered = [code for code, vocabulary in tokenizer.vocab.items() if isinstance(vocabulary, dict)] or [own]
+    code = next((each for each in offered if each.lower() == (chosen or own).lower()), None)
+    if code is None:
+        near = [each for each in offered if each[:2] == (chosen or "")[:2].lower()] or offered
+        what = f"--language {flag}" if flag else "the data's languages"
+        raise UsageError(
+            f"this model has no adapter for {what}. Give --language one of its codes, such as {some(near)}."
+        )
+    if code != own:
+        with explained(f"cannot load the adapter for {code}", "Check that the model has its file."):
+            model.load_adapter(code)
+        tokenizer.set_target_lang(code)
+    say(f"language: the adapter {code}")
+    return code, letter_tokenizer(tokenizer.encoder, like=tokenizer)

@@ -1,26 +1,166 @@
-"""What a family of recognisers has to say of itself. It holds no weights, so loader workers can have a copy."""
+"""What all recognisers share: the interface `Family`, and what languages mean for a text.
+
+To add a kind of model, subclass `Family` and name it in `FAMILIES` of models.py.
+"""
 
 import re
 import shutil
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from common.exports import EXPORT_VERSION, VERSION_KEY, WEIGHTS
 from common.files import sync
-
-# Names of languages, and what differs between their scripts: letter case, and spaces between words.
-
+from common.run.speed import send
 
 AUTO = "auto"
+# In a model's config: a code, AUTO, or "" for none. A model without it is used as release 0dc087b would.
+LANGUAGE_KEY = "plainloop_language"
+_SHORTEST_S = 0.1  # a shorter sound is padded, so that the convolutions give a frame
+
+Inputs = dict[str, Tensor]
+Items = Sequence[Mapping[str, Any]]  # each has the `length` of its features, its `seconds`, and perhaps its `language`
+
+
+class Cue(NamedTuple):
+    start: float  # in seconds
+    end: float
+    text: str
+
+
+class Heard(NamedTuple):
+    text: str
+    language: str | None = None  # if it was detected
+    cues: Sequence[Cue] | None = None  # if they were asked for, and the family has times
+
+
+class Family:
+    """It holds no weights, so loader workers can have a copy.
+
+    `flag` is --language. Unless that is unset or `auto`, it overrules what the data says.
+    """
+
+    window: float | None = None  # the seconds to which every input is padded
+    timed = False  # whether `decode` can give cues
+    least_budget = 0.0  # the padded seconds that are decoded at once, however small a training pass is
+    library = "transformers"
+    snippet = """\
+from transformers import pipeline
+
+recognise = pipeline("automatic-speech-recognition", folder)
+text = recognise(wave)["text"]  # a NumPy array at 16 kHz; a file name needs FFmpeg on the system
+"""
+
+    def __init__(self, model: Any, extractor: Any, tokenizer: Any, flag: str | None) -> None:
+        self.config, self.extractor, self.tokenizer = model.config, extractor, tokenizer
+        self.rate: int = extractor.sampling_rate
+        self.input_name: str = model.main_input_name
+        # A model that was trained without an attention mask hears padding as silence.
+        self.masked: bool = getattr(extractor, "return_attention_mask", True)
+        self.language: str | None = getattr(self.config, LANGUAGE_KEY, None)
+        self._follows_data = self.language is not None and (flag or AUTO).lower() == AUTO
+
+    def language_of(self, stated: str | None) -> str | None:
+        """The code for an utterance whose data says `stated`. None if it is unknown."""
+        if stated and self._follows_data:
+            return language_code(stated)
+        return None if self.language == AUTO else self.language or None
+
+    def item(self, wave: np.ndarray) -> dict[str, Any]:
+        """`input` is what `features` gives, of which `length` is no padding. `cost` is in padded seconds."""
+        wave = np.pad(wave, (0, max(0, int(_SHORTEST_S * self.rate) - len(wave))))
+        (x, length), seconds = self.features(wave), len(wave) / self.rate
+        return {"input": x, "length": length, "seconds": seconds, "cost": self.window or seconds}
+
+    def batch(self, items: Items, device: torch.device) -> Inputs:
+        """The model's inputs, without augmentation."""
+        x, lengths = padded(items, device)
+        return self.inputs(x, within(lengths, x))
+
+    # What a family fills in
+
+    def features(self, wave: np.ndarray) -> tuple[Tensor, int]:
+        """[time] or [time, channels], and how much of that is no padding."""
+        x = self.extractor(wave, sampling_rate=self.rate, return_tensors="pt")[self.input_name][0]
+        return x, len(x)
+
+    def labels(self, text: str, length: int, language: str | None) -> list[int]:
+        """Raises ValueError if the model could not write them for an input of that length."""
+        raise NotImplementedError
+
+    def inputs(self, x: Tensor, within: Tensor) -> Inputs:
+        """From padded `features`, and where they are no padding."""
+        return {self.input_name: x, **({"attention_mask": within.long()} if self.masked else {})}
+
+    def loss(self, model: Any, inputs: Inputs, labels: Tensor) -> Tensor:
+        """Summed over the labels, which are on the CPU and have -100 for padding.
+
+        Only for a model that is neither a `Ctc` nor an `EncoderDecoder`: their losses are in the script.
+        """
+        raise NotImplementedError
+
+    def outputs(self, network: Any, inputs: Inputs) -> Tensor:
+        """Anything that depends on all the weights, for checking an export."""
+        return network(**inputs).logits
+
+    def decode(self, network: Any, inputs: Inputs, items: Items, timed: bool) -> list[Heard]:
+        """Greedily."""
+        raise NotImplementedError
+
+    def spare_frozen(self, network: Any, twin: "tuple[Family, Any] | None" = None) -> None:
+        """Let `decode` keep what frozen layers give, where that pays. `twin` has a network with the same ones."""
+
+    def save(self, folder: Path, model: Any, weights: Mapping[str, Tensor]) -> None:
+        """As `transformers.pipeline` loads it."""
+        tied = (model._tied_weights_keys or ()) if getattr(model.config, "tie_word_embeddings", False) else ()
+        setattr(model.config, VERSION_KEY, EXPORT_VERSION)
+        with replacing_files(folder) as partial:
+            untied = {name: x for name, x in weights.items() if name not in tied}
+            model.save_pretrained(partial, state_dict=untied, max_shard_size="10TB")
+            self.extractor.save_pretrained(partial)
+            self.tokenizer.save_pretrained(partial)
+
+
+def padded(items: Items, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Their features on the device, [utterances, time, ...], and their true lengths on the CPU."""
+    x = pad_sequence([item["input"] for item in items], batch_first=True)
+    return send(x, device), torch.tensor([item["length"] for item in items])
+
+
+def within(lengths: Tensor, x: Tensor) -> Tensor:
+    """[utterances, time]: where `x` is no padding."""
+    return torch.arange(x.shape[1], device=x.device) < send(lengths, x.device)[:, None]
+
+
+@contextmanager
+def replacing_files(folder: Path) -> Iterator[Path]:
+    """A place to write the files of `folder`. Each then replaces the old one whole, the weights last."""
+    partial = folder / ".partial"
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    yield partial
+    for file in sorted(partial.iterdir(), key=lambda file: file.name == WEIGHTS):
+        file.chmod(folder.stat().st_mode & 0o666)
+        sync(file)
+        file.replace(folder / file.name)
+    partial.rmdir()
+
+
+# Names of languages, and what differs between their scripts: letter case, and spaces between words
+
 # Han, kana, Thai, Lao, Tibetan, Burmese and Khmer
 UNSPACED = "\u3005\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003134f\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff"
 DOTLESS_I, DOTTED_I = "\u0131", "\u0130"
 _DOTTED = ("tr", "tur", "az", "aze")  # these have both, each in both cases
+# NFKC takes the vowel AM of Thai and of Lao apart. Greek writes one letter in two ways.
+_SAME = {"\u0e4d\u0e32": "\u0e33", "\u0ecd\u0eb2": "\u0eb3", "\u03c2": "\u03c3", "\u2019": "'", "\u200b": ""}
 
 
 def language_code(name: str) -> str:
@@ -61,101 +201,10 @@ def is_unspaced(texts: Sequence[str]) -> bool:
     return len(re.findall(f"[{UNSPACED}]", text)) > len(re.findall(rf"[^\W{UNSPACED}]+", text))
 
 
-# In a model's config: a code, AUTO, or "" for none. A model without it is used as release 0dc087b would.
-LANGUAGE_KEY = "plainloop_language"
-Inputs = dict[str, Tensor]
-Items = Sequence[Mapping[str, Any]]  # each has the `length` of its features, its `seconds`, and perhaps its `language`
-
-
-class Cue(NamedTuple):
-    start: float  # in seconds
-    end: float
-    text: str
-
-
-class Heard(NamedTuple):
-    text: str
-    language: str | None = None  # if it was detected
-    cues: Sequence[Cue] | None = None  # if they were asked for, and the family has times
-
-
-class Family:
-    """`flag` is --language. Unless that is unset or `auto`, it overrules what the data says."""
-
-    objective: Literal["ctc", "next token", "its own"]
-    window: float | None = None  # the seconds to which every input is padded
-    timed = False  # whether `decode` can give cues
-    least_budget = 0.0  # the padded seconds that are decoded at once, however small a training pass is
-    library = "transformers"
-    snippet = """\
-from transformers import pipeline
-
-recognise = pipeline("automatic-speech-recognition", folder)
-text = recognise(wave)["text"]  # a NumPy array at 16 kHz; a file name needs FFmpeg on the system
-"""
-
-    def __init__(self, model: Any, extractor: Any, tokenizer: Any, flag: str | None) -> None:
-        self.config, self.extractor, self.tokenizer = model.config, extractor, tokenizer
-        self.rate: int = extractor.sampling_rate
-        self.input_name: str = model.main_input_name
-        # A model that was trained without an attention mask hears padding as silence.
-        self.masked: bool = getattr(extractor, "return_attention_mask", True)
-        self.language: str | None = getattr(self.config, LANGUAGE_KEY, None)
-        self._follows_data = self.language is not None and (flag or AUTO).lower() == AUTO
-
-    def language_of(self, stated: str | None) -> str | None:
-        """The code for an utterance whose data says `stated`. None if it is unknown."""
-        if stated and self._follows_data:
-            return language_code(stated)
-        return None if self.language == AUTO else self.language or None
-
-    def features(self, wave: np.ndarray) -> tuple[Tensor, int]:
-        """[time] or [time, channels], and how much of that is no padding."""
-        x = self.extractor(wave, sampling_rate=self.rate, return_tensors="pt")[self.input_name][0]
-        return x, len(x)
-
-    def labels(self, text: str, length: int, language: str | None) -> list[int]:
-        """Raises ValueError if the model could not write them for an input of that length."""
-        raise NotImplementedError
-
-    def inputs(self, x: Tensor, within: Tensor) -> Inputs:
-        """From padded `features`, and where they are no padding."""
-        return {self.input_name: x, **({"attention_mask": within.long()} if self.masked else {})}
-
-    def outputs(self, network: Any, inputs: Inputs) -> Tensor:
-        """Anything that depends on all the weights, for checking an export."""
-        return network(**inputs).logits
-
-    def decode(self, network: Any, inputs: Inputs, items: Items, timed: bool) -> list[Heard]:
-        """Greedily."""
-        raise NotImplementedError
-
-    def spare_frozen(self, network: Any, twin: "tuple[Family, Any] | None" = None) -> None:
-        """Let `decode` keep what frozen layers give, where that pays. `twin` has a network with the same ones."""
-
-    def save(self, folder: Path, model: Any, weights: Mapping[str, Tensor]) -> None:
-        save_pretrained(folder, model, self.extractor, self.tokenizer, weights)
-
-
-def save_pretrained(folder: Path, model: Any, extractor: Any, tokenizer: Any, weights: Mapping[str, Tensor]) -> None:
-    """As `transformers.pipeline` loads it. Each file is replaced whole, the weights last."""
-    tied = (model._tied_weights_keys or ()) if getattr(model.config, "tie_word_embeddings", False) else ()
-    setattr(model.config, VERSION_KEY, EXPORT_VERSION)
-    with replacing_files(folder) as partial:
-        untied = {name: x for name, x in weights.items() if name not in tied}
-        model.save_pretrained(partial, state_dict=untied, max_shard_size="10TB")
-        extractor.save_pretrained(partial)
-        tokenizer.save_pretrained(partial)
-
-
-@contextmanager
-def replacing_files(folder: Path) -> Iterator[Path]:
-    partial = folder / ".partial"
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    yield partial
-    for file in sorted(partial.iterdir(), key=lambda file: file.name == WEIGHTS):
-        file.chmod(folder.stat().st_mode & 0o666)
-        sync(file)
-        file.replace(folder / file.name)
-    partial.rmdir()
+def normalise(text: str, language: str | None = None) -> str:
+    """What is compared: no letter case, and no punctuation but an apostrophe inside a word."""
+    text = lower(unicodedata.normalize("NFKC", text), language and language_code(language))
+    for written, meant in _SAME.items():
+        text = text.replace(written, meant)
+    kept = "".join(" " if c != "'" and unicodedata.category(c).startswith("P") else c for c in text)
+    return " ".join(filter(None, (word.strip("'") for word in kept.split())))

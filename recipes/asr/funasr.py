@@ -23,14 +23,12 @@ from common.exports import EXPORT_VERSION, VERSION_KEY, WEIGHTS, read_config
 from common.files import could_be_hub_id
 from common.run.speed import send
 from recipes.asr.ctc import check_frames
-from recipes.asr.family import LANGUAGE_KEY, Family, Heard, Inputs, Items, replacing_files
-from recipes.asr.scores import normalise
+from recipes.asr.family import LANGUAGE_KEY, Family, Heard, Inputs, Items, normalise, replacing_files
 
-_IGNORED = -1
+_IGNORED = -1  # FunASR's padding of labels
 
 
 class Paraformer(Family):
-    objective = "its own"
     library = "funasr"
     snippet = """\
 from funasr import AutoModel
@@ -61,7 +59,6 @@ text = model.generate(wave)[0]["text"]  # a NumPy array at 16 kHz, or a file nam
         return {"speech": x, "speech_lengths": within.sum(dim=1)}
 
     def loss(self, model: Any, inputs: Inputs, labels: Tensor) -> Tensor:
-        """Summed, like the other families'. `labels` are on the CPU and have -100 for padding."""
         counts, device = (labels != -100).sum(dim=1), inputs["speech"].device
         text = send(labels.clamp(min=_IGNORED), device)
         loss = model(**inputs, text=text, text_lengths=send(counts, device))[0].sum()
@@ -127,12 +124,12 @@ class SenseVoice(Paraformer):
 FAMILIES = {"Paraformer": Paraformer, "SenseVoiceSmall": SenseVoice}
 
 
-def funasr_folder(name: str) -> str | None:
+def find_folder(name: str) -> str | None:
     """For a folder with such a model, or a run that has exported one."""
-    folders = (name, os.path.join(name, "model"))
-    return next(
-        (each for each in folders if all(Path(each, file).is_file() for file in ("model.pt", "config.yaml"))), None
-    )
+    for folder in (name, os.path.join(name, "model")):
+        if Path(folder, "model.pt").is_file() and Path(folder, "config.yaml").is_file():
+            return folder
+    return None
 
 
 def download(name: str) -> str | None:
@@ -143,12 +140,12 @@ def download(name: str) -> str | None:
         return None
     try:
         hf_hub_download(name, "config.yaml")
-        return funasr_folder(snapshot_download(name, ignore_patterns=["*/*", "*.py", "*.onnx", "*.md"]))
+        return find_folder(snapshot_download(name, ignore_patterns=["*/*", "*.py", "*.onnx", "*.md"]))
     except (OSError, errors.HfHubHTTPError, ValueError):
         return None
 
 
-def load_funasr(folder: str) -> tuple[Any, Any, Any]:
+def load(folder: str) -> tuple[Any, Any, Any]:
     """The model gets a `config`, and its frontend a `sampling_rate`, as transformers' have."""
     with explained(f"cannot load {folder}", "It must be a Paraformer or SenseVoiceSmall that `funasr` loads."):
         kind = yaml.safe_load(Path(folder, "config.yaml").read_bytes())["model"]

@@ -1,45 +1,183 @@
-"""--lora: low-rank updates of a frozen recogniser's linear layers (Hu et al., 2021), through peft."""
+"""Opening a recogniser of any family, set to its languages: to train it, with or without LoRA, or from an export."""
 
 import hashlib
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from common.checkpoint import Checkpoint
 from common.errors import UsageError, explained, some
-from common.exports import export_folder
+from common.exports import export_folder, find_start
 from common.hardware import return_freed_memory
 from common.logs import say
-from common.run.parameters import freeze_unreached
-from common.state import plain_name
-from readers.index import as_texts
+from common.run import Run, parameters
+from common.state import load_weights, plain_name
 from readers.speech import Corpus
-from recipes.asr.ctc import Ctc, fit_vocabulary, in_case, letter_tokenizer
-from recipes.asr.family import (
-    AUTO,
-    DOTLESS_I,
-    DOTTED_I,
-    LANGUAGE_KEY,
-    is_known,
-    is_unspaced,
-    language_code,
-    looks_turkish,
-)
-from recipes.asr.funasr import FAMILIES, download, funasr_folder, load_funasr
-from recipes.asr.whisper import EncoderDecoder, Whisper, complete_generation_config, set_language
+from recipes.asr import ctc, funasr, whisper
+from recipes.asr.data import some_texts
+from recipes.asr.family import AUTO, DOTLESS_I, DOTTED_I, LANGUAGE_KEY, Family, is_known, language_code, looks_turkish
 from recipes.hub import model_config
 
-# Loading transformers' recognisers.
+Parts = tuple[Any, Any, Any]  # a model, its feature extractor and its tokenizer
 
+SCRATCH = "scratch"  # a tiny Wav2Vec2 with random weights and no vocabulary
+# By `model_type`. Any other model is an `EncoderDecoder` or a `Ctc`.
+FAMILIES: dict[str, type[Family]] = {"whisper": whisper.Whisper, **funasr.FAMILIES}
+
+
+def open_to_train(run: Run, name: str, language: str | None, corpus: Corpus, limit: float) -> tuple[Any, Family]:
+    """--model `name`, or what --init_from stands for. A resume must find the same language and vocabulary."""
+    name, checkpoint = _starting_point(run, name)
+    if run.resumed and "the language" not in run.saved_inputs:  # begun by an earlier release
+        model, extractor, tokenizer = load_recogniser(name, corpus.characters, language)
+    else:
+        model, extractor, tokenizer = open_recogniser(name, language, corpus, checkpoint)
+    family = family_of(model, extractor, tokenizer, language, limit)
+    if family.language is not None and (not run.resumed or "the language" in run.saved_inputs):
+        run.expect("the language", {"code": family.language})
+    if hasattr(tokenizer, "get_vocab") and (not run.resumed or "the vocabulary" in run.saved_inputs):
+        run.expect("the vocabulary", {"characters": "".join(sorted(x for x in tokenizer.get_vocab() if len(x) == 1))})
+    return model, family
+
+
+def open_export(run: Run, language: str | None, limit: float) -> tuple[Any, Family]:
+    """At the end of training, the export has to remember its language. Afterwards, --language may overrule it."""
+    overruling = None if run.cfg.action == "train" else language
+    model, extractor, tokenizer = open_recogniser(str(run.dir / "model"), overruling)
+    return model.to(run.accelerator.device).eval(), family_of(model, extractor, tokenizer, language, limit)
+
+
+def family_of(model: Any, extractor: Any, tokenizer: Any, language: str | None, limit: float) -> Family:
+    """`language` is the flag, and `limit` the longest utterance to train on."""
+    if _is_ctc(model):
+        return ctc.Ctc(model, extractor, tokenizer, language, limit)
+    return FAMILIES.get(model.config.model_type, whisper.EncoderDecoder)(model, extractor, tokenizer, language)
+
+
+def _is_ctc(model: Any) -> bool:
+    return model.config.model_type not in FAMILIES and not getattr(model.config, "is_encoder_decoder", False)
+
+
+def open_recogniser(
+    name: str, language: str | None = None, corpus: Corpus | None = None, checkpoint: Checkpoint | None = None
+) -> Parts:
+    """Set to `language`, and with the weights of a `checkpoint` that was trained from it.
+
+    To train on a `corpus`, it is set to the languages of that, and a CTC vocabulary gains the characters that it lacks.
+    """
+    model, extractor, tokenizer = _load(name, to_train=bool(corpus))
+    stated = sorted(corpus.samples.counts("language")) if corpus else []
+    if stated and language and language.lower() != AUTO:
+        say(f"note: --language {language} overrules the data's languages, {some(stated)}")
+    chosen = language or _language_of_all(corpus, stated)
+    if model.config.model_type == "whisper":
+        code = whisper.settle_language(model, tokenizer, chosen, language, stated, training=bool(corpus))
+    elif corpus and getattr(model.config, "adapter_attn_dim", None) and hasattr(tokenizer, "set_target_lang"):
+        code, tokenizer = ctc.load_adapter(model, tokenizer, language, chosen)
+    else:
+        code = _plain_language(model, language, chosen, corpus)
+    setattr(model.config, LANGUAGE_KEY, code)
+
+    if _is_ctc(model):
+        follows = (language or AUTO).lower() == AUTO
+
+        def spell(case: ctc.Case) -> Collection[str]:
+            return ctc.needed_letters(corpus, case, code, follows)
+
+        if checkpoint:  # first the vocabulary that it had, so that each row of its head stays with its character
+            known = checkpoint.manifest.get("facts", {}).get("the vocabulary", {}).get("characters")
+            tokenizer = ctc.fit_vocabulary(model, tokenizer, lambda case: known or spell(case))
+            _load_checkpoint(model, checkpoint)
+        return model, extractor, ctc.fit_vocabulary(model, tokenizer, spell)
+
+    family = family_of(model, extractor, tokenizer, language, 0)
+    for each in [*stated, None]:
+        family.language_of(each)  # one that the model lacks is refused
+    if corpus and not isinstance(family, whisper.EncoderDecoder):
+        _freeze_unused(model, family, corpus)
+    if checkpoint:
+        _load_checkpoint(model, checkpoint)
+    return model, extractor, tokenizer
+
+
+def load_recogniser(name: str, characters: Collection[str] = (), language: str | None = None) -> Parts:
+    """A CTC model or Whisper as release 0dc087b opened it, for its runs. A vocabulary gains the `characters`."""
+    model, extractor, tokenizer = _load(name, to_train=True)
+    if model.config.model_type == "whisper":
+        whisper.set_language(model, tokenizer, language)
+    elif _is_ctc(model):
+        tokenizer = ctc.fit_vocabulary(model, tokenizer, lambda case: "".join(map(case, characters)))
+    return model, extractor, tokenizer
+
+
+def _freeze_unused(model: Any, family: Family, corpus: Corpus) -> None:
+    """Which parts a model's own loss uses depends on its settings. A trial pass shows it."""
+    x = family.features(torch.linspace(0, 9000, 2 * family.rate).sin().numpy())[0][None]
+    inputs = family.inputs(x, torch.ones(x.shape[:2], dtype=torch.bool))
+    for text in some_texts(corpus):
+        try:
+            labels = family.labels(text, 1 << 20, None)[: x.shape[1] // 3]
+        except ValueError:
+            continue
+        parameters.freeze_unreached(model, family.loss(model, inputs, torch.tensor([labels])))
+        return
+    raise UsageError("the model's vocabulary cannot spell any transcript. Choose a model for their language.")
+
+
+# Languages
+
+
+def _language_of_all(corpus: Corpus | None, stated: Sequence[str]) -> str | None:
+    if not corpus or not stated:
+        return None
+    same = len(set(map(language_code, stated))) == 1 and corpus.samples.count_filled("language") == len(corpus)
+    return stated[0] if same else AUTO
+
+
+def _plain_language(model: Any, flag: str | None, chosen: str | None, corpus: Corpus | None) -> str:
+    """Most models are told no language. It still decides their letter case and their scores."""
+    own = getattr(model.config, LANGUAGE_KEY, None)
+    code = language_code(chosen) if chosen else own or ""
+    if flag and own and getattr(model.config, "adapter_attn_dim", None):
+        if flag.lower() != own.lower():
+            raise UsageError(f"this model has only its adapter for {own}, and none for --language {flag}.")
+        return own
+    if flag and code != AUTO and not is_known(code) and (corpus or own is not None):
+        raise UsageError(f"--language {flag} is unknown. Give a name or a code, such as german or de, or drop it.")
+    if flag and model.config.model_type != "SenseVoiceSmall":
+        say("note: this model is told no language, so --language affects only letter case and scores")
+    if not code and corpus and corpus.characters & {DOTLESS_I, DOTTED_I} and looks_turkish(some_texts(corpus)):
+        say("note: the transcripts look Turkish, so I and i are different letters (--language overrules that)")
+        return "tr"
+    return code
+
+
+# Loading
 
 # The script masks features itself, within each utterance's true length. Dropped layers would stall DDP.
 _SWITCHED_OFF = ("mask_time_prob", "mask_feature_prob", "layerdrop", "encoder_layerdrop", "decoder_layerdrop")
 
 
-def load_pretrained(name: str, to_train: bool = True) -> tuple[Any, Any, Any]:
-    """The model, its feature extractor and, unless a CTC model has no trained head, its tokenizer."""
+def _load(name: str, to_train: bool) -> Parts:
+    return_freed_memory()
+    if name == SCRATCH:
+        return _scratch()
+    if not (folder := funasr.find_folder(name)):
+        try:
+            kind = model_config(str(export_folder(name))).get("model_type")
+        except UsageError:  # FunASR's own repositories have no config.json
+            if not (folder := funasr.download(name)):
+                raise
+        else:
+            folder = funasr.download(name) if kind in funasr.FAMILIES else None
+    return funasr.load(folder) if folder else _load_pretrained(str(export_folder(name)), to_train)
+
+
+def _load_pretrained(name: str, to_train: bool) -> Parts:
+    """A CTC model without a trained head has no tokenizer."""
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -72,194 +210,61 @@ def _switch_off_masks_and_drops(config: Any) -> None:
             _switch_off_masks_and_drops(part)
 
 
-def scratch() -> tuple[Any, Any]:
+def _scratch() -> Parts:
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 128}
-    stem = {
-        "conv_dim": (32, 32, 64),
-        "conv_kernel": (80, 8, 4),
-        "conv_stride": (40, 4, 2),
-        "feat_extract_norm": "layer",
-    }
-    config = transformers.Wav2Vec2Config(**sizes, **stem, num_conv_pos_embeddings=8, do_stable_layer_norm=True)
-    config.update(dict.fromkeys(_SWITCHED_OFF[:3], 0.0) | {"apply_spec_augment": False})
-    return transformers.Wav2Vec2ForCTC(config), transformers.Wav2Vec2FeatureExtractor(return_attention_mask=True)
+    stem = {"conv_dim": (32, 32, 64), "conv_kernel": (80, 8, 4), "conv_stride": (40, 4, 2)}
+    norms = {"feat_extract_norm": "layer", "do_stable_layer_norm": True}
+    config = transformers.Wav2Vec2Config(**sizes, **stem, **norms, num_conv_pos_embeddings=8)
+    _switch_off_masks_and_drops(config)
+    return transformers.Wav2Vec2ForCTC(config), transformers.Wav2Vec2FeatureExtractor(return_attention_mask=True), None
 
 
-# CTC models and Whisper, as release 0dc087b loaded them. Its runs resume through this; new ones use `families`.
+# --init_from
 
 
-SCRATCH = "scratch"  # a tiny Wav2Vec2 with random weights and no vocabulary
+def _starting_point(run: Run, name: str) -> tuple[str, Checkpoint | None]:
+    """The model to open and, for an unfinished run, the checkpoint to load into it.
 
-
-def load_recogniser(name: str, characters: Collection[str] = (), language: str | None = None) -> tuple[Any, Any, Any]:
-    """The model, its feature extractor and its tokenizer. A CTC vocabulary gains whichever `characters` it lacks."""
-    if name == SCRATCH:
-        model, extractor, tokenizer = *scratch(), None
-    else:
-        name = str(export_folder(name))
-        model_config(name)  # for its errors, which say what is wrong with a name
-        model, extractor, tokenizer = load_pretrained(name)
-    if model.config.model_type == "whisper":
-        set_language(model, tokenizer, language)
-    elif not getattr(model.config, "is_encoder_decoder", False):
-        tokenizer = fit_vocabulary(model, tokenizer, lambda case: "".join(map(case, characters)))
-    return model, extractor, tokenizer
-
-
-# Recognisers behind one interface, `Family`: CTC models, Whisper, other encoder-decoders, and FunASR's.
-
-
-_LOOKED_AT = 2000  # transcripts, to judge their script
-
-
-def family_of(model: Any, extractor: Any, tokenizer: Any, language: str | None = None, limit: float = 60) -> Any:
-    """`language` is the flag, and `limit` the longest utterance to train on."""
-    kind = {"whisper": Whisper, **FAMILIES}.get(model.config.model_type)
-    if kind or getattr(model.config, "is_encoder_decoder", False):
-        return (kind or EncoderDecoder)(model, extractor, tokenizer, language)
-    return Ctc(model, extractor, tokenizer, language, limit)
-
-
-def main_metric(corpus: Corpus) -> str:
-    return "cer" if is_unspaced(_some_texts(corpus)) else "wer"
-
-
-def open_recogniser(name: str, language: str | None = None, corpus: Corpus | None = None) -> tuple[Any, Any, Any]:
-    """The model, its feature extractor and its tokenizer, set to `language`.
-
-    To train on a `corpus`, it is set to the languages of that, and a CTC vocabulary gains the characters that it lacks.
+    It is needed on a resume too: its vocabulary may be larger than --model's, and --lora saves no frozen weight.
     """
-    model, extractor, tokenizer = _load(name, to_train=bool(corpus))
-    stated = sorted(corpus.samples.counts("language")) if corpus else []
-    if stated and language and language.lower() != AUTO:
-        say(f"note: --language {language} overrules the data's languages, {some(stated)}")
-    chosen = language or _language_of_all(corpus, stated)
-    if model.config.model_type == "whisper":
-        code = _whisper_language(model, tokenizer, chosen, language, stated, training=bool(corpus))
-    elif corpus and getattr(model.config, "adapter_attn_dim", None) and hasattr(tokenizer, "set_target_lang"):
-        code, tokenizer = _load_adapter(model, tokenizer, language, chosen)
-    else:
-        code = _plain_language(model, language, chosen, corpus)
-    setattr(model.config, LANGUAGE_KEY, code)
-
-    if tokenizer is None or isinstance(family := family_of(model, extractor, tokenizer, language, 0), Ctc):
-        follows = (language or AUTO).lower() == AUTO
-        return model, extractor, fit_vocabulary(model, tokenizer, lambda case: _spelled(corpus, case, code, follows))
-    for each in [*stated, None]:
-        family.language_of(each)
-    if corpus and family.objective == "its own":  # which parts it uses depends on its settings
-        x = family.features(torch.linspace(0, 9000, 2 * family.rate).sin().numpy())[0][None]
-        labels = torch.tensor([_any_labels(family, corpus, x.shape[1])])
-        freeze_unreached(model, family.loss(model, family.inputs(x, torch.ones(x.shape[:2], dtype=torch.bool)), labels))
-    return model, extractor, tokenizer
+    source = run.cfg.init_from
+    if not source:
+        return name, None
+    try:
+        start = find_start(source)
+    except UsageError:
+        if run.resumed:  # --model may do as well. If not, the run's facts differ
+            return name, None
+        raise
+    if not isinstance(start, Checkpoint):
+        return str(start), None
+    # A checkpoint describes no model. An earlier export of its run does, but adapters need the weights they began on.
+    settings = start.manifest["settings"]
+    for each in (None if settings.get("lora") else source, settings.get("init_from")):
+        if each and (export_folder(each) / "config.json").is_file():
+            return str(export_folder(each)), start
+    return name, start
 
 
-def _load(name: str, to_train: bool) -> tuple[Any, Any, Any]:
-    return_freed_memory()
-    if name == SCRATCH:
-        return *scratch(), None
-    if not (folder := funasr_folder(name)):
-        try:
-            kind = model_config(str(export_folder(name))).get("model_type")
-        except UsageError:
-            if not (folder := download(name)):
-                raise
-        else:
-            folder = download(name) if kind in FAMILIES else None
-    return load_funasr(folder) if folder else load_pretrained(str(export_folder(name)), to_train)
+def _load_checkpoint(model: nn.Module, checkpoint: Checkpoint) -> None:
+    stored = checkpoint.read("model").tensors
+    if checkpoint.manifest["settings"].get("lora"):
+        frozen = [p for name, p in model.named_parameters() if name not in stored]
+        if _fingerprint(frozen) != checkpoint.manifest["facts"]["the frozen model"]:
+            raise UsageError(
+                f"the adapters in {checkpoint.path} belong to other weights. Give the --model of their run."
+            )
+        stored = merged(model, stored)
+    load_weights(model, stored)
 
 
-def _language_of_all(corpus: Corpus | None, stated: Sequence[str]) -> str | None:
-    if not corpus or not stated:
-        return None
-    same = len(set(map(language_code, stated))) == 1 and corpus.samples.count_filled("language") == len(corpus)
-    return stated[0] if same else AUTO
+# --lora: low-rank updates of the linear layers (Hu et al., 2021), through peft
 
-
-def _whisper_language(
-    model: Any, tokenizer: Any, chosen: str | None, flag: str | None, stated: Sequence[str], training: bool
-) -> str | None:
-    if not training and not flag and not hasattr(model.generation_config, "is_multilingual"):
-        set_language(model, tokenizer, None)
-        return None  # an earlier release has trained it without a language's token
-    complete_generation_config(model, tokenizer)
-    known = {token.strip("<|>") for token in getattr(model.generation_config, "lang_to_id", None) or ["en"]}
-    if not flag and (others := [each for each in stated if language_code(each) not in known]):
-        raise UsageError(
-            f"this Whisper has no language {some(others)}. Correct the data, or overrule it with --language."
-        )
-    if flag and not model.generation_config.is_multilingual and language_code(flag) not in ("en", AUTO):
-        raise UsageError(f"this Whisper knows only English, and not --language {flag}. Choose a multilingual one.")
-    return set_language(model, tokenizer, chosen)
-
-
-def _load_adapter(model: Any, tokenizer: Any, flag: str | None, chosen: str | None) -> tuple[str, Any]:
-    """MMS has an adapter and a vocabulary for each language. The export has only the chosen ones."""
-    own = getattr(model.config, LANGUAGE_KEY, None) or tokenizer.target_lang or ""
-    offered = [code for code, vocabulary in tokenizer.vocab.items() if isinstance(vocabulary, dict)] or [own]
-    code = next((each for each in offered if each.lower() == (chosen or own).lower()), None)
-    if code is None:
-        near = [each for each in offered if each[:2] == (chosen or "")[:2].lower()] or offered
-        what = f"--language {flag}" if flag else "the data's languages"
-        raise UsageError(
-            f"this model has no adapter for {what}. Give --language one of its codes, such as {some(near)}."
-        )
-    if code != own:
-        with explained(f"cannot load the adapter for {code}", "Check that the model has its file."):
-            model.load_adapter(code)
-        tokenizer.set_target_lang(code)
-    say(f"language: the adapter {code}")
-    return code, letter_tokenizer(tokenizer.encoder, like=tokenizer)
-
-
-def _plain_language(model: Any, flag: str | None, chosen: str | None, corpus: Corpus | None) -> str:
-    """Most models are told no language. It still decides their letter case and their scores."""
-    own = getattr(model.config, LANGUAGE_KEY, None)
-    code = language_code(chosen) if chosen else own or ""
-    if flag and own and getattr(model.config, "adapter_attn_dim", None):
-        if flag.lower() != own.lower():
-            raise UsageError(f"this model has only its adapter for {own}, and none for --language {flag}.")
-        return own
-    if flag and code != AUTO and not is_known(code) and (corpus or own is not None):
-        raise UsageError(f"--language {flag} is unknown. Give a name or a code, such as german or de, or drop it.")
-    if flag and model.config.model_type != "SenseVoiceSmall":
-        say("note: this model is told no language, so --language affects only letter case and scores")
-    if not code and corpus and corpus.characters & {DOTLESS_I, DOTTED_I} and looks_turkish(_some_texts(corpus)):
-        say("note: the transcripts look Turkish, so I and i are different letters (--language overrules that)")
-        return "tr"
-    return code
-
-
-def _spelled(corpus: Corpus | None, case: Any, code: str | None, follows: bool) -> Collection[str]:
-    """A Greek sigma's form depends on its place, and a Turkish i's case on its utterance's language."""
-    if not corpus:
-        return ()
-    if "\u03a3" not in corpus.characters and not (follows and code == AUTO):
-        return in_case(case, " ".join(corpus.characters), code)
-    letters: set[str] = set()
-    for sample in corpus.samples:
-        own = language_code(sample.language) if sample.language and follows else code
-        letters.update(in_case(case, sample.text or "", own))
-    return letters
-
-
-def _some_texts(corpus: Corpus) -> list[str]:
-    return as_texts(corpus.samples[:: len(corpus) // _LOOKED_AT + 1].column("text"))
-
-
-def _any_labels(family: Any, corpus: Corpus, frames: int) -> list[int]:
-    for text in _some_texts(corpus):
-        try:
-            return family.labels(text, 1 << 20, None)[: frames // 3]
-        except ValueError:
-            continue
-    raise UsageError("the model's vocabulary cannot spell any transcript. Choose a model for their language.")
-
-
+_SCALE = 2  # of an update: alpha over the rank
 _HEADS = ("lm_head", "ctc_head")  # a CTC model's, which is small and may have new characters
 _OUTPUTS = ("proj_out", "output_layer", "ctc_lo", *_HEADS)
 
@@ -277,11 +282,15 @@ def add_lora(model: nn.Module, rank: int) -> dict[str, Any]:
         raise UsageError("--freeze leaves no linear layer for --lora. Freeze less.")
     spells = not getattr(getattr(model, "config", None), "is_encoder_decoder", False)
     heads = [p for name, p in model.named_parameters() if spells and name.startswith(_HEADS) and p.requires_grad]
-    inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets), model)
+    inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=_SCALE * rank, target_modules=targets), model)
     for parameter in heads:
         parameter.requires_grad_(True)
-    frozen = [p.detach().flatten()[:: p.numel() // 64 + 1] for p in model.parameters() if not p.requires_grad]
-    return {"weights": hashlib.sha256(torch.cat(frozen).numpy().tobytes()).hexdigest()[:16]}
+    return _fingerprint(p for p in model.parameters() if not p.requires_grad)
+
+
+def _fingerprint(frozen: Iterable[Tensor]) -> dict[str, Any]:
+    some_values = [p.detach().flatten()[:: p.numel() // 64 + 1] for p in frozen]
+    return {"weights": hashlib.sha256(torch.cat(some_values).numpy().tobytes()).hexdigest()[:16]}
 
 
 def save_only_trained(model: nn.Module) -> None:
@@ -299,13 +308,15 @@ def save_only_trained(model: nn.Module) -> None:
     model.register_load_state_dict_post_hook(excuse)
 
 
-@torch.no_grad()
 def merged(model: nn.Module, trained: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """All weights under their first names, with the updates added in. `model` must have the `trained` ones."""
+    """All weights under their first names, with the `trained` updates added in. `model` gives the frozen ones."""
+    device = next(model.parameters()).device
     every = {plain_name(name): p.detach().cpu() for name, p in model.named_parameters(remove_duplicate=False)}
-    every |= trained
-    for name, layer in model.named_modules():
-        if hasattr(layer, "get_delta_weight"):
-            key = plain_name(f"{name}.base_layer.weight")
-            every[key] = every[key] + layer.get_delta_weight("default").cpu()
-    return {name.replace(".base_layer.", "."): x for name, x in every.items() if ".lora_" not in name}
+    every = {
+        name.replace(".base_layer.", "."): x for name, x in (every | dict(trained)).items() if ".lora_" not in name
+    }
+    for name, down in trained.items():
+        if name.endswith(".lora_A.default.weight"):
+            up, layer = trained[name.replace(".lora_A.", ".lora_B.")], name.removesuffix(".lora_A.default.weight")
+            every[f"{layer}.weight"] = every[f"{layer}.weight"] + (up.to(device) @ down.to(device) * _SCALE).cpu()
+    return every

@@ -1,4 +1,4 @@
-"""Whisper: its languages, its timestamps, and its window of 30 s."""
+"""transformers' encoder-decoder recognisers: Moonshine and its like, and Whisper with its languages and timestamps."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -10,26 +10,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.errors import UsageError
+from common.errors import UsageError, some
 from common.logs import say
 from common.ranks import largest
 from common.run.speed import send
 from recipes.asr.family import AUTO, LANGUAGE_KEY, Cue, Family, Heard, Inputs, Items, language_code
 
-# transformers' encoder-decoder recognisers, such as Moonshine.
+_UNKNOWN = -100  # in place of a language's token. The loss passes over it
+_DECODED_AT_ONCE = 8 * 384 * 4  # windows times width times layers: 150 MB of keys and values
+_KEPT_BYTES = 1 << 29  # of a frozen encoder's outputs
+_TICK_S = 0.02  # between two timestamp tokens
+_MULTILINGUAL_TOKENS = 51865  # an English Whisper has fewer
 
 
 class EncoderDecoder(Family):
-    objective = "next token"
-
     def __init__(self, model: Any, extractor: Any, tokenizer: Any, flag: str | None) -> None:
         super().__init__(model, extractor, tokenizer, flag)
         settings = [model.generation_config, model.config, tokenizer]
         self.start, ends = (_first(settings, name) for name in ("decoder_start_token_id", "eos_token_id"))
         self.end = ends[0] if isinstance(ends, list) else ends
-        self.most = _first([self.config], "max_target_positions") or getattr(
-            self.config, "max_position_embeddings", 448
-        )
+        positions = getattr(self.config, "max_position_embeddings", 448)
+        self.most = getattr(self.config, "max_target_positions", None) or positions
 
     def labels(self, text: str, length: int, language: str | None) -> list[int]:
         ids = self.tokenizer(text, add_special_tokens=False).input_ids
@@ -64,13 +65,6 @@ class EncoderDecoder(Family):
 
 def _first(settings: list[Any], name: str) -> Any:
     return next((value for each in settings if (value := getattr(each, name, None)) is not None), None)
-
-
-_UNKNOWN = -100  # in place of a language's token. The loss passes over it
-_DECODED_AT_ONCE = 8 * 384 * 4  # windows times width times layers: 150 MB of keys and values
-_KEPT_BYTES = 1 << 29
-_TICK_S = 0.02
-_MULTILINGUAL_TOKENS = 51865
 
 
 class Whisper(EncoderDecoder):
@@ -167,16 +161,37 @@ class Whisper(EncoderDecoder):
             return list(map(Heard, self.tokenizer.batch_decode(ids, skip_special_tokens=True), shown))
         frames = torch.arange(inputs[self.input_name].shape[2]) < torch.tensor([[item["length"]] for item in items])
         options |= {"attention_mask": send(frames.long(), inputs[self.input_name].device), "return_segments": True}
+        written = network.generate(**inputs, **options, return_timestamps=True)["segments"]
         heard = []
-        for segments, language in zip(
-            network.generate(**inputs, **options, return_timestamps=True)["segments"], shown, strict=True
-        ):
-            texts = [self.tokenizer.decode(each["tokens"], skip_special_tokens=True).strip() for each in segments]
-            cues = [
-                Cue(float(each["start"]), float(each["end"]), text) for each, text in zip(segments, texts, strict=True)
-            ]
-            heard.append(Heard(" ".join(texts), language, cues))
+        for segments, language in zip(written, shown, strict=True):
+            cues = [self._cue(segment) for segment in segments]
+            heard.append(Heard(" ".join(cue.text for cue in cues), language, cues))
         return heard
+
+    def _cue(self, segment: Mapping[str, Any]) -> Cue:
+        text = self.tokenizer.decode(segment["tokens"], skip_special_tokens=True).strip()
+        return Cue(float(segment["start"]), float(segment["end"]), text)
+
+
+# Whisper's languages
+
+
+def settle_language(
+    model: Any, tokenizer: Any, chosen: str | None, flag: str | None, stated: Sequence[str], training: bool
+) -> str | None:
+    """`set_language` to `chosen`, if the model knows --language or the languages `stated` in the data."""
+    if not training and not flag and not hasattr(model.generation_config, "is_multilingual"):
+        set_language(model, tokenizer, None)
+        return None  # an earlier release has trained it without a language's token
+    _complete_generation_config(model, tokenizer)
+    known = {token.strip("<|>") for token in getattr(model.generation_config, "lang_to_id", None) or ["en"]}
+    if not flag and (others := [each for each in stated if language_code(each) not in known]):
+        raise UsageError(
+            f"this Whisper has no language {some(others)}. Correct the data, or overrule it with --language."
+        )
+    if flag and not model.generation_config.is_multilingual and language_code(flag) not in ("en", AUTO):
+        raise UsageError(f"this Whisper knows only English, and not --language {flag}. Choose a multilingual one.")
+    return set_language(model, tokenizer, chosen)
 
 
 def _language_tokens(generation: Any) -> dict[str, int]:
@@ -184,7 +199,7 @@ def _language_tokens(generation: Any) -> dict[str, int]:
     return {token.strip("<|>"): i for token, i in generation.lang_to_id.items()} if multilingual else {}
 
 
-def complete_generation_config(model: Any, tokenizer: Any) -> None:
+def _complete_generation_config(model: Any, tokenizer: Any) -> None:
     """Older fine-tunes were published without one. All that it says is in their vocabulary."""
     from transformers.models.whisper.tokenization_whisper import LANGUAGES
 

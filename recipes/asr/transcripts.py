@@ -1,0 +1,266 @@
+"""What a recogniser writes for a corpus: its transcripts, their error rates, predictions.csv and subtitles."""
+
+import html
+import math
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jiwer
+import numpy as np
+import torch
+from markupsafe import Markup
+
+from common.errors import Unreadable, UsageError
+from common.files import write_text
+from common.logs import say
+from common.ranks import gather_objects, on_each, on_main
+from common.run import Run, outputs
+from common.run.report import Figure, table, tag
+from readers.samples import Sample, located, unreadable
+from readers.sound import cut_at_pauses, stream_sound
+from readers.speech import Corpus
+from recipes.asr.data import PIECE_SECONDS, Utterances, passes, some_texts
+from recipes.asr.family import DOTLESS_I, UNSPACED, Cue, Family, Heard, is_unspaced, normalise
+
+
+@torch.no_grad()
+def transcribe(run: Run, network: Any, family: Family, corpus: Corpus, batch_seconds: float) -> dict[int, Heard]:
+    """Greedily: each readable utterance by its index, on every rank."""
+    accelerator, found = run.accelerator, {}
+    for language in corpus.samples.counts("language"):
+        family.language_of(language)  # one that the model lacks is refused
+    budget = max(batch_seconds / (accelerator.num_processes * run.cfg.grad_accum), family.least_budget)
+    for batch in run.batches(Utterances(corpus, family), batch_size=8):
+        # Without a mask, padding would make a transcript depend on its companions.
+        for items in passes(batch["host"], budget, most=8 if family.masked or family.window else 1):
+            with accelerator.autocast():
+                decoded = family.decode(network, family.batch(items, accelerator.device), items, timed=False)
+            for item, heard in zip(items, decoded, strict=True):
+                item["heard"] = heard
+        for index in batch["index"].tolist():
+            pieces = [item["heard"] for item in batch["host"] if item["index"] == index]
+            text = " ".join(word for piece in pieces for word in piece.text.split())
+            found[index] = Heard(text, pieces[0].language if pieces else None)
+    for part in gather_objects(found):
+        found |= part
+    return {index: found[index] for index in sorted(found) if index >= 0}  # a stand-in has index -1
+
+
+def write_predictions(run: Run, corpus: Corpus, heard: Mapping[int, Heard], **more: Sequence[str]) -> None:
+    """With a column of the languages, if any was detected."""
+    columns: dict[str, Sequence[object]] = {"text": [each.text for each in heard.values()], **more}
+    if any(each.language for each in heard.values()):
+        columns["language"] = [each.language for each in heard.values()]
+    outputs.write_predictions(run, [corpus.samples[index].title for index in heard], None, **columns)
+
+
+# Scores
+
+Languages = Sequence[str | None]  # of each transcript
+_GREEK_ACCENTS = str.maketrans("\u03ac\u03ad\u03ae\u03af\u03cc\u03cd\u03ce\u0390\u03b0", "αεηιουωϊϋ")
+_MOST_SHOWN = 20
+
+
+def main_metric(family: Family, corpus: Corpus) -> str:
+    """Characters count where words have no spaces, except in a run from before models were given a language."""
+    return "cer" if family.language is not None and is_unspaced(some_texts(corpus)) else "wer"
+
+
+def score(run: Run, family: Family, corpus: Corpus, heard: Mapping[int, Heard], for_verdict: bool) -> dict[str, float]:
+    samples = [corpus.samples[index] for index in heard]
+    said, written = [sample.text or "" for sample in samples], [each.text for each in heard.values()]
+    languages = [family.language_of(sample.language) for sample in samples]
+    rates = error_rates(said, written, languages)
+    if for_verdict:
+        _note_evidence(run, said, written, languages)
+        run.illustrate(lambda: worst_transcripts([sample.name for sample in samples], said, written, languages))
+    return rates
+
+
+def error_rates(references: Sequence[str], predictions: Sequence[str], languages: Languages) -> dict[str, float]:
+    """All edits over all reference words (or characters, spaces among them), after `normalise`."""
+    import datasets
+    import evaluate  # it takes seconds, which --predict and the loader's workers are spared
+
+    class ErrorRates(evaluate.Metric):  # `evaluate.load("wer")` would fetch a script from the Hub
+        def _info(self) -> evaluate.MetricInfo:
+            features = datasets.Features({name: datasets.Value("string") for name in ("predictions", "references")})
+            return evaluate.MetricInfo(description="Edits over reference length", citation="", features=features)
+
+        def _compute(self, predictions: list[str], references: list[str]) -> dict[str, float]:
+            return {
+                "wer": float(jiwer.wer(_as_words(references), _as_words(predictions))),
+                "cer": float(jiwer.cer(_as_characters(references), _as_characters(predictions))),
+            }
+
+    said, written = _comparable(references, predictions, languages)
+    with tempfile.TemporaryDirectory() as folder:
+        return ErrorRates(keep_in_memory=True, cache_dir=folder).compute(references=said, predictions=written)
+
+
+def _note_evidence(run: Run, references: Sequence[str], predictions: Sequence[str], languages: Languages) -> None:
+    """For the verdict: each utterance's errors and length. Saying nothing scores 1."""
+    texts = _comparable(references, predictions, languages)
+    ways: dict[str, Any] = {"wer": (_as_words, jiwer.process_words), "cer": (_as_characters, jiwer.process_characters)}
+    for metric, (divide, align) in ways.items():
+        edits = map(align, *map(divide, texts))
+        counts = [[each.substitutions + each.deletions + each.insertions, len(each.references[0])] for each in edits]
+        rows = torch.tensor(counts, dtype=torch.float64)
+        run.note_evidence(metric, rows, lambda x: (x[:, 0].sum() / x[:, 1].sum()).item(), chance=1.0)
+
+
+def worst_transcripts(
+    files: Sequence[str], references: Sequence[str], predictions: Sequence[str], languages: Languages
+) -> Figure:
+    references, predictions = _comparable(references, predictions, languages)
+    words = jiwer.process_words(_as_words(references), _as_words(predictions))
+    rows = []
+    for file, said, heard, chunks in zip(files, words.references, words.hypotheses, words.alignments, strict=True):
+        errors, parts = 0, list[str]()
+        for chunk in chunks:
+            old, new = said[chunk.ref_start_idx : chunk.ref_end_idx], heard[chunk.hyp_start_idx : chunk.hyp_end_idx]
+            if chunk.type == "equal":
+                parts.append(" ".join(old))
+            else:
+                errors += max(len(old), len(new))
+                parts += [tag(kind, " ".join(text)) for kind, text in [("del", old), ("ins", new)] if text]
+        if errors:
+            rows.append((errors / max(1, len(said)), [file, f"{errors} in {len(said)}", Markup(" ").join(parts)]))
+    worst = [cells for _, cells in sorted(rows, key=lambda row: -row[0])[:_MOST_SHOWN]]
+    caption = f"{len(rows)} of {len(files)} validation transcripts have errors. "
+    caption += "Struck-out words are in the reference only, underlined ones in the model's text only."
+    return Figure("Worst transcripts", caption, table(["file", "word errors", "text"], worst) if worst else "")
+
+
+def _comparable(references: Sequence[str], predictions: Sequence[str], languages: Languages) -> list[list[str]]:
+    """Both, normalised pair by pair."""
+    both: list[list[str]] = [[], []]
+    for *pair, own in zip(references, predictions, languages, strict=True):
+        own = own or ("tr" if DOTLESS_I in pair[0] else None)
+        in_capitals = any(text.isupper() for text in pair)  # which Greek writes without accents
+        for side, text in zip(both, pair, strict=True):
+            side.append(normalise(text, own).translate(_GREEK_ACCENTS if in_capitals else {}))
+    return both
+
+
+def _as_words(texts: Sequence[str]) -> list[str]:
+    """Where a script has no spaces, each character counts as a word."""
+    return [" ".join(re.sub(f"[{UNSPACED}]", r" \g<0> ", text).split()) for text in texts]
+
+
+def _as_characters(texts: Sequence[str]) -> list[str]:
+    """Spaces count only between the words of a script that has them."""
+    return [re.sub(f"(?<=[{UNSPACED}]) | (?=[{UNSPACED}])", "", text) for text in texts]
+
+
+# --subtitles: a file of timed cues for each recording, however long that is
+
+_MARK = ".plainloop.subtitles"
+_UNTIMED_PIECE_S = 7  # a model that gives no times gets one cue for each piece
+_SHORTEST_CUE_S = 0.1
+
+
+@torch.no_grad()
+def write_subtitles(run: Run, network: Any, family: Family, corpus: Corpus, form: str) -> None:
+    """And predictions.csv, which names them. The ranks share out the recordings."""
+    folder, accelerator = run.predictions_dir / "subtitles", run.accelerator
+    on_main(lambda: _claim(folder))
+    samples = corpus.samples
+    files = [folder / f"{name}.{form}" for name in _names(samples)]
+
+    def mine() -> dict[int, Heard | str]:
+        found: dict[int, Heard | str] = {}  # or why it cannot be read
+        for index in range(accelerator.process_index, len(corpus), accelerator.num_processes):
+            try:
+                with accelerator.autocast():
+                    cues, language = _timed_cues(network, family, samples[index], accelerator.device)
+            except Unreadable as error:
+                found[index] = error.reason
+                continue
+            files[index].parent.mkdir(parents=True, exist_ok=True)
+            write_text(files[index], _as_file(cues, form))
+            found[index] = Heard(" ".join(cue.text for cue in cues), language)
+        return found
+
+    found = dict(sorted(pair for part in on_each(mine) for pair in part.items()))
+    run.skip({samples[index].title: reason for index, reason in found.items() if isinstance(reason, str)})
+    heard = {index: each for index, each in found.items() if isinstance(each, Heard)}
+    say(f"wrote {len(heard)} files to {folder}")
+    write_predictions(run, corpus, heard, subtitles=[str(files[index]) for index in heard])
+
+
+def _claim(folder: Path) -> None:
+    if folder.exists() and not (folder / _MARK).exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UsageError(f"{folder} holds files of its own. Choose another --predict_to.")
+    folder.mkdir(exist_ok=True)
+    (folder / _MARK).touch()
+
+
+def _names(samples: Sequence[Sample]) -> list[str]:
+    """As the recordings are named, so that a player finds them; but always within the folder, and each only once."""
+    names, taken = [], set[str]()
+    for sample in samples:
+        parts = re.split(r"[/\\]", re.sub(r"\.\w{1,5}$", "", sample.name))
+        name = "/".join(re.sub(r'[:*?"<>|\0]', "_", part)[:200] for part in parts if part.strip(".")) or "recording"
+        unique, number = name, 1
+        while unique.lower() in taken:
+            number += 1
+            unique = f"{name}-{number}"
+        names.append(unique)
+        taken.add(unique.lower())
+    return names
+
+
+def _timed_cues(network: Any, family: Family, sample: Sample, device: torch.device) -> tuple[list[Cue], str | None]:
+    """With the language that was detected most often, if any was."""
+    cues, languages = list[Cue](), Counter[str]()
+    for start, wave in _pieces(sample, family.rate, PIECE_SECONDS if family.timed else _UNTIMED_PIECE_S):
+        if not wave.any():
+            continue
+        items = [family.item(wave) | {"language": family.language_of(sample.language)}]
+        (heard,) = family.decode(network, family.batch(items, device), items, timed=True)
+        seconds = len(wave) / family.rate
+        languages.update([heard.language] if heard.language else [])
+        for cue in [Cue(0, seconds, heard.text)] if heard.cues is None else heard.cues:
+            if (text := " ".join(cue.text.split())) and cue.start < seconds:
+                first = max(start + cue.start, cues[-1].end if cues else 0)
+                cues.append(Cue(first, max(first + _SHORTEST_CUE_S, start + min(cue.end, seconds)), text))
+    return cues, next((language for language, _ in languages.most_common(1)), None)
+
+
+def _pieces(sample: Sample, rate: int, seconds: float) -> Iterator[tuple[float, np.ndarray]]:
+    """Each with its start in the recording. They end at pauses."""
+    first, last = (time * rate for time in sample.span or (0, math.inf))
+    held, read, start = np.zeros(0, np.float32), 0, round(first)
+    try:
+        with located(sample).open() as file:
+            for chunk in stream_sound(file, rate, sample.channel):
+                wanted = chunk[max(0, round(first) - read) : round(min(len(chunk), last - read))]
+                *whole, held = cut_at_pauses(np.concatenate([held, wanted]), rate, seconds)
+                for piece in whole:
+                    yield start / rate, piece
+                    start += len(piece)
+                if (read := read + len(chunk)) >= last:
+                    break
+        if not len(held):
+            raise ValueError("it holds no sound")
+    except Exception as error:  # decoders fail on damaged files in every way imaginable
+        raise unreadable(error, sample.title) from None
+    yield start / rate, held
+
+
+def _as_file(cues: list[Cue], form: str) -> str:
+    def clock(seconds: float) -> str:
+        minutes, rest = divmod(round(1000 * seconds), 60_000)
+        return f"{minutes // 60:02}:{minutes % 60:02}:{rest // 1000:02}{',' if form == 'srt' else '.'}{rest % 1000:03}"
+
+    blocks = ["WEBVTT\n\n"] if form == "vtt" else []
+    for number, (start, end, text) in enumerate(cues, 1):
+        # SRT has no escapes, so a space keeps text from becoming a tag or a line of times.
+        text = html.escape(text, quote=False) if form == "vtt" else re.sub(r"[<{](?=\S)|--(?=>)", r"\g<0> ", text)
+        blocks.append(f"{number}\n{clock(start)} --> {clock(end)}\n{text}\n\n")
+    return "".join(blocks)
