@@ -15,12 +15,13 @@ from layouts import folder
 from recognisers import PLAIN, save_ctc, save_whisper
 
 import train_asr
+from common.checkpoint import read_weights
 from common.errors import UsageError
 from common.files import write_csv
-from recipes.asr.demo import sung_words, tones, write_wav
-from recipes.asr.models import load_recogniser, open_recogniser
-from recipes.asr.scores import error_rates
-from train_asr import Config, Recipe, spec_augment
+from recipes.asr.data import sung_words, tones, write_wav
+from recipes.asr.models import family_of, load_recogniser, open_recogniser
+from recipes.asr.transcripts import error_rates
+from train_asr import Config, Objective, learning_rate, spec_augment
 
 CPU = torch.device("cpu")
 
@@ -31,6 +32,20 @@ def corpus(folder, clips):
         write_wav(folder / f"{name}.wav", 0.1 * np.random.RandomState(0).randn(round(16_000 * seconds)))
     write_csv(folder / "metadata.csv", ["file_name", "text"], [(f"{n}.wav", text) for n, (_, text) in clips.items()])
     return folder
+
+
+def model_and_family(parts, language=None):
+    return parts[0], family_of(*parts, language, 60)
+
+
+def sung(family, text):
+    """An item to train on."""
+    item = family.item(tones(text, np.random.RandomState(0)))
+    return item | {"labels": family.labels(text, item["length"], family.language_of(None))}
+
+
+def loss_of(model, family, items, **settings):
+    return Objective(Config(**{"masks": 0} | settings), model, family)(model, items, CPU)
 
 
 def skipped(out):
@@ -52,9 +67,21 @@ def test_the_transcripts_may_be_in_any_column(asr, tmp_path, flag):
 
 def test_error_rates_are_totals_over_the_corpus():
     rates = error_rates(
-        ["Put the kettle on, please!", "No.", "it\u2019s 007"], ["PUT A KETTLE ON PLEASE", "", "It's 7"]
+        ["Put the kettle on, please!", "No.", "it\u2019s 007"], ["PUT A KETTLE ON PLEASE", "", "It's 7"], [None] * 3
     )
     assert rates == pytest.approx({"wer": 3 / 8, "cer": (3 + 2 + 2) / (24 + 2 + 8)})
+
+
+def test_funasrs_schedules():
+    def at(updates, total, **settings):
+        return [learning_rate(Config(**settings), update - 1, total) for update in updates]
+
+    assert at([1, 50, 100, 400], 1000, schedule="inverse_sqrt", lr=2) == pytest.approx([0.02, 1, 2, 1])
+    transformer_paper = [320**-0.5 * min(s**-0.5, s * 100**-1.5) for s in (1, 100, 999)]
+    assert at([1, 100, 999], 1000, schedule="noam", lr=1) == pytest.approx(transformer_paper)
+    assert at([5, 10, 55, 99, 100, 120], 99, schedule="linear", lr=2) == pytest.approx([1, 2, 1, 2 / 90, 0, 0])
+    stages = at([5, 10, 50, 75, 100, 120], 100, schedule="three_stage", lr=1, hold=0.4)
+    assert stages == pytest.approx([0.505, 1, 1, 0.1, 0.01, 0.01])
 
 
 def test_masks_and_warps_stay_within_each_true_length():
@@ -69,15 +96,13 @@ def test_masks_and_warps_stay_within_each_true_length():
 
 
 def test_the_ctc_loss_is_transformers_and_ignores_padding(tmp_path):
-    model, extractor, tokenizer = load_recogniser(save_ctc(tmp_path / "model", masked=True))
-    recipe, rng, said = Recipe(Config(masks=0), model, extractor, tokenizer), np.random.RandomState(0), ["do", "la ti"]
-    items = [recipe.item(tones(text, rng)) for text in said]
-    items = [item | {"labels": recipe.labels(text, item["length"])} for item, text in zip(items, said, strict=True)]
-    labels = [torch.tensor([tokenizer(text.upper()).input_ids]) for text in said]
+    model, family = model_and_family(load_recogniser(save_ctc(tmp_path / "model", masked=True)))
+    said = ["do", "la ti"]
+    items = [sung(family, text) for text in said]
+    labels = [torch.tensor([family.tokenizer(text.upper()).input_ids]) for text in said]
     expected = sum(model(item["input"][None], labels=y).loss for item, y in zip(items, labels, strict=True))
-    torch.testing.assert_close(recipe.loss(model, items, CPU), expected)
-    recipe.latent_masks.cfg = Config(channel_mask=0.9)
-    assert recipe.loss(model, items, CPU).item() != pytest.approx(expected.item(), rel=1e-3)
+    torch.testing.assert_close(loss_of(model, family, items), expected)
+    assert loss_of(model, family, items, masks=2, channel_mask=0.9).item() != pytest.approx(expected.item(), rel=1e-3)
 
 
 @pytest.fixture(scope="module")
@@ -94,19 +119,18 @@ def learned(asr, tmp_path_factory):
 
 
 def test_a_ctc_models_cues_follow_its_frames(tmp_path):
-    model, extractor, tokenizer = open_recogniser(save_ctc(tmp_path / "model"))
-    recipe = Recipe(Config(), model, extractor, tokenizer)
-    items = [recipe.item(np.ones(20 * 16_000, np.float32))]
-    inputs = recipe.inputs(items, CPU)
+    model, family = model_and_family(open_recogniser(save_ctc(tmp_path / "model")))
+    items = [family.item(np.ones(20 * 16_000, np.float32))]
+    inputs = family.batch(items, CPU)
     ids = torch.zeros(model(**inputs).logits.shape[1], dtype=torch.long)  # blanks, 20 ms apart
     written = {50: "DDO|MI", 100: "|LA", 200: "SO", 400: "|FA" + "|" * 300 + "RE|", 750: "TI|" * 30}
     for frame, letters in written.items():
-        ids[frame : frame + len(letters)] = torch.tensor(tokenizer.convert_tokens_to_ids(list(letters)))
+        ids[frame : frame + len(letters)] = torch.tensor(family.tokenizer.convert_tokens_to_ids(list(letters)))
 
     def network(**_):
         return SimpleNamespace(logits=torch.nn.functional.one_hot(ids)[None])
 
-    (heard,) = recipe.family.decode(network, inputs, items, timed=True)
+    (heard,) = family.decode(network, inputs, items, timed=True)
     assert [cue.text for cue in heard.cues] == ["DO MI", "LA", "SO", "FA", "RE", " ".join(["TI"] * 28), "TI TI"]
     frames = [(50, 56), (101, 103), (200, 202), (401, 403), (703, 705), (750, 833), (834, 839)]
     np.testing.assert_allclose([cue[:2] for cue in heard.cues], 0.02 * np.array(frames), atol=0.03)
@@ -145,7 +169,9 @@ def test_it_learns_from_scratch_and_transcribes_a_long_recording(asr, learned, t
     (tmp_path / "new/broken.mp3").write_bytes(b"no sound")
     call("--output_dir", out, "--predict", tmp_path / "new", script=asr.script)
     long, one, silent = (row["text"] for row in table(out / "predictions.csv"))
-    assert error_rates([" ".join(said)], [long])["cer"] < 0.25 and one == run_snippet(out, short) != silent == ""
+    assert (
+        error_rates([" ".join(said)], [long], [None])["cer"] < 0.25 and one == run_snippet(out, short) != silent == ""
+    )
     assert list(skipped(out)) == ["broken.mp3"] and not list(out.glob(".plainloop.scratch"))
 
     call("--output_dir", out, "--eval_only", "--val_data", out.parent / "data/val", script=asr.script)
@@ -175,6 +201,19 @@ def test_new_characters_leave_the_old_outputs_alone(asr):
     assert new(x).logits.argmax(dim=2).equal(old(x).logits.argmax(dim=2))
 
 
+def test_a_stopped_runs_head_stays_with_its_characters(asr, tmp_path):
+    """Each corpus adds one character, so the two heads have the same shape."""
+    old, new = (corpus(tmp_path / letter, dict.fromkeys("abcd", (1, f"do {letter}"))) for letter in "zb")
+    stopped = asr.run(tmp_path / "stopped", "--data", old, "--stop_at", 2)
+    flags = ["--data", new, "--init_from", stopped, "--lr", 0, "--max_steps", 2]
+    asr.run(tmp_path / "run", *flags, "--stop_at", 1)
+    out = asr.run(tmp_path / "run", *flags)
+    vocabulary = json.loads((out / "model/vocab.json").read_text())
+    before, after = read_weights(stopped)["lm_head.weight"], exported(out)["lm_head.weight"]
+    assert vocabulary["Z"] == len(before) - 1 and after[: len(before)].equal(before) and before[-1].any()
+    assert not after[vocabulary["B"]].any()
+
+
 def test_wrong_stated_lengths_only_split_the_pass(asr, tmp_path, monkeypatch):
     monkeypatch.setattr("readers.speech.MEASURED", 0)
     lines = [
@@ -182,13 +221,13 @@ def test_wrong_stated_lengths_only_split_the_pass(asr, tmp_path, monkeypatch):
         for r in table(asr.photos / "train/metadata.csv")
     ]
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    padded, loss = [], Recipe.loss
+    padded, loss = [], Objective.__call__
 
-    def noted(recipe, model, items, device):
+    def noted(objective, model, items, device):
         padded.append(len(items) * max(item["seconds"] for item in items))
-        return loss(recipe, model, items, device)
+        return loss(objective, model, items, device)
 
-    monkeypatch.setattr(Recipe, "loss", noted)
+    monkeypatch.setattr(Objective, "__call__", noted)
     # Nothing is held out: which absolute paths those are would depend on the temporary folder's name.
     manifest = tmp_path / "a.jsonl"
     out = asr.run(tmp_path / "run", "--data", manifest, "--val_data", manifest, "--max_steps", 1)
@@ -249,12 +288,12 @@ def test_whisper(asr, tmp_path):
         32.83, abs=0.01
     )
 
-    model, extractor, tokenizer = load_recogniser(str(out / "model"))
-    recipe, wave = Recipe(Config(masks=0), model, extractor, tokenizer), tones("do", np.random.RandomState(0))
-    item = recipe.item(wave) | {"labels": (labels := recipe.labels("do", 0))}
+    model, family = model_and_family(load_recogniser(str(out / "model")))
+    item, wave = sung(family, "do"), tones("do", np.random.RandomState(0))
+    labels, tokenizer = item["labels"], family.tokenizer
     assert tokenizer.decode(labels) == "<|de|><|transcribe|><|notimestamps|> do<|endoftext|>"
     expected = len(labels) * model(item["input"].T[None], labels=torch.tensor([labels])).loss
-    torch.testing.assert_close(recipe.loss(model, [item], CPU), expected)
+    torch.testing.assert_close(loss_of(model, family, [item]), expected)
     assert model.proj_out.weight is model.model.decoder.embed_tokens.weight
     assert isinstance(run_snippet(out, wave), str)
     with pytest.raises(UsageError, match="no --language klingon"):

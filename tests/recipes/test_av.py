@@ -117,14 +117,15 @@ def test_a_data_set_of_videos_trains_like_the_folder(av, tmp_path):
 
 
 def test_a_round_sees_each_video_once_in_fresh_views_and_aligns_the_sound(av, tmp_path, monkeypatch):
-    passes, collect = [], train_av.collect
+    passes, collect = [], Run.collect
 
-    def noted(run, model, clips, read, *purpose):
-        found = collect(run, model, clips, read, *purpose)
-        passes.extend([found] * (read is train_av.features))
+    def noted(run, clips, read, purpose=()):
+        found = collect(run, clips, read, purpose=purpose)
+        if "relabel" in purpose:
+            passes.append(found)
         return found
 
-    monkeypatch.setattr(train_av, "collect", noted)
+    monkeypatch.setattr(Run, "collect", noted)
     monkeypatch.setattr(train_av, "alignment", lambda *_: torch.tensor([2, 0, 1]))
     aligned = av.run(tmp_path / "a", "--lr", 0, "--max_steps", 2)
     assert [rows["index"].tolist() for rows in passes] == [list(range(21))] * 4  # two rounds of two groups
@@ -181,6 +182,21 @@ def test_a_warm_start_keeps_the_encoders_when_the_clusters_change(av, trained, t
     out = av.run(tmp_path, "--init_from", trained / "model", "--clusters", 4, "--freeze", "video", "--max_steps", 2)
     assert exported(out)["video.0.weight"].equal(exported(trained)["video.0.weight"])
     assert len(exported(out)["video_heads.0.5.bias"]) == 4
+
+
+def test_a_finished_run_starts_another_from_its_export_and_a_stopped_one_from_its_checkpoint(av, tmp_path):
+    flags, name = ["--eval_every", 2, "--average_best", 3, "--audio_mean", 3, "--retrieval_clips", 0], "video.0.weight"
+
+    def started(out):
+        out = av.run(out, "--init_from", source, "--lr", 0, "--max_steps", 1, "--retrieval_clips", 0)
+        assert train_av.load_model(out / "model").cfg.audio_mean == 3
+        return exported(out)[name]
+
+    source = av.run(tmp_path / "source", *flags)
+    assert started(tmp_path / "a").equal(exported(source)[name])
+    assert not read_weights(source)[name].equal(exported(source)[name])
+    av.run(source, *flags, "--max_steps", 9, "--stop_at", 7)  # its earlier export is still there
+    assert started(tmp_path / "b").equal(read_weights(source)[name])
 
 
 def test_someone_elses_clusters_are_not_overwritten(av, tmp_path):

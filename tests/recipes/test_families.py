@@ -10,14 +10,13 @@ import torch
 from helpers import ROOT, assert_same_weights, call, exported, fork, results, rows, table
 from recognisers import PLAIN, save_ctc, save_funasr, save_mms, save_moonshine, save_whisper
 from safetensors.torch import load_file
-from test_asr import CPU, run_snippet
+from test_asr import CPU, corpus, loss_of, model_and_family, run_snippet, sung
 
 from common.checkpoint import read_weights
 from common.errors import UsageError
 from readers.sound import decode_sound
-from recipes.asr.demo import sung_words, tones
+from recipes.asr.data import sung_words, tones
 from recipes.asr.models import open_recogniser
-from train_asr import Config, Recipe
 
 WORDS = ("do", "re", "mi", "fa", "so", "la", "ti")
 DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
@@ -37,12 +36,12 @@ def heard(path):
 
 def test_moonshine(asr, tmp_path):
     folder = save_moonshine(tmp_path / "model")
-    model, extractor, tokenizer = open_recogniser(folder)
-    recipe, rng, said = Recipe(Config(), model, extractor, tokenizer), np.random.RandomState(0), "la ti"
-    item = recipe.item(tones(said, rng)) | {"labels": (labels := recipe.labels(said, 0))}
-    assert tokenizer.decode(labels) == "la ti</s>"
+    model, family = model_and_family(open_recogniser(folder))
+    item = sung(family, "la ti")
+    labels = item["labels"]
+    assert family.tokenizer.decode(labels) == "la ti</s>"
     logits = model(item["input"][None], decoder_input_ids=torch.tensor([[1, *labels[:-1]]])).logits[0]
-    torch.testing.assert_close(recipe.loss(model, [item], CPU), -logits.log_softmax(1)[range(6), labels].sum())
+    torch.testing.assert_close(loss_of(model, family, [item]), -logits.log_softmax(1)[range(6), labels].sum())
 
     out = asr.run(tmp_path / "run", "--model", folder, "--lr", 0.01, "--max_steps", 70, "--save_every", 0)
     assert rows(out)[-1]["loss"] < 0.6 * rows(out)[1]["loss"]
@@ -54,9 +53,9 @@ def test_moonshine(asr, tmp_path):
 
 
 def test_a_frozen_whisper_encoder_hears_an_utterance_once(tmp_path):
-    model, extractor, tokenizer = open_recogniser(save_whisper(tmp_path / "model"))
-    recipe, encoder = Recipe(Config(), model.eval(), extractor, tokenizer), model.get_encoder()
-    first, second = ([recipe.item(tones(said, np.random.RandomState(0)))] for said in ("do", "re mi"))
+    model, family = model_and_family(open_recogniser(save_whisper(tmp_path / "model")))
+    encoder = model.eval().get_encoder()
+    first, second = ([family.item(tones(said, np.random.RandomState(0)))] for said in ("do", "re mi"))
     encoded, decoded = [], []
     encoder.register_forward_hook(lambda _module, _inputs, output: encoded.append(output))
     model.proj_out.register_forward_hook(lambda _module, _inputs, output: decoded.append(output))
@@ -64,9 +63,9 @@ def test_a_frozen_whisper_encoder_hears_an_utterance_once(tmp_path):
     @torch.no_grad()
     def logits():
         encoded.clear(), decoded.clear()
-        recipe.family.spare_frozen(model)
+        family.spare_frozen(model)
         for items in (first, second, first):
-            recipe.transcribe(model, items, CPU)
+            family.decode(model, family.batch(items, CPU), items, timed=False)
         return torch.cat(decoded, dim=1)
 
     expected = logits()
@@ -148,6 +147,21 @@ def test_lora_saves_little_resumes_exactly_and_exports_merged(asr, tmp_path):
     save_whisper(tmp_path / "model")  # other random weights
     with pytest.raises(UsageError, match="the frozen model has different weights"):
         asr.run(tmp_path / "run", *flags, "--max_steps", 5)
+
+
+@needs_peft
+@pytest.mark.parametrize("save", [save_ctc, save_whisper])
+def test_a_stopped_lora_run_starts_another_as_its_export_would(asr, tmp_path, save):
+    model, few = save(tmp_path / "model"), ["--val_data", corpus(tmp_path / "val", {"a": (1, "do")})]
+    flags = ["--model", model, *few, "--lora", 2, "--lr", 0.02, "--schedule", "inverse_sqrt", "--warmup", 0]
+    stopped = asr.run(tmp_path / "stopped", *flags, "--stop_at", 2)
+    finished = asr.run(tmp_path / "finished", *flags, "--max_steps", 2)
+    flags = ["--model", model, *few, "--init_from", stopped, "--lr", 0, "--max_steps", 1]
+    assert_same_weights(asr.run(tmp_path / "started", *flags), finished)
+
+    save(tmp_path / "model")  # other random weights
+    with pytest.raises(UsageError, match="belong to other weights"):
+        asr.run(tmp_path / "refused", *flags)
 
 
 @needs_peft

@@ -5,22 +5,19 @@ import json
 import shutil
 from functools import wraps
 
-import numpy as np
 import pytest
 import torch
 from helpers import call, results, rows, table
 from layouts import listed
 from recognisers import save_whisper
-from test_asr import CPU, corpus
+from test_asr import corpus, loss_of, model_and_family, sung
 from test_families import heard
 
 import train_asr
 from common.errors import UsageError
 from common.files import write_csv
-from recipes.asr.demo import tones
 from recipes.asr.models import open_recogniser
-from recipes.asr.scores import error_rates
-from train_asr import Config, Recipe
+from recipes.asr.transcripts import error_rates
 
 
 @pytest.mark.parametrize(
@@ -43,7 +40,7 @@ from train_asr import Config, Recipe
     ],
 )
 def test_scores(reference, prediction, language, wer, cer):
-    assert error_rates([reference], [prediction], language) == pytest.approx({"wer": wer, "cer": cer})
+    assert error_rates([reference], [prediction], [language]) == pytest.approx({"wer": wer, "cer": cer})
 
 
 def texts_in(folder, texts, languages=None):
@@ -129,13 +126,12 @@ def test_whisper_follows_a_column_and_its_export_detects(asr, whisper, tmp_path,
 
 
 def test_an_utterance_of_unknown_language_gets_the_detected_one_and_no_loss_for_it(whisper):
-    model, extractor, tokenizer = open_recogniser(whisper, "auto")
-    recipe = Recipe(Config(masks=0, language="auto"), model, extractor, tokenizer)
-    item = recipe.item(tones("do", np.random.RandomState(0))) | {"labels": recipe.labels("do", 0)}
+    model, family = model_and_family(open_recogniser(whisper, "auto"), "auto")
+    item, tokenizer = sung(family, "do"), family.tokenizer
     x, rest = item["input"].T[None], tokenizer.convert_tokens_to_ids(["<|transcribe|>", "<|notimestamps|>", "Ġdo"])
     logits = model(x, decoder_input_ids=torch.tensor([[50258, model.detect_language(x), *rest]])).logits[0]
     expected = -logits[1:].log_softmax(1)[range(4), [*rest, 50257]].sum()
-    torch.testing.assert_close(recipe.loss(model, [item], CPU), expected)
+    torch.testing.assert_close(loss_of(model, family, [item]), expected)
 
 
 def test_a_whisper_without_its_generation_config(asr, whisper, tmp_path, given):
