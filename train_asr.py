@@ -248,7 +248,7 @@ def evaluate(
 
 def score_export(cfg: Config, run: Run) -> None:
     if cfg.val_data:
-        val = speech.load_validation(cfg, run.scratch, cfg.transcript_column)
+        val = speech.load_validation(cfg, cfg.transcript_column)
     else:
         val = data.load_splits(run, cfg.transcript_column, cfg.dev_share).val
     run.skip(val.left_out, len(val))
@@ -291,8 +291,7 @@ def export(cfg: Config, run: Run, network: Any, family: Family, splits: speech.C
 
 
 def predict(cfg: Config, run: Run) -> None:
-    source = cfg.predict or ""
-    corpus = speech.index_corpus(cfg, source, run.scratch / "predict", cfg.transcript_column, transcribed=False)
+    corpus = speech.index_corpus(cfg, cfg.predict or "", cfg.transcript_column, transcribed=False)
     run.skip(corpus.left_out, len(corpus))
     network, family = models.open_export(run, cfg.language, cfg.max_seconds)
     if cfg.subtitles:

@@ -38,7 +38,7 @@ def load_splits(run: Run, text_column: str | None, dev_share: float | None) -> C
     if not run.cfg.data:
         say(f"demo: this is generated audio, with a tone for each letter, in {demo}")
         on_main(lambda: sung_words(demo))
-    return speech.index_splits(run.cfg, run.cfg.data or str(demo), run.scratch, text_column, dev_share)
+    return speech.index_splits(run.cfg, run.cfg.data or str(demo), text_column, dev_share)
 
 
 def some_texts(corpus: Corpus) -> list[str]:

@@ -66,7 +66,7 @@ def test_a_window_has_its_cues_sound_and_times(tmp_path, whisper, timed):
     write_wav(tmp_path / "data/a.wav", sound := 0.3 * np.random.RandomState(0).uniform(-1, 1, 16_000 * 70))
     (tmp_path / "data/a.srt").write_text(SRT)
     cfg = Config(output_dir=str(tmp_path / "run"), pack=True, timestamps=timed, speeds=[1])
-    corpus = index_corpus(cfg, str(tmp_path / "data"), tmp_path / "index", None)
+    corpus = index_corpus(cfg, str(tmp_path / "data"), None)
     _, family = model_and_family(open_recogniser(whisper, "de", corpus))
     order = training_order(cfg, family, corpus, 30)
     (job,) = order.jobs(Layout(200, 0, 0, 1, 1), range(1))
