@@ -210,7 +210,7 @@ def _piece(store: Any, samples: Index, kept: set[str]) -> Piece | None:
 def _warn_of_sorted_classes(index: Index, windows: Windows) -> None:
     first = index.take(windows.blocks.samples_in(windows.of_epoch(0)[0]))
     there, classes = len(first.counts("label")), len(index.counts("label"))
-    if 2 * there <= min(classes, first.count_filled("label") / 10):
+    if classes and 2 * there <= min(classes, first.count_filled("label") / 10):
         say(
             f"warning: the shards that are mixed together have only {there} of {classes} classes, which harms "
             "training. Write the shards from shuffled data, or raise --cache_gb until all of it fits"

@@ -397,7 +397,9 @@ def test_speech_and_masks_in_windows(server, asr, segment, tmp_path, capsys):
         recipe.run(tmp_path / name, *flags)
         recipe.run(tmp_path / f"{name} resumed", *flags, "--stop_at", 3)
         recipe.run(tmp_path / f"{name} resumed", *flags)
-        assert "mixed at most 2 at a time" in capsys.readouterr().out and not table(tmp_path / name / "skipped.csv")
+        said = capsys.readouterr().out
+        assert "mixed at most 2 at a time" in said and "harms training" not in said  # neither has classes
+        assert not table(tmp_path / name / "skipped.csv")
         assert_same_weights(tmp_path / name, tmp_path / f"{name} resumed")
 
 
