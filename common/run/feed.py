@@ -94,8 +94,6 @@ class Feed:
         if not len(data):
             return ()
         sources = getattr(data, "samples", None)
-        if sources is None:  # SHIM
-            sources = getattr(getattr(data, "corpus", None), "samples", None)
         if not isinstance(sources, Sequence) or len(sources) != len(data) or not hasattr(sources[0], "read_ahead"):
             # Whatever shards it reads, it does so in an order that is not known here.
             make_cache(launch_cache())
