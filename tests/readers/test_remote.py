@@ -22,11 +22,11 @@ from common.config import RunConfig
 from common.errors import RunError, UsageError
 from common.hardware import make_accelerator
 from common.run import Run, Shuffled
-from readers import parquet as _shards
-from readers import remote
+from readers import parquet, remote
 from readers.cache import RowGroups
 from readers.images import IMAGE_EXTENSIONS
 from readers.read_ahead import Fetcher
+from readers.reading import Reading
 from readers.sources import read_source
 
 COLOURS = {"red": (220, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 220)}
@@ -352,11 +352,11 @@ def test_any_cell_of_any_block_reads_the_same_in_every_way(tmp_path, monkeypatch
     rng = random.Random(seed)
     cells = [[rng.randbytes(rng.randrange(1, 900)) for _ in range(70)] for _ in range(2)]
     pq.write_table(pa.table({"image": cells[0], "mask": cells[1]}), tmp_path / "a.parquet", rng.randrange(1, 30))
-    monkeypatch.setattr(_shards, "_BLOCK_BYTES", 25_000)
+    monkeypatch.setattr(parquet, "_BLOCK_BYTES", 25_000)
     monkeypatch.setattr("readers.cache._SLICE_BYTES", 4000)
-    from readers.reading import Reading
-
-    samples = _shards.read_parquet(str(tmp_path), "a.parquet", Reading(IMAGE_EXTENSIONS, masks="auto"))
+    samples = parquet.read_parquet(
+        str(tmp_path), "a.parquet", Reading(IMAGE_EXTENSIONS, masks="auto"), None, None
+    ).samples
     expected = {(s.store, s.key): cell for pair in zip(samples, *cells, strict=True) for s, cell in _both(*pair)}
     assert len({sample.store for sample in samples}) > 1
     for block in {sample.store for sample in samples}:
