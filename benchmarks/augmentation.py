@@ -16,9 +16,9 @@ from common.loader import Decoder
 from readers.augment import to_tensor
 from readers.images import IMAGE_EXTENSIONS, ImageSet
 from readers.sources import read_source
-from recipes.reiqa import DISTORTIONS, distort
+from recipes.reiqa import DISTORTIONS, QualityPairs, distort
 from recipes.vision.models import IMAGENET_MEAN, IMAGENET_STD, Normalize
-from train_contrast import Config, QualityPairs, Views
+from train_contrast import Config, Views
 
 from . import inputs
 from .harness import Comparison, Setup, apart, interleave, one_thread, peer, timed
@@ -78,7 +78,7 @@ def quality_pairs(setup: Setup) -> Iterator[Comparison]:
 def _compare_pairs(folder: Path, patch: int, rounds: int) -> list[list[float]]:
     keep_freed_memory()
     pictures = [Image.open(file).convert("RGB") for file in sorted(folder.rglob("*.jpg"))]
-    pairs = QualityPairs(Config(method="reiqa", image_size=patch, distortions=11, scales=2))
+    pairs = QualityPairs(patch, copies=11, scales=2)
     with one_thread():
         return interleave(rounds, *(_equal_draws(f, pairs, pictures) for f in (QualityPairs.__call__, _whole_picture)))
 

@@ -56,11 +56,12 @@ def _timeline(flags: list[object]) -> list[dict[str, Any]]:
 
     def late_only(cfg: Any, run: Any, *args: Any, **_: Any) -> Any:
         """An evaluation takes as long as twenty steps. Leaving the early ones out can only delay our time."""
-        return evaluate(cfg, run, *args[:3], teachers=False) if run.step >= FIRST_SCORED else ({"similarity": 0.0}, {})
+        return evaluate(cfg, run, *args) if run.step >= FIRST_SCORED else {"similarity": 0.0}
 
     with (
         mock.patch.object(train_distill.Targets, "calibrate", timed_calibration),
         mock.patch.object(train_distill, "evaluate", late_only),
+        mock.patch.object(train_distill, "score_baselines", return_value={}),
     ):
         rows = train("distill", flags)
     batch_size, rows[0]["seconds"] = parse(train_distill.Config, list(map(str, flags))).batch_size, spent[0]

@@ -26,7 +26,9 @@ def fine_tuning(setup: Setup) -> Iterator[Comparison]:
     (folder, what), gpu = inputs.speech(setup), setup.device.type == "cuda"
     model = str(inputs.untrained_wav2vec2(setup.scratch / "wav2vec2"))
     batch, warm, steps = (64, 15, 30) if gpu else (8, 1, 8)  # the Trainer sorts AN4 in runs of 8 batches
-    mean = sum(len(wave) for wave, _ in _recordings(folder)) / 16_000 / len(list(read_utterances(str(folder))))
+    mean = (
+        sum(len(wave) for wave, _ in _recordings(folder)) / 16_000 / len(list(read_utterances(Config(), str(folder))))
+    )
     flags = ["--config", CONFIG, "--model", model, "--data", folder, "--val_share", 0.001, "--dev_share", 0]
     flags += ["--masks", 0, "--batch_seconds", batch * mean, "--batch_size", 1000, "--average_best", "none"]
     flags += ["--eval_every", 0, "--log_every", warm, "--max_steps", 1000, "--stop_at", warm + steps]
@@ -63,9 +65,9 @@ def _our_rows(flags: list[object]) -> list[dict[str, Any]]:
 
 
 def _recordings(folder: Path) -> Iterator[tuple[Any, str]]:
-    for utterance in read_utterances(str(folder)):
-        with located(utterance.sample).open() as file:
-            yield decode_sound(file, 16_000, 60), utterance.sample.text or ""
+    for utterance in read_utterances(Config(), str(folder)):
+        with located(utterance).open() as file:
+            yield decode_sound(file, 16_000, 60), utterance.text or ""
 
 
 def _trainer(name: str, folder: Path, batch: int, warm: int, steps: int, grouped: bool, seed: int) -> float:

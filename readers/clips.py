@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from readers.augment import Augment, Step
-from readers.samples import Sample, unreadable
+from readers.samples import Sample, is_cut_already, unreadable
 from readers.video import Recording
 
 _CACHE_BYTES = 1 << 29  # for each process
@@ -176,8 +176,8 @@ class ClipSet:
 
 
 def _within(span: tuple[float, float], start: float, end: float, origin: float) -> tuple[float, float]:
-    """The part of a video that its row names. A video of just that length has been cut already."""
-    if abs(end - start - (span[1] - span[0])) < min(0.5, span[0] / 2):
+    """The part of a video that its row names."""
+    if is_cut_already(span, end - start, tolerance=0.5):
         return start, end
     if origin + span[0] >= end:
         raise ValueError(f"it ends at {end - origin:.1f} s, before its row's start")

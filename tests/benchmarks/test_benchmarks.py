@@ -8,9 +8,9 @@ import torch
 from helpers import picture
 from PIL import Image
 
-import train_contrast
 from benchmarks import augmentation, drill, race
 from benchmarks.harness import Comparison, interleave
+from recipes.reiqa import QualityPairs
 
 
 def test_contestants_take_turns_and_ratios_pair_their_rounds():
@@ -32,7 +32,7 @@ def test_a_window_gives_the_patches_of_the_whole_picture(tmp_path, monkeypatch, 
     image = (
         Image.open(picture(tmp_path / "x.png", size=size).as_posix()).reduce(8).resize(size, Image.Resampling.BICUBIC)
     )
-    pairs = train_contrast.QualityPairs(train_contrast.Config(method="reiqa", image_size=32, distortions=1))
+    pairs = QualityPairs(32, copies=1, scales=2)
     (queries, keys), (first, second, half_first, half_second) = (
         pairs(image)["views"],
         augmentation._whole_picture(pairs, image),

@@ -21,7 +21,7 @@ from common.hardware import make_accelerator
 from common.run import Run
 from readers.images import IMAGE_EXTENSIONS
 from readers.speech import read_utterances
-from readers.splits import fingerprint, load_splits
+from readers.splits import fingerprint, index_splits
 
 every_recipe = pytest.mark.parametrize("name", ["recipe", "contrast", "moe", "av", "asr", "segment"])
 simulates_windows = pytest.mark.skipif(sys.platform != "linux", reason="Windows' rules are simulated with /proc")
@@ -91,7 +91,7 @@ def test_a_source_reads_the_same_under_windows_rules(tmp_path, monkeypatch, case
         tar(tmp_path / f"shards/{split}/0.tar", [path.partition("/")[2] for path in PICTURES if split in path])
 
     def read(path):
-        splits = load_splits(RunConfig(data=path, output_dir="nowhere"), IMAGE_EXTENSIONS, demo=list)
+        splits = index_splits(RunConfig(data=path, output_dir="nowhere"), IMAGE_EXTENSIONS, demo=list)
         return [(fingerprint(part), [(s.name, s.label, s.size) for s in part]) for part in (splits.train, splits.val)]
 
     path = os.path.normpath(data / source)
@@ -108,9 +108,7 @@ def test_transcripts_read_the_same_under_windows_rules(tmp_path, monkeypatch):
     files |= {f"{split}/metadata.csv": f"file_name,text\nclips/a.wav,{split}\n" for split in ("train", "test")}
     data = str(folder(tmp_path / "data", files))
     follow_windows_rules(monkeypatch)
-    found = [
-        (each.sample.name, each.sample.split, each.sample.text) for each in read_utterances(data.replace("/", "\\"))
-    ]
+    found = [(each.name, each.split, each.text) for each in read_utterances(RunConfig(), data.replace("/", "\\"))]
     assert sorted(found) == [("test/clips/a.wav", "test", "test"), ("train/clips/a.wav", "train", "train")]
 
 
