@@ -217,7 +217,7 @@ _KINDS = {
 }
 
 
-def _demo_videos(run: Run) -> list[Sample]:
+def _demo_videos(run: Run) -> Sequence[Sample]:
     say(f"demo: these are generated videos of moving dots with tones, in {run.dir / 'generated'}")
     on_main(lambda: moving_dots(run.dir / "generated"))
     return read_source(str(run.dir / "generated"), VIDEO_EXTENSIONS)

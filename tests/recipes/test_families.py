@@ -159,9 +159,8 @@ def test_a_stopped_lora_run_starts_another_as_its_export_would(asr, tmp_path, sa
     flags = ["--model", model, *few, "--init_from", stopped, "--lr", 0, "--max_steps", 1]
     assert_same_weights(asr.run(tmp_path / "started", *flags), finished)
 
-    save(tmp_path / "model")  # other random weights
     with pytest.raises(UsageError, match="belong to other weights"):
-        asr.run(tmp_path / "refused", *flags)
+        asr.run(tmp_path / "refused", *flags, "--model", finished)
 
 
 @needs_peft
