@@ -182,7 +182,7 @@ def _without_metadata(
         return listing._replace(notes=notes)
 
     if masks:
-        notes.include(masks.notes)
+        notes.include(masks.describe(media))
         for sample, path in zip(samples, media, strict=True):
             sample.mask = masks.of(path)
     if not isinstance(tree, Archive):
@@ -377,7 +377,7 @@ def _labels_by_stem(tree: Folder, path: str, stems: set[str], classes: set[str],
     columns: dict[int, dict[str, str]] = defaultdict(dict)
     try:
         table = read_table(tree.text(path, reading.encoding), (), names_a_file)
-        spaced = len(table.header) == 1 or "spaces" in table.form  # then the reader has left cells joined
+        spaced = len(table.header) == 1 or table.delimiter == " "  # then the reader has left cells joined
         for _, row in table.rows():
             cells = " ".join(row.values()).split() if spaced else list(row.values())
             cells = [nfc(cell.strip('" ')) for cell in cells]

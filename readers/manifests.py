@@ -62,7 +62,7 @@ class Manifest:
             self.notes.include(self._masks.survey(names, table.name))
         elif reading.masks:
             self._masks_by_name = MaskFiles(Folder(reading.files_dir) if reading.files_dir else tree, reading)
-            self.notes.include(self._masks_by_name.notes)
+            self.notes.include(self._masks_by_name.describe(path for _, path in self.rows()))
 
     def _read(self, tree: Folder, path: str) -> Table:
         if not path.lower().endswith(".parquet"):

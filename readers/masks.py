@@ -99,11 +99,15 @@ class MaskFiles:
         self._masks: dict[tuple[str, ...], list[str]] = defaultdict(list)
         for path in sorted(masks):
             self._masks[self._key(path)].append(path)
-        self.notes = Notes()
-        for picture in self.pictures:
+
+    def describe(self, pictures: Iterable[str]) -> Notes:
+        """By the first of these that has a mask."""
+        notes = Notes()
+        for picture in pictures:
             if found := self._masks.get(self._key(picture)):
-                self.notes.add(f"masks: by name, so {picture} has {found[0]} (--masks overrules that)", topic="masks")
+                notes.add(f"masks: by name, so {picture} has {found[0]} (--masks overrules that)", topic="masks")
                 break
+        return notes
 
     def of(self, picture: str) -> Sample | None:
         key = self._key(picture)

@@ -2,6 +2,8 @@
 
 import html
 import io
+import math
+import posixpath
 import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
@@ -26,20 +28,19 @@ class _Owners:
     """A sidecar belongs to the file whose name it continues: a.cls, a.jpg.cls and a.en.cls all belong to a.jpg."""
 
     def __init__(self, media: Sequence[str]) -> None:
-        self._by_name: dict[str, list[str]] = defaultdict(list)
+        self._by_name = {nfc(path): path for path in media}
+        self._by_stem: dict[str, list[str]] = defaultdict(list)
         for path in media:
-            self._by_name[nfc(path.rpartition(".")[0])].append(path)
-        self._by_name.update((nfc(path), [path]) for path in media)
+            self._by_stem[nfc(path).rpartition(".")[0]].append(path)
 
-    def of(self, sidecar: str, extra_words: int | None = None) -> list[str]:
+    def of(self, sidecar: str, extra_words: float = math.inf) -> list[str]:
         """The files that it continues most closely. `extra_words` limits those before its extension, such as "en"."""
-        name = nfc(sidecar)
-        words = name.count(".", name.rfind("/") + 1)
-        for _ in range(words if extra_words is None else min(words, extra_words + 1)):
-            name = name.rpartition(".")[0]
-            if name in self._by_name:
-                return self._by_name[name]
-        return []
+        name = nfc(sidecar).rpartition(".")[0]
+        while name not in self._by_name and name not in self._by_stem:
+            if not extra_words or "." not in posixpath.basename(name):
+                return []
+            name, extra_words = name.rpartition(".")[0], extra_words - 1
+        return [self._by_name[name]] if name in self._by_name else self._by_stem[name]
 
 
 class Paired(NamedTuple):

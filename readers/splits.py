@@ -94,10 +94,9 @@ def index_splits(
         say("note: --rating_column has no effect, because this script uses no ratings")
     ratings = rating_column and (cfg.rating_column or rating_column)
     sources = [cfg.data, *filter(None, [cfg.val_data])] if cfg.data else []
-    options = sorted(extensions), ratings, bool(cfg.rating_column), masks, cfg.val_share
-    parts, classes = saved_listing(
-        cfg, sources, options, partial(_read_and_divide, cfg, extensions, demo, ratings, masks)
-    )
+    options = sorted(extensions), ratings, bool(cfg.rating_column), masks, cfg.val_share  # in a saved index's key
+    read = partial(_read_and_divide, cfg, extensions, demo, ratings, masks)
+    parts, classes = saved_listing(cfg, sources, options, read)
     return Splits(parts["train"], parts["val"], classes, parts["unused"])
 
 
@@ -124,10 +123,12 @@ def _reading(
 def _read_and_divide(
     cfg: RunConfig, extensions: Collection[str], demo: Demo, ratings: str | None, masks: str | None
 ) -> Listing:
-    given = [(cfg.data, True), (cfg.val_data, False)]
-    found = index_sources(
-        [(name, _reading(cfg, extensions, ratings, masks, divides)) for name, divides in given if name]
-    )
+    sources = []
+    if cfg.data:
+        sources.append((cfg.data, _reading(cfg, extensions, ratings, masks, divides=True)))
+    if cfg.val_data:
+        sources.append((cfg.val_data, _reading(cfg, extensions, ratings, masks, divides=False)))
+    found = index_sources(sources)
     if not cfg.data:
         found.insert(0, Index.of(demo()))
     both = Index.join(found) if cfg.val_data else found[0]  # a saved index is one table

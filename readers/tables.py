@@ -35,6 +35,7 @@ class Table:
     rows: Callable[[], NumberedRows]
     form: str  # in words
     headed: bool = True  # if not, its columns are called "1", "2" and so on
+    delimiter: str | None = None  # " " divides a line only in two: a key, and the rest
     unit: str = "line"
     packed: Sequence[str] = ()  # the columns that hold media themselves
 
@@ -115,7 +116,7 @@ def _delimited_table(file: TextFile, header_names: Sequence[str], is_file: Calla
         form += ", quotes as text"
     if not headed:
         form += ", no header"
-    return Table(str(file.name), columns, lambda: rows(quoting), form, headed)
+    return Table(str(file.name), columns, lambda: rows(quoting), form, headed, delimiter)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

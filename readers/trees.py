@@ -270,8 +270,9 @@ def _ordinary_file(file: BinaryIO, position: int, name: bytes | None = None) -> 
     header = file.read(_BLOCK)
     kind, size = header[156], int(header[124:136].rstrip(b"\0"), 8)
     # A checksum is the sum of the bytes, with spaces in its own place. Adler's has that sum in its lower half.
-    counted = zlib.adler32(header[:148] + b"        " + header[156:], 0) & 0xFFFF
-    if counted != int(header[148:154], 8) or size < 0 or len(header) < _BLOCK:
+    stated = header[148:156]
+    counted = (zlib.adler32(header, 0) & 0xFFFF) - sum(stated) + 8 * ord(" ")
+    if counted != int(stated[:6], 8) or size < 0 or len(header) < _BLOCK:
         raise ValueError
     end = position + _BLOCK + -(-size // _BLOCK) * _BLOCK
     if kind == _FILE:
