@@ -448,6 +448,3 @@ def _keyed(tree: Folder, name: str, reading: Reading) -> dict[str, str]:
                 raise UsageError(f"{file.name}, line {number}: the key {quoted(fields[0])} comes twice. Remove one.")
             table[fields[0]] = "".join(fields[1:]).strip()
     return table
-
-
-divide, Utterance = _divide, Sample  # SHIM
