@@ -13,7 +13,7 @@ from readers.reading import Reading
 from readers.sources import index_sources
 from readers.speech import index_corpus, read_utterances
 from readers.splits import index_splits
-from recipes.asr.demo import write_wav
+from recipes.asr.data import write_wav
 
 
 def as_bytes(files):

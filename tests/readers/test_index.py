@@ -32,7 +32,7 @@ from readers.samples import Files, Sample
 from readers.speech import index_corpus
 from readers.splits import fingerprint, index_splits, spread, with_labels
 from readers.trees import scan_tar
-from recipes.asr.batches import Buckets
+from recipes.asr.data import Buckets
 
 WORDS = ["a", "b/c", "\u00e9", "e\u0301", "\u732b", "\udcff", "007", " "]
 

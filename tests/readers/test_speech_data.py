@@ -18,8 +18,7 @@ from common.errors import Unreadable, UsageError
 from readers import speech as corpus_module
 from readers.sound import cut_at_pauses, decode_sound, sound_seconds
 from readers.speech import build_corpus, hold_out_by_checksum
-from recipes.asr.batches import Buckets
-from recipes.asr.demo import write_wav
+from recipes.asr.data import Buckets, write_wav
 
 seeded = settings(derandomize=True, max_examples=50, deadline=None, database=None)
 
