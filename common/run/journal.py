@@ -39,7 +39,6 @@ class Journal:
 
     def __init__(self, run: Run, folder: Folder, updates: Updates) -> None:
         self.run, self.cfg, self.folder, self.updates = run, run.cfg, folder, updates
-        self._run, self._cfg, self._updates = run, run.cfg, updates  # SHIM
         self.scores: dict[str, Any] = {"initial": {}, "baselines": {}}
         self.evidence: dict[str, Evidence] = {}  # by metric, for the evaluation that is under way
         self._metrics = Metrics(folder.path / "metrics.jsonl")
@@ -84,7 +83,6 @@ class Journal:
 
     def progress_bar(self) -> closing[Progress]:
         self.progress = Progress(self.run.step, self.run.total_steps)
-        self._progress = self.progress  # SHIM
         return closing(self.progress)
 
     def note_update(self, names: Sequence[str], lr: float, samples: int) -> None:

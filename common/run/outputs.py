@@ -186,16 +186,7 @@ def write_model_card(
         )
         write_text(run.dir / "model" / "README.md", f"---\n{yaml.safe_dump(header)}---\n{card}\n")
 
-    (write if _UNDER_ON_MAIN else partial(on_main, write))()  # SHIM: on_main(write)
-
-
-_UNDER_ON_MAIN, _write_model_card = False, write_model_card  # SHIM
-
-
-def write_model_card(first: Any, *args: Any, **options: Any) -> None:  # type: ignore[no-redef]  # SHIM
-    global _UNDER_ON_MAIN
-    _UNDER_ON_MAIN = isinstance(first, Path)
-    _write_model_card(options.pop("run", first), *args, **options)
+    on_main(write)
 
 
 _CARD = """\
@@ -319,8 +310,6 @@ def _upload(run_dir: Path, repo: str, public: bool) -> None:
 
 def write_predictions(run: Run, files: Sequence[str], embeddings: Tensor | None, **columns: Sequence[object]) -> None:
     """predictions.csv and, if there are embeddings, embeddings.npy, row for row."""
-    if isinstance(run, Path):  # SHIM
-        return _write_predictions(run, files, embeddings, columns)
     on_main(lambda: _write_predictions(run.predictions_dir, files, embeddings, columns))
 
 

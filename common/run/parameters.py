@@ -92,10 +92,3 @@ def summary(model: nn.Module) -> str:
 
 def millions(model: nn.Module) -> str:
     return f"{sum(parameter.numel() for parameter in model.parameters()) / 1e6:.2f}M"
-
-
-def fix_batch_norm(model: nn.Module) -> None:  # SHIM
-    """Keep using the stored statistics, whatever `model.train()` says. Scales and shifts still train."""
-    for layer in model.modules():
-        if hasattr(layer, "running_mean"):
-            layer.register_forward_pre_hook(_stay_in_evaluation_mode)

@@ -3,9 +3,7 @@
 All text is escaped unless it is `Markup`, so the names of files and classes stay text.
 """
 
-import base64
 import colorsys
-import io
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,8 +13,6 @@ from typing import Any
 
 import jinja2
 from markupsafe import Markup
-from PIL import Image
-from torch import Tensor
 
 from common.files import write_text
 from common.logs import score_rows
@@ -267,22 +263,3 @@ def _axis(
     gap = max(int(whole), next(factor * power for factor in (1, 2, 5, 10) if (high - low) / (factor * power) <= 5))
     ticks: list[float] = [i * gap for i in range(math.ceil(low / gap - 1e-9), math.floor(high / gap + 1e-9) + 1)]
     return lambda value: round(start + (value - low) / (high - low) * (end - start), 1), ticks
-
-
-# SHIM: to the end of the file
-
-
-def picture(image: Image.Image, caption: str = "", name: str = "", side: int = 112) -> Markup:
-    """Shown `side` pixels wide. `name` appears on hovering."""
-    buffer, image = io.BytesIO(), image.copy()
-    image.thumbnail((side, side))
-    kind = "png" if max(image.size) <= 64 else "jpeg"  # a small one will be enlarged, and its flaws with it
-    image.save(buffer, kind, quality=85)
-    source = f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
-    img = Markup('<img src="{0}" alt="{1}" title="{1}" width="{2}">').format(source, name, side)
-    return tag("figure", img, tag("figcaption", caption) if caption else "")
-
-
-def as_image(pixels: Tensor) -> Image.Image:
-    """From uint8 [3, height, width]."""
-    return Image.fromarray(pixels.permute(1, 2, 0).cpu().contiguous().numpy())

@@ -11,7 +11,6 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from common.config import RunConfig
 from common.logs import say
 
 
@@ -118,16 +117,6 @@ def compile_in_pieces(model: Callable[..., Any], dynamic: bool | None = None) ->
 
 
 # --gradient_checkpointing
-
-
-def set_up_model(cfg: RunConfig, model: object) -> None:  # SHIM
-    """For what a script gives `Run` as its `model`: say its size, and apply --gradient_checkpointing."""
-    from common.run.parameters import summary
-
-    if isinstance(model, nn.Module):
-        say(summary(model))
-    if cfg.gradient_checkpointing:
-        recompute_blocks(model if isinstance(model, nn.Module) else nn.Identity(), cfg.compile)
 
 
 def recompute_blocks(model: object, compile: bool) -> None:

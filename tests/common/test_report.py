@@ -20,7 +20,7 @@ from common.files import write_csv
 from common.run import outputs
 from common.run.report import chart
 from readers.samples import Files, Sample
-from recipes.asr.scores import transcripts
+from recipes.asr.transcripts import worst_transcripts
 from recipes.moe import routing
 from recipes.vision.figures import confusion, neighbours
 
@@ -126,7 +126,7 @@ def test_a_stopped_run_has_a_report_and_another_report_is_spared(moe, tmp_path):
 
 
 def test_a_figure_that_fails_does_not_cost_the_run(moe, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("recipes.vision.figures.table", lambda *_: 1 / 0)
+    monkeypatch.setattr("recipes.vision.figures.confusion", lambda *_: 1 / 0)
     assert results(moe.run(tmp_path))["finished"] and "lacks a figure: ZeroDivisionError" in capsys.readouterr().out
 
 
@@ -137,7 +137,7 @@ def test_the_confusion_matrix_has_true_classes_as_rows():
 
 def test_transcripts_come_worst_first_with_their_differences():
     said, heard = ["a b c d", "One, two", "same"], ["a c d e", "won", "Same."]
-    figure = transcripts(["1.wav", "2.wav", "3.wav"], said, heard)
+    figure = worst_transcripts(["1.wav", "2.wav", "3.wav"], said, heard, [None] * 3)
     page = Page(figure.body)
     assert figure.caption.startswith("2 of 3") and page.inside("td")[:2] == ["2.wav", "2 in 2"]
     assert re.findall(r"<del>(.*?)</del>", figure.body)[-1] == "b" and re.findall("<ins>(.*?)<", figure.body) == [

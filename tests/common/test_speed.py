@@ -24,6 +24,7 @@ from common.run import parameters
 from common.run.speed import WorkingCopy, use_channels_last, use_low_precision
 from common.run.updates import Window, skip_if
 from readers.images import ImageSet
+from recipes.contrast import LARS
 from recipes.finetune.models import Muon
 from recipes.moe import _batched
 
@@ -136,7 +137,7 @@ OPTIMIZERS = {
     "fused adamw": lambda ps: torch.optim.AdamW(ps, fused=True),
     "fused sgd": lambda ps: torch.optim.SGD(ps, momentum=0.9, weight_decay=0.1, fused=True),
     "plain sgd": lambda ps: torch.optim.SGD(ps, momentum=0.9),
-    "lars": lambda ps: train_contrast.LARS(ps, 0.1),
+    "lars": lambda ps: LARS(ps, 0.1),
     "muon": lambda ps: Muon([{"params": ps, "orthogonal": True}], fused=True),
 }
 
@@ -178,6 +179,6 @@ def test_a_run_that_waits_for_data_says_so_once(recipe, tmp_path, monkeypatch, c
     monkeypatch.setattr(Window, "_JUDGED_AFTER_S", 0)
     monkeypatch.setattr(ImageSet, "__getitem__", lambda *args: time.sleep(delay) or read(*args))
     monkeypatch.setattr(train_distill, "teacher_losses", lambda *args: time.sleep(0.2 * (not delay)) or losses(*args))
-    monkeypatch.setattr(train_distill, "evaluate", lambda *_, **__: ({"knn_top1": 0.0}, {}))
+    monkeypatch.setattr(train_distill, "evaluate", lambda *_, **__: {"knn_top1": 0.0})
     recipe.run(tmp_path, "--calibration_samples", 0)
     assert len(re.findall(r"waits for data \d+% of the time\. .*--workers", capsys.readouterr().out)) == bool(delay)
