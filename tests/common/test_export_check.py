@@ -18,7 +18,8 @@ def edited(recipe, folder, *changes):
     for old, new in changes:
         assert text.count(old) == 1, old
         text = text.replace(old, new)
-    (folder / "common").symlink_to(recipe.script.with_name("common"))
+    for part in ("common", "readers", "recipes", "configs"):
+        (folder / part).symlink_to(recipe.script.with_name(part))
     (folder / "mine.py").write_text(text)
     return folder / "mine.py"
 

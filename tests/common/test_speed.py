@@ -34,8 +34,10 @@ BF16 = SimpleNamespace(device=torch.device("cpu"), autocast=lambda: torch.autoca
 def batches(times, buffer, size, steps, rank=0, ranks=1, start=0):
     """Each step's (index, seed) rows."""
     reuse = Reuse(times, buffer, size, seed=0, rank=rank, ranks=ranks)
-    jobs = reuse._jobs(1000, range(start, steps))
-    found = [reuse.mix(t, [torch.tensor(next(jobs)) for _ in reuse._new(t, start)])[0] for t in range(start, steps)]
+    jobs = reuse.jobs(1000, range(start, steps), None)
+    found = []
+    for step in range(start, steps):
+        found += reuse.mix(step, [torch.tensor(next(jobs)) for _ in reuse.new_groups(step, start)])
     assert next(jobs, None) is None
     return [list(map(tuple, batch.tolist())) for batch in found]
 

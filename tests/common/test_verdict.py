@@ -4,6 +4,7 @@ import json
 import math
 import re
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -150,8 +151,9 @@ def test_a_backbone_from_the_hub_or_a_folder_is_said_to_start_at_random(contrast
     ],
 )
 def test_the_first_updates_give_a_duration_and_a_config(name, config, request, tmp_path, capsys, monkeypatch):
-    clock = type("Clock", (), {"monotonic": staticmethod(iter(range(0, 1000, 4)).__next__)})
-    monkeypatch.setattr(journal, "time", clock)  # four seconds for each update
+    updates, note_update = [], journal.Journal.note_update
+    monkeypatch.setattr(journal.Journal, "note_update", lambda *args: updates.append(1) or note_update(*args))
+    monkeypatch.setattr(journal, "time", SimpleNamespace(monotonic=lambda: 4 * len(updates)))  # four seconds each
     recipe = request.getfixturevalue(name)
     recipe.run(tmp_path / "run", "--max_steps", 9004, "--stop_at", 5)
     screen = capsys.readouterr().out
