@@ -1,2 +1,0 @@
-# SHIM
-from recipes.asr.data import Buckets  # noqa: F401
