@@ -234,20 +234,23 @@ def parse(
     file = given.pop("config", None)
     values = read_settings(cls, Path(file).expanduser()) if file else {}
     values |= _typed(cls, given, "--")
-    defaults = read_settings(cls, demo) if demo and values.get("data") is None else {}
+    demo = demo if values.get("data") is None else None
+    folder = values.get("output_dir") or cls(**(read_settings(cls, demo) if demo else {})).output_dir
+    run = Path(folder).expanduser()
 
     # A launch that only uses the export takes its other settings from the run.
-    folder = values.get("output_dir") or defaults.get("output_dir") or cls().output_dir
-    run, conversions = Path(folder).expanduser(), marked(cls, "converts")
     others = values.keys() - {"output_dir", "push_to_hub", "public"}
     only_uploads = values.get("push_to_hub") and not others
-    only_converts = others <= conversions and any(map(values.get, others)) and (run / "model/config.json").is_file()
+    converts = others <= marked(cls, "converts") and any(values[name] for name in others)
+    only_converts = converts and (run / "model/config.json").is_file()
     if values.get("eval_only") or values.get("predict") or only_uploads or only_converts:
         if not (run / "config.yaml").is_file():
             raise UsageError(f"{folder} holds no run. Point --output_dir at the folder of a finished one.")
         defaults = read_settings(cls, run / "config.yaml") | {"output_dir": folder}
         if values.get("predict"):  # where the training files lay says nothing about these
             defaults["files_dir"] = None
+    else:
+        defaults = read_settings(cls, demo) if demo else {}
 
     cfg = cls(**(defaults | values))
     cfg.config_file, cfg.only_converts = file, only_converts  # type: ignore[misc]

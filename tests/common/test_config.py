@@ -32,6 +32,12 @@ def test_settings_that_are_not_unicode_are_refused(tmp_path):
         from_yaml(tmp_path, CLEAN.encode("cp1252"))
 
 
+def test_using_an_export_needs_no_demo_file(tmp_path):
+    """A script may have been copied without configs/."""
+    (tmp_path / "config.yaml").write_text("image_size: 48")
+    assert parse(Config, ["--output_dir", str(tmp_path), "--predict", "x"], demo=tmp_path / "absent").image_size == 48
+
+
 def test_demo_settings_apply_only_without_data():
     assert (
         parse(Config, ["--epochs", "1"], demo=DEMO).image_size == yaml.safe_load(DEMO.read_text())["image_size"] != 224
