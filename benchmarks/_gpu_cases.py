@@ -47,7 +47,7 @@ class _Measured(Exception):
 def small_flags(recipe: str, folder: Path) -> list[object]:
     """Small models of the real architectures, which start in seconds."""
     if recipe == "asr":
-        from recipes.asr.demo import sung_words
+        from recipes.asr.data import sung_words
 
         sung_words(folder / "speech", train=24, val=4)
         return ["--data", folder / "speech", "--model", "scratch", "--batch_seconds", 4, "--time_warp", 2]
@@ -69,7 +69,7 @@ def small_flags(recipe: str, folder: Path) -> list[object]:
 
 def real_flags(recipe: str, folder: Path) -> list[object]:
     if recipe == "asr":
-        from recipes.asr.demo import sung_words
+        from recipes.asr.data import sung_words
 
         sung_words(folder / "speech", train=1000, val=8)
         return ["--data", folder / "speech", "--model", inputs.untrained_wav2vec2(folder / "wav2vec2")]

@@ -43,7 +43,7 @@ _PRELOADED += ["transformers.models.wav2vec2.modeling_wav2vec2"]
 
 
 def make_flags(recipe: str, scratch: Path) -> list[str]:
-    from recipes.asr.demo import sung_words
+    from recipes.asr.data import sung_words
     from recipes.av.videos import moving_dots
 
     data, extra = scratch / recipe, list[str]()

@@ -80,7 +80,7 @@ def write_film(path: Path, seconds: int = 10, size: tuple[int, int] = (640, 360)
 
 def speech(setup: Setup) -> tuple[Path, str]:
     """A folder of recordings with a metadata.csv, and what they are."""
-    from recipes.asr.demo import sung_words
+    from recipes.asr.data import sung_words
 
     if real := setup.real("an4"):
         return real / "train", "AN4"

@@ -110,7 +110,7 @@ def asr(tmp_path_factory):
     pytest.importorskip("av")
     from recognisers import save_ctc
 
-    from recipes.asr.demo import sung_words
+    from recipes.asr.data import sung_words
 
     root = tmp_path_factory.mktemp("speech")
     sung_words(root / "data", train=24, val=5)

@@ -1,2 +1,0 @@
-# SHIM
-from recipes.asr.data import sung_words, tones, write_wav  # noqa: F401
