@@ -73,13 +73,13 @@ sys.path.append({programs!r})
 from sharding import shard_on_a_cpu_mesh
 from accelerate import Accelerator
 from benchmarks._gpu_cases import correctness
-from common.run import _saver
+from common import checkpoint
 
 shard_on_a_cpu_mesh()
 def check(name):
     print(name, correctness("moe", "fsdp", pathlib.Path(sys.argv[1], name)))
 check("sound")
-_saver.load_entry = lambda *_: None
+checkpoint.load_entry = lambda *_: None
 Accelerator.autocast = lambda *_: __import__("torch").autocast("cpu", enabled=False)
 check("broken")
 """

@@ -14,7 +14,7 @@ from layouts import folder, tar, wav, zipped
 from windows import follow_windows_rules
 
 from common import config as _launcher
-from common import hardware as _devices
+from common import hardware
 from common.config import RunConfig
 from common.errors import UsageError
 from common.hardware import make_accelerator
@@ -140,12 +140,12 @@ def test_on_windows_the_command_waits_for_the_script_and_keeps_spaces(tmp_path):
 
 @pytest.mark.parametrize("system", ["darwin", "win32"])
 def test_several_gpu_processes_are_refused_where_they_cannot_be_joined(monkeypatch, system):
-    monkeypatch.setattr(_devices, "sys", SimpleNamespace(platform=system))
+    monkeypatch.setattr(hardware, "sys", SimpleNamespace(platform=system))
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.delenv("ACCELERATE_USE_CPU", raising=False)
-    assert not _devices.use_cpu(1)
+    assert not hardware.use_cpu(1)
     with pytest.raises(UsageError, match="Use --num_processes 1"):
-        _devices.use_cpu(2)
+        hardware.use_cpu(2)
 
 
 def test_compiling_without_a_compiler_is_refused(tmp_path, monkeypatch):

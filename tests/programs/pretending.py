@@ -124,7 +124,7 @@ class Pretended(TorchFunctionMode):
 
 def pretend(kind):
     """For the rest of this process."""
-    from common import hardware as _devices
+    from common import hardware
 
     def on_cpu(function):
         return lambda device="cpu", *args, **options: function("cpu" if device == kind else device, *args, **options)
@@ -143,7 +143,7 @@ def pretend(kind):
         on_cpu, (torch.is_autocast_enabled, torch.get_autocast_dtype)
     )
     PartialState.default_device = torch.device(kind, 0)
-    _devices.torch = Seeing()
+    hardware.torch = Seeing()
     torch.cuda.get_device_name = lambda _=None: "a pretended GPU"
     torch.mps.manual_seed = lambda _: None
     Pretended(kind).__enter__()
