@@ -33,7 +33,8 @@ from common.schedules import cosine, set_lr, warmup_cosine
 from readers import augment, images
 from readers.splits import Splits, index_splits, list_data, spread
 from recipes import distill, hub
-from recipes.vision import evaluation, models, onnx
+from recipes.distill import score_baselines
+from recipes.vision import evaluation, figures, models, onnx
 from recipes.vision.models import Features
 from recipes.vision.teachers import Teacher
 
@@ -407,24 +408,44 @@ def keep_teachers(losses: Tensor, draws: Tensor, drop: float) -> Tensor:
 def evaluate(
     cfg: Config, run: Run, model: nn.Module, targets: Targets, splits: Splits, final: bool = False
 ) -> dict[str, float]:
-    """How like each teacher the student is, with none dropped; and, given labels, how well its embedding classifies."""
+    """How like each teacher the student is, with none dropped; and, given labels, how well its embedding classifies.
+
+    At step 0 the baselines are scored too, in the same passes over the pictures.
+    """
+    size = cfg.image_size
+    with_baselines = splits.labelled and run.step == 0 and not final
+    download = None
+    if with_baselines:
+        download = distill.load_download(run, cfg.student, size, cfg.student_args, cfg.pretrained)
+
+    def embed(batch: Batch) -> dict[str, Tensor]:
+        rows = {"embedding": model(batch["pixels"][size], project=False)[0]}
+        if with_baselines:
+            rows |= distill.baseline_embeddings(download, batch["pixels"][size], targets.raw(batch["pixels"]))
+        return rows
 
     def compare(batch: Batch) -> dict[str, Tensor]:
-        embedding, predictions = model(batch["pixels"][cfg.image_size])
-        wanted = targets(targets.raw(batch["pixels"]))
+        embedding, predictions = model(batch["pixels"][size])
+        raw = targets.raw(batch["pixels"])
+        wanted = targets(raw)
         rows = {"embedding": embedding, "val_loss": teacher_losses(predictions, wanted).mean(dim=0)}
+        if with_baselines:
+            rows |= distill.baseline_embeddings(download, batch["pixels"][size], raw)
         for name, p, t in zip(targets.teachers, predictions, wanted, strict=True):
             rows[f"cls_similarity/{name}"] = F.cosine_similarity(p.cls, t.cls, dim=-1)
             rows[f"patch_similarity/{name}"] = F.cosine_similarity(p.patch, t.patch, dim=-1).mean(dim=(1, 2))
         return rows
 
-    def embed(pixels: Tensor) -> Tensor:
-        return model(pixels, project=False)[0]
-
     sync_buffers(model.eval())
-    crops = evaluation.CentreCrops([cfg.image_size, *targets.sizes])
+    crops = evaluation.CentreCrops([size, *targets.sizes])
     val = run.collect(images.ImageSet(splits.val, crops, splits.classes), compare)
-    metrics = evaluation.score_probes(run, embed, cfg.image_size, splits, val, cfg.probe_samples, final)
+    metrics = {}
+    if evaluation.needs_probes(splits, final):
+        crops = crops if with_baselines else evaluation.CentreCrops([size])
+        known = run.collect(images.ImageSet(splits.probe_set(cfg.probe_samples), crops, splits.classes), embed)
+        metrics = evaluation.score_probes(run, splits, known, val, final) | score_baselines(run, known, val)
+    if final:
+        run.illustrate(lambda: figures.neighbours(splits.val, val))
     model.train()
 
     cosines = {name: x for name, x in val.items() if "_similarity/" in name}
@@ -434,14 +455,6 @@ def evaluate(
     metrics["val_loss"] = val["val_loss"].double().mean().item()
     metrics["similarity"] = sum(similarities.values()) / len(similarities)
     return metrics | similarities
-
-
-def score_baselines(cfg: Config, run: Run, targets: Targets, splits: Splits) -> dict[str, dict[str, float]]:
-    """What the student is up against: each teacher, and its own architecture as downloaded."""
-    if not splits.labelled:
-        return {}
-    download = distill.load_download(run, cfg.student, cfg.image_size, cfg.student_args, cfg.pretrained)
-    return distill.score_alternatives(run, targets, download, cfg.image_size, splits, cfg.probe_samples)
 
 
 def score_export(cfg: Config, run: Run, targets: Targets, splits: Splits) -> dict[str, float]:
@@ -508,8 +521,7 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
             targets.calibrate(run.batches(pictures), view)
     if run.needs_evaluation:
         say(f"evaluating at step {run.step}")
-        baselines = score_baselines(cfg, run, targets, splits) if run.step == 0 else {}
-        run.report(evaluate(cfg, run, model, targets, splits), baselines)
+        run.report(*distill.split_off_baselines(evaluate(cfg, run, model, targets, splits)))
 
     def teacher_pass(batch: Batch) -> tuple[Tensor, dict[str, Features], Tensor]:
         pixels = view.finish(batch)

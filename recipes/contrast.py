@@ -178,7 +178,11 @@ def score(
     """By whatever the data has: ratings, labels or neither. Probes are fitted on at `most` so many pictures."""
     val = evaluation.embed(run, embedder, blueprint.image_size, splits.val, splits.classes)
     metrics = quality.score(run, Viewer(embedder, blueprint.tile), splits, most) if splits.rated else {}
-    metrics |= evaluation.score_probes(run, embedder, blueprint.image_size, splits, val, most, final)
+    if evaluation.needs_probes(splits, final):
+        known = evaluation.embed(run, embedder, blueprint.image_size, splits.probe_set(most), splits.classes)
+        metrics |= evaluation.score_probes(run, splits, known, val, final)
+    if final:
+        run.illustrate(lambda: figures.neighbours(splits.val, val))
     if final and splits.rated:
         run.illustrate(lambda: _ratings_figure(*quality.scored))
 

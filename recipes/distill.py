@@ -23,7 +23,6 @@ from common.errors import UsageError
 from common.files import write_json
 from common.hardware import describe
 from common.logs import format_table, say, score_rows
-from common.orders import Batch
 from common.ranks import gather_objects, on_main, sum_over_ranks
 from common.run import Run, outputs, speed
 from common.run.parameters import millions
@@ -32,8 +31,8 @@ from common.state import fits, load_weights, plain_name, prefixed, subset, unwra
 from readers.images import IMAGE_EXTENSIONS, ImageSet
 from readers.samples import Sample
 from readers.sources import read_source
-from readers.splits import Splits
 from recipes.vision import evaluation, export, figures, models
+from recipes.vision.models import Features
 from recipes.vision.teachers import Teacher, load_teacher
 
 # Before training
@@ -241,6 +240,7 @@ def predict(run: Run, source: str) -> None:
 # The student beside its alternatives: its own downloaded self, and its teachers
 
 _STUDENT, _DOWNLOAD = "this student", "the download"  # no teacher's short name has a space
+_BASELINE = "baseline/"  # before the name of an alternative's embeddings, and of their score
 _MOST_TIMINGS, _TIMING_SECONDS = 20, 1.0
 
 
@@ -263,24 +263,27 @@ def load_download(run: Run, name: str, size: int, args: Sequence[str], pretraine
     return nn.Sequential(normalize, net).eval().to(run.accelerator.device)
 
 
-def score_alternatives(
-    run: Run, targets: Any, download: nn.Module | None, size: int, splits: Splits, most: int
-) -> dict[str, dict[str, float]]:
-    """Each one's `knn_top1`, among at `most` so many training pictures. `size` is the download's."""
+def baseline_embeddings(download: nn.Module | None, pixels: Tensor, raw: Mapping[str, Features]) -> dict[str, Tensor]:
+    """Further columns for `Run.collect`. `raw` is what the teachers made of the same pictures."""
+    found = {_DOWNLOAD: download(pixels)} if download else {}
+    found |= {name: features.cls for name, features in raw.items()}
+    return {_BASELINE + name: x for name, x in found.items()}
 
-    def embeddings(batch: Batch) -> dict[str, Tensor]:
-        found = {_DOWNLOAD: download(batch["pixels"][size])} if download else {}
-        found |= {name: features.cls for name, features in targets.raw(batch["pixels"]).items()}
-        return {f"embedding/{name}": x for name, x in found.items()}  # a teacher could be called "label"
 
-    crops = evaluation.CentreCrops([size, *targets.sizes])
-    val = run.collect(ImageSet(splits.val, crops, splits.classes), embeddings)
-    known = run.collect(ImageSet(splits.probe_set(most), crops, splits.classes), embeddings)
+def score_baselines(run: Run, known: Mapping[str, Tensor], val: Mapping[str, Tensor]) -> dict[str, float]:
+    """The `knn_top1` of each of those columns that the rows have, under the column's name."""
     scores = {}
-    for name in [_DOWNLOAD, *targets.teachers] if download else targets.teachers:
-        bank, queries = (rows[f"embedding/{name}"].to(run.accelerator.device) for rows in (known, val))
-        scores[name] = {"knn_top1": evaluation.knn_top1(bank, known["label"], queries, val["label"])}
+    for column in known:
+        if column.startswith(_BASELINE):
+            bank, queries = known[column].to(run.accelerator.device), val[column].to(run.accelerator.device)
+            scores[column] = evaluation.knn_top1(bank, known["label"], queries, val["label"])
     return scores
+
+
+def split_off_baselines(scores: Mapping[str, float]) -> tuple[dict[str, float], dict[str, dict[str, float]]]:
+    """The student's own scores, and each baseline's, as `Run.report` takes them."""
+    own = {name: x for name, x in scores.items() if not name.startswith(_BASELINE)}
+    return own, {name.removeprefix(_BASELINE): {"knn_top1": x} for name, x in scores.items() if name not in own}
 
 
 def compare_costs(run: Run, teachers: Mapping[str, Teacher], metrics: Mapping[str, float]) -> None:

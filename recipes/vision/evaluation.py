@@ -22,7 +22,6 @@ from common.run import Run, outputs
 from readers.images import ImageSet
 from readers.samples import Sample
 from readers.splits import Splits
-from recipes.vision import figures
 from recipes.vision.export import Embedder, centre_crop
 
 _PROBE, _PROBE_LABELS = "probe.safetensors", "probe_labels.json"  # in the export
@@ -49,22 +48,21 @@ def embed(
     return run.collect(pictures, lambda batch: {"embedding": embedder(batch["pixels"][size]).float()})
 
 
+def needs_probes(splits: Splits, final: bool) -> bool:
+    """The export keeps a linear probe, even if no validation picture has a label to score it."""
+    return splits.labelled or (final and splits.has_classes)
+
+
 def score_probes(
-    run: Run, embedder: Embedder, size: int, splits: Splits, val: Mapping[str, Tensor], most: int, final: bool
+    run: Run, splits: Splits, known: Mapping[str, Tensor], val: Mapping[str, Tensor], final: bool
 ) -> dict[str, float]:
-    """`knn_top1` of the embedded rows `val`, if they have labels, among at `most` so many training pictures.
+    """`knn_top1` of the embedded validation rows `val`, if they have labels, among the training rows `known`.
 
-    The `final` evaluation adds `linear_top1`, and a figure of neighbours. A training run keeps that linear probe
-    beside its export, even if no validation picture has a label to score it.
+    The `final` evaluation adds `linear_top1`. A training run keeps that linear probe beside its export.
     """
-    if final:
-        run.illustrate(lambda: figures.neighbours(splits.val, val))
-    if not (splits.labelled or (final and splits.has_classes)):
-        return {}
-    known, device = embed(run, embedder, size, splits.probe_set(most), splits.classes), run.accelerator.device
-    bank, bank_labels = _labelled(known["embedding"].to(device), known["label"])
-    queries, labels = _labelled(val["embedding"].to(device).float(), val["label"])
-
+    device = run.accelerator.device
+    bank, bank_labels = (x.to(device) for x in _labelled(known["embedding"], known["label"]))
+    queries, labels = (x.to(device) for x in _labelled(val["embedding"], val["label"]))
     hits = _knn_hits(bank, bank_labels, queries, labels)
     scores = {"knn_top1": _accuracy(hits)}
     if len(hits):
@@ -106,7 +104,8 @@ def _predicted_labels(folder: Path, embeddings: Tensor) -> dict[str, list[Any]]:
 
 def knn_predict(bank: Tensor, labels: Tensor, queries: Tensor, k: int = 20, temperature: float = 0.07) -> Tensor:
     """Each of the k most similar bank rows adds exp(cosine / temperature) to its class."""
-    bank, classes, predictions = F.normalize(bank.float(), dim=1), int(labels.max()) + 1, []
+    bank, classes = F.normalize(bank.float(), dim=1), int(labels.max()) + 1
+    predictions = []
     for chunk in queries.split(max(1, _CHUNK // len(bank))):
         similarity, nearest = (F.normalize(chunk.float(), dim=1) @ bank.T).topk(min(k, len(bank)), dim=1)
         weights = ((similarity - similarity[:, :1]) / temperature).exp()  # shifted: same winner, no overflow
@@ -129,7 +128,7 @@ def _knn_hits(bank: Tensor, bank_labels: Tensor, queries: Tensor, labels: Tensor
 
 def _labelled(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     labels = labels.to(features.device)
-    return features[labels >= 0], labels[labels >= 0]
+    return features[labels >= 0].float(), labels[labels >= 0]
 
 
 def _accuracy(hits: Tensor) -> float:

@@ -13,6 +13,7 @@ from transformers import AutoImageProcessor, AutoModelForImageClassification
 import train_distill
 from common.config import parse
 from common.errors import UsageError
+from common.run import Run
 from recipes.distill import _Ridge, start_by_ridge
 
 ADAPT = ["--pretrained", "--projector", "linear", "--ridge_start", "--fixed_batch_norm", "--embedding", "projector"]
@@ -146,3 +147,23 @@ def test_a_student_without_one_linear_head_is_refused_before_training(recipe, tm
     with pytest.raises(UsageError, match="cannot hold a projector"):
         recipe.run(tmp_path, *flags, "--embedding", "projector")
     assert not (tmp_path / "metrics.jsonl").exists()
+
+
+def test_the_baselines_share_the_students_passes_over_the_pictures(recipe, students, tmp_path, monkeypatch):
+    collect, raw, passes, taught = Run.collect, train_distill.Targets.raw, [], []
+
+    def noted_pass(run, samples, compute):
+        passes.append(len(samples))
+        return collect(run, samples, compute)
+
+    def noted_teachers(targets, pixels):
+        taught.append(len(pixels[32]))
+        return raw(targets, pixels)
+
+    monkeypatch.setattr(Run, "collect", noted_pass)
+    monkeypatch.setattr(train_distill.Targets, "raw", noted_teachers)
+    flags = [*adapt(students), "--ridge_start", "false", "--calibration_samples", 0, "--stop_at", 1]
+    scores = results(recipe.run(tmp_path, *flags))
+    assert list(scores["baselines"]) == ["the download", "cnn", "vit"]
+    assert not any("baseline" in name for name in scores["initial"])
+    assert len(passes) == 2 and sum(taught) == sum(passes) + 12  # and one training batch

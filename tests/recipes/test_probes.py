@@ -72,9 +72,9 @@ def test_unlabelled_rows_are_left_out_and_unseen_classes_are_errors():
     labels, val_labels = torch.tensor([0, 1, -1]), torch.tensor([0, 1, 2, -1])
     assert evaluation.knn_top1(train, labels, val, val_labels) == 2 / 3
 
-    run = Mock(accelerator=Mock(device="cpu"), collect=lambda *_: {"embedding": train, "label": labels})
-    splits = Mock(labelled=True, classes=[], probe_set=lambda most: [])
-    scores = evaluation.score_probes(run, None, 8, splits, {"embedding": val, "label": val_labels}, 9, final=True)
+    run, splits = Mock(accelerator=Mock(device="cpu")), Mock(labelled=True, classes=[])
+    known, queries = {"embedding": train, "label": labels}, {"embedding": val, "label": val_labels}
+    scores = evaluation.score_probes(run, splits, known, queries, final=True)
     assert scores == {"knn_top1": 2 / 3, "linear_top1": 2 / 3}
 
 
