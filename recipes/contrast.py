@@ -140,12 +140,20 @@ def warm_start(encoder: Any, source: str | Path) -> None:
     if encoder.halves:
         stored = replace(stored, net=encoder.halves.parted(stored.net))
     export.load_backbone(stored, encoder.backbone, encoder.normalize)
-    for name, part in encoder.named_children():
-        own = subset(stored.others, name)
-        if own and fits(part, own):
+    absent = []
+    for name in ("heads", "predictors", "jigsaw_heads", "jigsaw_joins"):
+        part, own = getattr(encoder, name), subset(stored.others, name)
+        if fits(part, own):
             load_weights(part, own)
         elif own:
             say(f"note: the {name} in {source} do not fit this method, and are left out")
+        else:
+            absent.append(name)
+    if absent:
+        note = f"note: {source} has no {' or '.join(absent)}, so they start afresh"
+        if stored.card and not stored.others:
+            note += ". A contrastive run keeps them only in its checkpoints: use --init_from RUN/checkpoints/step-N"
+        say(note)
 
 
 def advise(run: Run, method: str, rated: bool, pretrained: bool, fixed_batch_norm: bool) -> None:

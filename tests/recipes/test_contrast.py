@@ -16,6 +16,8 @@ from transformers import AutoImageProcessor, AutoModel
 import train_contrast
 from common.checkpoint import read_weights
 from common.errors import UsageError
+from common.state import subset
+from recipes.contrast import warm_start
 from recipes.vision.export import centre_crop
 
 
@@ -93,6 +95,24 @@ def test_export_gives_the_features_that_training_saw(contrast, tmp_path, monkeyp
     for source in (out / "checkpoints/step-6", out / "model"):
         warm = contrast.run(tmp_path / f"from {source.name}", *flags, "--init_from", source, "--stop_at", 1)
         assert results(warm)["initial"]["spread"] == pytest.approx(results(out)["final"]["spread"], abs=1e-4)
+
+
+def test_a_warm_start_says_when_the_heads_start_afresh(contrast, tmp_path, capsys):
+    first = contrast.run(tmp_path / "first", "--max_steps", 2)
+    heads = subset(read_weights(first), "heads")
+
+    def start(source, **settings):
+        cfg = train_contrast.Config(backbone="test_resnet", image_size=32, small_stem=False, head_width=48, **settings)
+        encoder = train_contrast.Encoder(cfg)
+        capsys.readouterr()
+        warm_start(encoder, source)
+        return all(x.equal(heads[name]) for name, x in encoder.heads.state_dict().items()), capsys.readouterr().out
+
+    kept, said = start(first)
+    assert not kept and "has no heads, so they start afresh" in said and "checkpoints/step-N" in said
+    assert start(first / "checkpoints/step-2") == (True, "")
+    kept, said = start(first / "checkpoints/step-2", jigsaw=True)
+    assert kept and "has no jigsaw_heads or jigsaw_joins" in said and "step-N" not in said
 
 
 def test_the_small_image_stem():
