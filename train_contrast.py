@@ -160,7 +160,8 @@ class Views:
     pairs = 1  # of a query and a key, for each picture
 
     def __init__(self, cfg: Config) -> None:
-        parts, self.size = cfg.parts, cfg.image_size
+        self.size = cfg.image_size
+        parts = cfg.parts
         area = cfg.min_crop or (0.08 if parts.memory in ("bank", "batch") else 0.2)
         first, second = COLOURS[parts.augment][0], COLOURS[parts.augment][-1]
         colours = [first] if parts.memory == "bank" else [first, second]
@@ -225,18 +226,21 @@ class Encoder(nn.Module):
         self.backbone, self.normalize, self.blueprint = models.create_backbone(
             cfg.backbone, size, pretrained=cfg.pretrained, args=args
         )
-        self.enlarge, self.splits = size / cfg.image_size, 1
+        self.enlarge = size / cfg.image_size
+        self.splits = 1  # batch-norm groups
         self.joint = parts.memory == "batch"  # SimCLR sends both views through in one pass
         with torch.no_grad():
             width = self.backbone.eval()(torch.zeros(1, 3, size, size)).shape[1]
         self.backbone.train()
         self.halves = contrast.Halves(self.backbone, size) if parts.modality == "ydbdr" else None
         if self.halves:
-            self.normalize, width = self.halves.normalize(), width // 2
+            self.normalize = self.halves.normalize()
+            width //= 2
         elif parts.augment == "reiqa" and not cfg.pretrained:
             self.normalize = models.Normalize([0, 0, 0], [1, 1, 1], self.normalize.channels_last)
 
-        vit, modalities = self.blueprint.tile is not None, range(2 if self.halves else 1)
+        vit = self.blueprint.tile is not None
+        modalities = range(2 if self.halves else 1)
         hidden = cfg.head_width or (4096 if parts.head == "mocov3" else width)
         self.width = 256 if parts.head == "mocov3" else 128
         self.heads = nn.ModuleList(make_head(parts.head, width, hidden, self.width, vit) for _ in modalities)
@@ -280,7 +284,8 @@ class Encoder(nn.Module):
 
 
 def build_model(cfg: Config, run: Run, pairs: int) -> Encoder:
-    model, parts, accelerator = Encoder(cfg), cfg.parts, run.accelerator
+    accelerator, parts = run.accelerator, cfg.parts
+    model = Encoder(cfg)
     if cfg.init_from and not run.resumed:
         contrast.warm_start(model, cfg.init_from)
     elif not (cfg.pretrained or run.resumed):
@@ -471,8 +476,8 @@ def contrastive_loss(cfg: Config, queries: list[Tensor], keys: list[Tensor], mem
 
 def evaluate(cfg: Config, run: Run, model: nn.Module, blueprint: models.Blueprint, splits: Splits) -> dict[str, float]:
     sync_buffers(model.eval())
-    embedder, quality = contrast.embedder_of(model), reiqa.QualityModel()
-    metrics = contrast.score(run, embedder, blueprint, splits, quality, cfg.probe_samples)
+    quality = reiqa.QualityModel()  # fitted afresh, and without --content_model
+    metrics = contrast.score(run, contrast.embedder_of(model), blueprint, splits, quality, cfg.probe_samples)
     model.train()
     return metrics
 
@@ -490,10 +495,12 @@ def make_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
 
 
 def learning_rate(cfg: Config, step: int, total: int, per_epoch: int) -> float:
-    peak, warmup = cfg.lr * cfg.batch_size / (cfg.lr_batch_size or cfg.batch_size), round(cfg.warmup * total)
+    peak = cfg.lr * cfg.batch_size / (cfg.lr_batch_size or cfg.batch_size)
+    warmup = round(cfg.warmup * total)
     if cfg.schedule == "cosine":
         return warmup_cosine(step, total, warmup, peak)
-    epochs, epoch = math.ceil(total / per_epoch), max(step, warmup - 1) // per_epoch + 1  # PyContrast counts from 1
+    epochs = math.ceil(total / per_epoch)
+    epoch = max(step, warmup - 1) // per_epoch + 1  # PyContrast counts from 1
     if cfg.schedule == "step":
         passed = [milestone for milestone in (0.6, 0.8) if epoch - 1 >= milestone * epochs]
         lr = peak * 0.1 ** len(passed)
@@ -510,8 +517,9 @@ def key_momentum(cfg: Config, step: int, total: int) -> float:
     return 0.999 if cfg.ema is None else cfg.ema
 
 
-def train(cfg: Config, run: Run, splits: Splits) -> None:
+def train(cfg: Config, run: Run) -> None:
     accelerator, kind = run.accelerator, cfg.parts.memory
+    splits = load_data(cfg)
     hub.check_model_names(cfg.backbone)
     quality = reiqa.QualityModel(cfg.content_model)  # only needed at the end, so find out now whether it loads
     view = make_views(cfg)
@@ -543,7 +551,8 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
     for micro_batches in run.steps():
         lr = learning_rate(cfg, run.step, run.total_steps, run.steps_per_epoch)
         set_lr(optimizer, lr)
-        total, new_keys = torch.zeros((), device=accelerator.device), []
+        total = torch.zeros((), device=accelerator.device)
+        new_keys = []
         for batch in micro_batches:
             views = view.finish(batch)
             with accelerator.accumulate(model):
@@ -580,7 +589,7 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
 
     run.load_best()
     run.illustrate(lambda: contrast.pairs_figure(splits.train, view))
-    exported = contrast.export_backbone(run, model, network, splits.val)
+    exported = contrast.export_model(run, model, network, splits.val)
     metrics = contrast.score(run, exported, network.blueprint, splits, quality, cfg.probe_samples, final=True)
     on_main(lambda: quality.save(run.dir / "model"))  # the regressor, which that has fitted
     sources = [cfg.backbone if cfg.pretrained else None, cfg.content_model]
@@ -595,7 +604,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     with Run(cfg, make_accelerator(cfg, accumulate=True)) as run:
         match cfg.action:
             case "train":
-                train(cfg, run, load_data(cfg))
+                train(cfg, run)
             case "score":
                 run.print_scores(contrast.score_export(run, load_data(cfg), cfg.content_model, cfg.probe_samples))
             case "predict":

@@ -122,13 +122,14 @@ class TrainingView:
             augment.Solarize(0.2 * cfg.color_augment),
         )
         self.augment = augment.Augment(cfg.min_crop, colours, cfg.flip, Image.Resampling.BICUBIC)
-        self.sizes, self.teachers = set(sizes), len(cfg.teachers)
+        self.sizes = set(sizes)
+        self.teacher_count = len(cfg.teachers)
         self.min_side = self.augment.min_side(max(sizes))
 
     def __call__(self, image: Image.Image) -> dict[str, Any]:
         crop = self.augment.crop(image, max(self.sizes))
         # Teacher dropping draws here, with the sample, so that it does not depend on the process count.
-        return {"crop": crop, "host": self.augment.draw(), "draws": torch.rand(self.teachers)}
+        return {"crop": crop, "host": self.augment.draw(), "draws": torch.rand(self.teacher_count)}
 
     def finish(self, batch: Batch) -> dict[int, Tensor]:
         view = self.augment.colour(batch["crop"], batch["host"])
@@ -178,7 +179,8 @@ class Standardizer(nn.Module):
         """Move towards what all ranks have observed since the last update. `momentum` weights the new."""
         if self._seen is None:
             return
-        sums, self._seen = sum_over_ranks(self._seen), None
+        sums = sum_over_ranks(self._seen)
+        self._seen = None
         mean, std = self._mean_and_std(sums, self.EPS if self.method == "running" else 0.0)
         if self.rotation is not None and sums[0, 0] > 1:
             # Eigenvector signs are arbitrary, so one rank decides them for all.
@@ -293,7 +295,8 @@ class TransformerProjector(nn.Module):
         from timm.models.vision_transformer import Block
 
         super().__init__()
-        self.grid, width = grid, widths[1]
+        self.grid = grid
+        width = widths[1]
         self.join = nn.Identity() if widths[0] == width else nn.Linear(widths[0], width)  # for CNNs with a wide head
         norm: Any = partial(nn.LayerNorm, eps=1e-6)
         self.block = Block(width, heads, qkv_bias=True, init_values=1e-4, norm_layer=norm)
@@ -457,6 +460,9 @@ def evaluate(
     return metrics | similarities
 
 
+# Export
+
+
 def score_export(cfg: Config, run: Run, targets: Targets, splits: Splits) -> dict[str, float]:
     """Read back from disk and run in float32, so that these are the scores that its users will get."""
     model = Distiller(replace(cfg, student=str(run.dir / "model"), pretrained=False), targets.teachers)
@@ -487,17 +493,18 @@ def learning_rate(cfg: Config, step: int, total: int) -> float:
     return warmup_cosine(step, total, round(cfg.warmup * total), peak, min(cfg.min_lr, peak))
 
 
-def train(cfg: Config, run: Run, splits: Splits) -> None:
+def train(cfg: Config, run: Run) -> None:
     accelerator = run.accelerator
+    splits = load_data(cfg)
     hub.check_model_names(cfg.student, *cfg.teachers)
     targets = Targets(cfg, run)
     view = TrainingView(cfg, [cfg.image_size, *targets.sizes])
     train_set = images.ImageSet(splits.train, view, min_side=view.min_side)
-    order, reuse = Shuffled(train_set), None
+    reuse = None
     if cfg.reuse > 1:
         rank, ranks = accelerator.process_index, accelerator.num_processes
         reuse = Reuse(cfg.reuse, cfg.reuse_buffer, cfg.batch_size, cfg.seed, rank, ranks)
-        order = Reused(train_set, reuse)
+    order = Reused(train_set, reuse) if reuse else Shuffled(train_set)
 
     run.reseed()  # loading a teacher draws random numbers, and how many is up to its library
     network = build_model(cfg, run, targets.teachers)
@@ -568,7 +575,7 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
         run.checkpoint()
 
     run.load_best()
-    distill.export_student(run, model, network, targets, splits.val)
+    distill.export_model(run, model, network, targets, splits.val)
     metrics = score_export(cfg, run, targets, splits)
     distill.compare_costs(run, targets.teachers, metrics)
     distill.write_model_card(run, network, metrics, sources=[*cfg.teachers, cfg.student if cfg.pretrained else None])
@@ -582,7 +589,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     with Run(cfg, make_accelerator(cfg, accumulate=True), writes=["costs.json"]) as run:
         match cfg.action:
             case "train":
-                train(cfg, run, load_data(cfg))
+                train(cfg, run)
             case "score":
                 splits = load_data(cfg)
                 run.print_scores(score_export(cfg, run, Targets(cfg, run), splits))

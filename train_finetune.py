@@ -31,7 +31,6 @@ from common.schedules import warmup_cosine
 from common.state import load_weights
 from readers import augment, images
 from readers.samples import Sample
-from readers.sources import read_source
 from readers.splits import index_splits, labelled, list_data, load_validation, with_labels
 from recipes.finetune import models, segmentation
 from recipes.finetune.legend import IGNORED, Legend
@@ -47,7 +46,6 @@ class Config(RunConfig):
     output_dir: str = setting("runs/finetune", "The run's folder. The same command again resumes it", harmless=True)
     epochs: int = setting(20, "Passes over the training data; 0: only fit the probe", low=0, harmless=True)
     batch_size: int = setting(32, "Pictures per update, over all processes", low=1)
-    lr: float = setting(1e-3, "Peak learning rate of the new layers", low=0)
 
     task: Literal["classify", "segment"] = setting("classify", "A label for each picture or pixel", group="Model")
     mode: Literal["full", "probe"] = setting("full", "Train everything, or one linear layer on frozen features")
@@ -55,11 +53,9 @@ class Config(RunConfig):
     model_args: list[str] = setting([], "Arguments for the timm model, such as global_pool=avg")
     pretrained: bool = setting(True, "Start from the model's weights")
     image_size: int | None = setting(None, "The picture's short side (default: the model's own)", low=8)
-    onnx: bool = setting(False, "Also write model/model.onnx", converts=True)
 
-    backbone_rate: float = setting(
-        0.1, "The backbone's top layer learns at this multiple of --lr", group="Fine-tuning", low=0, adjustable=True
-    )
+    lr: float = setting(1e-3, "Peak learning rate of the new layers", group="Fine-tuning", low=0, adjustable=True)
+    backbone_rate: float = setting(0.1, "The top backbone layer's rate, as a multiple of --lr", low=0, adjustable=True)
     layer_decay: float = setting(0.85, "Each layer's rate, as a multiple of the next's", low=0, high=1, adjustable=True)
     class_weights: float = setting(0.0, "A class weighs its frequency to minus this power; 1 evens them", low=0, high=1)
     smoothing: float = setting(0.0, "Label smoothing", low=0, high=1)
@@ -82,6 +78,8 @@ class Config(RunConfig):
     masks: str = setting("auto", "The masks' column, folder or file ending, if it is unusual", harmless=True)
     classes: str | None = setting(None, "A file that names them (default: classes.txt)", harmless=True, path=True)
     ignore: list[str] = setting(["auto"], "Values, colours or classes to leave out; auto: 255", harmless=True)
+
+    onnx: bool = setting(False, "Also write model/model.onnx", group="Export", converts=True)
 
     def changed(self, *names: str) -> list[str]:
         """Those of the settings `names` that do not have their default."""
@@ -117,9 +115,8 @@ def load_data(cfg: Config) -> tuple[Any, Legend | None, Tensor]:
 def training_set(cfg: Config, samples: Sequence[Sample], card: Card, legend: Legend | None) -> Samples:
     size = card.blueprint.image_size
     if legend:
-        crop = segmentation.MaskedCrop(
-            size, card.blueprint.tile or cfg.crop_size or size, cfg.zoom, cfg.flip, cfg.jitter
-        )
+        side = card.blueprint.tile or cfg.crop_size or size
+        crop = segmentation.MaskedCrop(size, side, cfg.zoom, cfg.flip, cfg.jitter)
         return segmentation.MaskSet(samples, crop, legend)
     view = augment.TrainingView(size, cfg.min_crop, size // 16, cfg.flip, cfg.rand_augment)
     return images.ImageSet(samples, view, card.labels, view.min_side)
@@ -185,7 +182,8 @@ class Segmenter(Classifier):
 
     def __init__(self, cfg: Config, net: Any, card: Card) -> None:
         super().__init__(cfg, net, card)
-        self.any_size, self.read = card.blueprint.tile is None, BlockReader(net, card.blueprint.image_size)
+        self.any_size = card.blueprint.tile is None
+        self.read = BlockReader(net, card.blueprint.image_size)
         self.read.raw_class_token = False  # the probe reads the patches after the final norm
         # Four maps, the last first: a CNN's last stages, or the ends of a ViT's quarters.
         widths = [patch for _, patch in self.read.widths]
@@ -213,7 +211,8 @@ class Segmenter(Classifier):
 
 
 def build_model(cfg: Config, run: Run, labels: Sequence[str], legend: Legend | None) -> Classifier:
-    classes, drop_path = (0 if legend else len(labels)), (cfg.drop_path if cfg.mode == "full" else 0)
+    classes = 0 if legend else len(labels)
+    drop_path = cfg.drop_path if cfg.mode == "full" else 0
     net, card = models.open_source(cfg.model, cfg.image_size, classes, cfg.pretrained, drop_path, cfg.model_args)
     card = replace(card, labels=labels, settings=outputs.model_settings(cfg), masks=asdict(legend) if legend else None)
     if cfg.crop_size and card.blueprint.tile not in (None, cfg.crop_size):
@@ -225,23 +224,11 @@ def build_model(cfg: Config, run: Run, labels: Sequence[str], legend: Legend | N
         model.requires_grad_(False)
         for layer in model.last_layers:
             layer.requires_grad_(True)
+    # A trial pass shows which parameters the loss can reach.
     output = model.eval()(torch.zeros(2, 3, card.blueprint.image_size, card.blueprint.image_size))[0].sum()
     fixed = model if model.frozen or (cfg.fixed_batch_norm and (cfg.pretrained or cfg.init_from)) else None
     parameters.set_up(model, cfg, run.accelerator, within="net", output=output, fixed_batch_norm=fixed)
     return model.train()
-
-
-def load_model(folder: str | os.PathLike[str]) -> Classifier:
-    """An export, ready to evaluate."""
-    net, card, stored = models.read_model(Path(folder))
-    cfg = outputs.restore_settings(Config, card.settings, Path(folder))
-    model = (Segmenter if card.masks else Classifier)(cfg, net, card)
-    load_weights(model, stored)
-    return model.eval()
-
-
-def open_export(run: Run) -> Classifier:
-    return load_model(run.dir / "model").to(run.accelerator.device)
 
 
 # Loss
@@ -257,7 +244,8 @@ def picture_losses(cfg: Config, logits: Tensor, labels: Tensor, class_weights: T
     """Cross-entropy, as the mean over each picture's pixels. A classifier's picture counts as one pixel."""
     log_p = logits.float().reshape(*logits.shape[:2], -1).log_softmax(dim=1)  # [pictures, classes, pixels]
     labels = labels.reshape(len(labels), 1, -1)
-    true, scored = labels == torch.arange(log_p.shape[1], device=labels.device)[:, None], labels != IGNORED
+    true = labels == torch.arange(log_p.shape[1], device=labels.device)[:, None]
+    scored = labels != IGNORED
     losses = -torch.lerp((true * log_p).sum(dim=1, keepdim=True), log_p.mean(dim=1, keepdim=True), cfg.smoothing)
     losses = (scored * class_weights[labels] * losses).mean(dim=(1, 2))
     if cfg.task == "classify" or not cfg.dice:
@@ -296,13 +284,30 @@ def evaluate(run: Run, model: Any, network: Classifier, val: Sequence[Sample], f
     return metrics
 
 
+# Export
+
+
+def load_model(folder: str | os.PathLike[str]) -> Classifier:
+    """An export, ready to evaluate."""
+    net, card, stored = models.read_model(Path(folder))
+    cfg = outputs.restore_settings(Config, card.settings, Path(folder))
+    model = (Segmenter if card.masks else Classifier)(cfg, net, card)
+    load_weights(model, stored)
+    return model.eval()
+
+
+def open_export(run: Run) -> Classifier:
+    return load_model(run.dir / "model").to(run.accelerator.device)
+
+
 # Training
 
 
 def make_optimizer(cfg: Config, model: Classifier) -> torch.optim.Optimizer:
     """AdamW, with Muon for a decoder's hidden layers. A group's `rate` multiplies the schedule's learning rate."""
     depths = models.layer_depths(model)  # 0 is the backbone's top; new layers have no depth
-    spared = [f"net.{name}" for name in getattr(model.net, "no_weight_decay", set)()]
+    positions = model.net.no_weight_decay() if hasattr(model.net, "no_weight_decay") else ()
+    spared = [f"net.{name}" for name in positions]
     groups = defaultdict(list)
     for name, p in model.named_parameters():
         if p.requires_grad:
@@ -340,6 +345,7 @@ def train(cfg: Config, run: Run) -> None:
         most, source = cfg.probe_samples, cfg.init_from or cfg.model
         models.start_from_probe(run, model, network, splits.train, class_weights, most, cfg.crop_size, source)
     if run.needs_evaluation:
+        say(f"evaluating at step {run.step}")
         run.report(evaluate(run, model, network, splits.val))
 
     passes = accelerator.num_processes * accelerator.gradient_accumulation_steps  # Accelerate averages over these
@@ -369,7 +375,7 @@ def train(cfg: Config, run: Run) -> None:
     run.load_best()
     exported = models.export_model(run, model, network.card, splits.val, read=open_export)
     metrics = evaluate(run, exported, exported, splits.val, final=True)
-    models.write_card(run, network.card, network.frozen, metrics, cfg.model if cfg.pretrained else None)
+    models.write_model_card(run, network.card, network.frozen, metrics, cfg.model if cfg.pretrained else None)
     run.finish(metrics)
 
 
@@ -382,16 +388,16 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
         return list_data(cfg, images.IMAGE_EXTENSIONS, needs_labels=not masks, masks=masks)
     with Run(cfg, make_accelerator(cfg, accumulate=True)) as run:
         match cfg.action:
-            case "predict":
-                samples = read_source(str(cfg.predict), images.IMAGE_EXTENSIONS, cfg=cfg)
-                models.predict(run, open_export(run), samples)
-            case "score":
-                model, demo = open_export(run), segmentation.shapes if masks else images.digits
-                val = load_validation(cfg, images.IMAGE_EXTENSIONS, demo, model.card.labels, masks)
-                run.print_scores(evaluate(run, model, model, val if masks else labelled(val, "validation")))
             case "train":
                 train(cfg, run)
-        if cfg.onnx:
+            case "score":
+                model = open_export(run)
+                demo = segmentation.shapes if masks else images.digits
+                val = load_validation(cfg, images.IMAGE_EXTENSIONS, demo, model.card.labels, masks)
+                run.print_scores(evaluate(run, model, model, val if masks else labelled(val, "validation")))
+            case "predict":
+                models.predict(run, open_export(run), str(cfg.predict))
+        if cfg.onnx:  # after any of those, or alone
             onnx.export_onnx(run, load_model, "logits")
     return run.results
 

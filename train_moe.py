@@ -28,14 +28,13 @@ from common.config import RunConfig, parse, setting
 from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
 from common.logs import say
-from common.orders import Batch, derive_seed
+from common.orders import derive_seed
 from common.ranks import sum_over_ranks
 from common.run import Run, Shuffled, outputs, parameters, speed
 from common.schedules import cosine, set_lr
 from common.state import load_weights, unsharded
 from readers import augment, images
 from readers.samples import Sample
-from readers.sources import read_source
 from readers.splits import Splits, index_splits, labelled, list_data, load_validation, with_labels
 from recipes import moe
 from recipes.moe import Placement
@@ -48,7 +47,6 @@ from recipes.vision import classifier, export, mixtures, models, onnx
 class Config(RunConfig):
     output_dir: str = setting("runs/moe", "The run's folder. The same command again resumes it", harmless=True)
     batch_size: int = setting(128, "Pictures per update, over all processes", low=1)
-    lr: float = setting(5e-4, "Peak learning rate", low=0)
 
     model: str = setting(
         "swin_tiny_patch4_window7_224", "A timm Swin or ViT: name, Hub id or folder", group="Model", model=True
@@ -61,6 +59,7 @@ class Config(RunConfig):
     init_std: float = setting(0.02, "Of new linear weights", low=0)
     drop_path: float = setting(0.1, "Stochastic depth of the last block", low=0, high=0.99)
     source_preprocessing: bool = setting(False, "Resize and crop for evaluation as the model that is upcycled does")
+    throughput: bool = setting(False, "Only time the forward pass on validation pictures", harmless=True)
 
     experts: int = setting(8, "Experts in each layer, over all processes; 1: the dense twin", group="Experts", low=1)
     moe_blocks: list[str] = setting([], "BLOCK or STAGE.BLOCK, from 0 (default: odd ones; in a Swin's last two stages)")
@@ -88,15 +87,13 @@ class Config(RunConfig):
     cutmix: float = setting(1.0, "CutMix's alpha; 0: off", low=0)
     smoothing: float = setting(0.1, "Label smoothing", low=0, high=1)
 
-    lr_batch_size: int | None = setting(
-        None, "If set, --lr is meant for this batch size and is scaled", group="Optimizer", low=1, adjustable=True
-    )
+    lr: float = setting(5e-4, "Peak learning rate", group="Optimizer", low=0, adjustable=True)
+    lr_batch_size: int | None = setting(None, "Scale --lr as if meant for this batch size", low=1, adjustable=True)
     warmup: float = setting(0.1, "Share of the run spent warming up", low=0, high=1, adjustable=True)
     weight_decay: float = setting(0.1, "None on biases, norms, positions and cosine routers", low=0, adjustable=True)
     clip_grad: float = setting(3.0, "Largest norm of the whole gradient; 0: no clipping", low=0, adjustable=True)
 
-    throughput: bool = setting(False, "Only time the forward pass on validation pictures", group="Use", harmless=True)
-    onnx: bool = setting(False, "Also write model/model.onnx", converts=True)
+    onnx: bool = setting(False, "Also write model/model.onnx", group="Export", converts=True)
 
     @property
     def starts_pretrained(self) -> bool:
@@ -188,13 +185,15 @@ class MoE(nn.Module):
             setattr(expert, "drop1" if hasattr(expert, "drop1") else "drop", nn.Dropout(cfg.expert_dropout))
         self.register_buffer("bias", torch.zeros(cfg.experts))
         self.register_buffer("upcycled", torch.tensor(False))
-        # Of the last forward pass: the balance loss, each expert's [wanted, kept] rows, and each token's experts.
-        self.loss, self.counts = torch.zeros(()), torch.zeros(2, cfg.experts, dtype=torch.long)
-        self.chosen = torch.zeros(0, 1, dtype=torch.long)
+        # Of the last forward pass:
+        self.loss = torch.zeros(())  # the balance loss
+        self.counts = torch.zeros(2, cfg.experts, dtype=torch.long)  # each expert's [wanted, kept] rows
+        self.chosen = torch.zeros(0, 1, dtype=torch.long)  # each token's experts
 
     @torch.compiler.disable  # its shapes change with every batch
     def forward(self, x: Tensor) -> Tensor:
-        tokens, device, experts = x.flatten(0, -2), x.device.type, list(self.experts.values())
+        tokens, device = x.flatten(0, -2), x.device.type
+        experts = list(self.experts.values())
         with torch.autocast(device, enabled=False):
             gates, picked = self.route(tokens.float())
         if torch.compiler.is_exporting():  # a graph cannot count rows on the host
@@ -212,7 +211,8 @@ class MoE(nn.Module):
 
         In `torch.export`, the second result is each token's experts instead.
         """
-        cfg, k, sigma = self.cfg, min(self.cfg.top_k, self.cfg.experts), self.cfg.noise / self.cfg.experts
+        cfg = self.cfg
+        k, sigma = min(cfg.top_k, cfg.experts), cfg.noise / cfg.experts
         logits = self.router(tokens)
         noisy = logits + sigma * torch.randn_like(logits) if self.training and sigma else logits
         probabilities = noisy.softmax(dim=1)
@@ -336,6 +336,32 @@ def build_model(cfg: Config, labels: Sequence[str], placement: Placement, resume
     return model
 
 
+# Evaluation
+
+
+def evaluate(run: Run, model: Any, network: Classifier, val: Sequence[Sample], final: bool = False) -> dict[str, float]:
+    rows, load = moe.classify(run, model.eval(), network, val)
+    if final:
+        moe.show_routing(run, network, val)
+        classifier.show_confusion(run, network.card, rows)
+    model.train()
+    metrics = classifier.accuracies(run, rows) | {"val_loss": rows["loss"][rows["label"] >= 0].mean().item()}
+    if network.mixtures:  # the least used expert of any layer, as a multiple of its fair share
+        metrics["min_load"] = (load / load.double().mean(dim=1, keepdim=True)).min().item()
+    return metrics
+
+
+def measure_throughput(cfg: Config, accelerator: Accelerator) -> dict[str, float]:
+    splits = load_data(cfg)
+    torch.manual_seed(cfg.seed)
+    placement = Placement(cfg.experts, accelerator.process_index, accelerator.num_processes)
+    model = build_model(cfg, splits.classes, placement)
+    return moe.time_forward(accelerator, model, splits.val, cfg.batch_size, cfg.compile)
+
+
+# Export
+
+
 def load_classifier(folder: str | os.PathLike[str], rank: int = 0, ranks: int = 1) -> Classifier:
     """An export, ready to evaluate: by default with all its experts, on the CPU."""
     card, stored = classifier.read_export(Path(folder))
@@ -358,45 +384,6 @@ def open_export(run: Run) -> Classifier:
     return model.to(run.accelerator.device)
 
 
-# Evaluation
-
-
-def classify(run: Run, model: Any, network: Classifier, samples: Sequence[Sample]) -> tuple[dict[str, Tensor], Tensor]:
-    """One row for each readable sample, and the tokens that each expert got: [layer, expert]."""
-    loads = []
-
-    def compute(batch: Batch) -> dict[str, Tensor]:
-        logits, embedding, _ = model(network.normalize(batch["pixels"]))
-        real = batch["index"][0] >= 0  # not a stand-in
-        loads.append(network.counts()[:, 0].to(logits.device) * real)
-        log_p = logits.float().log_softmax(dim=1)
-        loss = F.nll_loss(log_p, batch["label"], ignore_index=-1, reduction="none")
-        return {"probabilities": log_p.exp(), "embedding": embedding.float(), "loss": loss}
-
-    rows = classifier.collect(run, network.card, samples, compute)
-    return rows, sum_over_ranks(torch.stack(loads).sum(dim=0)).cpu()
-
-
-def evaluate(run: Run, model: Any, network: Classifier, val: Sequence[Sample], final: bool = False) -> dict[str, float]:
-    rows, load = classify(run, model.eval(), network, val)
-    if final:
-        moe.show_routing(run, network, val)
-        classifier.show_confusion(run, network.card, rows)
-    model.train()
-    metrics = classifier.accuracies(run, rows) | {"val_loss": rows["loss"][rows["label"] >= 0].mean().item()}
-    if network.mixtures:  # the least used expert of any layer, as a multiple of its fair share
-        metrics["min_load"] = (load / load.double().mean(dim=1, keepdim=True)).min().item()
-    return metrics
-
-
-def measure_throughput(cfg: Config, accelerator: Accelerator) -> dict[str, float]:
-    splits = load_data(cfg)
-    torch.manual_seed(cfg.seed)
-    placement = Placement(cfg.experts, accelerator.process_index, accelerator.num_processes)
-    model = build_model(cfg, splits.classes, placement)
-    return moe.time_forward(accelerator, model, splits.val, cfg.batch_size, cfg.compile)
-
-
 # Training
 
 
@@ -412,7 +399,8 @@ def make_optimizer(cfg: Config, model: Classifier) -> torch.optim.Optimizer:
 
 
 def learning_rate(cfg: Config, step: int, total: int) -> float:
-    peak, warmup = cfg.lr * cfg.batch_size / (cfg.lr_batch_size or cfg.batch_size), round(cfg.warmup * total)
+    peak = cfg.lr * cfg.batch_size / (cfg.lr_batch_size or cfg.batch_size)
+    warmup = round(cfg.warmup * total)
     if step < warmup:
         return peak * (0.001 + 0.999 * step / warmup)
     return cosine(step - warmup, total - warmup, peak, peak / 100)
@@ -503,7 +491,7 @@ def train(cfg: Config, run: Run) -> None:
     run.load_best()
     exported = moe.export_model(run, model, network.card, splits.val, read=open_export)
     metrics = evaluate(run, exported, exported, splits.val, final=True)
-    moe.write_card(run, exported, cfg.experts, metrics, cfg.model if cfg.starts_pretrained else None)
+    moe.write_model_card(run, exported, cfg.experts, metrics, cfg.model if cfg.starts_pretrained else None)
     run.finish(metrics)
 
 
@@ -518,18 +506,15 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
         return measure_throughput(cfg, accelerator)
     with Run(cfg, accelerator) as run:
         match cfg.action:
-            case "predict":
-                samples = read_source(str(cfg.predict), images.IMAGE_EXTENSIONS, cfg=cfg)
-                model = open_export(run)
-                rows, _ = classify(run, model, model, samples)
-                classifier.write_predictions(run, model.card, samples, rows)
-            case "score":
-                model = open_export(run)
-                val = load_validation(cfg, images.IMAGE_EXTENSIONS, demo=images.digits, classes=model.card.labels)
-                run.print_scores(evaluate(run, model, model, labelled(val, "validation")))
             case "train":
                 train(cfg, run)
-        if cfg.onnx:
+            case "score":
+                model = open_export(run)
+                val = load_validation(cfg, images.IMAGE_EXTENSIONS, images.digits, model.card.labels)
+                run.print_scores(evaluate(run, model, model, labelled(val, "validation")))
+            case "predict":
+                moe.predict(run, open_export(run), str(cfg.predict))
+        if cfg.onnx:  # after any of those, or alone
             onnx.export_onnx(run, load_with_normalisation, "logits")
     return run.results
 

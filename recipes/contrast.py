@@ -1,6 +1,6 @@
 """What train_contrast.py needs beside its mathematics: CMC's halves, LARS, its start, its scores and its export.
 
-Throughout, `encoder` is the script's unwrapped `Encoder`, and `model` that one as Accelerate has prepared it.
+`network` is the script's `Encoder`, and `model` the same as Accelerate has prepared it.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -134,15 +134,15 @@ class LARS(torch.optim.Optimizer):
 # Before training
 
 
-def warm_start(encoder: Any, source: str | Path) -> None:
+def warm_start(network: Any, source: str | Path) -> None:
     """The backbone must fit. A checkpoint or an imported model also has heads, which are taken if they fit too."""
     stored = export.read_start(source)
-    if encoder.halves:
-        stored = replace(stored, net=encoder.halves.parted(stored.net))
-    export.load_backbone(stored, encoder.backbone, encoder.normalize)
+    if network.halves:
+        stored = replace(stored, net=network.halves.parted(stored.net))
+    export.load_backbone(stored, network.backbone, network.normalize)
     absent = []
     for name in ("heads", "predictors", "jigsaw_heads", "jigsaw_joins"):
-        part, own = getattr(encoder, name), subset(stored.others, name)
+        part, own = getattr(network, name), subset(stored.others, name)
         if fits(part, own):
             load_weights(part, own)
         elif own:
@@ -230,12 +230,12 @@ def _ratings_figure(true: Sequence[float], predicted: Sequence[float]) -> Figure
 # The export
 
 
-def export_backbone(run: Run, model: nn.Module, encoder: Any, val: Sequence[Sample]) -> nn.Module:
+def export_model(run: Run, model: nn.Module, network: Any, val: Sequence[Sample]) -> nn.Module:
     """Write the backbone as an ordinary timm model, and return it as read back and checked against the live one."""
     backbone = subset(weights(model), "backbone")
-    if encoder.halves:
-        backbone = encoder.halves.joined(backbone)
-    card = export.Card(encoder.blueprint, encoder.normalize)
+    if network.halves:
+        backbone = network.halves.joined(backbone)
+    card = export.Card(network.blueprint, network.normalize)
     return export.write_encoder(run, card, backbone, model=model, embedder=embedder_of(model), val=val)
 
 

@@ -1,7 +1,6 @@
 """What train_distill.py needs beside its mathematics: its teachers, its start, its export and its comparisons.
 
-Throughout, `distiller` is the script's unwrapped `Distiller`, `model` that one as Accelerate has prepared
-it, and `targets` the script's `Targets`.
+`network` is the script's `Distiller`, `model` the same as Accelerate has prepared it, and `targets` its `Targets`.
 """
 
 import itertools
@@ -56,11 +55,11 @@ def load_teachers(run: Run, sources: Sequence[str], sizes: Sequence[int]) -> dic
     return dict(sorted(teachers.items()))
 
 
-def warm_start(distiller: Any, source: str | Path) -> None:
+def warm_start(network: Any, source: str | Path) -> None:
     """The student must fit. Each stored projector is taken if it fits too."""
     stored = export.read_start(source)
-    export.load_backbone(stored, distiller.student, distiller.normalize)
-    for name, projector in distiller.projectors.items():
+    export.load_backbone(stored, network.student, network.normalize)
+    for name, projector in network.projectors.items():
         own = subset(stored.others, f"projectors.{name}")
         if fits(projector, own):
             load_weights(projector, own)
@@ -72,9 +71,10 @@ _SMALL_DATA = 20_000  # pictures: with fewer, no student from scratch catches up
 
 
 def advise(run: Run, pictures: int, pretrained: bool, gentle_start: bool) -> None:
-    config = "unic" if run.accelerator.device.type == "cuda" else "cpu"
     if pictures < _SMALL_DATA:
         config = "adapt"
+    else:
+        config = "unic" if run.accelerator.device.type == "cuda" else "cpu"
     hint = ""
     if pretrained and not gentle_start:
         hint = "A pretrained student needs the gentle start of --config configs/distill/adapt.yaml."
@@ -120,14 +120,14 @@ _STRENGTH = 0.3  # the penalty, as a share of the features' mean sum of squares
 @torch.no_grad()
 def start_by_ridge(run: Run, model: nn.Module, targets: Any, pictures: ImageSet, view: Any) -> None:
     """Calibrate `targets`, and fit each projector to them, in one pass over `pictures`."""
-    distiller: Any = unwrap(model)
+    network: Any = unwrap(model)
     ridges = {(name, kind): _Ridge() for name in targets.teachers for kind in ("cls", "patch")}
     seen = []  # what the projectors read: the student's last level
-    first = next(iter(distiller.projectors.values()))
+    first = next(iter(network.projectors.values()))
     with first.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][-1])):
         for batch in run.batches(pictures):
             pixels, real = view.finish(batch), batch["index"] >= 0  # not a stand-in
-            model.eval()(pixels[distiller.blueprint.image_size])
+            model.eval()(pixels[network.blueprint.image_size])
             student = seen.pop()
             for name, wanted in targets.raw(pixels).items():
                 targets.cls[name].observe(wanted.cls[real])
@@ -184,29 +184,30 @@ embedding = model(transform(Image.open(photo).convert("RGB"))[None])  # the head
 """
 
 
-def export_student(run: Run, model: nn.Module, distiller: Any, targets: Any, val: Sequence[Sample]) -> None:
+def export_model(run: Run, model: nn.Module, network: Any, targets: Any, val: Sequence[Sample]) -> None:
     """The student for anyone, checked against the live one. Beside it lie the projectors and the statistics."""
     trained = weights(model)
-    net, projector = subset(trained, "student"), None
-    if distiller.embeds_through_projector:  # the teachers' class projectors, one after the other, become its head
-        layer, shape = find_head(distiller)
+    net = subset(trained, "student")
+    projector = None
+    if network.embeds_through_projector:  # the teachers' class projectors, one after the other, become its head
+        layer, shape = find_head(network)
         for kind in ("weight", "bias"):
             net[f"{layer}.{kind}"] = torch.cat([trained[f"projectors.{name}.cls.{kind}"] for name in targets.teachers])
         net[f"{layer}.weight"] = net[f"{layer}.weight"].reshape(shape)
         projector = export.Projector(layer, shape[0])
-    card = export.Card(distiller.blueprint, distiller.normalize, projector=projector)
+    card = export.Card(network.blueprint, network.normalize, projector=projector)
     others = prefixed(subset(trained, "projectors"), "projectors") | prefixed(weights(targets), "targets")
     export.write_encoder(run, card, net, others, model=model, embedder=lambda x: model(x, project=False)[0], val=val)
 
 
-def find_head(distiller: Any) -> tuple[str, torch.Size]:
+def find_head(network: Any) -> tuple[str, torch.Size]:
     """The name and weight shape of the layer in which timm's model, given as many classes, can hold the projectors."""
     import timm
 
-    blueprint = distiller.blueprint
-    width = sum(projector.cls.out_features for projector in distiller.projectors.values())
+    blueprint = network.blueprint
+    width = sum(projector.cls.out_features for projector in network.projectors.values())
     headed = timm.create_model(blueprint.architecture, num_classes=width, **blueprint.model_args).state_dict()
-    added = sorted(headed.keys() - set(map(plain_name, distiller.student.state_dict())))
+    added = sorted(headed.keys() - set(map(plain_name, network.student.state_dict())))
     layer = added[0].removesuffix(".bias") if added else ""
     if added != [f"{layer}.bias", f"{layer}.weight"]:
         raise UsageError(
@@ -216,18 +217,19 @@ def find_head(distiller: Any) -> tuple[str, torch.Size]:
     return layer, headed[f"{layer}.weight"].shape
 
 
-def load_export(folder: Path, distiller: Any, targets: Any) -> None:
-    """The reverse of `export_student`."""
+def load_export(folder: Path, network: Any, targets: Any) -> None:
+    """The reverse of `export_model`."""
     _, stored = export.read(folder)
-    export.load_backbone(stored, distiller.student, distiller.normalize)
-    load_weights(distiller.projectors, subset(stored.others, "projectors"))
+    export.load_backbone(stored, network.student, network.normalize)
+    load_weights(network.projectors, subset(stored.others, "projectors"))
     load_weights(targets, subset(stored.others, "targets"))
 
 
-def write_model_card(run: Run, distiller: Any, metrics: Mapping[str, float], sources: Sequence[str | None]) -> None:
-    blueprint, teachers = distiller.blueprint, ", ".join(distiller.projectors)
+def write_model_card(run: Run, network: Any, metrics: Mapping[str, float], sources: Sequence[str | None]) -> None:
+    blueprint = network.blueprint
+    teachers = ", ".join(network.projectors)
     summary = f"An image encoder for {blueprint.image_size} px, distilled with plainloop from {teachers}."
-    snippet = _PROJECTOR_SNIPPET if distiller.embeds_through_projector else export.ENCODER_SNIPPET
+    snippet = _PROJECTOR_SNIPPET if network.embeds_through_projector else export.ENCODER_SNIPPET
     outputs.write_model_card(run, blueprint.architecture, summary, metrics, snippet, sources=sources)
 
 
@@ -341,12 +343,12 @@ def _median_seconds(model: nn.Module, pixels: Tensor) -> float:
 
 
 @torch.no_grad()
-def patch_figure(run: Run, distiller: Any, targets: Any, samples: Sequence[Sample]) -> Figure:
+def patch_figure(run: Run, network: Any, targets: Any, samples: Sequence[Sample]) -> Figure:
     """For a few samples, each teacher's patches beside the student's prediction of them."""
-    size = distiller.blueprint.image_size
+    size = network.blueprint.image_size
     chosen, batch = figures.examples(samples, evaluation.CentreCrops([size, *targets.sizes]))
     pixels = {side: x.to(run.accelerator.device) for side, x in batch["pixels"].items()}
-    _, predictions = distiller.eval()(pixels[size])
+    _, predictions = network.eval()(pixels[size])
 
     largest = map(figures.as_image, pixels[max(pixels)])
     columns = {"picture": [figures.picture(x, name=sample.name) for x, sample in zip(largest, chosen, strict=True)]}

@@ -1,6 +1,6 @@
-"""What train_moe.py needs beside its mathematics: the dense model, dispatch, costs, reports, the export.
+"""What train_moe.py needs beside its mathematics: the dense model, dispatch, costs, predictions, the export.
 
-A `model` here is the script's `Classifier`.
+`network` is the script's `Classifier`, and `model` the same as Accelerate has prepared it.
 """
 
 import json
@@ -25,16 +25,18 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from common.errors import Unreadable, UsageError
 from common.logs import say
+from common.orders import Batch
 from common.ranks import end_together, on_main, sum_over_ranks
 from common.run import Run, outputs
 from common.run.report import Figure, colour, legend, table, tag
 from common.run.speed import compile_in_pieces, send
 from common.state import load_weights, subset
 from readers.augment import TINY
-from readers.images import ImageSet
+from readers.images import IMAGE_EXTENSIONS, ImageSet
 from readers.samples import Sample
+from readers.sources import read_source
 from recipes.hub import model_config
-from recipes.vision import export
+from recipes.vision import classifier, export
 from recipes.vision.export import Card
 from recipes.vision.figures import as_image, examples, picture
 from recipes.vision.models import Crop, build_timm
@@ -79,11 +81,11 @@ def choose_blocks(net: nn.Module, wanted: Sequence[str]) -> dict[str, Any]:
     return {name: block for name, block in blocks.items() if name in chosen}
 
 
-def use_fused_attention(net: nn.Module) -> None:
+def use_fused_attention(net: Any) -> None:
     """For GPUs. timm does so by default in a ViT, but not in a Swin."""
     for layer in net.modules():
         if type(layer).__name__.endswith(("WindowAttention", "BiasAttention")) and hasattr(layer, "fused_attn"):
-            setattr(layer, "fused_attn", True)  # noqa: B010
+            layer.fused_attn = True
 
 
 def starting_weights(source: str, net: Any, card: Card) -> dict[str, Tensor]:
@@ -193,7 +195,7 @@ def _run_each(mlps: Sequence[nn.Module], rows: Tensor, counts: Sequence[int]) ->
 def _is_plain(mlp: Any) -> bool:
     from timm.layers import Mlp
 
-    return type(mlp) is Mlp and not any(True for part in (mlp.act, mlp.norm) for _ in part.parameters())
+    return type(mlp) is Mlp and not [*mlp.act.parameters(), *mlp.norm.parameters()]
 
 
 def _batched(mlps: Sequence[Any], rows: Tensor, counts: Sequence[int]) -> Tensor:
@@ -231,39 +233,40 @@ def multiply_adds(net: nn.Module, image_size: int) -> tuple[int, dict[str, int]]
     return counter.get_total_flops() // 2, mlps
 
 
-def print_costs(model: Any, placement: Placement, work: int, mlp_work: Mapping[str, int], rows: float) -> None:
+def print_costs(network: Any, placement: Placement, work: int, mlp_work: Mapping[str, int], rows: float) -> None:
     """As the paper counts them. `work` and `mlp_work` are the dense model's `multiply_adds`.
 
     `rows` is how many rows the experts compute for each token, at full capacity.
     """
-    own = sum(p.numel() for p in model.expert_parameters())
-    shared = sum(p.numel() for p in model.parameters()) - own
+    own = sum(p.numel() for p in network.expert_parameters())
+    shared = sum(p.numel() for p in network.parameters()) - own
     one = own // len(placement.local)  # one expert in each layer
     single, whole = shared + one, shared + one * placement.experts
-    work += round((rows - 1) * sum(mlp_work[name] for name in model.mixtures))
+    work += round((rows - 1) * sum(mlp_work[name] for name in network.mixtures))
     counts = f"{single / 1e6:.2f}M single and {whole / 1e6:.2f}M whole parameters"
-    say(f"{model.card.blueprint.architecture}: {counts}, {work / 1e9:.4g} GFLOPs for each picture")
-    if model.mixtures:
-        origin = ", upcycled" if any(layer.upcycled for layer in model.mixtures.values()) else ""
-        blocks = " ".join(model.mixtures)
+    say(f"{network.card.blueprint.architecture}: {counts}, {work / 1e9:.4g} GFLOPs for each picture")
+    if network.mixtures:
+        origin = ", upcycled" if any(layer.upcycled for layer in network.mixtures.values()) else ""
+        blocks = " ".join(network.mixtures)
         say(f"{placement.experts} experts in blocks {blocks}{origin}; {len(placement.local)} on rank 0")
 
 
 @torch.no_grad()
 def time_forward(
-    accelerator: Accelerator, model: Any, samples: Sequence[Sample], batch_size: int, compiled: bool
+    accelerator: Accelerator, network: Any, samples: Sequence[Sample], batch_size: int, compiled: bool
 ) -> dict[str, float]:
     """50 passes to warm up and 30 timed ones, on one batch. It prints the result, and writes nothing."""
     size = max(1, batch_size // accelerator.num_processes)
-    pictures, views = ImageSet(samples, model.card.view), []
+    pictures = ImageSet(samples, network.card.view)
+    views = []
     for index in range(min(size, len(pictures))):
         with suppress(Unreadable):
             views.append(pictures[(accelerator.process_index * size + index) % len(pictures)]["pixels"])
     if not views:
         raise UsageError("none of the first validation pictures can be read. Check the data.")
-    model.to(accelerator.device).eval()
-    x = model.normalize(torch.stack((views * size)[:size]).to(accelerator.device))
-    forward = compile_in_pieces(model) if compiled else model
+    network.to(accelerator.device).eval()
+    x = network.normalize(torch.stack((views * size)[:size]).to(accelerator.device))
+    forward = compile_in_pieces(network) if compiled else network
     for passes in (50, 30):
         began = time.perf_counter()
         with accelerator.autocast():
@@ -274,6 +277,31 @@ def time_forward(
     say(json.dumps(result))
     end_together()
     return result
+
+
+# Predictions
+
+
+def classify(run: Run, model: Any, network: Any, samples: Sequence[Sample]) -> tuple[dict[str, Tensor], Tensor]:
+    """One row for each readable sample, and the tokens that each expert got: [layer, expert]."""
+    loads = []
+
+    def compute(batch: Batch) -> dict[str, Tensor]:
+        logits, embedding, _ = model(network.normalize(batch["pixels"]))
+        real = batch["index"][0] >= 0  # not a stand-in
+        loads.append(network.counts()[:, 0].to(logits.device) * real)
+        log_p = logits.float().log_softmax(dim=1)
+        loss = F.nll_loss(log_p, batch["label"], ignore_index=-1, reduction="none")
+        return {"probabilities": log_p.exp(), "embedding": embedding.float(), "loss": loss}
+
+    rows = classifier.collect(run, network.card, samples, compute)
+    return rows, sum_over_ranks(torch.stack(loads).sum(dim=0)).cpu()
+
+
+def predict(run: Run, network: Any, source: str) -> None:
+    samples = read_source(source, IMAGE_EXTENSIONS, cfg=run.cfg)
+    rows, _ = classify(run, network, network, samples)
+    classifier.write_predictions(run, network.card, samples, rows)
 
 
 # The log and the report
@@ -291,13 +319,13 @@ def load_metrics(blocks: Sequence[str], counts: Tensor) -> dict[str, float]:
 
 
 @torch.no_grad()
-def show_routing(run: Run, model: Any, samples: Sequence[Sample]) -> None:
+def show_routing(run: Run, network: Any, samples: Sequence[Sample]) -> None:
     """Add `routing` to the report."""
-    chosen, batch = on_main(lambda: examples(samples, model.card.view))
-    if chosen and model.mixtures:
-        model(model.normalize(batch["pixels"].to(run.accelerator.device)))  # on all ranks: they hold the experts
-        choices = {name: layer.chosen[:, 0].view(len(chosen), -1) for name, layer in model.mixtures.items()}
-        run.illustrate(lambda: routing(chosen, batch["pixels"], choices, model.counts().shape[2]))
+    chosen, batch = on_main(lambda: examples(samples, network.card.view))
+    if chosen and network.mixtures:
+        network(network.normalize(batch["pixels"].to(run.accelerator.device)))  # on all ranks: they hold the experts
+        choices = {name: layer.chosen[:, 0].view(len(chosen), -1) for name, layer in network.mixtures.items()}
+        run.illustrate(lambda: routing(chosen, batch["pixels"], choices, network.counts().shape[2]))
 
 
 def routing(samples: Sequence[Sample], pixels: Tensor, choices: Mapping[str, Tensor], experts: int) -> Figure:
@@ -343,9 +371,9 @@ def export_model(run: Run, model: nn.Module, card: Card, val: Sequence[Sample], 
     )
 
 
-def write_card(run: Run, model: Any, experts: int, metrics: Mapping[str, float], source: str | None) -> None:
+def write_model_card(run: Run, network: Any, experts: int, metrics: Mapping[str, float], source: str | None) -> None:
     """`source` is the pretrained model that was upcycled."""
-    classes, blueprint = len(model.card.labels), model.card.blueprint
-    layers = f"{experts} experts in each of {len(model.mixtures)} blocks" if model.mixtures else "no experts"
+    classes, blueprint = len(network.card.labels), network.card.blueprint
+    layers = f"{experts} experts in each of {len(network.mixtures)} blocks" if network.mixtures else "no experts"
     about = f"A classifier for {classes} classes at {blueprint.image_size} px with {layers}, trained with plainloop."
     outputs.write_model_card(run, blueprint.architecture, about, metrics, _SNIPPET, "plainloop", [source])

@@ -18,8 +18,9 @@ from common.orders import Batch
 from common.ranks import on_main
 from common.run import Run, outputs
 from common.state import fits, like, load_weights, plain_name, prefixed, subset, unsharded, weights
-from readers.images import ImageSet
+from readers.images import IMAGE_EXTENSIONS, ImageSet
 from readers.samples import Sample
+from readers.sources import read_source
 from readers.splits import spread
 from recipes.finetune.legend import IGNORED
 from recipes.finetune.segmentation import MaskedCrop, MaskSet, predict_masks
@@ -55,9 +56,10 @@ def last_layers(net: Any) -> list[nn.Module]:
 
 def warm_start(network: Any, source: str) -> bool:
     """Take the weights of --init_from. Returns whether its head was among them: only one for the same classes is."""
-    stored, labels = export.read_start(source), list(network.card.labels)
-    if stored.head_labels(labels) == labels and fits(network, _joined(stored)):
-        load_weights(network, _joined(stored))
+    stored = export.read_start(source)
+    labels, whole = list(network.card.labels), _joined(stored)
+    if stored.head_labels(labels) == labels and fits(network, whole):
+        load_weights(network, whole)
         return True
     export.load_backbone(stored, network.net, network.normalize, network.last_layers)
     say(f"note: {source} has no head for these classes, so only its backbone is taken")
@@ -258,7 +260,7 @@ def read_model(folder: Path) -> tuple[Any, Card, dict[str, Tensor]]:
     return net, card, _joined(stored)
 
 
-def write_card(run: Run, card: Card, probe: bool, metrics: Mapping[str, float], source: str | None) -> None:
+def write_model_card(run: Run, card: Card, probe: bool, metrics: Mapping[str, float], source: str | None) -> None:
     """`source` is the pretrained model."""
     if card.masks:
         kind, snippet, library = "segmenter", _SEGMENTER, "plainloop"
@@ -282,7 +284,8 @@ def classify(run: Run, model: Any, card: Card, samples: Sequence[Sample]) -> dic
     return classifier.collect(run, card, samples, compute)
 
 
-def predict(run: Run, network: Any, samples: Sequence[Sample]) -> None:
+def predict(run: Run, network: Any, source: str) -> None:
+    samples = read_source(source, IMAGE_EXTENSIONS, cfg=run.cfg)
     if network.legend:
         predict_masks(run, network, network.card.blueprint, network.legend, samples)
     else:
