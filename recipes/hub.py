@@ -44,7 +44,9 @@ def architecture(config: Mapping[str, Any]) -> str:
 
 
 def timm_name(name: str) -> str:
-    return f"local-dir:{export_folder(name)}" if is_model_folder(name) else f"hf-hub:{name}" if "/" in name else name
+    if is_model_folder(name):
+        return f"local-dir:{export_folder(name)}"
+    return f"hf-hub:{name}" if "/" in name else name
 
 
 def check_model_names(*names: str) -> None:

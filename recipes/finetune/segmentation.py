@@ -227,7 +227,8 @@ def predict_masks(run: Run, model: Any, blueprint: Blueprint, legend: Legend, sa
     """A PNG for each picture, and predictions.csv, which names them."""
     folder = run.predictions_dir.absolute() / _FOLDER
     on_main(lambda: _claim(folder))
-    paths, numbers = [folder / name for name in _file_names(samples)], np.array(legend.numbers)
+    paths = [folder / name for name in _file_names(samples)]
+    numbers = np.array(legend.numbers)
 
     def save(batch: Batch) -> dict[str, Tensor]:
         classes, embedding = segment(model, blueprint, batch["pixels"], batch["host"][0].tolist())
@@ -284,9 +285,10 @@ def show_masks(
 def _overlays(
     model: Any, blueprint: Blueprint, legend: Legend, samples: Sequence[Sample], device: torch.device
 ) -> report.Figure:
-    names, rows = legend.names, []
+    names = legend.names
     pictures = MaskSet(spread(samples, _EXAMPLES), WholeView(blueprint.image_size), legend)
     palette = np.array([*(ImageColor.getrgb(report.colour(i)) for i in range(len(names))), (0, 0, 0)], np.uint8)
+    rows = []
     for index, sample in enumerate(pictures.samples):
         with suppress(Unreadable):
             item = pictures[index]
@@ -303,7 +305,8 @@ def _overlays(
 
 
 def _class_table(legend: Legend, counts: Tensor) -> report.Figure:
-    rows, pixels = [], max(1, int(counts[2].sum()))
+    pixels = max(1, int(counts[2].sum()))
+    rows = []
     for name, number, (right, predicted, true) in zip(legend.names, legend.numbers, counts.T.tolist(), strict=True):
         shares = [(right, predicted + true - right), (right, predicted), (right, true), (true, pixels)]
         rows.append([name, number, *(f"{part / whole:.3f}" if whole else "" for part, whole in shares)])

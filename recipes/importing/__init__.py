@@ -97,23 +97,19 @@ def _settle_kind(stored: Stored, wanted: str | None) -> str:
     return fitting[0]
 
 
+_CONVERTERS = {
+    "unic": papers.unic,
+    "dune": papers.dune,
+    "moco": papers.moco,
+    "mocov3": papers.moco_v3,
+    "swin-moe": papers.swin_moe,
+    "selavi": papers.selavi,
+}
+
+
 def _convert(stored: Stored, kind: str) -> Imported:
     try:
-        match kind:
-            case "unic":
-                return papers.unic(stored)
-            case "dune":
-                return papers.dune(stored)
-            case "moco":
-                return papers.moco(stored)
-            case "mocov3":
-                return papers.moco_v3(stored)
-            case "swin-moe":
-                return papers.swin_moe(stored)
-            case "selavi":
-                return papers.selavi(stored)
-            case _:
-                return papers.pycontrast(stored, kind)
+        return _CONVERTERS[kind](stored) if kind in _CONVERTERS else papers.pycontrast(stored, kind)
     except (IndexError, RuntimeError, ValueError) as error:  # a tensor of the right name, and of another rank or size
         raise stored.incomplete(f"its shapes do not fit {kind} ({error})") from None
 
@@ -123,7 +119,8 @@ def _convert(stored: Stored, kind: str) -> Imported:
 
 def _write_run(folder: Path, imported: Imported, file: str) -> None:
     """It is made beside `folder` and then moved there, so that a failure leaves nothing behind."""
-    source, file = imported.source, re.sub(r"[^\w.+-]", "_", file)
+    source = imported.source
+    file = re.sub(r"[^\w.+-]", "_", file)
     origin = {"name": source.name, "repository": source.repository, "licence": source.licence, "file": file}
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -155,8 +152,9 @@ def _apart(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _card(imported: Imported, file: str) -> str:
-    source, stock = imported.source, imported.recipe in ("distill", "contrast", "finetune")
-    header = {"library_name": "timm" if stock else "plainloop", "license": source.licence_tag, "tags": ["plainloop"]}
+    source = imported.source
+    library = "timm" if imported.recipe in ("distill", "contrast", "finetune") else "plainloop"
+    header = {"library_name": library, "license": source.licence_tag, "tags": ["plainloop"]}
     origin = f"https://github.com/{source.repository}" if source.repository else "not stated"
     note = re.sub(r"[\\`*\[\]<>&~$]", r"\\\g<0>", imported.note)  # it may quote the file's own names
     return (

@@ -40,8 +40,10 @@ class Stored:
         """The tensors whose names start with one of the patterns, with that start replaced."""
         result = {}
         for name, x in self.tensors.items():
-            if pattern := next((each for each in rules if re.match(each, name)), None):
-                result[re.sub(f"^{pattern}", rules[pattern], name)] = x
+            for pattern, start in rules.items():
+                if re.match(pattern, name):
+                    result[re.sub(f"^{pattern}", start, name)] = x
+                    break
         return result
 
     def describe(self) -> str:

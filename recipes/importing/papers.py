@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from common.errors import UsageError, explained, some
-from common.state import subset
+from common.state import prefixed, subset
 from recipes.importing.files import Stored, read_file
 from recipes.vision.export import HEADS, PROJECTORS, Card
 from recipes.vision.mixtures import apply_changes
@@ -79,7 +79,7 @@ _SOURCES = {
     "moco": Source("MoCo", "facebookresearch/moco", "MIT", "mit"),
     "mocov3": Source("MoCo v3", "facebookresearch/moco-v3", "CC BY-NC 4.0, non-commercial", "cc-by-nc-4.0"),
 }
-_DEPTHS = {(2, 2, 2, 2): 18, (3, 4, 6, 3): 50, (3, 4, 23, 3): 101, (3, 8, 36, 3): 152}
+_DEPTHS: dict[tuple[int, ...], int] = {(2, 2, 2, 2): 18, (3, 4, 6, 3): 50, (3, 4, 23, 3): 101, (3, 8, 36, 3): 152}
 _RESNEXTS = {(50, 32, 4), (101, 32, 4), (101, 32, 8), (101, 64, 4)}  # that timm has a name for
 
 
@@ -123,7 +123,7 @@ def moco_v3(stored: Stored) -> Imported:
 def _resnet(stored: Stored, prefix: str) -> Blueprint:
     """Only the usual depths, so that a file that has lost its last blocks cannot pass for a shallower network."""
     layers = [_count(stored.tensors, rf"{prefix}\.layer{stage}\.(\d+)\.") for stage in range(1, 5)]
-    depth = _DEPTHS.get((layers[0], layers[1], layers[2], layers[3]))
+    depth = _DEPTHS.get(tuple(layers))
     if not depth:
         raise stored.incomplete(f"its stages have {layers} blocks, which is no usual ResNet")
     if not stored.has(f"{prefix}.layer1.0.conv3."):
@@ -290,7 +290,7 @@ def swin_moe(stored: Stored) -> Imported:
     weights = {_shared_name(name): x for name, x in stored.tensors.items() if _LAYER not in name}
     weights = {name: x for name, x in weights.items() if not name.endswith(_DERIVED)}
     for mlp in mlps:
-        weights |= {f"{mlp}.{name}": x for name, x in _mixture(stored, ranks, mlp).items()}
+        weights |= prefixed(_mixture(stored, ranks, mlp), mlp)
     changes = {
         "position_bias": "mlp",
         "mlp_out_bias": stored.has("layers.0.blocks.0.mlp.fc2.bias"),
@@ -322,7 +322,8 @@ def _shared_name(name: str) -> str:
 
 
 def _swin(stored: Stored) -> Blueprint:
-    tensors, (width, _, patch, _) = stored.tensors, stored.need("patch_embed.proj.weight").shape
+    tensors = stored.tensors
+    width, _, patch, _ = stored.need("patch_embed.proj.weight").shape
     stages = range(_count(tensors, r"layers\.(\d+)\."))
     depths = [_count(tensors, rf"layers\.{stage}\.blocks\.(\d+)\.") for stage in stages]
     if any(depth % 2 for depth in depths):
@@ -355,9 +356,7 @@ def _mixture(master: Stored, ranks: list[Stored], mlp: str) -> dict[str, Tensor]
     """A rank holds whole experts, or a slice of one's hidden units. Either way, ranks follow each other."""
     gate = f"{mlp}{_LAYER}gates.0"
     if master.has(f"{gate}.sim_matrix"):
-        weights = {
-            f"router.project.{name}": x for name, x in subset(master.tensors, f"{gate}.cosine_projector").items()
-        }
+        weights = prefixed(subset(master.tensors, f"{gate}.cosine_projector"), "router.project")
         weights["router.embeddings"] = master.need(f"{gate}.sim_matrix").T
         weights["router.log_scale"] = master.need(f"{gate}.temperature")
     else:
@@ -379,7 +378,7 @@ def _mixture(master: Stored, ranks: list[Stored], mlp: str) -> dict[str, Tensor]
             raise UsageError(f"the experts of {file.path} have an output bias, which no published Swin-MoE has.")
     for number in range(experts):
         own = {"fc1.weight": first[number], "fc1.bias": bias[number], "fc2.weight": second[number].T}
-        weights |= {f"experts.{number}.{name}": x for name, x in own.items()}
+        weights |= prefixed(own, f"experts.{number}")
     return weights | {"bias": torch.zeros(experts), "upcycled": torch.tensor(False)}
 
 
@@ -393,7 +392,8 @@ def plain_state_dict(stored: Stored, name: str) -> Imported:
 
     with explained(f"cannot build {name}", "Check --as."), torch.device("meta"):
         net: Any = timm.create_model(name)
-    expected, (size, crop) = net.state_dict(), source_crop(name)
+    expected = net.state_dict()
+    size, crop = source_crop(name)
     # The model may have been a part of another: backbone.conv1.weight.
     first = next(iter(expected))
     prefixes = [key.removesuffix(f".{first}") for key in stored.tensors if key.endswith(f".{first}")]

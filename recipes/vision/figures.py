@@ -27,9 +27,10 @@ _SIDE = 112  # of a thumbnail, in pixels
 
 def picture(image: Image.Image, caption: str = "", name: str = "", side: int = _SIDE) -> Markup:
     """Shown `side` pixels wide. `name` appears on hovering."""
-    buffer, image = io.BytesIO(), image.copy()
+    image = image.copy()
     image.thumbnail((side, side))
     kind = "png" if max(image.size) <= 64 else "jpeg"  # a small one will be enlarged, and its flaws with it
+    buffer = io.BytesIO()
     image.save(buffer, kind, quality=85)
     source = f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
     img = Markup('<img src="{0}" alt="{1}" title="{1}" width="{2}">').format(source, name, side)
@@ -73,7 +74,8 @@ def neighbours(samples: Sequence[Sample], rows: Mapping[str, Tensor]) -> Figure:
     """`rows` holds the `index` and the `embedding` of each readable sample."""
     readable = [samples[i] for i in rows["index"].tolist()]
     row_of = {sample.name: row for row, sample in enumerate(readable)}
-    x, lines = F.normalize(rows["embedding"].float(), dim=1), []
+    x = F.normalize(rows["embedding"].float(), dim=1)
+    lines = []
     for query in spread(readable, _EXAMPLES):
         similarity = x @ x[row_of[query.name]]
         similarity[row_of[query.name]] = -2  # below any cosine: a picture is not its own neighbour

@@ -91,7 +91,9 @@ def measure_processor(processor: Any) -> tuple[nn.Module, int]:
     black, white, red = outputs[:, :, size // 2, size // 2].double()
     std = 1 / (white - black)
     normalize = Normalize((-black * std).tolist(), std.tolist())
-    return (nn.Sequential(_ToBGR(), normalize) if (red - black).abs().argmax() == 2 else normalize), size
+    if (red - black).abs().argmax() == 2:
+        return nn.Sequential(_ToBGR(), normalize), size
+    return normalize, size
 
 
 class _ToBGR(nn.Module):
@@ -206,10 +208,11 @@ def small_image_stem(name: str, size: int, args: Sequence[str], enlarge: bool = 
     config = hub.model_config(name)
     patch = re.search(r"patch(\d+)", config.get("architecture", ""))
     if not patch or int(patch[1]) < 8:
-        return 2 * size if enlarge else size, list(args)
-    chosen = "patch_size" in (config.get("model_args") or {}) or any(arg.startswith("patch_size=") for arg in args)
+        return (2 * size if enlarge else size), list(args)
+    if "patch_size" in (config.get("model_args") or {}) or any(arg.startswith("patch_size=") for arg in args):
+        return size, list(args)
     fitting = max(side for side in range(1, size // 8 + 1) if size % side == 0)
-    return size, [*args] if chosen else [*args, f"patch_size={min(fitting, int(patch[1]))}"]
+    return size, [*args, f"patch_size={min(fitting, int(patch[1]))}"]
 
 
 def _check_patches(model: nn.Module, name: str, image_size: int) -> None:
@@ -310,7 +313,8 @@ class BlockReader:
         self._tokens &= getattr(model, "cls_token", None) is not None and getattr(model, "num_prefix_tokens", 0) > 0
         self.raw_class_token = self._tokens and getattr(model, "global_pool", None) == "token"
         self._all_levels = True
-        x, training = torch.linspace(-2, 2, 6 * image_size**2).reshape(2, 3, image_size, image_size), model.training
+        training = model.training
+        x = torch.linspace(-2, 2, 6 * image_size**2).reshape(2, 3, image_size, image_size)
         with torch.no_grad(), explained(f"cannot read features from {type(model).__name__}", "Choose another model."):
             expected = model.eval()(x)
             try:
@@ -321,7 +325,6 @@ class BlockReader:
             levels = self(model, x)[1]
         model.train(training)
         self.widths = [(level.cls.shape[-1], level.patch.shape[-1]) for level in levels]
-        self.grid = levels[-1].patch.shape[1]
 
     def __call__(self, model: Any, x: Tensor) -> tuple[Tensor, list[Features]]:
         if not self._all_levels:
@@ -343,19 +346,17 @@ class BlockReader:
 
 def timm_grid(model: Any, output: Tensor) -> Tensor:
     """The patches in the result of timm's `forward_features`, whichever layout the model uses."""
-    if not isinstance(output, Tensor) or (
-        output.ndim == 3 and output.shape[1] <= getattr(model, "num_prefix_tokens", 0)
-    ):
+    prefix = getattr(model, "num_prefix_tokens", 0)
+    if not isinstance(output, Tensor) or (output.ndim == 3 and output.shape[1] <= prefix):
         raise ValueError("its output is not one grid of patches")
     if hasattr(model, "reroll"):  # Hiera, whose tokens are not in picture order
         return model.reroll(output, len(model.blocks) - 1)
     if output.ndim == 3:
         count = output.shape[1]
         return square_grid(output[:, getattr(model, "num_prefix_tokens", count - math.isqrt(count) ** 2) :])
-    channels_last = (
-        getattr(model, "output_fmt", "") == "NHWC" or output.shape[1] != model.num_features == output.shape[3]
-    )
-    return output if channels_last else output.permute(0, 2, 3, 1)
+    if getattr(model, "output_fmt", "") == "NHWC" or output.shape[1] != model.num_features == output.shape[3]:
+        return output
+    return output.permute(0, 2, 3, 1)
 
 
 def square_grid(tokens: Tensor) -> Tensor:

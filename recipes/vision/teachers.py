@@ -132,8 +132,10 @@ class _TransformersTeacher(Teacher):
         prefix = tokens.shape[1] - patches
         if not 0 <= prefix <= _MAX_PREFIX_TOKENS:  # a hierarchy, such as Swin, has merged its patches
             prefix = 0
-        cls = output.pooler_output if self._pooled else tokens[:, 0] if prefix else tokens.mean(dim=1)
-        return Features(cls, square_grid(tokens[:, prefix:]))
+        patch = square_grid(tokens[:, prefix:])
+        if self._pooled:
+            return Features(output.pooler_output, patch)
+        return Features(tokens[:, 0] if prefix else tokens.mean(dim=1), patch)
 
 
 def _hiera_grid(tokens: Tensor, stride: int, levels: int) -> Tensor:
@@ -268,8 +270,7 @@ _DENSE_ENCODERS: dict[str, type[_DenseEncoder]] = {  # by the `model_type` in co
 
 def _whole_windows(size: int, config: Any) -> int:
     """SAM 2 tiles the picture with the position embedding of one window."""
-    stride = config.patch_stride if isinstance(config.patch_stride, int) else config.patch_stride[0]
-    return _nearest_multiple(size, stride * config.window_size_per_stage[0])
+    return _nearest_multiple(size, _one(config.patch_stride) * config.window_size_per_stage[0])
 
 
 class _DenseTeacher(Teacher):
