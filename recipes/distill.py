@@ -71,10 +71,9 @@ _SMALL_DATA = 20_000  # pictures: with fewer, no student from scratch catches up
 
 
 def advise(run: Run, pictures: int, pretrained: bool, gentle_start: bool) -> None:
+    config = "unic" if run.accelerator.device.type == "cuda" else "cpu"
     if pictures < _SMALL_DATA:
         config = "adapt"
-    else:
-        config = "unic" if run.accelerator.device.type == "cuda" else "cpu"
     hint = ""
     if pretrained and not gentle_start:
         hint = "A pretrained student needs the gentle start of --config configs/distill/adapt.yaml."
