@@ -7,10 +7,11 @@ Then the names of their folders may give splits and classes (`judge_folders`).
 import os
 import posixpath
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from common.errors import UsageError, some
+from common.files import TextFile
 from readers.layout import (
     FolderPath,
     find_classes,
@@ -28,7 +29,7 @@ from readers.masks import MaskFiles, find_masks
 from readers.reading import Notes, Reading
 from readers.samples import Rows, Sample
 from readers.sidecars import asks_for_subtitles, pair_sidecars, pair_subtitles, read_cues, read_sidecars
-from readers.tables import open_parquet, packed_columns, read_table
+from readers.tables import open_parquet, packed_columns
 from readers.trees import Archive, Folder
 
 
@@ -356,7 +357,11 @@ def label_flat_splits(
         if not own or any(sample.label in classes for sample in own.values()):
             continue
         for path in candidates:
-            labels = _labels_by_stem(tree, path, set(own), classes, reading)
+            try:
+                labels = _labels_by_stem(tree.text(path, reading.encoding), own.keys(), classes)
+            except UsageError as error:
+                notes.add(f"warning: taking no labels from a table: {error}")
+                continue
             if 2 * len(labels) > len(own):
                 for stem, sample in own.items():
                     sample.label = labels.get(stem)
@@ -365,27 +370,21 @@ def label_flat_splits(
     return notes
 
 
-def _labels_by_stem(tree: Folder, path: str, stems: set[str], classes: set[str], reading: Reading) -> dict[str, str]:
-    """From the one column that holds nothing but classes. Box corners can look like classes too."""
+def _labels_by_stem(file: TextFile, stems: Collection[str], classes: set[str]) -> dict[str, str]:
+    """From the one column that holds nothing but classes. Box corners can look like classes too.
 
-    def stem_in(cell: str) -> str:
-        return stem_key(cell.strip().replace("\\", "/"))
-
-    def names_a_file(cell: str) -> bool:
-        return any(stem_in(words) in stems for words in [cell, *cell.split()[:2]])
-
+    Each line is split by itself: such a table needs no header, and its rows may have any number of boxes.
+    """
     columns: dict[int, dict[str, str]] = defaultdict(dict)
-    try:
-        table = read_table(tree.text(path, reading.encoding), (), names_a_file)
-        spaced = len(table.header) == 1 or table.delimiter == " "  # then the reader has left cells joined
-        for _, row in table.rows():
-            cells = " ".join(row.values()).split() if spaced else list(row.values())
-            cells = [nfc(cell.strip('" ')) for cell in cells]
-            if file := next((cell for cell in cells[:2] if stem_in(cell) in stems), None):
-                for number, cell in enumerate(cells):
-                    if number != cells.index(file):
-                        columns[number][stem_in(file)] = cell if cell in classes else cell.split(" ")[0]
-    except UsageError:
-        return {}
+    for line in file.lines():
+        separator = next((each for each in "\t,;|" if each in line), " ")
+        cells = [nfc(cell.strip('" \n')) for cell in line.split(separator)]
+        keys = [stem_key(cell.replace("\\", "/")) for cell in cells[:2]]
+        own = next((number for number, key in enumerate(keys) if key in stems), None)
+        if own is None:
+            continue
+        for number, cell in enumerate(cells):
+            if number != own:
+                columns[number][keys[own]] = cell if cell in classes else cell.split(" ")[0]
     fitting = [labels for labels in columns.values() if classes.issuperset(labels.values())]
     return fitting[0] if len(fitting) == 1 else {}

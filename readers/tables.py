@@ -35,7 +35,6 @@ class Table:
     rows: Callable[[], NumberedRows]
     form: str  # in words
     headed: bool = True  # if not, its columns are called "1", "2" and so on
-    delimiter: str | None = None  # " " divides a line only in two: a key, and the rest
     unit: str = "line"
     packed: Sequence[str] = ()  # the columns that hold media themselves
 
@@ -57,7 +56,7 @@ _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", " ":
 JSON = json.JSONDecoder(parse_float=str)  # the label 1.10 is not 1.1
 
 
-def read_table(file: TextFile, header_names: Sequence[str], is_file: Callable[[str], bool] = lambda _: False) -> Table:
+def read_table(file: TextFile, header_names: Sequence[str], is_file: Callable[[str], bool]) -> Table:
     """Any of `header_names` marks the header. Failing that, the rows begin with the first cell that `is_file`."""
     if str(file.name).lower().endswith((".jsonl", ".ndjson", ".json")):
         return _json_table(file)
@@ -116,7 +115,7 @@ def _delimited_table(file: TextFile, header_names: Sequence[str], is_file: Calla
         form += ", quotes as text"
     if not headed:
         form += ", no header"
-    return Table(str(file.name), columns, lambda: rows(quoting), form, headed, delimiter)
+    return Table(str(file.name), columns, lambda: rows(quoting), form, headed)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

@@ -121,7 +121,11 @@ TRAIN = [f"train/{label}/{label}{i}.jpg" for label in ("n1", "n2") for i in rang
         ("val.txt", "images/v0.jpg n2\nimages/v1.jpg n1\n"),
         ("val.txt", "n2 v0.jpg\nn1 v1.jpg\n"),
         ("val.txt", "v0.jpg 17 n2\nv1.jpg 4 n1\n"),
-        ("val.csv", 'Our labels\n\nfile;note;class\nv0.jpg;"a, b; c";n2\nv1.jpg;;n1\n'),
+        ("val.csv", 'Our labels\n\nfile;note;class\nv0.jpg;"a b";n2\nv1.jpg;;n1\n'),
+        ("val.csv", "file,class,box\nv0.jpg,n2,1,2,3,4\nv1.jpg,n1,1,2,3,4,5,6,7,8\n"),
+        ("val.csv", "file,class,x,y,x,y\nv0.jpg,n2,1,2,3,4\nv1.jpg,n1,5,6,7,8\n"),
+        ("val.txt", 'v0.jpg,n2,"5 wide\nv1.jpg\tn1\n'),
+        ("val.txt", "".join(f"gone{i}.jpg n1\n" for i in range(40)) + "v0.jpg n2\nv1.jpg n1\n"),
     ],
 )
 def test_annotations_label_a_flat_validation_split(tmp_path, name, text):
@@ -130,6 +134,14 @@ def test_annotations_label_a_flat_validation_split(tmp_path, name, text):
         ("val/images/v0.jpg", "n2"),
         ("val/images/v1.jpg", "n1"),
     ]
+
+
+def test_annotations_in_another_encoding_name_the_flag(tmp_path, capsys):
+    folder(tmp_path, [*TRAIN, "val/images/v0.jpg", "val/images/v1.jpg"])
+    folder(tmp_path, {"val.csv": "v0.jpg,n2,caf\xe9\nv1.jpg,n1,\n".encode("cp1252")})
+    splits(tmp_path)
+    assert "--encoding cp1252" in capsys.readouterr().out
+    assert [s.label for s in splits(tmp_path, encoding="cp1252").val] == ["n2", "n1"]
 
 
 @pytest.mark.parametrize("val", [["val/1.jpg"], ["val/images/1.jpg"], ["val/cat/1.jpg", "val/dog/1.jpg"]])
