@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -126,24 +126,35 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
+class Header(NamedTuple):
+    delimiter: str
+    line: int  # from 1
+    cells: list[str]
+
+
+def likeliest_header(early: Sequence[str], fits: Callable[[list[str]], bool]) -> Header:
+    """The widest of these lines whose cells `fits` accepts or, if there is none, of all. It settles the separator."""
+
+    def rank(row: Header) -> tuple[bool, int, int, int]:
+        filled = [cell for cell in row.cells if column_key(cell)]
+        return fits(row.cells), len(filled), -row.line, len(row.cells)
+
+    rows = [Header(each, number, _cells(line, each)) for each in ",;\t|" for number, line in enumerate(early, 1)]
+    return max(rows, key=rank)
+
+
 def _find_header(
     early: list[str], header_names: Sequence[str], is_file: Callable[[str], bool]
 ) -> tuple[str, int, list[str] | None]:
     """The separator, the number of lines before the first row, and the header if there is one."""
 
-    # The header is the widest early row with one of the names. That settles the separator as well.
-    def rank(candidate: tuple[str, int, list[str]]) -> tuple[bool, int, int, int]:
-        _, number, cells = candidate
-        return any(cell in header_names for cell in cells), sum(map(bool, cells)), -number, len(cells)
+    def has_a_name(cells: list[str]) -> bool:
+        return any(column_key(cell) in header_names for cell in cells)
 
-    candidates = [
-        (delimiter, number, [column_key(cell) for cell in _cells(line, delimiter)])
-        for delimiter in ",;\t|"
-        for number, line in enumerate(early, 1)
-    ]
-    delimiter, skipped, header = max(candidates, key=rank)
+    delimiter, skipped, cells = likeliest_header(early, has_a_name)
+    header = [column_key(cell) for cell in cells]
     so_far = (cell for line in early[:skipped] for cell in _cells(line, delimiter) if "." in cell)
-    if any(cell in header_names for cell in header) and not any(map(is_file, so_far)):
+    if has_a_name(cells) and not any(map(is_file, so_far)):
         return delimiter, skipped, header
 
     # Otherwise the first row with a file says where the rows begin, and a header is the line above that.

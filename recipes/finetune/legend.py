@@ -23,6 +23,7 @@ from common.logs import say
 from readers.images import MAX_PIXELS
 from readers.samples import Sample, unreadable
 from readers.splits import spread
+from readers.tables import Header, likeliest_header
 
 IGNORED = -1  # in place of a class
 
@@ -94,7 +95,7 @@ def _numbers(image: Image.Image) -> np.ndarray:
 def _colours(image: Image.Image) -> np.ndarray:
     """0xRRGGBB. What is fully transparent counts as black, whatever is stored under it."""
     rgba = np.asarray(image.convert("RGBA")).astype(np.int32)
-    return (rgba[..., 0] << 16 | rgba[..., 1] << 8 | rgba[..., 2]) * (rgba[..., 3] > 0)
+    return np.where(rgba[..., 3] > 0, rgba[..., 0] << 16 | rgba[..., 1] << 8 | rgba[..., 2], 0)
 
 
 def _codes(image: Image.Image, coding: Coding, file: str) -> np.ndarray:
@@ -156,7 +157,8 @@ def read_class_file(path: Path, encoding: str | None) -> list[Entry]:
         raise UsageError(f"{path} names fewer than two classes. List them all, also the background, one on each line.")
     for field in ("number", "colour"):
         values = [getattr(entry, field) for entry in entries]
-        if twice := [e.name for e, value in zip(entries, values, strict=True) if value and values.count(value) > 1]:
+        repeated = {value for value, count in Counter(values).items() if value and count > 1}
+        if twice := [entry.name for entry in entries if getattr(entry, field) in repeated]:
             raise UsageError(f"{path} gives {some(twice)} the same {field}. Give each class its own.")
     return entries
 
@@ -175,15 +177,18 @@ def _from_json(text: str, path: Path) -> list[Entry]:
 
 def _from_lines(lines: list[str], path: Path) -> list[Entry]:
     lines = [line for line in lines if line.strip(",;\t") and not re.match(r"#(?![0-9a-fA-F]{6}\b)|```|sep=", line)]
-    for number, line in enumerate(lines[:5]):  # a title may stand above the header
-        delimiter = re.search("[,;\t]", line)
-        if delimiter and {"r", "g", "b"} <= set(_columns(line, delimiter[0])):
-            return _from_colour_table(lines[number:], delimiter[0], path)
+    if not lines:
+        return []
+    early = lines[:5]  # a title may stand above the header
+    header = likeliest_header(early, _has_colour_columns)
+    if _has_colour_columns(header.cells):
+        return _from_colour_table(header, lines[header.line :], path)
+    for number, line in enumerate(early):
         words = set(_words(line.lower()))
         if len(words) > 1 and words <= _HEADER and words & set(_NAME_COLUMNS):
             lines = lines[number:]
             break
-    if lines and _is_header(lines):
+    if _is_header(lines[0]):
         lines = lines[1:]
     entries = [_entry(line) for line in lines]
     plain = [line for line, entry in zip(lines, entries, strict=True) if entry.colour is None]
@@ -195,24 +200,29 @@ def _from_lines(lines: list[str], path: Path) -> list[Entry]:
     return entries
 
 
-def _columns(header: str, delimiter: str) -> list[str]:
-    names = [cell.strip().lower() for cell in next(csv.reader([header], delimiter=delimiter))]
+def _columns(cells: list[str]) -> list[str]:
+    names = [cell.strip().lower() for cell in cells]
     return [name[0] if name in ("red", "green", "blue") else name for name in names]
 
 
-def _from_colour_table(lines: list[str], delimiter: str, path: Path) -> list[Entry]:
-    """Its header says which cell is which. Spreadsheets may write 128 as 128.0."""
-    columns, entries = _columns(lines[0], delimiter), []
+def _has_colour_columns(cells: list[str]) -> bool:
+    return {"r", "g", "b"} <= set(_columns(cells))
+
+
+def _from_colour_table(header: Header, lines: list[str], path: Path) -> list[Entry]:
+    """Spreadsheets may write 128 as 128.0. Cells beyond the header are someone's notes."""
+    columns = _columns(header.cells)
     numbered = [column for column in columns if column in _NUMBER_COLUMNS][:1]
     others = [column for column in columns if column not in ("r", "g", "b", *numbered)]
     named = [column for column in others if column in _NAME_COLUMNS] or others
-    for cells in csv.reader(lines[1:], delimiter=delimiter):
+    entries = []
+    for cells in csv.reader(lines, delimiter=header.delimiter):
         row = dict(zip(columns, map(str.strip, cells), strict=False))
         try:
             red, green, blue, *number = (_whole(row[column]) for column in ["r", "g", "b", *numbered])
             colour = int.from_bytes(bytes([red, green, blue]))
         except (KeyError, ValueError):
-            line = quoted(delimiter.join(cells))
+            line = quoted(header.delimiter.join(cells))
             raise UsageError(f"{path}: {line} does not fit the header. Mend or remove that line.") from None
         name = row.get(named[0], "") if named else ""
         entries.append(Entry(name or f"#{colour:06x}", number[0] if number else None, colour))
@@ -226,11 +236,11 @@ def _whole(text: str) -> int:
     return int(value)
 
 
-def _is_header(lines: list[str]) -> bool:
-    words = _words(lines[0].lower())
+def _is_header(line: str) -> bool:
+    words = _words(line.lower())
     if len(words) == 1:  # a class may be called red
         return words[0] in _NAME_COLUMNS
-    return _HEADER.issuperset(words) or (not re.search(r"\d", lines[0]) and bool(re.search("[,;\t]", lines[0])))
+    return _HEADER.issuperset(words) or (not re.search(r"\d", line) and bool(re.search("[,;\t]", line)))
 
 
 def _words(line: str) -> list[str]:
@@ -358,8 +368,9 @@ def _count(mask: _Seen, coding: Coding) -> Counter[int]:
     """Its pixels, by the value that `_codes` gives them."""
     counts = Counter[int]()
     for (number, colour), count in mask.pixels.items():
-        light = 255 * (colour >> 8 & 255 > 127)
-        counts[{"number": number or 0, "grey": colour // _GREY, "colour": colour, "two tones": light}[coding]] += count
+        tone = 255 if (colour >> 8 & 255) > 127 else 0  # by its green
+        values = {"number": number or 0, "grey": colour // _GREY, "colour": colour, "two tones": tone}
+        counts[values[coding]] += count
     return counts
 
 

@@ -251,6 +251,8 @@ def test_values_that_most_masks_have_and_the_file_lacks_are_refused(tmp_path):
             b"# label:color_rgb:parts\nsky:0,0,255::\nroad:1,2,3::\n",
             [("sky", None, 255), ("road", None, 0x010203)],
         ),
+        ("a.csv", b",name,r,g,b\n0,red,255,0,0,\n1,b,0,0,1,a note\n", [("red", None, 0xFF0000), ("b", None, 1)]),
+        ("a.csv", b"name|b|g|r\nsky|255|0|0\nroad|3|2|1\n", [("sky", None, 255), ("road", None, 0x010203)]),
         ("a.txt", b"#0000ff sky\n#010203 road\n", [("sky", None, 255), ("road", None, 0x010203)]),
         ("a.json", b'{"0": "sky", "4": "road"}', [("sky", 0), ("road", 4)]),
         ("a.json", b'{"sky": 0, "road": 4}', [("sky", 0), ("road", 4)]),
