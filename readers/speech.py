@@ -31,6 +31,7 @@ from readers.layout import splits_among
 from readers.ledger import Ledger, entries, held_before
 from readers.manifests import Locator, Manifest
 from readers.reading import Reading, progress, tell, watch, watch_loose
+from readers.remote import is_address
 from readers.samples import WORKING_DIRECTORY, Files, Rows, Sample, is_cut_already, located, part_of_file, unreadable
 from readers.saved import Listing, saved_listing
 from readers.sound import AUDIO_EXTENSIONS, decode_sound, sound_seconds
@@ -39,6 +40,7 @@ from readers.trees import Folder
 
 MEASURED = 20_000  # up to this many utterances have their length read from their files
 _MAX_HELD_OUT = 500  # some thousands of words, and quick to transcribe
+_Lengths = dict[tuple[str, int], float]  # in seconds, of the files that have been measured, by their `_file_of`
 
 
 @dataclass(frozen=True)
@@ -197,9 +199,10 @@ def index_corpus(cfg: RunConfig, source: str, text_column: str | None, transcrib
     """Within a run, later launches reuse the index."""
 
     def read() -> Listing:
-        corpus = build_corpus(read_utterances(cfg, source, text_column, transcribed), transcribed)
+        known: _Lengths = {}
+        corpus = build_corpus(read_utterances(cfg, source, text_column, transcribed, known), transcribed)
         if transcribed:
-            corpus = _measured(corpus)
+            corpus = _measured(corpus, known)
         if not corpus:
             example = next((f": {clipped(file, 200)}: {why}" for file, why in corpus.left_out.items()), "")
             needs = "It needs sound files with transcripts, in a table or in a .txt beside each. See also --files_dir."
@@ -244,7 +247,7 @@ def build_corpus(utterances: Iterable[Sample], transcribed: bool) -> Corpus:
     return Corpus(index, frozenset(characters), left_out, grouped, absolute)
 
 
-def _measured(corpus: Corpus) -> Corpus:
+def _measured(corpus: Corpus, known: _Lengths) -> Corpus:
     """With a length for every utterance, and without the files that turn out not to open.
 
     A stated length counts only in a corpus too large to measure. There, unknown lengths are measured if they are few,
@@ -257,33 +260,40 @@ def _measured(corpus: Corpus) -> Corpus:
     for sample in probes:
         if isinstance(sample.store, Files):
             watch_loose(located(sample).file)
-    for position, sample, (seconds, problem) in zip(probed, probes, _measure_all(probes), strict=True):
+    for position, sample, (seconds, problem) in zip(probed, probes, _measure_all(probes, known), strict=True):
         lengths[position] = seconds
         if problem is not None:
             usable[position], left_out[sample.title] = False, problem
     if len(probed) < len(unknown):
         tell(f"note: {len(unknown)} utterances state no length, so it is estimated from their file sizes")
         sizes = np.fromiter((located(sample).size for sample in samples.take(unknown)), float)
-        known = np.isin(unknown, probed[usable[probed]]) & (sizes > 0)
-        rate = np.median(lengths[unknown[known]] / sizes[known]) if known.any() else 1 / 32_000
+        sure = np.isin(unknown, probed[usable[probed]]) & (sizes > 0)
+        rate = np.median(lengths[unknown[sure]] / sizes[sure]) if sure.any() else 1 / 32_000
         lengths[unknown] = np.maximum(sizes * rate, 0.1)
     if not usable.all():  # taking rows copies all columns
         samples, lengths = samples.take(usable), lengths[usable]
     return replace(corpus, samples=samples.with_column("seconds", pa.array(lengths)), left_out=left_out)
 
 
-def _measure_all(samples: Iterable[Sample]) -> list[tuple[float, str | None]]:
-    """The length of each, or NaN and why it cannot be read."""
+def _file_of(sample: Sample) -> tuple[str, int]:
+    return sample.file, sample.key  # a tar may hold a name twice
+
+
+def _measure_all(samples: Iterable[Sample], known: _Lengths) -> list[tuple[float, str | None]]:
+    """The length of each, or NaN and why it cannot be read. It adds to `known`, whose files it does not open."""
 
     def measure(sample: Sample) -> tuple[float, str | None]:
         start, end = sample.span or (0, math.inf)
-        try:
-            with located(sample).open() as file:
-                if end < math.inf:
-                    return sample.seconds or math.nan, None
-                return max(0, sound_seconds(file) - start), None
-        except Exception as error:  # decoders fail on damaged files in every way imaginable
-            return math.nan, unreadable(error, sample.title).reason
+        if _file_of(sample) not in known:
+            try:
+                with located(sample).open() as file:
+                    if end == math.inf:
+                        known[_file_of(sample)] = sound_seconds(file)
+            except Exception as error:  # decoders fail on damaged files in every way imaginable
+                return math.nan, unreadable(error, sample.title).reason
+        if end < math.inf:
+            return sample.seconds or math.nan, None
+        return max(0, known[_file_of(sample)] - start), None
 
     with ThreadPoolExecutor(8) as pool:  # a network file system answers slowly, but many at once
         return list(pool.map(measure, samples))
@@ -293,32 +303,37 @@ def _measure_all(samples: Iterable[Sample]) -> list[tuple[float, str | None]]:
 
 
 def read_utterances(
-    cfg: RunConfig, source: str, text_column: str | None = None, transcribed: bool = True
+    cfg: RunConfig, source: str, text_column: str | None = None, transcribed: bool = True, known: _Lengths | None = None
 ) -> Iterator[Sample]:
-    """One that is known to be of no use has a `problem`."""
+    """One that is known to be of no use has a `problem`. Any length that is read on the way is added to `known`."""
     if transcribed:
-        texts, divides = [text_column] if text_column else TEXT_NAMES, not _is_only_for_validation(cfg, source)
+        texts = [text_column] if text_column else TEXT_NAMES
+        divides = not _is_only_for_validation(cfg, source)
         reading = Reading.for_run(cfg, AUDIO_EXTENSIONS, divides, text_columns=texts, label_column=None, labels="none")
     else:
         reading = Reading.for_predicting(cfg, AUDIO_EXTENSIONS)
     if folders := _kaldi_folders(Path(source)):
-        samples, notes = _read_kaldi(Path(source), folders, reading)
+        rows = _read_kaldi(Path(source), folders, reading)
     else:
-        samples, notes = _of_any_source(
-            _read_funasr_list(Path(source), reading) or read_rows(source, reading, lazily=True)
-        )
-    yield from progress(samples, source, " utterances")
-    notes.show(source)
-    check_flags(source, reading, notes.roles)
+        rows = _read_funasr_list(Path(source), reading) or read_rows(source, reading, lazily=True)
+        # Transcribed files are opened anyway, to be measured. Others are not worth a download.
+        ask_each = transcribed or not is_address(source)
+        rows = _as_utterances(rows, ask_each, {} if known is None else known)
+    yield from progress(rows.samples, source, " utterances")
+    rows.notes.show(source)
+    check_flags(source, reading, rows.notes.roles)
 
 
-def _of_any_source(rows: Rows) -> Rows:
-    """Files that are cut already lose their times, and addresses are not fetched."""
+def _as_utterances(rows: Rows, ask_each: bool, known: _Lengths) -> Rows:
+    """Files that are cut already lose their times, and addresses are not fetched.
+
+    Five files speak for all, unless it is to `ask_each` and the corpus is small enough to measure.
+    """
     remaining = iter(rows.samples)
     first = list(islice(remaining, MEASURED + 1))
-    # A row that starts at 0 fits its file either way. In a corpus too large to measure, five rows speak for all.
+    # A row that starts at 0 fits its file either way.
     timed = [each for each in first if not each.problem and each.span and 0 < each.span[0] < each.span[1] < math.inf]
-    verdicts = _are_cut_already(timed if len(first) <= MEASURED else timed[:5])
+    verdicts = _are_cut_already(timed if ask_each and len(first) <= MEASURED else timed[:5], known)
     usually = bool(verdicts) and all(islice(verdicts.values(), 5))
     if any(verdicts.values()):
         rows.notes.add("note: files that are as long as their rows' times say are not cut again")
@@ -334,13 +349,14 @@ def _of_any_source(rows: Rows) -> Rows:
     return Rows(samples(), rows.notes)
 
 
-def _are_cut_already(samples: list[Sample]) -> dict[int, bool]:
+def _are_cut_already(samples: list[Sample], known: _Lengths) -> dict[int, bool]:
     """By the `id` of each sample whose file tells: it has just the length of the span, or is long enough to hold it."""
-    files = {sample.file: replace(sample, span=None) for sample in samples}
-    lengths = {file: seconds for file, (seconds, _) in zip(files, _measure_all(files.values()), strict=True)}
+    whole_files = {_file_of(sample): replace(sample, span=None) for sample in samples}
+    _measure_all(whole_files.values(), known)
     verdicts = {}
     for sample in samples:
-        span, seconds = sample.span or (0, 0), lengths[sample.file]
+        span = sample.span or (0, 0)
+        seconds = known.get(_file_of(sample), math.nan)
         if is_cut_already(span, seconds, tolerance=0.2):
             verdicts[id(sample)] = True
         elif seconds >= span[1] - 0.2:

@@ -15,8 +15,9 @@ from videos import write_video
 from common.config import RunConfig
 from common.errors import Unreadable, UsageError
 from readers.clips import ClipFormat, ClipSet
+from readers.samples import Sample
 from readers.sound import decode_sound
-from readers.speech import build_corpus, hold_out_by_checksum, index_splits
+from readers.speech import build_corpus, hold_out_by_checksum, index_corpus, index_splits
 from readers.video import VIDEO_EXTENSIONS, Recording
 
 RATE = 8000
@@ -133,6 +134,20 @@ def test_each_file_shows_whether_it_is_cut_already(talk, cut_first):
     rows, expected = zip(*(cut + uncut if cut_first else uncut + cut), strict=True)
     folder(talk, {f"{i}.wav": recording(tone(300)) for i in range(6)})
     assert heard(folder(talk, {"metadata.csv": "file,text,start,end\n" + "".join(rows)})) == list(expected)
+
+
+@pytest.mark.parametrize(
+    ("remote", "transcribed", "opened"), [(False, True, 8), (True, True, 8), (False, False, 8), (True, False, 5)]
+)
+def test_telling_what_is_cut_opens_no_file_twice(tmp_path, monkeypatch, remote, transcribed, opened):
+    rows = [{"audio": recording(tone(300)), "text": "a", "start": 70, "end": 71}] * 8
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    names, really_open = [], Sample.open
+    monkeypatch.setattr(Sample, "open", lambda sample: names.append(sample.name) or really_open(sample))
+    source = (tmp_path / "a.parquet").as_uri() if remote else str(tmp_path / "a.parquet")
+    found = index_corpus(RunConfig(data=source, output_dir="nowhere"), source, None, transcribed)
+    assert [sample.span for sample in found.samples] == [None] * 8
+    assert len(names) == len(set(names)) == opened
 
 
 @pytest.mark.parametrize(
