@@ -91,7 +91,8 @@ class Augment:
 def random_box(width: int, height: int, min_area: float) -> tuple[int, int, int, int]:
     """torchvision's RandomResizedCrop, at a tenth of the cost of drawing each number as a tensor."""
     for _ in range(10):
-        area, aspect = width * height * random.uniform(min_area, 1), (4 / 3) ** random.uniform(-1, 1)
+        area = width * height * random.uniform(min_area, 1)
+        aspect = (4 / 3) ** random.uniform(-1, 1)
         w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
         if 0 < w <= width and 0 < h <= height:
             left, top = random.randint(0, width - w), random.randint(0, height - h)
@@ -130,11 +131,13 @@ class Jitter:
     def __call__(self, x: Tensor, u: Tensor) -> Tensor:
         # Each picture takes three blends in its own order, and the hue shift before, between or after them.
         # Sorted by where that comes, every operation works on one run of rows.
-        draws, spans = u.numpy(), np.array([self.brightness, self.contrast, self.saturation, self.hue], np.float32)
+        draws = u.numpy()
+        spans = np.array([self.brightness, self.contrast, self.saturation, self.hue], np.float32)
         order = draws[:, 4:].argsort(axis=1, kind="stable")
         hue_turn = (order == 3).argmax(axis=1)
         rows = hue_turn.argsort(kind="stable")
-        amounts, blends = ((2 * draws[:, :4] - 1) * spans)[rows], order[order != 3].reshape(-1, 3)[rows]
+        amounts = ((2 * draws[:, :4] - 1) * spans)[rows]
+        blends = order[order != 3].reshape(-1, 3)[rows]
         by_turn = np.take_along_axis(amounts, blends, axis=1)
         table = np.stack([1 + by_turn, -by_turn * (blends == 1), -by_turn * (blends == 2), 6 * amounts[:, [3] * 3]])
         gain, of_mean, of_luma, sixths = send(torch.from_numpy(table[..., None, None, None]), x.device)
@@ -192,7 +195,8 @@ class Blur:
             x = torch.bmm(x.flatten(1, 2), across.mT).view(x.shape)
             return (down[:, None] @ x).clamp_(0, 255)
         # Shifted sums rather than a grouped convolution, for which cuDNN would plan anew at each batch size.
-        padded, taps = F.pad(x, [radius] * 4, mode="reflect"), kernel[..., None, None, None].unbind(1)
+        padded = F.pad(x, [radius] * 4, mode="reflect")
+        taps = kernel[..., None, None, None].unbind(1)
         for dim in (2, 3):
             blurred = padded.narrow(dim, 0, x.shape[dim]) * taps[0]
             for tap in range(1, len(taps)):
@@ -241,7 +245,9 @@ def _operate(x: Tensor, name: str, t: float, sign: int) -> Tensor:
     def warp(angle: float = 0, shift: tuple[float, float] = (0, 0), shear: tuple[float, float] = (0, 0)) -> Tensor:
         return TF.affine(x, angle, list(shift), 1.0, list(shear), InterpolationMode.BILINEAR, _FILL)
 
-    factor, slant, move = 0.1 + 1.8 * t, math.degrees(math.atan(0.3 * t * sign)), 0.45 * t * sign * x.shape[-1]
+    factor = 0.1 + 1.8 * t
+    slant = math.degrees(math.atan(0.3 * t * sign))
+    move = 0.45 * t * sign * x.shape[-1]
     return {
         "identity": lambda: x,
         "autocontrast": lambda: TF.autocontrast(x),

@@ -110,7 +110,8 @@ class ClipSet:
         except Exception as error:  # decoders fail on damaged files in every way imaginable
             raise unreadable(error, sample.title) from None
 
-        start, gain = stretch.lead + round(first / clip.fps * clip.sample_rate), 1.0
+        start = stretch.lead + round(first / clip.fps * clip.sample_rate)
+        gain = 1.0
         if augment:
             reach = min(round(augment.shift * clip.sample_rate), stretch.lead)
             earliest = min(start, max(start - reach, stretch.heard[0]))
@@ -143,13 +144,16 @@ class ClipSet:
             return stretch, _first_frame(len(stretch.video) - clip.frames, place)
 
         with sample.open() as file, Recording(file) as recording:
-            (start, end), sound = self.usable_part(sample, recording), recording.sound or recording.picture
+            start, end = self.usable_part(sample, recording)
+            sound = recording.sound or recording.picture
             spare = max(0, math.floor((end - start - clip.seconds) * clip.fps + 1e-3))  # in frames
-            whole, first = spare <= clip.frames, _first_frame(spare, place)
+            whole = spare <= clip.frames
+            first = _first_frame(spare, place)
             start, extra = (start, spare) if whole else (start + first / clip.fps, 0)
             last = max(start, end - 0.01) if sample.span else math.inf  # what follows belongs to another sample
             video = recording.frames([min(start + i / clip.fps, last) for i in range(clip.frames + extra)], side)
-            begins, length = start - lead / clip.sample_rate, round(extra / clip.fps * clip.sample_rate) + clip.samples
+            begins = start - lead / clip.sample_rate
+            length = round(extra / clip.fps * clip.sample_rate) + clip.samples
             wave = recording.wave(begins, length + 2 * lead, clip.sample_rate)
             if sample.span:
                 wave[max(0, round((end - begins) * clip.sample_rate)) :] = 0
@@ -160,7 +164,9 @@ class ClipSet:
         return stretch, first if whole else 0
 
     def _view(self, frames: Tensor) -> Tensor:
-        (height, width), size, augment = frames.shape[1:3], self.format.size, self.augment
+        height, width = frames.shape[1:3]
+        size = self.format.size
+        augment = self.augment
         side = round(min(height, width) / random.uniform(*augment.zoom)) if augment else size
         top, left = (random.randint(0, room) if augment else room // 2 for room in (height - side, width - side))
         x = frames[:, top : top + side, left : left + side].permute(0, 3, 1, 2)

@@ -37,7 +37,8 @@ def file_columns(reading: Reading) -> Sequence[str]:
 
 def text_and_label_columns(reading: Reading) -> list[str]:
     """The names that those may have. A list in one of them has to be seen, so that it can be refused."""
-    return [*LABEL_NAMES, *TEXT_NAMES, *reading.text_columns, *filter(None, [reading.label_column])]
+    usual = [*LABEL_NAMES, *TEXT_NAMES, *reading.text_columns]
+    return [*usual, reading.label_column] if reading.label_column else usual
 
 
 def mask_column(table: Table, reading: Reading) -> str | None:

@@ -105,7 +105,8 @@ def read_split_tables(tree: Folder, splits: dict[str, str], reading: Reading, la
 
 def list_tree(tree: Folder, reading: Reading) -> Contents:
     """A sample's split is so far that of a column, or of the name of its table or its archive."""
-    media, tables = [path for path in tree.paths if reading.wants(path)], find_tables(tree)
+    media = [path for path in tree.paths if reading.wants(path)]
+    tables = find_tables(tree)
     split = split_of_shard(tree.name) if isinstance(tree, Archive) else None
     if tables.metadata:
         contents = _by_metadata(tree, tables.metadata, media, reading)
@@ -149,7 +150,8 @@ def _without_metadata(
     tree: Folder, tables: list[str], media: list[str], reading: Reading, split: str | None
 ) -> Contents:
     """The files with their sidecars, unless other tables or subtitles turn out to list the samples."""
-    notes, masks = Notes(), MaskFiles(tree, reading) if reading.masks else None
+    notes = Notes()
+    masks = MaskFiles(tree, reading) if reading.masks else None
     if masks:
         media = masks.pictures
     elif reading.kind == "picture" and reading.labels != "folders" and (left_out := find_masks(media, expected=False)):
@@ -161,7 +163,8 @@ def _without_metadata(
         media = [path for path in media if path not in left_out]
 
     paired = pair_sidecars(tree, media, reading)
-    media, samples = paired.media, tree.samples(paired.media)
+    media = paired.media
+    samples = tree.samples(paired.media)
     for sample in samples:
         sample.split = split
     notes.include(paired.notes, read_sidecars(tree, samples, paired, reading, split))
@@ -199,7 +202,8 @@ def _all_of_split_tables(tree: Folder, splits: dict[str, str], reading: Reading)
 
 def _by_split_tables(tree: Folder, tables: list[str], media: list[str], reading: Reading) -> Contents:
     """Pictures and videos from train.csv beside val.csv, unless the folders give classes. Otherwise no samples."""
-    notes, tables = Notes(), [path for path in tables if not path.lower().endswith(".json")]
+    notes = Notes()
+    tables = [path for path in tables if not path.lower().endswith(".json")]
     if not tables or _has_class_folders(media, reading):
         return _as_listed([], notes)
     named = named_for_splits(tables)
@@ -226,7 +230,8 @@ def _by_transcripts(
     tree: Folder, tables: list[str], samples: list[Sample], media: list[str], reading: Reading
 ) -> Contents:
     """Speech from tables or else from subtitles. No samples, if the sidecars have given transcripts."""
-    found, has_text = _as_listed([], Notes()), any(sample.text for sample in samples)
+    found = _as_listed([], Notes())
+    has_text = any(sample.text for sample in samples)
     if not has_text and not asks_for_subtitles(reading):
         found = _by_speech_tables(tree, tables, samples, media, reading)
     subtitles = pair_subtitles(tree, media, reading)
@@ -314,7 +319,9 @@ class Judged(NamedTuple):
 
 def judge_folders(groups: Sequence[Group], roles: set[str], listed: bool, reading: Reading, packed: bool) -> Judged:
     """`roles` is what columns have supplied. In a `packed` source, a single folder is no class."""
-    notes, files, stems = Notes(), Counter[FolderPath](), dict[FolderPath, str]()
+    notes = Notes()
+    files: Counter[FolderPath] = Counter()
+    stems: dict[FolderPath, str] = {}  # of each folder's first file
     for group in groups:
         files[group.folder] += group.size
         stems.setdefault(group.folder, group.first_stem)

@@ -103,7 +103,8 @@ def _causes(error: BaseException) -> list[BaseException]:
 
 def _explanation(repository: Repository, error: BaseException) -> str:
     name, causes = repository.name, _causes(error)
-    text, kinds = " ".join(map(str, causes)), {type(cause).__name__ for cause in causes}
+    text = " ".join(map(str, causes))
+    kinds = {type(cause).__name__ for cause in causes}
     if "Config name is missing" in text or "BuilderConfig" in text:
         subsets = re.findall(r"'([^']+)'", (re.findall(r"\[(.*?)\]", text) or [""])[0])
         problem = f"has no subset {repository.subset}" if repository.subset else "has several subsets"

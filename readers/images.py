@@ -141,7 +141,7 @@ def _to_8_bit(image: Image.Image) -> Image.Image:
 # Pictures with more than 8 bits or more than three bands, as microscopes and satellites make them
 
 _TWELVE_BITS = 4095
-_LOOKED_AT, _LOOKED_AT_PIXELS = 8, 150_000_000
+_LOOKED_AT = 8  # samples
 _BITS, _BANDS, _EXTRA, _FORMAT = 258, 277, 338, 339  # TIFF tags
 _said: set[tuple[str, str]] = set()
 
@@ -180,7 +180,7 @@ def _look_at(sample: Sample) -> int | None:
     with warnings.catch_warnings(action="ignore"), sample.open() as file:
         image = Image.open(file)
         deep_colour = _is_deep_colour(image)
-        if image.width * image.height > _LOOKED_AT_PIXELS:
+        if image.width * image.height > MAX_PIXELS:
             return None
         if _has_fourth_band(image):
             _warn(sample, "a fourth band that looks like data rather than alpha, so it is dropped")

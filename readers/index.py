@@ -60,7 +60,8 @@ class Index(Sequence[Sample]):
         if isinstance(samples, Index):
             return samples
         stores: dict[int, tuple[int, Any]] = {}
-        remaining, tables = iter(samples), [_as_table([], stores)]
+        remaining = iter(samples)
+        tables = [_as_table([], stores)]
         while some := list(islice(remaining, _AT_ONCE)):
             tables.append(_as_table(some, stores))
         return cls(_concatenated(tables), [store for _, store in stores.values()])

@@ -177,7 +177,8 @@ class Locator:
         probes, folders = [], Counter[str]()
         for number, name in enumerate(filter(None, names)):
             if "://" not in name:
-                folders["".join(_slashed(name).rpartition("/")[:2])] += 1
+                path = _slashed(name)
+                folders[path[: path.rfind("/") + 1]] += 1
                 if number < 20 or number.bit_count() <= 2:  # ever more rarely
                     probes.append(name)
         self.folders.update({folder_of(folder): count for folder, count in folders.items()})
@@ -188,7 +189,8 @@ class Locator:
         return self._choose_place(probes, where)
 
     def _choose_place(self, probes: list[str], where: str) -> Notes:
-        notes, files_dir = Notes(), self._reading.files_dir
+        notes = Notes()
+        files_dir = self._reading.files_dir
         for place in self._places:
             self._tree, self._prefix = place
             if any(self._as_written(name, *place) for name in probes):
@@ -247,7 +249,8 @@ class Locator:
         ranked: dict[tuple[int, bool, bool], list[str]] = {}
         for path in self._namesakes(written[-1], self._tree, self._prefix):
             parts = nfc(path).split("/")
-            agreed, split = len(shared_folders([written[-2::-1], parts[-2::-1]])), _split_of(parts[:-1])
+            agreed = len(shared_folders([written[-2::-1], parts[-2::-1]]))
+            split = _split_of(parts[:-1])
             if agreed >= needed and (not stated or split in (stated, None)):  # val/1.jpg is not train/1.jpg
                 rank = agreed, split is not None and split == self._split, parts[-1].startswith(written[-1])
                 ranked.setdefault(rank, []).append(path)
@@ -265,4 +268,7 @@ def _slashed(name: str) -> str:
 
 
 def _split_of(folders: list[str]) -> str | None:
-    return next(filter(None, map(split_named, reversed(folders))), None)
+    for name in reversed(folders):
+        if split := split_named(name):
+            return split
+    return None

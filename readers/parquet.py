@@ -40,13 +40,15 @@ def read_parquet(root: str, name: str, reading: Reading, remote: Remote | None, 
     def make_blocks(columns: list[str]) -> dict[int, Store]:
         pairs = zip(table.room[columns[0]], table.sizes[columns[0]], strict=True)
         swell = max(math.ceil(room / size) if size else 1 for room, size in pairs)  # more than 1 for decoded sound
-        runs, starts = _runs_of(groups), [0, *accumulate(group.num_rows for group in groups)]
+        runs = _runs_of(groups)
+        starts = [0, *accumulate(group.num_rows for group in groups)]
         blocks: dict[int, Store] = {}
         for run in runs:
             start, end = starts[run[0]], starts[run[-1] + 1]
             room = sum(sum(table.room[column][start:end]) + 16 * (end - start) for column in columns)
             room += room // 10_000 + 4096
-            rows, whole = [groups[number].num_rows for number in run], len(runs) == 1
+            rows = [groups[number].num_rows for number in run]
+            whole = len(runs) == 1
             blocks[start] = RowGroups(root, path, file_size, version, columns, run[0], rows, room, whole, swell)
         return blocks
 
@@ -67,7 +69,8 @@ def _runs_of(groups: list[Any]) -> list[list[int]]:
 
 def read_dataset(dataset: Any, root: str, name: str, reading: Reading) -> Rows:
     """`name` is that of the split."""
-    files, data = [each["filename"] for each in dataset.cache_files], dataset.data.table
+    files = [each["filename"] for each in dataset.cache_files]
+    data = dataset.data.table
     for file in files:
         watch(file)
     classes = {column: getattr(kind, "names", None) for column, kind in dataset.features.items()}
@@ -88,21 +91,25 @@ def _read_rows(table: ArrowTable, root: str, name: str, reading: Reading, make_s
     columns = Columns(table, reading, column, mask, named_split=split_of_shard(name))
     deque(columns.survey(), maxlen=0)
     stores = make_stores([column, mask] if mask and mask in table.packed else [column])
-    starts, files, absent = list(stores), Files(root), Absent(root)
+    starts = list(stores)
+    files = Files(root)
+    absent = Absent(root)
 
-    def in_cell(number: int, path: str | None, size: int | None, is_mask: bool) -> Sample:
+    def in_cell(number: int, path: str | None, size: int | None, side: int) -> Sample:
+        """`side` is 0 for the sample itself, and 1 for its mask."""
         if path and size is None:  # this cell only points at its file
             return Sample(path, absent) if is_address(root) else files.locate(path, posixpath.dirname(name))
         start = starts[bisect_right(starts, number) - 1]
         title = f"{name}#{number}:{path}" if path else f"{name}#{number}"
-        return Sample(title, stores[start], size=size or 0, key=2 * (number - start) + is_mask)
+        return Sample(title, stores[start], size=size or 0, key=2 * (number - start) + side)
 
-    samples, sizes = [], table.sizes[column]
+    samples = []
+    sizes = table.sizes[column]
     mask_sizes = table.sizes.get(mask or "") or [None] * len(sizes)
     for (number, row), size, mask_size in zip(table.rows(), sizes, mask_sizes, strict=True):
-        sample = in_cell(number, row.get(column), size, False)
+        sample = in_cell(number, row.get(column), size, side=0)
         if mask and (mask_size or row.get(mask)):
-            sample.mask = in_cell(number, row.get(mask), mask_size, True)
+            sample.mask = in_cell(number, row.get(mask), mask_size, side=1)
         samples.append(columns.fill(sample, number, row))
     return Rows(samples, columns.notes)
 

@@ -68,7 +68,8 @@ class _Indexed:
 
 def read_remote_shards(source: str, reading: Reading) -> Rows:
     """They are named and ordered as a copy on disk would be."""
-    remotes, root = list_shards(source), source.rstrip("/") + "/"
+    remotes = list_shards(source)
+    root = source.rstrip("/") + "/"
     if all(remote.address.startswith(root) for remote in remotes):
         remotes.sort(key=lambda remote: remote.address.split("/"))
     else:
@@ -107,7 +108,8 @@ def read_shards(shards: Sequence[Shard], reading: Reading) -> Rows:
         if judged.labels:
             each.index = each.index.with_column("label", as_column(islice(labels, len(each.groups))).take(each.numbers))
         if judged.labels and each.may_label_a_split:
-            archive, samples = Archive(shard.root, shard.name), list(each.index)
+            archive = Archive(shard.root, shard.name)
+            samples = list(each.index)
             contents = list_tree(archive, reading)
             notes.include(label_flat_splits(archive, contents.unread, samples, contents.paths, reading))
             each.index = Index.of(samples)
@@ -115,7 +117,8 @@ def read_shards(shards: Sequence[Shard], reading: Reading) -> Rows:
 
 
 def _index_all(shards: Sequence[Shard], reading: Reading) -> Iterator[_Indexed]:
-    total, limit = sum(shard.size for shard in shards), reading.cache_gb * 1e9
+    total = sum(shard.size for shard in shards)
+    limit = reading.cache_gb * 1e9
     largest = max(shards, key=lambda shard: shard.size)
     processes = min(cpu_count(), len(shards)) if total > _WORTH_PROCESSES else 1
     jobs, downloads, keep = processes, None, False
@@ -126,7 +129,8 @@ def _index_all(shards: Sequence[Shard], reading: Reading) -> Iterator[_Indexed]:
                 f"Raise --cache_gb from {reading.cache_gb:g}, or copy the data to a disk."
             )
         make_cache()
-        downloads, keep = cache_folder(), total < limit / 3  # then training need not fetch them again
+        downloads = cache_folder()
+        keep = total < limit / 3  # then training need not fetch them again
         jobs = int(min(_DOWNLOADS, len(shards), limit / 3 / max(1, largest.size)))
     tasks = (delayed(_index_one)(shard, reading, len(shards) == 1, downloads, keep) for shard in shards)
     if processes == 1:

@@ -39,7 +39,8 @@ class _Owners:
         while name not in self._by_name and name not in self._by_stem:
             if not extra_words or "." not in posixpath.basename(name):
                 return []
-            name, extra_words = name.rpartition(".")[0], extra_words - 1
+            name = name.rpartition(".")[0]
+            extra_words -= 1
         return [self._by_name[name]] if name in self._by_name else self._by_stem[name]
 
 
@@ -51,7 +52,8 @@ class Paired(NamedTuple):
 
 def pair_sidecars(tree: Folder, media: list[str], reading: Reading) -> Paired:
     """Where no name is continued, WebDataset's rule holds: all that agree up to the first dot are one sample."""
-    notes, packed = Notes(), isinstance(tree, Archive)
+    notes = Notes()
+    packed = isinstance(tree, Archive)
     endings: tuple[str, ...] = (".cls", *_TRANSCRIPTS) if reading.text_columns else (".cls",)
     # In a folder, opening every .json is worth it only if there is reason to look.
     if packed or reading.text_columns or reading.label_column or reading.group_column or reading.split_column:
@@ -113,7 +115,8 @@ def read_sidecars(
 
     One that cannot be read costs only what it would have said.
     """
-    notes, is_tar = Notes(), isinstance(tree, Archive) and not tree.is_zip
+    notes = Notes()
+    is_tar = isinstance(tree, Archive) and not tree.is_zip
     if not paired.sidecars:
         return notes
     rows, known = [], dict[bytes | None, dict[str, Any]]()
@@ -208,7 +211,8 @@ def pair_subtitles(tree: Folder, media: Sequence[str], reading: Reading) -> dict
     files = [path for path in tree.paths if path.lower().endswith(endings)]
     if not files:
         return {}
-    owners, found = _Owners(media), defaultdict(list)
+    owners = _Owners(media)
+    found = defaultdict(list)
     for file in files:
         recordings = owners.of(file, extra_words=1)
         if len(recordings) > 1:

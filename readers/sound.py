@@ -22,10 +22,6 @@ _LONG_SECONDS = 600
 _CHUNK_SECONDS = 5
 
 
-class TooLong(ValueError):
-    pass
-
-
 def decode_sound(
     file: BinaryIO, rate: int, limit: float, span: tuple[float, float] | None = None, channel: int | None = None
 ) -> np.ndarray:
@@ -36,7 +32,7 @@ def decode_sound(
     if limit > _LONG_SECONDS:  # finding out by decoding would take minutes and gigabytes
         start, end = span or (0, math.inf)
         if end - start > limit and _is_longer(file, start + limit):
-            raise TooLong(f"longer than the limit of {limit:g} s")
+            raise ValueError(f"longer than the limit of {limit:g} s")
     wave, energies = _decode(file, rate, limit, span, channel)
     if channel is None and len(energies) > 1 and _cancels(wave, energies):
         return _decode(file, rate, limit, span, int(energies.argmax()))[0]
@@ -46,7 +42,8 @@ def decode_sound(
 def stream_sound(file: BinaryIO, rate: int, channel: int | None = None) -> Iterator[np.ndarray]:
     """What `decode_sound` gives, a few seconds at a time."""
     with _audio_track(file) as (container, stream):
-        resampler, pieces, count = av.AudioResampler("fltp", rate=rate), list[Any](), 0
+        resampler = av.AudioResampler("fltp", rate=rate)
+        pieces, count = list[Any](), 0
         for frame in chain(container.decode(stream), [None]):
             for piece in resampler.resample(frame):
                 pieces.append(piece.to_ndarray())
@@ -54,7 +51,8 @@ def stream_sound(file: BinaryIO, rate: int, channel: int | None = None) -> Itera
             if pieces and (count >= _CHUNK_SECONDS * rate or frame is None):
                 channels = np.concatenate(pieces, axis=1)
                 pieces, count = [], 0
-                wave, energies = _one_channel(channels, channel), np.einsum("ct,ct->c", channels, channels)
+                wave = _one_channel(channels, channel)
+                energies = np.einsum("ct,ct->c", channels, channels)
                 if not np.isfinite(wave).all():
                     raise ValueError("its sound is not finite")
                 cancelled = channel is None and len(energies) > 1 and _cancels(wave, energies)
@@ -63,7 +61,9 @@ def stream_sound(file: BinaryIO, rate: int, channel: int | None = None) -> Itera
 
 def cut_at_pauses(wave: np.ndarray, rate: int, seconds: float) -> list[np.ndarray]:
     """Pieces of at most `seconds`, each ending at the quietest fifth of a second in its second half."""
-    pieces, longest, window = [], int(seconds * rate), max(1, int(min(0.2, seconds / 4) * rate))
+    pieces = []
+    longest = int(seconds * rate)
+    window = max(1, int(min(0.2, seconds / 4) * rate))
     while len(wave) > longest:
         energy = np.cumsum(np.square(wave[longest // 2 : longest], dtype=np.float64))
         cut = longest // 2 + int((energy[window:] - energy[:-window]).argmin()) + window // 2
@@ -110,7 +110,8 @@ def _decode(
         if start > 1:
             with suppress(av.FFmpegError):
                 container.seek(int((origin + start - 1) / stream.time_base), stream=stream)
-        resampler, count = av.AudioResampler("fltp", rate=rate), 0
+        resampler = av.AudioResampler("fltp", rate=rate)
+        count = 0
         skip = None if span else 0  # samples before the start, known once a piece has told its time
         pieces, energies = [np.zeros(0, np.float32)], np.zeros(1)
         for frame in chain(container.decode(stream), [None]):
@@ -126,7 +127,7 @@ def _decode(
             if count >= wanted:
                 break
             if count > limit * rate:
-                raise TooLong(f"longer than the limit of {limit:g} s")
+                raise ValueError(f"longer than the limit of {limit:g} s")
         stated = _stated_seconds(container, stream)
         if not span and container.format.name.startswith(_EXACT_LENGTH) and count / rate < 0.98 * stated - 0.2:
             raise ValueError(f"truncated: it ends at {count / rate:.1f} s of {stated:.1f} s")

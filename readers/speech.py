@@ -154,7 +154,8 @@ def _divide(cfg: RunConfig, corpus: Corpus, text_column: str | None, dev_share: 
     dev = None
     if dev_share:
         held = hold_out(train, "dev", dev_share)
-        train, dev = train.take(~held), replace(corpus, samples=train.take(held))
+        dev = replace(corpus, samples=train.take(held))
+        train = train.take(~held)
     corpora = Corpora(replace(corpus, samples=train), dev, replace(val_data or corpus, samples=val))
     parts = zip(("training", "dev", "validation"), corpora, strict=True)
     say("data: " + ", ".join(f"{len(c)} {name} ({c.seconds.sum() / 60:.1f} min)" for name, c in parts if c))
@@ -222,7 +223,8 @@ def _is_only_for_validation(cfg: RunConfig, source: str) -> bool:
 def build_corpus(utterances: Iterable[Sample], transcribed: bool) -> Corpus:
     """No file is opened, so lengths that are not stated are NaN."""
     characters: set[str] = set()
-    left_out, seconds, units, contents = {}, array("f"), array("I"), array("I")
+    left_out = {}
+    seconds, units, contents = array("f"), array("I"), array("I")
     grouped = absolute = False
 
     def usable() -> Iterator[Sample]:
@@ -237,7 +239,8 @@ def build_corpus(utterances: Iterable[Sample], transcribed: bool) -> Corpus:
             contents.append(zlib.crc32(f"{text}{sample.channel or ''}".encode("utf-8", "replace"), name))
             units.append(zlib.crc32(sample.group.encode("utf-8", "replace")) if sample.group else name)
             seconds.append(sample.seconds or math.nan)
-            grouped, absolute = grouped or bool(sample.group), absolute or os.path.isabs(sample.name)
+            grouped = grouped or bool(sample.group)
+            absolute = absolute or os.path.isabs(sample.name)
             yield sample
 
     index = Index.of(usable())
@@ -253,17 +256,21 @@ def _measured(corpus: Corpus, known: _Lengths) -> Corpus:
     A stated length counts only in a corpus too large to measure. There, unknown lengths are measured if they are few,
     and otherwise estimated from the files' sizes. A wrong length costs padding, and nothing else.
     """
-    samples, lengths, left_out = corpus.samples, corpus.seconds.copy(), dict(corpus.left_out)
+    samples = corpus.samples
+    lengths = corpus.seconds.copy()
+    left_out = dict(corpus.left_out)
     unknown = np.flatnonzero(~(lengths > 0.011) | (len(samples) <= MEASURED))  # FunASR's "missing" is 10 ms
     probed = unknown if len(unknown) <= MEASURED else unknown[:: len(unknown) // 200]
-    probes, usable = list(samples.take(probed)), np.ones(len(samples), bool)
+    probes = list(samples.take(probed))
+    usable = np.ones(len(samples), bool)
     for sample in probes:
         if isinstance(sample.store, Files):
             watch_loose(located(sample).file)
     for position, sample, (seconds, problem) in zip(probed, probes, _measure_all(probes, known), strict=True):
         lengths[position] = seconds
         if problem is not None:
-            usable[position], left_out[sample.title] = False, problem
+            usable[position] = False
+            left_out[sample.title] = problem
     if len(probed) < len(unknown):
         tell(f"note: {len(unknown)} utterances state no length, so it is estimated from their file sizes")
         sizes = np.fromiter((located(sample).size for sample in samples.take(unknown)), float)
@@ -403,7 +410,8 @@ def _read_kaldi(source: Path, folders: dict[Path, str | None], reading: Reading)
 
 def _read_kaldi_folder(tree: Folder, split: str | None, reading: Reading) -> Rows:
     """wav.scp, text, and perhaps segments, joined on their keys."""
-    transcribed, has_segments = bool(reading.text_columns), os.path.isfile(tree.where("segments"))
+    transcribed = bool(reading.text_columns)
+    has_segments = os.path.isfile(tree.where("segments"))
     by_speaker = (reading.group_column or "").lower() in ("speaker", "spk", "utt2spk")
     recordings = _keyed(tree, "wav.scp", reading)
     texts = _keyed(tree, "text", reading) if transcribed else {}
@@ -457,7 +465,8 @@ def _cut(sample: Sample, fields: list[str], where: str) -> None:
 
 def _keyed(tree: Folder, name: str, reading: Reading) -> dict[str, str]:
     """The rest of each line, by its first word."""
-    file, table = tree.text(name, reading.encoding), dict[str, str]()
+    file = tree.text(name, reading.encoding)
+    table: dict[str, str] = {}
     for number, line in enumerate(file.lines(), 1):
         if fields := line.split(maxsplit=1):
             if fields[0] in table:

@@ -93,7 +93,7 @@ def index_splits(
     if cfg.rating_column and not rating_column:
         say("note: --rating_column has no effect, because this script uses no ratings")
     ratings = rating_column and (cfg.rating_column or rating_column)
-    sources = [cfg.data, *filter(None, [cfg.val_data])] if cfg.data else []
+    sources = [source for source in (cfg.data, cfg.val_data) if source] if cfg.data else []  # a demo is not saved
     options = sorted(extensions), ratings, bool(cfg.rating_column), masks, cfg.val_share  # in a saved index's key
     read = partial(_read_and_divide, cfg, extensions, demo, ratings, masks)
     parts, classes = saved_listing(cfg, sources, options, read)
@@ -202,7 +202,8 @@ def _hold_out(cfg: RunConfig, samples: Index) -> np.ndarray:
     """For each sample. By name, so that a file listed twice lands on one side. Empty files cannot be scored."""
     if (held := held_before(cfg, "val", _units(samples))) is not None:
         return held
-    names, distinct = np.arange(len(samples)), np.flatnonzero(samples.numbers("size") > 0)
+    names = np.arange(len(samples))
+    distinct = np.flatnonzero(samples.numbers("size") > 0)
     if samples.may_repeat().any():
         names = pc.dictionary_encode(samples.column("name")).indices.to_numpy()
         distinct = distinct[::-1][np.unique(names[distinct][::-1], return_index=True)[1]]  # the last of each name
@@ -276,7 +277,8 @@ def _describe_classes(train: Index) -> None:
 
 def having(samples: Sequence[Sample], what: str, wanted: bool = True) -> Index:
     """Those with a "label", a "rating" or a "mask"; or, if not `wanted`, those without."""
-    index, column = Index.of(samples), "mask_name" if what == "mask" else what
+    index = Index.of(samples)
+    column = "mask_name" if what == "mask" else what
     if (count := index.count_filled(column)) in (0, len(index)):
         return index if bool(count) == wanted else index[:0]
     return index.remember_rows(f"{'with' if wanted else 'without'} {what}", lambda: index.filled(column) == wanted)
@@ -338,7 +340,8 @@ def fingerprint(samples: Sequence[Sample]) -> dict[str, Any]:
 
 
 def _facts_about(index: Index) -> dict[str, Any]:
-    labels, rated = index.column("label"), np.flatnonzero(index.filled("rating"))
+    labels = index.column("label")
+    rated = np.flatnonzero(index.filled("rating"))
     ratings = zip(rated.tolist(), index.column("rating").take(rated).to_pylist(), strict=True)
     starts = pc.binary_slice(index.column("name"), 0, 3).unique().to_pylist()
     return {

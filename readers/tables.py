@@ -170,7 +170,9 @@ def _find_header(
 
 def _header_above(lines: list[list[str]], column: int, separator: str) -> tuple[str, int, list[str] | None]:
     """The last of `lines` has a file in `column`. Rows before it may name files that are missing."""
-    start, width, shape = len(lines) - 1, len(lines[-1]), _shape(lines[-1][column])
+    start = len(lines) - 1
+    width = len(lines[-1])
+    shape = _shape(lines[-1][column])
     for number in reversed(range(start)):
         cells = lines[number]
         if not any(map(str.strip, cells)):
@@ -200,7 +202,8 @@ def _records(file: TextFile, skipped: int, delimiter: str, quoting: bool) -> Ite
             if any(map(str.strip, cells)):
                 yield number, cells
         return
-    reader, number = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), skipped + 1
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    number = skipped + 1
     try:
         for cells in reader:
             if skipped + reader.line_num > number and _swallows_rows(cells, delimiter):
@@ -300,7 +303,8 @@ def arrow_table(
 
 
 def _without_media(batch: Any, packed: Sequence[str], wanted: Sequence[str]) -> Any:
-    columns, keys = {}, set(map(column_key, wanted))
+    columns = {}
+    keys = set(map(column_key, wanted))
     for field in batch.schema:
         if has_paths(field.type):
             columns[field.name] = pc.struct_field(batch.column(field.name), "path")

@@ -135,7 +135,8 @@ class Archive(Folder):
 
     def as_folder(self) -> None:
         """Name and order the members as if the archive had been unpacked."""
-        self._store, self._as_folder = replace(self._store, root=self.root), True
+        self._store = replace(self._store, root=self.root)
+        self._as_folder = True
         self.paths.sort(key=lambda path: nfc(path).split("/"))
 
     def samples(self, paths: list[str]) -> list[Sample]:
@@ -226,7 +227,8 @@ def _list_tar(copy: str, path: str) -> tuple[list[Member], Notes]:
 def scan_tar(file: BinaryIO) -> tuple[list[Member], list[str]]:
     """All that can be read, going on after each damaged stretch, and what is wrong."""
     members: list[Member] = []
-    problems, size = [], file.seek(0, os.SEEK_END)
+    problems = []
+    size = file.seek(0, os.SEEK_END)
     start: int | None = 0
     while start is not None:
         end = start

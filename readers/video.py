@@ -38,7 +38,8 @@ class Recording:
     """
 
     def __init__(self, file: BinaryIO) -> None:
-        self._file, self._size = file, file.seek(0, io.SEEK_END)
+        self._file = file
+        self._size = file.seek(0, io.SEEK_END)
         if not self._size:
             raise ValueError("empty file")
         self._container: Any = None
@@ -60,7 +61,9 @@ class Recording:
 
         Before the first frame and after the last, those stand in.
         """
-        scaler, shown, size = VideoReformatter(), [], None
+        scaler = VideoReformatter()
+        shown = []
+        size = None
         with closing(self._decode_from("video", times[0])) as frames:
             current = next(frames, None)
             if current is None:
@@ -132,7 +135,8 @@ class Recording:
             if stream is not None:
                 start = float((stream.start_time or 0) * stream.time_base)
                 spans[kind] = start, start + float((stream.duration or 0) * stream.time_base)
-        video, name = self._streams["video"], self._container.format.name
+        video = self._streams["video"]
+        name = self._container.format.name
         if name.startswith("mov") and len(index := video.index_entries):  # it lists every frame's place
             if (last := index[len(index) - 1]).pos + last.size > self._size:
                 raise ValueError("truncated: its index lists frames past the end of the file")
@@ -148,7 +152,8 @@ class Recording:
 
     def _last_times(self, near: float) -> dict[int, float]:
         """When each stream's last packet ends. Nothing is decoded."""
-        wanted, early = {stream.index for stream in self._streams.values() if stream is not None}, 1
+        wanted = {stream.index for stream in self._streams.values() if stream is not None}
+        early = 1
         while True:
             sought = near - early > 1 and self._seek(near - early)
             if not sought and not self._at_start:
@@ -164,7 +169,8 @@ class Recording:
             early *= 8
 
     def _seek(self, time: float) -> bool:
-        self._at_start, video = False, self._streams["video"]
+        self._at_start = False
+        video = self._streams["video"]
         with suppress(av.FFmpegError):
             self._container.seek(math.floor(time / video.time_base), stream=video)
             return True
@@ -190,7 +196,9 @@ class Recording:
         yield from self._decode(kind, time)
 
     def _decode(self, kind: str, time: float) -> Iterator[Any]:
-        self._at_start, waiting, decoded = False, None, False
+        self._at_start = False
+        waiting = None
+        decoded = False
         for packet in self._container.demux(self._streams[kind]):
             if kind == "audio" and not decoded and packet.pts is not None and packet.pts * packet.time_base <= time:
                 waiting = packet  # sound has no key frames, so earlier packets need no decoding
