@@ -5,8 +5,8 @@ import logging
 import re
 import struct
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, BinaryIO
 
@@ -60,13 +60,20 @@ class ImageSet:
         return self._transform(image) | {"label": self._numbers.get(sample.label, -1)}
 
     def _decode(self, sample: Sample) -> Image.Image:
-        try:
-            with sample.open() as file:
-                return decode_image(file, self._min_side, self._twelve_bits)
-        except UnidentifiedImageError:
-            raise Unreadable(sample.file, "not a picture in a known format" if sample.size else "empty file") from None
-        except Exception as error:  # decoders fail on damaged files in every way imaginable
-            raise unreadable(error, sample.file) from None
+        with picture_file(sample) as file:
+            return decode_image(file, self._min_side, self._twelve_bits)
+
+
+@contextmanager
+def picture_file(sample: Sample) -> Iterator[BinaryIO]:
+    """Any error within the block makes the sample `Unreadable`."""
+    try:
+        with sample.open() as file:
+            yield file
+    except UnidentifiedImageError:
+        raise Unreadable(sample.file, "not a picture in a known format" if sample.size else "empty file") from None
+    except Exception as error:  # decoders fail on damaged files in every way imaginable
+        raise unreadable(error, sample.file) from None
 
 
 def decode_image(file: BinaryIO, min_side: int | None = None, twelve_bits: bool = False) -> Image.Image:

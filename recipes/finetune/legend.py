@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps
 
 from common.errors import Unreadable, UsageError, quoted, some
 from common.files import TextFile, replacing
 from common.logs import say
-from readers.images import MAX_PIXELS
-from readers.samples import Sample, unreadable
+from readers.images import MAX_PIXELS, picture_file
+from readers.samples import Sample
 from readers.splits import spread
 from readers.tables import Header, likeliest_header
 
@@ -69,18 +69,13 @@ def _spelled(value: int, coding: Coding) -> str:
 
 
 def _open_mask(mask: Sample) -> Image.Image:
-    try:
-        with mask.open() as file:
-            image = Image.open(file)
-            if image.width * image.height > MAX_PIXELS:
-                raise ValueError(f"more than the limit of {MAX_PIXELS:,} pixels")
-            image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-            return image
-    except UnidentifiedImageError:
-        raise Unreadable(mask.file, "not a picture in a known format" if mask.size else "empty file") from None
-    except Exception as error:  # decoders fail on damaged files in every way imaginable
-        raise unreadable(error, mask.file) from None
+    with picture_file(mask) as file:
+        image = Image.open(file)
+        if image.width * image.height > MAX_PIXELS:
+            raise ValueError(f"more than the limit of {MAX_PIXELS:,} pixels")
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+        return image
 
 
 def _has_numbers(image: Image.Image) -> bool:
