@@ -42,26 +42,23 @@ class Manifest:
         self, tree: Folder, path: str, reading: Reading, split: str | None = None, table: Table | None = None
     ) -> None:
         self._reading, self._name = reading, posixpath.basename(path)
-        folder, likely_split = posixpath.dirname(path), split or split_of_shard(self._name)
-        self._files = Locator(tree, folder, reading, likely_split)
+        likely_split = split or split_of_shard(self._name)
+        self._files = Locator(tree, path, reading, likely_split)
         self._table = table = table or self._read(tree, path)
         self._mask = mask_column(table, reading)
         self._file = find_column(file_columns(reading), table.header) or self._column_of_files()
         named_split = split if isinstance(table, ArrowTable) else None  # as for any other shard
         self._columns = Columns(table, reading, self._file, self._mask, named_split)
-        self.notes = self._files.survey(
-            (as_file_name(row.get(self._file)) for row in self._columns.survey()), table.name
-        )
+        self.notes = self._files.survey(as_file_name(row.get(self._file)) for row in self._columns.survey())
         self.notes.add(f"layout: a table, {table.name}, {table.form}", topic=table.form)
         self.notes.include(self._columns.notes)
 
         self._masks_by_name = None
         if self._mask:
-            self._masks = Locator(tree, folder, reading, likely_split)
-            names = (as_file_name(row.get(self._mask)) for _, row in table.rows())
-            self.notes.include(self._masks.survey(names, table.name))
+            self._masks = Locator(tree, path, reading, likely_split)
+            self.notes.include(self._masks.survey(as_file_name(row.get(self._mask)) for _, row in table.rows()))
         elif reading.masks:
-            self._masks_by_name = MaskFiles(Folder(reading.files_dir) if reading.files_dir else tree, reading)
+            self._masks_by_name = MaskFiles(tree.elsewhere(reading.files_dir) if reading.files_dir else tree, reading)
             self.notes.include(self._masks_by_name.describe(path for _, path in self.rows()))
 
     def _read(self, tree: Folder, path: str) -> Table:
@@ -101,9 +98,9 @@ class Manifest:
         table = self._table
         for number, row in table.rows():
             name = as_file_name(row.get(self._file)) or f"{self._name} ({table.unit} {number} names no file)"
-            sample, path = self._files.find(name, table.name, lazily)
+            sample, path = self._files.find(name, lazily)
             if self._mask and (mask := as_file_name(row.get(self._mask))):
-                sample.mask = self._masks.find(mask, table.name, lazily)[0]
+                sample.mask = self._masks.find(mask, lazily)[0]
             elif self._masks_by_name:
                 sample.mask = self._masks_by_name.of(path)
             yield self._columns.fill(sample, number, row), path
@@ -147,16 +144,17 @@ _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 class Locator:
     """Finds a table's files as written or, if none is there, by their names among all files below the table.
 
-    `prefix` is the table's folder. Of several namesakes, one in the table's own `split` is preferred.
+    `table` is its path in `tree`. Of several namesakes, one in the table's own `split` is preferred.
     """
 
-    def __init__(self, tree: Folder, prefix: str, reading: Reading, split: str | None = None) -> None:
+    def __init__(self, tree: Folder, table: str, reading: Reading, split: str | None = None) -> None:
         self._reading, self._split = reading, split
-        self._places = [(tree, prefix)]
+        self._where = tree.where(table)
+        self._places = [(tree, posixpath.dirname(table))]
         if reading.files_dir:
             if not os.path.isdir(reading.files_dir):
                 raise UsageError(f"--files_dir {reading.files_dir} is not a folder. Check the path.")
-            self._places.insert(0, (Folder(reading.files_dir), ""))
+            self._places.insert(0, (tree.elsewhere(reading.files_dir), ""))
         # What the survey finds:
         self._tree, self._prefix = self._places[0]  # where the files are
         self.found_any = False
@@ -172,7 +170,7 @@ class Locator:
         name = _slashed(cell.strip())
         return any(self._as_written(name, *place) or self._namesakes(name, *place) for place in self._places if name)
 
-    def survey(self, names: Iterable[str], where: str) -> Notes:
+    def survey(self, names: Iterable[str]) -> Notes:
         """Look at every name once, and at the disk for a few of them."""
         probes, folders = [], Counter[str]()
         for number, name in enumerate(filter(None, names)):
@@ -186,9 +184,9 @@ class Locator:
         absolute = [folder_of(folder) for folder in folders if _ABSOLUTE.match(folder)]
         if absolute and self._reading.portable:
             self._home = Files("/".join(shared_folders(absolute)) + "/")
-        return self._choose_place(probes, where)
+        return self._choose_place(probes)
 
-    def _choose_place(self, probes: list[str], where: str) -> Notes:
+    def _choose_place(self, probes: list[str]) -> Notes:
         notes = Notes()
         files_dir = self._reading.files_dir
         for place in self._places:
@@ -196,22 +194,22 @@ class Locator:
             if any(self._as_written(name, *place) for name in probes):
                 self.found_any = True
                 break
-            if found := [(name, path) for name in probes if (path := self._search(name, where))]:
+            if found := [(name, path) for name in probes if (path := self._search(name))]:
                 self.found_any = self.searching = True
                 name, path = found[0]
                 example = f"{quoted(name)} is {clipped(self._tree.where(path), 120)}"
                 notes.add(f"files: found by their names, so {example} (--files_dir)", topic="files")
                 break
         if files_dir and probes and not self.found_any:
-            raise UsageError(f"--files_dir {files_dir} has no {quoted(probes[0])}, which {where} lists.")
+            raise UsageError(f"--files_dir {files_dir} has no {quoted(probes[0])}, which {self._where} lists.")
         if files_dir and self._tree is not self._places[0][0]:
-            notes.add(f"note: the files of {where} are not in --files_dir, but in {self._tree.root or '.'}")
+            notes.add(f"note: the files of {self._where} are not in --files_dir, but in {self._tree.root or '.'}")
         return notes
 
-    def find(self, name: str, where: str, lazily: bool) -> tuple[Sample, str]:
+    def find(self, name: str, lazily: bool) -> tuple[Sample, str]:
         """The sample, and the path whose folders may name its split. `lazily` does not look at the disk."""
         written = _slashed(name)
-        path = self._search(name, where) if self.searching else None
+        path = self._search(name) if self.searching else None
         absolute = bool(_ABSOLUTE.match(written))
         if absolute and self._home and not isinstance(self._tree, Archive):
             inner, home = written.removeprefix(self._home.root), self._home
@@ -241,7 +239,7 @@ class Locator:
         below = [path for path in paths if path.startswith(posixpath.join(prefix, "")) and self._reading.wants(path)]
         return [path for path in below if not whole or nfc(path).lower().endswith(base)]
 
-    def _search(self, name: str, where: str) -> str | None:
+    def _search(self, name: str) -> str | None:
         """The namesake with most of the name's folders; then one in the table's split; then one in the same case."""
         written = nfc(_slashed(name)).split("/")
         needed = len(written) - 1 - len(self._shared)  # the folders that tell the names apart must be there
@@ -257,7 +255,7 @@ class Locator:
         best = ranked[max(ranked)] if ranked else []
         if len(best) > 1:
             raise Misread(
-                f"{where} lists {quoted(name)}, which could be any of {some(best, 3)}. "
+                f"{self._where} lists {quoted(name)}, which could be any of {some(best, 3)}. "
                 "Name the folder with --files_dir, or write the whole file name."
             )
         return best[0] if best else None

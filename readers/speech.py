@@ -417,8 +417,8 @@ def _read_kaldi_folder(tree: Folder, split: str | None, reading: Reading) -> Row
     texts = _keyed(tree, "text", reading) if transcribed else {}
     utterances = _keyed(tree, "segments", reading) if has_segments else recordings
     speakers = _keyed(tree, "utt2spk", reading) if by_speaker else {}
-    where, locator = tree.where("wav.scp"), Locator(tree, "", reading)
-    notes = locator.survey((name for name in recordings.values() if not name.endswith("|")), where)
+    locator = Locator(tree, "wav.scp", reading)
+    notes = locator.survey(name for name in recordings.values() if not name.endswith("|"))
     notes.roles |= {"file", "group"} if by_speaker else {"file"}
 
     def recording_of(key: str, recording: str) -> Sample:
@@ -428,7 +428,7 @@ def _read_kaldi_folder(tree: Folder, split: str | None, reading: Reading) -> Row
         if name.endswith("|"):
             problem = f"{clipped(key)} is a command, and commands are never run: write its output to a file"
             return Sample(name, tree.files, problem=problem)
-        return locator.find(name, where, lazily=True)[0]
+        return locator.find(name, lazily=True)[0]
 
     def samples() -> Iterator[Sample]:
         for key, value in utterances.items():

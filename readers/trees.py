@@ -29,6 +29,7 @@ class Folder:
     def __init__(self, root: str, paths: list[str] | None = None) -> None:
         self.root, self.files, self._chosen = root, Files(root), paths
         self.whole = paths is None
+        self._elsewhere: dict[str, Folder] = {}
 
     @cached_property
     def paths(self) -> list[str]:
@@ -38,6 +39,10 @@ class Folder:
         """Only what lies directly in it, which takes no walk."""
         watch(self.root)
         return Folder(self.root, [name for name in sorted(os.listdir(self.root or ".")) if not _is_junk(name)])
+
+    def elsewhere(self, root: str) -> "Folder":
+        """Another folder that this one's tables point to. They share it, so that it is walked and held only once."""
+        return self._elsewhere.setdefault(root, Folder(root))
 
     @cached_property
     def by_stem(self) -> dict[str, list[str]]:

@@ -2,12 +2,13 @@
 
 import csv
 import io
+import os
 import re
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from layouts import samples_of
+from layouts import folder, samples_of
 
 from common.errors import UsageError
 
@@ -111,3 +112,12 @@ def test_ratings(tmp_path):
     with pytest.raises(UsageError, match="line 2: the rating 'good' is not a number"):
         read(tmp_path, "file,mos\na.jpg,good\n", rating_column="mos")
     assert read(tmp_path, "file,mos\na.jpg,good\n")[0].rating is None  # for a recipe that does not ask
+
+
+def test_the_manifests_of_a_source_share_one_walk_through_files_dir(tmp_path, monkeypatch):
+    folder(tmp_path, {f"{i}.csv": f"file,label\n{i}.jpg,cat\n" for i in range(3)})
+    files = folder(tmp_path / "files", [f"deep/{i}.jpg" for i in range(3)])
+    listed, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: listed.append(path) or scandir(path))
+    assert [s.name for s in samples_of(tmp_path / "*.csv", files_dir=str(files))] == [f"deep/{i}.jpg" for i in range(3)]
+    assert listed.count(str(files)) == 1
