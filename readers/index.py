@@ -172,7 +172,7 @@ class Index(Sequence[Sample]):
             values, counts = pc.value_counts(self.column(name).drop_null()).flatten()
             return dict(zip(as_texts(values), counts.to_pylist(), strict=True))
 
-        return self.remember(f"counts of {name}", count)
+        return self.remember(f"counts of {name}", count) if self.has(name) else {}
 
     def may_repeat(self) -> np.ndarray:
         """For each row. It is true for all whose name comes again, and rarely for others."""

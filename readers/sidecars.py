@@ -8,6 +8,7 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from common.errors import Misread, first_line, quoted, raise_if_out_of_memory, some
@@ -28,10 +29,18 @@ class _Owners:
     """A sidecar belongs to the file whose name it continues: a.cls, a.jpg.cls and a.en.cls all belong to a.jpg."""
 
     def __init__(self, media: Sequence[str]) -> None:
+        self._media = media
         self._by_name = {nfc(path): path for path in media}
         self._by_stem: dict[str, list[str]] = defaultdict(list)
         for path in media:
             self._by_stem[nfc(path).rpartition(".")[0]].append(path)
+
+    @cached_property
+    def by_key(self) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for path in self._media:
+            found[_key(path)].append(path)
+        return found
 
     def of(self, sidecar: str, extra_words: float = math.inf) -> list[str]:
         """The files that it continues most closely. `extra_words` limits those before its extension, such as "en"."""
@@ -67,12 +76,10 @@ def pair_sidecars(tree: Folder, media: list[str], reading: Reading) -> Paired:
     if not candidates:
         return Paired(media, {}, notes)
 
-    by_name, by_key, known = _Owners(media), defaultdict(list), set(media)
-    for path in media:
-        by_key[_key(path)].append(path)
+    files, known = _Owners(media), set(media)
     sidecars: dict[str, list[str]] = defaultdict(list)
     for path in candidates:
-        owners = by_name.of(path) or by_key.get(_key(path)) or _namesake(tree, path, known)
+        owners = files.of(path) or files.by_key.get(_key(path)) or _namesake(tree, path, known)
         if len(owners) > 1 or (owners and path in sidecars[owners[0]]):
             raise Misread(
                 f"in {tree.root}, {path} could belong to any of {some(owners, 3)}: names that agree up to a dot are "
@@ -80,12 +87,12 @@ def pair_sidecars(tree: Folder, media: list[str], reading: Reading) -> Paired:
             )
         if owners:
             sidecars[owners[0]].append(path)
-    # Beside 0.jpg and 0.cls, 0.normals.png is a part of that sample.
-    mains = {key for path in sidecars if path.rpartition(".")[0] == (key := _key(path))} if packed else set()
-    samples = [path for path in media if path in sidecars or _key(path) not in mains]
-    if extra := known - set(samples):
-        notes.add(f"note: leaving out further parts of samples, such as {tree.where(min(extra))}", topic="parts")
-    return Paired(samples, dict(sidecars), notes)
+    if packed and len(sidecars) < len(known):  # beside 0.jpg and 0.cls, 0.normals.png is a part of that sample
+        mains = {_key(path) for path in sidecars if path.rpartition(".")[0] == _key(path)}
+        media = [path for path in media if path in sidecars or _key(path) not in mains]
+        if extra := known - set(media):
+            notes.add(f"note: leaving out further parts of samples, such as {tree.where(min(extra))}", topic="parts")
+    return Paired(media, dict(sidecars), notes)
 
 
 def _key(path: str) -> str:

@@ -127,10 +127,12 @@ class Archive(Folder):
         path = os.path.join(root, name)
         self.name, self.is_zip = name, name.lower().endswith(".zip")
         members, self.notes = (_list_zip(path), Notes()) if self.is_zip else _list_tar(copy or path, path)
-        named = [(_path(member), member) for member in members]
-        visible = [pair for pair in named if not _JUNK.search(f"/{pair[0]}/")]
-        # Unless all of it lies under a hidden folder.
-        named = visible or [pair for pair in named if not _is_junk(posixpath.basename(pair[1].name))]
+        paths = [_path(member) for member in members]
+        named = list(zip(paths, members, strict=True))
+        if _JUNK.search(f"/{'/'.join(paths)}/"):  # one look spares most archives a look at each name
+            visible = [(path, member) for path, member in named if not _JUNK.search(f"/{path}/")]
+            # Unless all of it lies under a hidden folder.
+            named = visible or [pair for pair in named if not _is_junk(posixpath.basename(pair[1].name))]
         self._members: dict[str, list[Member]] = defaultdict(list)  # a tar may hold a name twice
         for member_path, member in named:
             self._members[member_path].append(member)
