@@ -120,7 +120,9 @@ def splits_among(names: Collection[str], may_be_classes: bool) -> dict[str, str]
     doubts = {name: each.doubt for name, each in parsed.items()}
     if not may_be_classes:  # then "dev" is as plain as "val"
         doubts |= {name: 0 for name, doubt in doubts.items() if doubt == 1 and name.lower() in _WORDS}
-    least = {parsed[name].split: doubts[name] for name in sorted(doubts, key=doubts.__getitem__, reverse=True)}
+    least: dict[str, int] = {}  # doubt, for each split
+    for name, each in parsed.items():
+        least[each.split] = min(doubts[name], least.get(each.split, doubts[name]))
     return {name: each.split if doubts[name] == least[each.split] else "unused" for name, each in parsed.items()}
 
 
@@ -210,7 +212,8 @@ def find_classes(
         alone = _alone_in_their_split(left, split_depth)
         unlabelled = {folder for folder, rest in left.items() if rest and _UNLABELLED.fullmatch(rest[0])}
         passed += sorted(left[folder][0] for folder in alone | unlabelled)
-        left |= dict.fromkeys(unlabelled, ()) | {folder: left[folder][1:] for folder in alone}
+        for folder in alone | unlabelled:
+            left[folder] = left[folder][1:] if folder in alone else ()
     return {folder: nfc(rest[0]) for folder, rest in left.items() if rest}, list(dict.fromkeys(passed))
 
 

@@ -108,7 +108,8 @@ def read_rows(source: str, reading: Reading, lazily: bool = False) -> Rows:
         return rows
     if os.path.isfile(source) and Path(source).suffix.lower() in TABLE_SUFFIXES:
         return _read_manifest(Folder(os.path.dirname(source)), Path(source).name, reading, lazily)
-    if files := [source] if os.path.isfile(source) else matching_files(source):
+    files = [source] if os.path.isfile(source) else matching_files(source)
+    if files:
         return _read_files(files, reading, lazily)
     if repository := hub.as_repository(source):
         splits = hub.load_repository(repository)

@@ -279,8 +279,11 @@ def having(samples: Sequence[Sample], what: str, wanted: bool = True) -> Index:
     """Those with a "label", a "rating" or a "mask"; or, if not `wanted`, those without."""
     index = Index.of(samples)
     column = "mask_name" if what == "mask" else what
-    if (count := index.count_filled(column)) in (0, len(index)):
-        return index if bool(count) == wanted else index[:0]
+    count = index.count_filled(column)
+    if count == 0:
+        return index[:0] if wanted else index
+    if count == len(index):
+        return index if wanted else index[:0]
     return index.remember_rows(f"{'with' if wanted else 'without'} {what}", lambda: index.filled(column) == wanted)
 
 
