@@ -1,8 +1,10 @@
 """Input past a stated limit is refused in one short line, quickly and in little memory."""
 
+import gc
 import json
 import os
 import resource
+import signal
 import struct
 import time
 
@@ -23,6 +25,9 @@ def refusal(action):
     """The message of the error that `action` raises in a process that has a cap on its memory and its time."""
     reader, writer = os.pipe()
     if not (child := os.fork()):
+        gc.freeze()  # freeing what earlier tests have left could wait for threads that a fork does not have
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(60)  # a child that only waits never reaches its cap on CPU time
         message = "no error"
         try:
             cap = psutil.Process().memory_info().vms + SPARE_MEMORY
