@@ -25,7 +25,7 @@ Only `Run` changes the position. Its parts read it, and each has a file here: `F
 import json
 import re
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from functools import cached_property
 from pathlib import Path
 from types import TracebackType
@@ -53,6 +53,19 @@ from common.run.saver import Saver
 from common.run.updates import Updates
 from common.run.verdict import Evidence
 
+# Calls in a wrong order would give a run that cannot be resumed exactly. So a run is always in one of these stages,
+# each with what to tell a script that calls something else.
+_STAGES = {
+    "outside": "it belongs inside `with Run(...) as run`",
+    "entered": "call run.start() first, or run.plan() and then run.restore()",
+    "planned": "run.plan() must be followed by run.restore()",
+    "started": "the run has started, and is between two updates",
+    "updating": "the run has started, and is in the middle of an update",
+    "guarded": "the update is not counted until run.advance()",
+}
+_ONCE = "A run starts once: with run.start(), or with run.plan() and then run.restore()."
+_IN_THE_LOOP = "It belongs in the loop over run.steps(), with run.advance() once in each pass, after the update."
+
 
 class Run:
     """One launch on one output folder. Every rank makes the same calls.
@@ -69,7 +82,7 @@ class Run:
         self.total_steps = self.steps_per_epoch = 0
         self.resumed = self.finished = False
 
-        self._calls = _CallOrder()
+        self._stage = "outside"
         self._folder = DryFolder(cfg, writes) if cfg.dry_run else Folder(cfg, writes)
         self._saver = Saver(self, self._folder)
         self._updates = Updates(self, self._saver.diverged)
@@ -84,10 +97,11 @@ class Run:
         self._open_steps: Generator[list[Batch], None, None] | None = None
 
     def __enter__(self) -> Self:
+        self._check_order("with", ["outside"], "Make a new Run for each launch.")
         begin_together()
         outputs.check_upload(self.cfg)
         self._folder.open()
-        self._calls.make("with")
+        self._stage = "entered"
         self.resumed = self._folder.resume_point is not None
         self.reseed()
         say(describe(self.accelerator))
@@ -101,7 +115,7 @@ class Run:
         self._journal.close()
         self._folder.close()
         self._feed.stop_listening()
-        self._calls.end()
+        self._stage = "outside"
         if error and out_of_memory(error):  # it keeps its type, which a program may catch to try again
             error.add_note(_memory_advice(error, self.cfg, self._size_flag))
         elif clearer := _explained(error) or self._folder.explained(error) or failed_save:
@@ -109,6 +123,13 @@ class Run:
         if kind in (None, Stopped):
             end_together()
         return kind is Stopped
+
+    def _check_order(
+        self, call: str, stages: Sequence[str] = ("started", "updating", "guarded"), advice: str = ""
+    ) -> None:
+        """A RuntimeError, not a UsageError: the script is at fault, and the traceback shows where."""
+        if self._stage not in stages:
+            raise RuntimeError(f"run.{call} is called out of order: {_STAGES[self._stage]}. {advice}".rstrip())
 
     # Starting
 
@@ -128,13 +149,13 @@ class Run:
         optimizers, or objects with a flat `state_dict` of tensors and JSON values; None stands for a part that this
         run lacks. `passes` tells --dry_run how often the script goes over the training set again between updates.
         """
-        self._calls.make("start")
-        self._plan(order, splits, metric, higher_is_better, passes)
-        self._restore(state)
+        self._check_order("start", ["entered"], _ONCE)
+        self.plan(order, splits, metric=metric, higher_is_better=higher_is_better, passes=passes)
+        self.restore(**state)
 
     def expect(self, subject: str, facts: Mapping[str, Any]) -> None:
         """Before `start`: describe a further input, such as a teacher, and refuse to resume if it was different."""
-        self._calls.make("expect")
+        self._check_order("expect", ["entered", "planned"], "It belongs before run.start() or run.restore().")
         self._folder.changes.expect(subject, facts)
 
     def plan(
@@ -147,16 +168,9 @@ class Run:
         passes: int = 0,
     ) -> None:
         """The first half of `start`, for a script that needs `total_steps` before it can build its model."""
-        self._calls.make("plan")
+        self._check_order("plan", ["entered", "planned"], _ONCE)
+        self._stage = "planned"
         order = train_set if isinstance(train_set, Shuffled) else Shuffled(train_set)
-        self._plan(order, splits, metric, higher_is_better, passes)
-
-    def restore(self, **objects: Any) -> None:
-        """The second half of `start`. `objects` are its `state`."""
-        self._calls.make("restore")
-        self._restore(objects)
-
-    def _plan(self, order: Shuffled, splits: Splits | None, metric: str, higher_is_better: bool, passes: int) -> None:
         if splits is not None:
             self._folder.changes.expect_data(splits)
         self.steps_per_epoch = self._feed.plan(order, 0 if splits is None else splits.files, passes)
@@ -165,7 +179,10 @@ class Run:
         self._journal.rank_by(metric, higher_is_better)
         self._feed.announce()
 
-    def _restore(self, state: Mapping[str, Any]) -> None:
+    def restore(self, /, **state: Any) -> None:
+        """The second half of `start`."""
+        self._check_order("restore", ["planned"], _ONCE)
+        self._stage = "started"
         self._saver.track(state)
         model = state.get("model")
         if isinstance(model, torch.nn.Module):
@@ -204,7 +221,7 @@ class Run:
 
     def steps(self) -> Iterator[list[Batch]]:
         """For each remaining update, this rank's micro-batches, on its device."""
-        self._calls.make("steps")
+        self._check_order("steps")
         self._open_steps = self._steps()
         return self._open_steps
 
@@ -215,8 +232,10 @@ class Run:
             for micro_batches in steps:
                 window.data_arrived()
                 self.reseed("step", self.step, self.accelerator.process_index)
-                with self._calls.update():
-                    yield micro_batches
+                self._stage = "updating"
+                yield micro_batches
+                if self._stage != "started":
+                    raise RuntimeError("call run.advance() exactly once in each pass of run.steps()")
                 window.start_step()
 
     def batches(
@@ -253,7 +272,7 @@ class Run:
         In training, call it after `start`. Otherwise `among` says how many usable files there are.
         """
         if self._folder.training:
-            self._calls.make("skip")
+            self._check_order("skip")
         self._feed.skip(reasons, among)
 
     # After each update
@@ -264,12 +283,14 @@ class Run:
         With a fused optimizer, the host does not wait for the answer: it finds out at the next logged row or
         checkpoint, and ends the run if that keeps happening.
         """
-        self._calls.make("guard")
+        self._check_order("guard", ["updating", "guarded"], _IN_THE_LOOP)
+        self._stage = "guarded"
         return self._updates.guard(optimizer, loss, grad_norm)
 
     def should_update(self, loss: Tensor, grad_norm: Tensor) -> bool:
         """In place of `guard`, for a script that has to know at once. It waits for the device."""
-        self._calls.make("should_update")
+        self._check_order("should_update", ["updating", "guarded"], _IN_THE_LOOP)
+        self._stage = "guarded"
         return self._updates.should_update(loss, grad_norm)
 
     def advance(
@@ -279,7 +300,8 @@ class Run:
 
         Tensors are not read until then. Likewise `deferred`, which returns further values, is not called until then.
         """
-        self._calls.make("advance")
+        self._check_order("advance", ["updating", "guarded"], _IN_THE_LOOP)
+        self._stage = "started"
         samples = self._feed.samples_at(self.step)
         self.step += 1
         self._updates.hold(values, deferred, samples)
@@ -292,12 +314,12 @@ class Run:
     @property
     def needs_evaluation(self) -> bool:
         """True at step 0 and every --eval_every, until reported. The last step is usually left to `finish`."""
-        self._calls.make("needs_evaluation")
+        self._check_order("needs_evaluation")
         return self._journal.needs_evaluation()
 
     def report(self, metrics: Mapping[str, float], baselines: Mapping[str, Mapping[str, float]] | None = None) -> None:
         """Record an evaluation. `baselines` are other models' scores, shown beside it from now on."""
-        self._calls.make("report")
+        self._check_order("report")
         self._journal.note_evaluation(metrics, baselines or {})
 
     def note_evidence(
@@ -323,7 +345,7 @@ class Run:
 
     def checkpoint(self) -> None:
         """Save if it is time to. Except at the last step, the writing goes on in the background."""
-        self._calls.make("checkpoint")
+        self._check_order("checkpoint", ["started", "updating"])
         self._saver.check()
         if self._journal.needs_checkpoint():
             self._save(wait=self.step == self.total_steps)
@@ -345,7 +367,7 @@ class Run:
 
     def load_best(self, name: str = "model") -> None:
         """Put `best_weights` into the live module. Without --average_best it has them already."""
-        self._calls.make("load_best")
+        self._check_order("load_best")
         if not self.total_steps:  # no pass of the loop has saved it
             self._save()
         if self.cfg.average_best:
@@ -353,7 +375,7 @@ class Run:
 
     def finish(self, metrics: Mapping[str, float]) -> None:
         """Mark the run as finished, with the scores of its export. Then upload that, if asked to."""
-        self._calls.make("finish")
+        self._check_order("finish")
         self._saver.wait()
         self.finished = True
         self._journal.finish(metrics, self._feed.skipped_files())
@@ -421,62 +443,3 @@ def _memory_advice(error: BaseException, cfg: RunConfig, size_flag: str) -> str:
         f"Raise --grad_accum from {cfg.grad_accum}, which splits each batch, or add --gradient_checkpointing: "
         f"both can resume this run. Otherwise lower {size_flag} in a new --output_dir."
     )
-
-
-# The order in which a script may call `Run`. A wrong one would give a run that cannot be resumed exactly.
-
-# Each stage, and what to tell a script that is in it and calls something else.
-_ADVICE = {
-    "outside": "it belongs inside `with Run(...) as run`",
-    "entered": "call run.start() first, or run.plan() and then run.restore()",
-    "planned": "run.plan() must be followed by run.restore()",
-    "started": "the run has started, and is between two updates",
-    "updating": "the run has started, and is in the middle of an update",
-    "guarded": "the update is not counted until run.advance()",
-}
-_RUNNING = ("started", "updating", "guarded")
-_BEFORE_START = "It belongs before run.start() or run.restore()."
-_ONCE = "A run starts once: with run.start(), or with run.plan() and then run.restore()."
-_IN_THE_LOOP = "It belongs in the loop over run.steps(), with run.advance() once in each pass, after the update."
-
-# For each call: the stages that allow it, the stage that it leads to, and where it belongs.
-_CALLS: dict[str, tuple[tuple[str, ...], str | None, str]] = {
-    "with": (("outside",), "entered", "Make a new Run for each launch."),
-    "expect": (("entered", "planned"), None, _BEFORE_START),
-    "start": (("entered",), "started", _ONCE),
-    "plan": (("entered", "planned"), "planned", _ONCE),
-    "restore": (("planned",), "started", _ONCE),
-    "steps": (_RUNNING, None, ""),
-    "skip": (_RUNNING, None, ""),
-    "needs_evaluation": (_RUNNING, None, ""),
-    "report": (_RUNNING, None, ""),
-    "guard": (("updating", "guarded"), "guarded", _IN_THE_LOOP),
-    "should_update": (("updating", "guarded"), "guarded", _IN_THE_LOOP),
-    "advance": (("updating", "guarded"), "started", _IN_THE_LOOP),
-    "checkpoint": (("started", "updating"), None, ""),
-    "load_best": (_RUNNING, None, ""),
-    "finish": (_RUNNING, None, ""),
-}
-
-
-class _CallOrder:
-    def __init__(self) -> None:
-        self._stage = "outside"
-
-    def make(self, call: str) -> None:
-        """A RuntimeError, not a UsageError: the script is at fault, and the traceback shows where."""
-        allowed, next_stage, place = _CALLS[call]
-        if self._stage not in allowed:
-            raise RuntimeError(f"run.{call} is called out of order: {_ADVICE[self._stage]}. {place}".rstrip())
-        self._stage = next_stage or self._stage
-
-    @contextmanager
-    def update(self) -> Iterator[None]:
-        """Around one pass of the script's loop."""
-        self._stage = "updating"
-        yield
-        if self._stage != "started":
-            raise RuntimeError("call run.advance() exactly once in each pass of run.steps()")
-
-    def end(self) -> None:
-        self._stage = "outside"
