@@ -92,6 +92,14 @@ def verify(path: Path) -> Checkpoint:
     return Checkpoint(path, manifest)
 
 
+def open_chosen(path: Path, remedy: str = "Choose another.") -> Checkpoint:
+    """One that the user has named, so no other may take its place."""
+    try:
+        return verify(path)
+    except Damaged as problem:
+        raise UsageError(f"checkpoint {path} is damaged ({problem}). {remedy}") from None
+
+
 def find_latest(folder: Path) -> Checkpoint | None:
     """The newest sound checkpoint, or None if there never was one. Changes nothing."""
     found = list_steps(folder)
@@ -118,10 +126,7 @@ def json_digest(value: Any) -> str:
 
 def read_weights(path: Path, name: str = "model") -> dict[str, Tensor] | None:
     """One entry of a checkpoint, or of a run's latest. None if `path` is neither of those."""
-    try:
-        found = verify(path) if (path / MANIFEST).is_file() else find_latest(path / "checkpoints")
-    except Damaged as problem:
-        raise UsageError(f"checkpoint {path} is damaged ({problem}). Choose another.") from None
+    found = open_chosen(path) if (path / MANIFEST).is_file() else find_latest(path / "checkpoints")
     return found.read(name).tensors if found else None
 
 

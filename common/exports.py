@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from common.checkpoint import MANIFEST, Checkpoint, Damaged, find_latest, verify, write_tensors
+from common.checkpoint import MANIFEST, Checkpoint, find_latest, open_chosen, write_tensors
 from common.errors import UsageError, first_line
 from common.files import replacing
 
@@ -75,26 +75,28 @@ def is_model_folder(name: str) -> bool:
     return os.path.isdir(name)
 
 
+def check_start(source: Path | str) -> None:
+    """What can be said against --init_from without reading any weights."""
+    if not Path(source).is_dir():
+        raise UsageError(f"--init_from {source} is not a folder. Give a run or its model folder.")
+    check_version(export_folder(source))
+
+
 def find_start(source: Path | str) -> Checkpoint | Path:
     """What --init_from means in every script: a checkpoint, or the folder of an export.
 
     A finished run stands for its export, and an unfinished one for its last checkpoint.
     """
-    path = Path(source)
-    if not path.is_dir():
-        raise UsageError(f"--init_from {source} is not a folder. Give a run or its model folder.")
+    check_start(source)
+    path, folder = Path(source), export_folder(source)
     if (path / MANIFEST).is_file():
-        try:
-            return verify(path)
-        except Damaged as problem:
-            raise UsageError(f"checkpoint {path} is damaged ({problem}). Choose another.") from None
-    folder = export_folder(path)
+        return open_chosen(path)
     exported = (folder / "config.json").is_file()
-    if not (exported and read_results(path).get("finished")) and (latest := find_latest(path / "checkpoints")):
+    finished = exported and read_results(path).get("finished")
+    if not finished and (latest := find_latest(path / "checkpoints")):
         return latest
     if not exported:
         raise UsageError(f"--init_from {source} holds neither an export nor a checkpoint. Check the path.")
-    check_version(folder)
     return folder
 
 

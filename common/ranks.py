@@ -4,7 +4,8 @@ import atexit
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from common.errors import RunError, UsageError
 
 _T = TypeVar("_T")
+_P = ParamSpec("_P")
 
 BACKGROUND = "plainloop background"  # the name of the thread that saves
 _host_groups: dict[Any, Any] = {}  # by the main group, which a program may replace, and the thread
@@ -74,6 +76,16 @@ def on_main(action: Callable[[], _T]) -> _T:
     return outcome[0]
 
 
+def main_only(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """`on_main` as a decorator: every rank calls the function, and rank 0 runs it."""
+
+    @wraps(function)
+    def on_all_ranks(*args: _P.args, **options: _P.kwargs) -> _T:
+        return on_main(lambda: function(*args, **options))
+
+    return on_all_ranks
+
+
 def on_each(action: Callable[[], _T]) -> list[_T]:
     """Run `action` on every rank, and return all results. If it fails on any, all raise that error."""
     try:
@@ -129,11 +141,11 @@ def concatenate(tensor: Tensor, dim: int = 0) -> tuple[Tensor, slice]:
     """
     if not several():
         return tensor, slice(0, tensor.shape[dim])
-    rank, ranks = dist.get_rank(), range(dist.get_world_size())
-    lengths = largest(*(tensor.shape[dim] * (other == rank) for other in ranks))
-    before, after = sum(lengths[:rank]), sum(lengths[rank + 1 :])
+    own = rank()
+    lengths = largest(*(tensor.shape[dim] if other == own else 0 for other in range(dist.get_world_size())))
+    before, after = sum(lengths[:own]), sum(lengths[own + 1 :])
     padded = nn.functional.pad(tensor, [0, 0] * (tensor.ndim - 1 - dim) + [before, after])
-    return _SumWithGradient.apply(padded), slice(before, before + lengths[rank])
+    return _SumWithGradient.apply(padded), slice(before, before + lengths[own])
 
 
 def sync_buffers(module: nn.Module) -> None:

@@ -11,7 +11,7 @@ from common.config import RunConfig, differences, marked
 from common.data import READING_VERSION, Difference, Ledger, Splits
 from common.errors import UsageError, some
 from common.logs import say
-from common.ranks import gather_objects, on_main, rank
+from common.ranks import gather_objects, main_only, rank
 
 _CORRECTED = (
     "If the data itself is unchanged, its reading was corrected: the release that began this run misread some "
@@ -81,7 +81,7 @@ class Changes:
             return
         if any(read_differently(self.saved_facts.get(subject, {})) for subject in _DATA):
             self._refuse(texts, cause=_CORRECTED)
-        difference = on_main(self._compare)
+        difference = self._compare()
         if not difference:
             unknown = "It has no list of its earlier files, which one launch on those would write."
             self._refuse(texts, cause=unknown if self._ledger and self._cfg.accept_changes else "")
@@ -96,6 +96,7 @@ class Changes:
         self.samples = difference
         self.note("validation data" if found[_DATA[1]] else "data", texts[0])
 
+    @main_only
     def _compare(self) -> Difference | None:
         if not self._ledger:
             return None
@@ -134,8 +135,8 @@ class Changes:
         for change in self.listed[known:]:
             say(f"note: at step {change['step']}, {change['text']}")
 
+    @main_only
     def write_ledger(self, run: Path) -> None:
-        """On rank 0 alone."""
         if self._ledger:
             self._ledger.write(run, self._step, bool(self._saved), self._cfg.val_share, self.samples)
 

@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +17,14 @@ import yaml
 from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 
 from common import __version__
-from common.checkpoint import Checkpoint, Damaged, find_latest, list_steps, tidy, verify
+from common.checkpoint import Checkpoint, find_latest, list_steps, open_chosen, tidy
 from common.config import RunConfig, differences, marked, to_dict
 from common.data import Indexes, open_indexes
 from common.errors import Misread, RunError, UsageError
-from common.exports import WEIGHTS, check_version, export_folder, read_results
+from common.exports import WEIGHTS, check_start, check_version, read_results
 from common.files import LAUNCH, sync, write_json, write_text
 from common.logs import say
-from common.ranks import gather_objects, on_main
+from common.ranks import gather_objects, main_only, on_main
 from common.run.changes import Changes, read_differently
 
 _PREDICTIONS = ("predictions.csv", "embeddings.npy", "skipped.csv")
@@ -71,7 +70,7 @@ class Folder:
         """Lock it, and find what this launch starts from: a checkpoint, an export, or nothing."""
         if self._cfg.list_data:
             raise UsageError("this script does not offer --list_data. Use one of the recipes on the same data.")
-        on_main(self._refuse_if_foreign)
+        self._refuse_if_foreign()
         on_main(self._lock.acquire)
         try:
             os.environ[LAUNCH] = on_main(lambda: secrets.token_hex(8))
@@ -84,7 +83,7 @@ class Folder:
             else:
                 self._require_export()
             if self._cfg.predict:
-                on_main(self._claim_predictions)
+                self._claim_predictions()
         except BaseException:
             self.close()
             raise
@@ -102,6 +101,7 @@ class Folder:
         (self.path / _SCRATCH).mkdir(exist_ok=True)
         return self.path / _SCRATCH
 
+    @main_only
     def _refuse_if_foreign(self) -> None:
         folder = self._output_dir
         taken = [name for name in self._names if (folder / name).exists()]
@@ -115,10 +115,11 @@ class Folder:
         on_main(self._lock.confirm)
 
     def _require_export(self) -> None:
-        check_version(export_folder(self.path))
+        check_version(self.path / "model")
         if not (self.path / "model" / WEIGHTS).is_file():
             raise UsageError(f"{self.path} has no export yet. Run the training command again to finish the run.")
 
+    @main_only
     def _claim_predictions(self) -> None:
         """Only what an earlier --predict wrote may be replaced."""
         folder = self.predictions
@@ -144,16 +145,16 @@ class Folder:
                 f"Choose another --output_dir, and add --config {self._output_dir / 'config.yaml'} "
                 f"--init_from {self._output_dir}."
             )
-        target = on_main(lambda: _rewind_target(self._cfg))
-        self.resume_point, self._rewinding = target or on_main(self._latest_checkpoint), target is not None
+        target = _rewind_target(self._cfg)
+        self._rewinding = target is not None
+        self.resume_point = target or self._latest_checkpoint()
         if self.resume_point:
             self.changes = Changes(self._cfg, self.resume_point.manifest)
             self.changes.check_settings()
-        elif source := self._cfg.init_from:
-            if not Path(source).is_dir():
-                raise UsageError(f"--init_from {source} is not a folder. Give a run or its model folder.")
-            check_version(export_folder(Path(source)))
+        elif self._cfg.init_from:
+            check_start(self._cfg.init_from)
 
+    @main_only
     def _latest_checkpoint(self) -> Checkpoint | None:
         folder = self._output_dir
         latest = find_latest(folder / "checkpoints")
@@ -173,17 +174,17 @@ class Folder:
 
     def has_finished(self, step: int, total_steps: int) -> bool:
         """Whether neither an update nor the export is left to do."""
-        results, exported = self.results, on_main((self.path / "model" / WEIGHTS).exists)
-        if not exported or results.get("export_settings", {}) != export_settings(self._cfg):
+        exported = on_main((self.path / "model" / WEIGHTS).exists)
+        if not exported or self.results.get("export_settings", {}) != export_settings(self._cfg):
             return False
-        return bool(results.get("finished")) and results["step"] == step == total_steps
+        return bool(self.results.get("finished")) and self.results["step"] == step == total_steps
 
     # Writing
 
     def go_ahead(self, step: int) -> None:
         """Once nothing can refuse the launch any more, and before the metrics lose their later rows."""
         if self._rewinding:
-            on_main(lambda: _rewind(self._cfg, self.path, step))
+            _rewind(self._cfg, self.path, step)
         elif not self.resume_point:
             on_main(lambda: (self.path / _REWIND_MARK).unlink(missing_ok=True))
         self.changes.announce(on_main(lambda: _last_rewind(self.path).get("change")))
@@ -193,7 +194,7 @@ class Folder:
         if indexes := self._indexes:
             used = set[str]().union(*gather_objects(indexes.used))
             on_main(lambda: indexes.keep_only(used))
-        on_main(lambda: self.changes.write_ledger(self.path))
+        self.changes.write_ledger(self.path)
         settings = yaml.safe_dump(to_dict(self._cfg), sort_keys=False)
         on_main(lambda: write_text(self.path / "config.yaml", settings))
         on_main(lambda: tidy(self.path / "checkpoints", step))
@@ -202,8 +203,9 @@ class Folder:
         self.confirm_lock()
         self.results = on_main(lambda: write_results(self.path, results))
 
+    @main_only
     def drop_conversions(self) -> None:
-        """On rank 0, after a new export. A flag --FORM that converts it wrote model/model.FORM from an earlier one."""
+        """After a new export. A flag --FORM that converts it wrote model/model.FORM from an earlier one."""
         for form in marked(type(self._cfg), "converts"):
             path = self.path / "model" / f"model.{form}"
             if not path.is_file():
@@ -237,9 +239,10 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-# --rewind: going back to a kept checkpoint, once. Rank 0 does all of it.
+# --rewind: going back to a kept checkpoint, once.
 
 
+@main_only
 def _rewind_target(cfg: RunConfig) -> Checkpoint | None:
     """None if there is nothing to rewind. A scheduler repeats a command, and that must not undo the progress since."""
     if cfg.rewind is None:
@@ -253,19 +256,20 @@ def _rewind_target(cfg: RunConfig) -> Checkpoint | None:
     if cfg.rewind not in kept:
         choice = f"Choose one of {', '.join(map(str, sorted(kept)))}." if kept else "Drop --rewind."
         raise UsageError(f"{run} has no checkpoint of step {cfg.rewind}. {choice}")
-    try:
-        return verify(kept[cfg.rewind])
-    except Damaged as problem:
-        raise UsageError(f"checkpoint {kept[cfg.rewind]} is damaged ({problem}). Choose another --rewind.") from None
+    return open_chosen(kept[cfg.rewind], "Choose another --rewind.")
 
 
+@main_only
 def _rewind(cfg: RunConfig, run: Path, step: int) -> None:
     """The mark comes last, so that the same command completes a rewind that was killed."""
     folder = run / "checkpoints"
     later = {number: path for number, path in list_steps(folder).items() if number > step}
     text = "rewound"
     if later:
-        aside = next(path for path in (folder / f"rewound-{number}" for number in count(1)) if not path.exists())
+        attempt = 1
+        while (folder / f"rewound-{attempt}").exists():
+            attempt += 1
+        aside = folder / f"rewound-{attempt}"
         aside.mkdir()
         if (run / "metrics.jsonl").is_file():
             shutil.copy(run / "metrics.jsonl", aside)

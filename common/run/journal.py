@@ -20,7 +20,7 @@ from common.errors import first_line
 from common.files import sync, write_text
 from common.hardware import cores_per_rank, default_workers
 from common.logs import format_table, is_main, printing, say
-from common.ranks import on_main
+from common.ranks import main_only, on_main
 from common.run.feed import STOP_FILE, read_skipped
 from common.run.folder import Folder, export_settings
 from common.run.report import Figure, Report
@@ -126,15 +126,12 @@ class Journal:
         scores = {step: row.get(self._metric) for step, row in self._metrics.rows.items() if step > 0}
         return {step: self._sign * score for step, score in scores.items() if score is not None}
 
+    @main_only
     def illustrate(self, draw: Callable[[], Figure]) -> None:
-        def add() -> None:
-            try:
-                self._report.figures.append(draw())
-            except Exception as error:  # no figure is worth a run
-                say(f"warning: the report lacks a figure: {type(error).__name__}: {first_line(error)}")
-
-        if self.folder.training:
-            on_main(add)
+        try:
+            self._report.figures.append(draw())
+        except Exception as error:  # no figure is worth a run
+            say(f"warning: the report lacks a figure: {type(error).__name__}: {first_line(error)}")
 
     # Saves, stops and the end
 
@@ -145,7 +142,7 @@ class Journal:
 
     def prepare_save(self) -> Callable[[], None]:
         """Returns what to do once this step's checkpoint is complete. The run will have moved on by then."""
-        on_main(self._metrics.sync)  # no checkpoint may reach the disk before the rows that lead up to it
+        self._metrics.sync()  # no checkpoint may reach the disk before the rows that lead up to it
         results = deepcopy(self._results()) | {"step": self.run.step}
         rows = self._metrics.copy() if is_main() and self._report.due else None
 
@@ -165,11 +162,11 @@ class Journal:
 
     def finish(self, metrics: Mapping[str, float], skipped: int) -> None:
         folder = self.folder
-        on_main(folder.drop_conversions)
+        folder.drop_conversions()
         if not self.cfg.average_best:  # a row describes its own step's weights, and ranks them
             self._log(metrics)
         final = _finite_or_null(metrics)
-        results = self._results() | {"final": final, "verdict": on_main(lambda: self._verdict(final))}
+        results = self._results() | {"final": final, "verdict": self._verdict(final)}
         # The report comes first, because a finished run is not touched again.
         on_main(lambda: self._write_report(results, self._metrics.copy()))
         folder.write_results(results)
@@ -198,6 +195,7 @@ class Journal:
             position["changes"] = self.folder.changes.listed
         return {**position, **extra, "processes": run.accelerator.num_processes, **self.scores, "final": {}}
 
+    @main_only
     def _verdict(self, final: Mapping[str, float | None]) -> dict[str, Any] | None:
         """By the metric that ranks checkpoints, unless the script has given evidence only for another."""
         metric = self._metric if self._metric in self.evidence else next(iter(self.evidence), self._metric)
@@ -253,6 +251,7 @@ class Metrics:
     def copy(self) -> list[dict[str, Any]]:
         return [dict(row) for row in self.rows.values()]
 
+    @main_only
     def sync(self) -> None:
         sync(self._path)
 

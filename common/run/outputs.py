@@ -29,7 +29,7 @@ from common.exports import EXPORT_VERSION, VERSION_KEY, WEIGHTS, export_folder, 
 from common.files import could_be_hub_id, replacing, write_csv, write_json, write_text
 from common.logs import format_table, say
 from common.orders import Batch
-from common.ranks import gather_objects, on_main, sync_buffers
+from common.ranks import gather_objects, main_only, on_main, sync_buffers
 from common.state import unwrap
 
 if TYPE_CHECKING:
@@ -154,6 +154,7 @@ def _shareable(value: Any) -> Any:
 # The model card
 
 
+@main_only
 def write_model_card(
     run: Run,
     title: str,
@@ -164,29 +165,25 @@ def write_model_card(
     sources: Sequence[str | None] = (),
 ) -> None:
     """model/README.md. `snippet` loads the folder with `library`, and `sources` are the pretrained models used."""
-
-    def write() -> None:
-        models = [name for name in (*sources, run.cfg.init_from) if name]
-        header: dict[str, Any] = {"library_name": library, "tags": ["plainloop"]}
-        if library == "timm":
-            header["tags"].append("transformers")
-        if on_the_hub := [name for name in models if could_be_hub_id(name) and not os.path.exists(name)]:
-            header["base_model"] = on_the_hub
-        settings = {name: _shareable(value) for name, value in to_dict(run.cfg).items() if name != "output_dir"}
-        splits = {"training": run.cfg.data, "validation": run.cfg.val_data or run.cfg.data}
-        card = _MARKDOWN.from_string(_CARD).render(
-            title=title,
-            summary=summary,
-            snippet=snippet,
-            scores=format_table({"step 0": run.results.get("initial", {}), "validation": scores}),
-            models=[(_shareable(name), _origin(name)) for name in models],
-            data=[(name, _shareable(data), run.inputs.get(f"the {name} data", {})) for name, data in splits.items()],
-            updates=run.total_steps,
-            settings=yaml.safe_dump(settings, sort_keys=False),
-        )
-        write_text(run.dir / "model" / "README.md", f"---\n{yaml.safe_dump(header)}---\n{card}\n")
-
-    on_main(write)
+    models = [name for name in (*sources, run.cfg.init_from) if name]
+    header: dict[str, Any] = {"library_name": library, "tags": ["plainloop"]}
+    if library == "timm":
+        header["tags"].append("transformers")
+    if on_the_hub := [name for name in models if could_be_hub_id(name) and not os.path.exists(name)]:
+        header["base_model"] = on_the_hub
+    settings = {name: _shareable(value) for name, value in to_dict(run.cfg).items() if name != "output_dir"}
+    splits = {"training": run.cfg.data, "validation": run.cfg.val_data or run.cfg.data}
+    card = _MARKDOWN.from_string(_CARD).render(
+        title=title,
+        summary=summary,
+        snippet=snippet,
+        scores=format_table({"step 0": run.results.get("initial", {}), "validation": scores}),
+        models=[(_shareable(name), _origin(name)) for name in models],
+        data=[(name, _shareable(data), run.inputs.get(f"the {name} data", {})) for name, data in splits.items()],
+        updates=run.total_steps,
+        settings=yaml.safe_dump(settings, sort_keys=False),
+    )
+    write_text(run.dir / "model" / "README.md", f"---\n{yaml.safe_dump(header)}---\n{card}\n")
 
 
 _CARD = """\
@@ -261,19 +258,12 @@ _MARKDOWN.filters |= {"code": _code, "block": _block}
 # --push_to_hub
 
 
+@main_only
 def check_upload(cfg: RunConfig) -> None:
     """What can be known before training, without the network."""
-    if repo := cfg.push_to_hub:
-        on_main(lambda: _check_repository(repo))
-
-
-def upload(cfg: RunConfig, run_dir: Path) -> None:
-    """The export is complete on disk by now, so a failure loses nothing."""
-    if repo := cfg.push_to_hub:
-        on_main(lambda: _upload(run_dir, repo, cfg.public))
-
-
-def _check_repository(repo: str) -> None:
+    repo = cfg.push_to_hub
+    if not repo:
+        return
     from huggingface_hub import constants, get_token
     from huggingface_hub.utils import validate_repo_id
 
@@ -287,7 +277,12 @@ def _check_repository(repo: str) -> None:
         say("warning: --push_to_hub will need a token. Run `hf auth login`, or set HF_TOKEN.")
 
 
-def _upload(run_dir: Path, repo: str, public: bool) -> None:
+@main_only
+def upload(cfg: RunConfig, run_dir: Path) -> None:
+    """The export is complete on disk by now, so a failure loses nothing."""
+    repo, public = cfg.push_to_hub, cfg.public
+    if not repo:
+        return
     from huggingface_hub import HfApi
     from huggingface_hub.errors import HfHubHTTPError
 
@@ -308,15 +303,10 @@ def _upload(run_dir: Path, repo: str, public: bool) -> None:
 # Predictions
 
 
+@main_only
 def write_predictions(run: Run, files: Sequence[str], embeddings: Tensor | None, **columns: Sequence[object]) -> None:
     """predictions.csv and, if there are embeddings, embeddings.npy, row for row."""
-    on_main(lambda: _write_predictions(run.predictions_dir, files, embeddings, columns))
-
-
-def _write_predictions(
-    folder: Path, files: Sequence[str], embeddings: Tensor | None, columns: Mapping[str, Sequence[object]]
-) -> None:
-    table, array = folder / "predictions.csv", folder / "embeddings.npy"
+    table, array = run.predictions_dir / "predictions.csv", run.predictions_dir / "embeddings.npy"
     header, rows = ["file", *columns], zip(files, *columns.values(), strict=True)
     if embeddings is None:
         write_csv(table, header, rows)

@@ -339,7 +339,8 @@ class Run:
 
     def illustrate(self, draw: Callable[[], Figure]) -> None:
         """Add a figure to report.html. Only rank 0 calls `draw`, which must not talk to the other ranks."""
-        self._journal.illustrate(draw)
+        if self._folder.training:
+            self._journal.illustrate(draw)
 
     # Saving and ending
 

@@ -15,7 +15,7 @@ from common.config import to_dict
 from common.errors import explained
 from common.files import write_json
 from common.logs import say
-from common.ranks import on_main
+from common.ranks import main_only
 
 if TYPE_CHECKING:
     from common.run.run import Run
@@ -24,14 +24,12 @@ _PROJECT = "plainloop"
 _IDS = ".plainloop.trackers.json"  # by tracker: what it calls this run
 
 
+@main_only
 def start_trackers(run: Run, folder: Path) -> None:
     if not run.resumed:  # whatever the folder held before was another run
-        on_main(lambda: (folder / _IDS).unlink(missing_ok=True))
-    if run.cfg.log_with:
-        on_main(lambda: _start(run, folder))
-
-
-def _start(run: Run, folder: Path) -> None:
+        (folder / _IDS).unlink(missing_ok=True)
+    if not run.cfg.log_with:
+        return
     with explained(f"cannot start --log_with {' '.join(run.cfg.log_with)}", "Set it up, or drop the flag."):
         _connect(run, folder)
         settings = {name: str(value) for name, value in to_dict(run.cfg).items()}
