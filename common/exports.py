@@ -62,10 +62,10 @@ def check_version(folder: Path) -> None:
 
 
 def export_folder(path: Path | str) -> Path:
-    """`path` may be an export, or a run, which stands for its export."""
+    """`path` may be an export, or a run, which stands for its export. A config.json in a run is someone else's."""
     path = Path(path)
-    is_run = not os.path.exists(path / "config.json") and os.path.isdir(path / "model")
-    return path / "model" if is_run else path
+    is_export = os.path.exists(path / "config.json") and not read_results(path)
+    return path / "model" if os.path.isdir(path / "model") and not is_export else path
 
 
 def is_model_folder(name: str) -> bool:

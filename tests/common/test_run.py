@@ -26,6 +26,7 @@ import train_distill
 from common import checkpoint
 from common.checkpoint import read_weights
 from common.errors import RunError, UsageError
+from common.exports import find_start
 
 
 @pytest.fixture(scope="module")
@@ -141,6 +142,12 @@ def test_with_no_checkpoint_left_it_never_starts_afresh(recipe, out):
     shutil.rmtree(out / "checkpoints")
     with pytest.raises(RunError, match="reached step 4, but its checkpoints are gone"):
         recipe.run(out)
+
+
+def test_someones_config_json_in_a_run_does_not_hide_its_export(whole, tmp_path):
+    run = shutil.copytree(whole, tmp_path / "run")
+    (run / "config.json").write_text('{"notes": "mine"}')
+    assert find_start(run) == run / "model"
 
 
 def test_a_newer_format_is_not_mistaken_for_damage(recipe, out, monkeypatch):
