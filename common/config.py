@@ -234,7 +234,8 @@ def parse(
     file = given.pop("config", None)
     values = read_settings(cls, Path(file).expanduser()) if file else {}
     values |= _typed(cls, given, "--")
-    demo = demo if values.get("data") is None else None
+    if values.get("data") is not None:
+        demo = None
     folder = values.get("output_dir") or cls(**(read_settings(cls, demo) if demo else {})).output_dir
     run = Path(folder).expanduser()
 
@@ -371,7 +372,10 @@ def _read_yaml(path: Path, names: Collection[str]) -> dict[str, str | list[str]]
     try:
         depth = 0
         for event in yaml.parse(text, yaml.BaseLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if isinstance(event, yaml.CollectionStartEvent):
+                depth += 1
+            elif isinstance(event, yaml.CollectionEndEvent):
+                depth -= 1
             if depth > 2:
                 raise UsageError(f"{path} has a nested block or list. {_HOW}")
         root = yaml.compose(text, yaml.BaseLoader)
@@ -391,7 +395,8 @@ def _read_yaml(path: Path, names: Collection[str]) -> dict[str, str | list[str]]
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
         if not all(isinstance(item, yaml.ScalarNode) for item in items):
             raise UsageError(f"{path}: {quoted(name)} must be a value or a flat list, not a nested block.")
-        if (size := size + sum(len(item.value) + 1 for item in items)) > _MAX_BYTES:
+        size += sum(len(item.value) + 1 for item in items)
+        if size > _MAX_BYTES:
             raise UsageError(f"{path} expands past the limit of {_MAX_BYTES >> 10} kB. Remove its aliases.")
         raw[name] = node.value if isinstance(node, yaml.ScalarNode) else [item.value for item in items]
     return raw
@@ -435,8 +440,10 @@ def _convert(raw: str | list[str], kind: Any, rules: Mapping[str, Any]) -> Any:
     if get_origin(kind) in (Union, types.UnionType):
         return None if empty else _convert(raw, get_args(kind)[0], rules)
     if get_origin(kind) is list:
+        if empty:
+            return []
         if isinstance(raw, str):
-            raw = [] if empty else [raw] if os.path.exists(raw) else re.findall(r"[^\s,;]+", raw)
+            raw = [raw] if os.path.exists(raw) else re.findall(r"[^\s,;]+", raw)
         items = [part.strip() for item in raw for part in ([item] if os.path.exists(item) else item.split(";"))]
         return [_convert(item, get_args(kind)[0], rules) for item in _rejoined(items)]
     if isinstance(raw, list):

@@ -66,8 +66,10 @@ def make_accelerator(cfg: RunConfig, accumulate: bool = False) -> Accelerator:
     return accelerator
 
 
-def default_workers(accelerator: Accelerator) -> int:
-    """A GPU needs feeding. On a CPU, workers compete with the model for the same cores."""
+def loader_workers(cfg: RunConfig, accelerator: Accelerator) -> int:
+    """--workers, or its default. A GPU needs feeding. On a CPU, workers compete with the model for the same cores."""
+    if cfg.workers is not None:
+        return cfg.workers
     cores = cores_per_rank(physical=False)
     return min(4, cores // 4) if accelerator.device.type == "cpu" else min(12, cores - 1)
 

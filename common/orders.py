@@ -72,8 +72,7 @@ class Shuffled:
 
     def jobs(self, layout: Layout, steps: range) -> Iterator[Job]:
         """All that this rank loads for `steps`."""
-        size, seed, rank, ranks, accum = layout
-        return training_jobs(len(self.samples), size, seed, steps, rank, ranks, accum, self.windows)
+        return training_jobs(len(self.samples), layout, steps, self.windows)
 
     def jobs_at(self, layout: Layout, step: int, first_step: int) -> int:
         """How many of those belong to `step`."""
@@ -89,18 +88,11 @@ def steps_per_epoch(samples: int, batch_size: int) -> int:
     return max(1, samples // batch_size)
 
 
-def training_jobs(
-    samples: int,
-    batch_size: int,
-    seed: int,
-    steps: range,
-    rank: int,
-    ranks: int,
-    accum: int,
-    windows: Windows | None = None,
-) -> Iterator[Job]:
-    """This rank's micro-batches. The batch as a whole depends on neither `ranks` nor `accum`."""
-    per_epoch, shuffled_for, order = steps_per_epoch(samples, batch_size), -1, np.empty(0, np.uint32)
+def training_jobs(samples: int, layout: Layout, steps: range, windows: Windows | None = None) -> Iterator[Job]:
+    """This rank's micro-batches. The batch as a whole depends on neither the ranks nor --grad_accum."""
+    batch_size, seed, rank, ranks, accum = layout
+    per_epoch = steps_per_epoch(samples, batch_size)
+    order, shuffled_for = np.empty(0, np.uint32), -1
     mine = np.array_split(np.array_split(np.arange(batch_size), ranks)[rank], accum)
     for step in steps:
         epoch, position = divmod(step, per_epoch)
@@ -144,7 +136,8 @@ class Bucketed(Shuffled):
         self.can_use_windows = hasattr(batching, "among")
 
     def use_windows(self, windows: Windows) -> None:
-        self.windows, self._batching = windows, _WindowedBatches(self._batching, windows)
+        self.windows = windows
+        self._batching = _WindowedBatches(self._batching, windows)
 
     def window_at(self, layout: Layout, step: int, first_step: int) -> int:
         return self._batching.place(step)[0]
@@ -177,8 +170,8 @@ class Reuse:
     """
 
     def __init__(self, times: int, buffer: int, batch_size: int, seed: int, rank: int = 0, ranks: int = 1) -> None:
-        self._seed, self._rank, self._ranks = seed, rank, ranks
         self.group = ranks * math.ceil(batch_size / (times * ranks))  # equal shares, so that no rank gets none
+        self._layout = Layout(self.group, seed, rank, ranks, grad_accum=1)  # groups are loaded like batches
         self._draws = math.ceil(batch_size / self.group)
         self._rows = len(range(rank, batch_size, ranks))
         self._window = max(self._draws, buffer // self.group)
@@ -187,7 +180,7 @@ class Reuse:
     def mix(self, step: int, new: Iterable[Any], parts: int = 1) -> list[Any]:
         """This rank's batch in `parts`. An entry of `new` is any nest of tensors with one row for each sample."""
         self._held.extend(new)
-        rng = random.Random(derive_seed(self._seed, "reuse", step))
+        rng = random.Random(derive_seed(self._layout.seed, "reuse", step))
         older = rng.sample(range(len(self._held) - 1), self._draws - 1)
         batch = tree_map(lambda *rows: torch.cat(rows)[: self._rows], *(self._held[i] for i in [-1, *older]))
         return [tree_map(lambda x: x.tensor_split(parts)[i], batch) for i in range(parts)]  # noqa: B023
@@ -199,7 +192,7 @@ class Reuse:
 
     def jobs(self, samples: int, steps: range, windows: Windows | None) -> Iterator[Job]:
         groups = range(self.new_groups(steps[0], steps[0]).start, steps[-1] + self._draws) if steps else range(0)
-        return training_jobs(samples, self.group, self._seed, groups, self._rank, self._ranks, 1, windows)
+        return training_jobs(samples, self._layout, groups, windows)
 
 
 class Reused(Shuffled):
@@ -268,7 +261,8 @@ class Windows:
     """Each epoch's blocks, in groups of at most `width`."""
 
     def __init__(self, blocks: Blocks, width: int, seed: int) -> None:
-        self.blocks, self.seed, self.count = blocks, seed, -(-len(blocks) // width)
+        self.blocks, self.seed = blocks, seed
+        self.count = math.ceil(len(blocks) / width)
         self.of_epoch = lru_cache(maxsize=3)(self._cut)  # the loader runs ahead of the loop
         self._ends = lru_cache(maxsize=3)(self._count_up)
         self._order = lru_cache(maxsize=2)(self._shuffle)

@@ -44,13 +44,7 @@ class Ledger:
     """What `common.data.Ledger` describes, for splits whose samples `entries` lists."""
 
     def __init__(self, entries: Callable[[], Any]) -> None:
-        self._entries = entries
-
-    def entries(self) -> Any:
-        return self._entries()
-
-    def compare(self, before: Any, now: Any) -> Difference:
-        return compare(before, now)
+        self.entries = entries
 
     def read(self, run: Path, step: int) -> Any | None:
         earlier = [path for first, path in _files(run).items() if first <= step]
@@ -65,6 +59,32 @@ class Ledger:
             _write(run, step + 1, val_share, pa.concat_tables([accepted.gone, self.entries()]))
         elif not _files(run):
             _write(run, step, val_share, self.entries())
+
+    def compare(self, before: Any, now: Any) -> Difference:
+        old = before.filter(before["present"])
+        places = _places(old, now)
+        known = places >= 0
+        added, kept = now.filter(~known), now.filter(known)
+        removed = old.filter(~np.isin(np.arange(len(old)), places))
+        moved = added["name"].filter(pc.is_in(added["name"], removed["name"])).unique().sort()
+        kinds = {
+            "added": _apart_from(added["name"], moved),
+            "removed": _apart_from(removed["name"], moved),
+            "changed": kept["name"].filter(pc.not_equal(_contents(kept), _contents(old).take(places[known]))),
+            "in another split": moved,
+        }
+        named = "; ".join(f"{kind} {_some(names)}" for kind, names in kinds.items() if len(names))
+
+        held, still_held = (table.filter(~_trains(table)) for table in (before, now))
+        gone = held.filter(pc.invert(pc.is_in(_keys(held), _keys(still_held))))
+        gone = gone.drop_columns("present").append_column("present", pa.repeat(False, len(gone)))
+        new = added.filter(_trains(added))
+        leaked = new["name"].filter(pc.or_(pc.is_in(new["name"], gone["name"]), pc.is_in(_signs(new), _signs(gone))))
+
+        positions = np.append(np.cumsum(_trains(old)) - 1, -1)  # the last is for the place -1
+        return Difference(
+            named or "the same files in another order", as_texts(leaked), positions[places[_trains(now)]], gone
+        )
 
 
 def _files(run: Path) -> dict[int, Path]:
@@ -111,34 +131,7 @@ def held_before(cfg: RunConfig, split: str, units: Any) -> np.ndarray | None:
     return chosen if enough and chosen.any() and not chosen.all() else None
 
 
-# How two tables of entries differ
-
-
-def compare(before: Any, now: Any) -> Difference:
-    old = before.filter(before["present"])
-    places = _places(old, now)
-    known = places >= 0
-    added, kept = now.filter(~known), now.filter(known)
-    removed = old.filter(~np.isin(np.arange(len(old)), places))
-    moved = added["name"].filter(pc.is_in(added["name"], removed["name"])).unique().sort()
-    kinds = {
-        "added": _apart_from(added["name"], moved),
-        "removed": _apart_from(removed["name"], moved),
-        "changed": kept["name"].filter(pc.not_equal(_contents(kept), _contents(old).take(places[known]))),
-        "in another split": moved,
-    }
-    named = "; ".join(f"{kind} {_some(names)}" for kind, names in kinds.items() if len(names))
-
-    held, still_held = (table.filter(~_trains(table)) for table in (before, now))
-    gone = held.filter(pc.invert(pc.is_in(_keys(held), _keys(still_held))))
-    gone = gone.drop_columns("present").append_column("present", pa.repeat(False, len(gone)))
-    new = added.filter(_trains(added))
-    leaked = new["name"].filter(pc.or_(pc.is_in(new["name"], gone["name"]), pc.is_in(_signs(new), _signs(gone))))
-
-    positions = np.append(np.cumsum(_trains(old)) - 1, -1)  # the last is for the place -1
-    return Difference(
-        named or "the same files in another order", as_texts(leaked), positions[places[_trains(now)]], gone
-    )
+# For comparing two tables of entries
 
 
 def _places(old: Any, new: Any) -> np.ndarray:

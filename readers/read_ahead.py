@@ -112,7 +112,8 @@ class ReadAhead:
         window = self._order.window_at(self._layout, step, steps.start) if self._width else 0
         if window == self._window:
             return
-        self._window, numbers = window, list(range(len(self._blocks)))
+        self._window = window
+        numbers = list(range(len(self._blocks)))
         if self._width:
             last = self._order.window_at(self._layout, steps.stop, steps.start)
             numbers = self._order.blocks_of(window) + (self._order.blocks_of(window + 1) if window < last else [])
@@ -160,7 +161,8 @@ class _FetchingPass(Pass):
     ) -> None:
         super().__init__(order)
         self._ahead, self._blocks, self._pieces, self._spare = ahead, blocks, pieces, spare
-        self._totals, self._first = np.cumsum([0, *rooms]), -1
+        self._totals = np.cumsum([0, *rooms])
+        self._first = -1  # of the pieces that are wanted
 
     def when_ready(self, jobs: Iterable[Job]) -> Iterable[Job]:
         return self._ahead.waiting(jobs, self._blocks, self._pieces)
@@ -224,17 +226,19 @@ class Fetcher:
     """
 
     def __init__(self, limit: float) -> None:
-        self.limit, self._folder = limit, cache_folder()
+        self.limit = limit
+        self._folder = cache_folder()
         self._lists: dict[str, Sequence[Piece]] = {"pass": [], "training": []}  # the more urgent first
         self._wanted: dict[Path, Piece] = {}
-        self._changed, self._closed = threading.Condition(), False
+        self._changed = threading.Condition()
+        self._closed = False
         # Bytes on disk or on their way there, in the order in which they may be deleted.
         self._held: dict[Path, int] = {}
+        self._busy: set[Path] = set()
         self._threads = []
         if make_cache():
             self._held = {path: path.stat().st_size for path in self._folder.glob(f"*/{WHOLE}")}  # from indexing
             self._threads = [threading.Thread(target=self._work, daemon=True) for _ in range(_THREADS)]
-        self._busy: set[Path] = set()
         for thread in self._threads:
             thread.start()
 
@@ -254,7 +258,8 @@ class Fetcher:
 
     def wait(self, piece: Piece, interrupted: Callable[[], object]) -> None:
         """Unless it is not wanted yet: then its samples are read from their source."""
-        path, began, warned = self._path(piece), time.monotonic(), False
+        path = self._path(piece)
+        began, warned = time.monotonic(), False
         while path in self._wanted and not path.exists():
             if reason := interrupted():
                 raise Interrupted(reason)
@@ -287,8 +292,9 @@ class Fetcher:
             size = self._fetch(piece, path)
             with self._changed:
                 self._busy.remove(path)
-                self._held[path] = size
-                if not size:
+                if size:
+                    self._held[path] = size
+                else:
                     del self._held[path]
                 self._changed.notify_all()
 

@@ -80,8 +80,9 @@ def is_address(source: str) -> bool:
 
 def list_shards(source: str) -> list[Remote]:
     """For one shard, a folder of them, or a pattern."""
-    _file_system(source)
-    names, pool = spelled_out(source), ThreadPoolExecutor(16)
+    _file_system(source)  # refuses an unknown scheme before any name is spelled out
+    names = spelled_out(source)
+    pool = ThreadPoolExecutor(16)
     try:
         shards = [shard for found in pool.map(_list, names) for shard in found]
     finally:
@@ -139,8 +140,12 @@ def _file_system(address: str) -> tuple[Any, str]:
 
 def matching_files(pattern: str) -> list[str]:
     """What braces spell out must exist."""
-    if (matches := sorted(glob.glob(pattern, recursive=True))) or (names := spelled_out(pattern)) == [pattern]:
+    matches = sorted(glob.glob(pattern, recursive=True))
+    if matches:
         return matches
+    names = spelled_out(pattern)
+    if names == [pattern]:
+        return []
     for name in names:
         found = [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))
         if not found:

@@ -63,7 +63,8 @@ class Changes:
     def _compare_ranks(self, subject: str, facts: Mapping[str, Any]) -> None:
         first, *others = gather_objects(dict(facts))
         for number, other in enumerate(others, 1):
-            if not (found := _changed_facts(subject, first, other)):
+            found = _changed_facts(subject, first, other)
+            if not found:
                 continue
             text = "; ".join(found).replace(" had ", " has ").replace(", now ", " on one, and on the other ")
             if self._ledger and first.get("files", 0) <= _NAMED_UP_TO:
@@ -163,9 +164,10 @@ def _changed_facts(subject: str, before: Mapping[str, Any] | None, now: Mapping[
         return [f"{subject} is new"]
     excused = set(_BOOKKEEPING)
     if read_differently(before):  # which spelled 1.0 as 1, and took a lone `images` folder for a class
-        respelled = "labels" in before and before["labels"] == now.get("labels as numbers")
-        excused |= {"labels"} if respelled else set()
-        excused |= {"labels", "classes"} if (before.get("classes"), now.get("classes")) == (1, 0) else set()
+        if "labels" in before and before["labels"] == now.get("labels as numbers"):
+            excused.add("labels")
+        if before.get("classes") == 1 and now.get("classes") == 0:
+            excused.update(["labels", "classes"])
     changed = [name for name in now if name in before and name not in excused and not _same(before[name], now[name])]
     # Counts say the most, so they come alone. Digests and measurements can only say what differs.
     counts = [f"{subject} had {before[name]} {name}, now {now[name]}" for name in changed if isinstance(now[name], int)]

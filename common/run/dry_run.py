@@ -42,7 +42,7 @@ class DryFolder(Folder):
     def _writing_place(self) -> Path:
         """On the disk that the real run would use, without creating any of its parents."""
         wanted = self._output_dir.absolute()
-        existing = next(filter(Path.exists, [wanted, *wanted.parents]))
+        existing = next(folder for folder in (wanted, *wanted.parents) if folder.exists())
         return on_main(lambda: existing / f".plainloop-dry-run-{secrets.token_hex(4)}")
 
     def close(self) -> None:
@@ -102,7 +102,8 @@ class DryFeed(Feed):
 
     def __init__(self, run: "Run", folder: Folder, journal: DryJournal, save: Callable[[], None]) -> None:
         super().__init__(run, folder, _refuse_to_stop)
-        self._journal, self._save, self._stop_at = journal, save, None
+        self._journal, self._save = journal, save
+        self._stop_at = None
         self._skipped = Skipped(folder.path / "skipped.csv", run.cfg.max_skipped, kept=False)
         self._train_set: Samples | None = None
         self._batches_read = 0  # in the latest pass
@@ -124,7 +125,8 @@ class DryFeed(Feed):
                 if self._journal.over:
                     break
         lines = {"data": self._check_files(), "batch": self._describe_batch()}
-        timings, began = self._journal.timings, time.monotonic()
+        timings = self._journal.timings
+        began = time.monotonic()
         self._save()
         timings.save = time.monotonic() - began
         checkpoint = self._folder.path / "checkpoints" / f"step-{self._run.step}"
@@ -152,7 +154,9 @@ class DryFeed(Feed):
         if isinstance(plan.order, range):  # otherwise it has to follow the shards
             np.random.RandomState(0).shuffle(listed[:-1])
         shuffled = plan.when_ready(jobs[number] for number in listed.tolist())
-        began, first, elapsed, done = time.monotonic(), 0.0, 0.0, 0
+        began = time.monotonic()
+        first = elapsed = 0.0
+        done = 0
         with closing(self._loaders.load(samples, shuffled, substitute=False)) as loader:
             for done, loaded in enumerate(loader, 1):
                 yield loaded

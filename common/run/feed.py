@@ -30,12 +30,12 @@ from common.data import (
 )
 from common.errors import RunError, UsageError, clipped
 from common.files import as_text, write_csv
-from common.hardware import default_workers
+from common.hardware import loader_workers
 from common.launcher import launcher, under_launcher
 from common.loader import STOP_SIGNALS, Loaded, Workers
 from common.logs import say
 from common.orders import Batch, Job, Layout, Shuffled, SinglePass, derive_seed
-from common.ranks import gather_objects, largest, on_main
+from common.ranks import gather_objects, largest, main_only, on_main
 from common.run.folder import Folder
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ class Feed:
         self._layout = Layout(
             cfg.batch_size, cfg.seed, accelerator.process_index, accelerator.num_processes, cfg.grad_accum
         )
-        self._workers = default_workers(accelerator) if cfg.workers is None else cfg.workers
+        self._workers = loader_workers(cfg, accelerator)
         self._loaders = Workers(self._workers, pin=accelerator.device.type == "cuda")
         self._skipped = Skipped(folder.predictions / "skipped.csv", 1.0 if cfg.predict else cfg.max_skipped)
         self._requests = StopRequests(cfg.time_limit)
@@ -80,7 +80,8 @@ class Feed:
         """Returns the steps in an epoch. `files` counts all splits."""
         self._order, self._passes = order, passes
         self._skipped.files = max(files, len(order.samples))
-        if (sources := self._sources(order.samples)) and self._ahead:
+        sources = self._sources(order.samples)
+        if sources and self._ahead:
             saved = self._folder.resume_point
             before = saved.manifest.get("shards_mixed", 0) if saved else None
             self._shards_mixed = self._ahead.plan(order, sources, self._layout, before, self._run.cfg.accept_changes)
@@ -194,7 +195,8 @@ class Feed:
 
     def _deliver(self, loader: Iterator[Loaded], count: int) -> list[Batch]:
         """The one place where ranks compare notes, so that all of them stop, or fail, together."""
-        loaded, outage, requested = list[Loaded](), "", 0
+        loaded: list[Loaded] = []
+        outage, requested = "", 0
         try:
             loaded = list(islice(loader, count))
         except Unreachable as error:
@@ -205,8 +207,8 @@ class Feed:
         new: dict[str, str] = {}
         for _, failed in loaded:
             new |= self._unknown(failed)
-        notes = requested or self._requests.reason(), bool(new), len(batches) < len(loaded), bool(outage)
-        reason, any_new, any_empty, any_outage = largest(*notes)
+        requested = requested or self._requests.reason()
+        reason, any_new, any_empty, any_outage = largest(requested, bool(new), len(batches) < len(loaded), bool(outage))
         if any_new:
             self._skipped.add({file: why for part in gather_objects(new) for file, why in part.items()})
         if any_empty:
@@ -257,10 +259,15 @@ class StopRequests:
 
     def reason(self) -> int:
         """A position in `_REASONS`; 0 to carry on."""
-        late = self._deadline is not None and time.time() >= self._deadline
-        asked = self._file is not None and os.path.isfile(self._file)
-        holds = (True, late, self._orphaned(), self._signalled, asked)
-        return max(position for position, true in enumerate(holds) if true)
+        if self._file and os.path.isfile(self._file):
+            return _REASONS.index(STOP_FILE)
+        if self._signalled:
+            return _REASONS.index("a signal")
+        if self._orphaned():
+            return _REASONS.index("the launcher's exit")
+        if self._deadline is not None and time.time() >= self._deadline:
+            return _REASONS.index("the time limit")
+        return 0
 
     def _orphaned(self) -> bool:
         """Ranks outlive a killed launcher. Left alone, they would hold the folder against the next launch."""
@@ -294,12 +301,14 @@ class Skipped:
         self.known = set(map(self._moved, known))
 
     def _moved(self, file: str) -> str:
-        old = next((old for old in self._moves if file.startswith(old)), None)
-        return file if old is None else self._moves[old] + file.removeprefix(old)
+        for old, new in self._moves.items():
+            if file.startswith(old):
+                return new + file.removeprefix(old)
+        return file
 
     def add(self, reasons: Mapping[str, str]) -> None:
         """Called on all ranks, with the same files."""
-        on_main(lambda: self._append(reasons))
+        self._append(reasons)
         for file, reason in reasons.items():
             self.known.add(file)
             count = len(self.known)
@@ -311,6 +320,7 @@ class Skipped:
                 f"{self._where}. Raise the limit, or mend the data and add --accept_changes."
             )
 
+    @main_only
     def _append(self, reasons: Mapping[str, str]) -> None:
         if not self._appended:
             self.rewrite()  # for its header, and so that its last line is whole

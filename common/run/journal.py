@@ -18,7 +18,7 @@ from tqdm import tqdm
 from common.config import to_dict
 from common.errors import first_line
 from common.files import sync, write_text
-from common.hardware import cores_per_rank, default_workers
+from common.hardware import cores_per_rank, loader_workers
 from common.logs import format_table, is_main, printing, say
 from common.ranks import main_only, on_main
 from common.run.feed import STOP_FILE, read_skipped
@@ -44,14 +44,16 @@ class Journal:
         self._metrics = Metrics(folder.path / "metrics.jsonl")
         self._report = Report(folder.path)
         self._forecast = Forecast(run)
-        self._metric, self._sign = "", 1
+        self._metric = ""  # the one that ranks checkpoints
+        self._sign = 1
         self._if_worse = _IF_WORSE
         self._opened = False
 
     # Starting
 
     def rank_by(self, metric: str, higher_is_better: bool) -> None:
-        self._metric, self._sign = metric, 1 if higher_is_better else -1
+        self._metric = metric
+        self._sign = 1 if higher_is_better else -1
 
     def advise(self, config: str | None, if_worse: str) -> None:
         self._forecast.config = config
@@ -87,7 +89,8 @@ class Journal:
 
     def note_update(self, names: Sequence[str], lr: float, samples: int) -> None:
         """`names` are the values that the script logs. They are null in a row whose updates were all skipped."""
-        run, window, note = self.run, self.updates.window, None
+        run, window = self.run, self.updates.window
+        note = None
         if run.due(self.cfg.log_every) or run.due(self.cfg.eval_every):
             self.updates.read()
             row = dict.fromkeys(names, math.nan) | window.take() | {"lr": lr}
@@ -198,7 +201,9 @@ class Journal:
     @main_only
     def _verdict(self, final: Mapping[str, float | None]) -> dict[str, Any] | None:
         """By the metric that ranks checkpoints, unless the script has given evidence only for another."""
-        metric = self._metric if self._metric in self.evidence else next(iter(self.evidence), self._metric)
+        metric = self._metric
+        if self.evidence and metric not in self.evidence:
+            metric = next(iter(self.evidence))
         if metric not in final:
             return None
         start = self.scores["initial"].get(metric, self.scores["initial"].get(self._metric))
@@ -281,7 +286,8 @@ class Progress:
     """A live bar on a terminal; in a log file, one line of it per logged step."""
 
     def __init__(self, start: int, total: int) -> None:
-        self._start, self._total, self._began = start, total, time.monotonic()
+        self._start, self._total = start, total
+        self._began = time.monotonic()
         # stdout, because `accelerate launch` puts a pipe between stderr and the terminal.
         self._live = is_main() and sys.stdout.isatty()
         self._bar = tqdm(
@@ -338,7 +344,7 @@ def _in_words(seconds: float) -> str:
 
 
 def _feeding_advice(run: Run) -> str:
-    workers = default_workers(run.accelerator) if run.cfg.workers is None else run.cfg.workers
+    workers = loader_workers(run.cfg, run.accelerator)
     most = cores_per_rank(physical=False) - 1
     if workers < most:
         return f"Raise --workers from {workers} towards {most}. If that does not help, copy the data to a local disk."

@@ -40,11 +40,12 @@ class Saver:
     def restore(self, saved: Checkpoint) -> None:
         changed = self._folder.changes.samples
         for name, thing in self.state.items():
-            if name != "scaler" or name in saved.manifest["entries"]:  # precision may change between launches
-                entry = saved.read(name)
-                if changed and hasattr(thing, "carry_over"):
-                    entry = entry._replace(tensors=thing.carry_over(entry.tensors, torch.from_numpy(changed.earlier)))
-                checkpoint.load_entry(self.state, name, entry)
+            if name == "scaler" and name not in saved.manifest["entries"]:  # precision may change between launches
+                continue
+            entry = saved.read(name)
+            if changed and hasattr(thing, "carry_over"):
+                entry = entry._replace(tensors=thing.carry_over(entry.tensors, torch.from_numpy(changed.earlier)))
+            checkpoint.load_entry(self.state, name, entry)
         self._folder.saved_step = saved.manifest["step"]
 
     def save(self, records: Mapping[str, Any], ranking: Ranking, afterwards: Callable[[], None]) -> None:
@@ -65,32 +66,35 @@ class Saver:
             afterwards()
             on_main(lambda: checkpoint.prune(self._path, keep, ranking))
 
-        self._saving, self._unchecked = Background(write), True
+        self._saving = Background(write)
+        self._unchecked = True
 
     def wait(self) -> None:
         """Until the last save is complete, or raise why it is not. One rank may call this alone."""
-        if failure := self._join():
-            raise failure
-
-    def _join(self) -> Exception | None:
         saving, self._saving = self._saving, None
-        if saving is None:
-            return None
-        saving.join()
-        return saving.failure
+        if saving:
+            saving.join()
+            if saving.failure:
+                raise saving.failure
 
     def check(self) -> None:
         """Between updates, on all ranks: end the run together if a save has failed."""
-        if self._unchecked and not largest(bool(self._saving and self._saving.is_alive()))[0]:
+        if not self._unchecked:
+            return
+        (any_busy,) = largest(self._saving is not None and self._saving.is_alive())
+        if not any_busy:
             self._unchecked = False
             self.wait()
 
     def close(self, error: BaseException | None) -> Exception | None:
         """Wait before the lock is given up. Returns a failure, unless the run ends with an `error` already."""
-        failure = self._join()
-        if failure and error:
+        try:
+            self.wait()
+        except Exception as failure:
+            if not error:
+                return failure
             say(f"warning: {failure}")
-        return None if error else failure
+        return None
 
     def _refuse_nan(self, step: int, entries: Mapping[str, Entry]) -> None:
         for key, entry in entries.items():

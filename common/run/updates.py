@@ -98,8 +98,10 @@ class Window:
     def __init__(self) -> None:
         # name: [sum, count]. Checkpoints hold it, so a row that spans a stop is still the same row.
         self.sums: dict[str, list[float]] = {}
-        self._samples, self._began, self._busy, self._waiting = 0, 0.0, 0.0, 0.0
-        self._stretch: list[float] | None = None  # seconds [busy, waiting] over the latest rows
+        self._samples = 0
+        self._began = self._busy = self._waiting = 0.0  # seconds
+        self._first_row = True
+        self._recent_busy = self._recent_waiting = 0.0  # over the rows that `starved` has not judged yet
         self._warned = False
 
     def start_step(self) -> None:
@@ -120,16 +122,20 @@ class Window:
     def take(self) -> dict[str, float]:
         row = {name: total / count for name, (total, count) in self.sums.items()}
         row |= {"samples_per_s": self._samples / self._busy, "data_wait": self._waiting / self._busy}
-        # The first row is left out: it includes starting the workers.
-        self._stretch = [self._stretch[0] + self._busy, self._stretch[1] + self._waiting] if self._stretch else [0, 0]
-        self.sums, self._samples, self._busy, self._waiting = {}, 0, 0.0, 0.0
+        if not self._first_row:  # which includes starting the workers
+            self._recent_busy += self._busy
+            self._recent_waiting += self._waiting
+        self._first_row = False
+        self.sums, self._samples = {}, 0
+        self._busy = self._waiting = 0.0
         return row
 
     def starved(self) -> float | None:
         """The share of the latest rows' time that went to waiting for data, the first time that it is over half."""
-        if self._warned or not self._stretch or self._stretch[0] <= self._JUDGED_AFTER_S:
+        if self._warned or self._recent_busy <= self._JUDGED_AFTER_S:
             return None
-        share, self._stretch = self._stretch[1] / self._stretch[0], [0, 0]
+        share = self._recent_waiting / self._recent_busy
+        self._recent_busy = self._recent_waiting = 0.0
         self._warned = share > 0.5
         return share if self._warned else None
 
@@ -158,4 +164,5 @@ def _ready_sgd(optimizer: Any) -> None:
                 optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         # FSDP's tensors have no fused SGD, and an optimizer is made before they are.
         if group["fused"] and group["params"] and hasattr(group["params"][0], "device_mesh"):
-            group["fused"], optimizer._step_supports_amp_scaling = None, False
+            group["fused"] = None
+            optimizer._step_supports_amp_scaling = False

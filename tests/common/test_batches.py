@@ -13,14 +13,14 @@ from hypothesis import strategies as st
 
 from common.errors import RunError, Unreadable
 from common.loader import Decoder, Workers
-from common.orders import SinglePass, steps_per_epoch, training_jobs
+from common.orders import Layout, SinglePass, steps_per_epoch, training_jobs
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None)
 
 
 def batches(samples, batch, steps, ranks=1, accum=1, seed=0):
     """Each step's (index, seed) pairs, joined over ranks and micro-batches."""
-    per_rank = [list(training_jobs(samples, batch, seed, steps, rank, ranks, accum)) for rank in range(ranks)]
+    per_rank = [list(training_jobs(samples, Layout(batch, seed, rank, ranks, accum), steps)) for rank in range(ranks)]
     assert all(len(jobs) == len(steps) * accum and all(jobs) for jobs in per_rank)
     return [
         [pair for jobs in per_rank for job in jobs[i * accum : (i + 1) * accum] for pair in job]

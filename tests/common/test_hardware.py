@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import ROOT, launch
 
-from common import hardware as _devices
+from common import hardware
 from common.errors import UsageError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="about Linux clusters")
@@ -22,7 +22,7 @@ def job(monkeypatch, tmp_path):
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
-    for name in (*_devices._GRANTS, "ACCELERATE_USE_CPU"):
+    for name in (*hardware._GRANTS, "ACCELERATE_USE_CPU"):
         monkeypatch.delenv(name, raising=False)
     return lambda variables: [monkeypatch.setenv(*pair.split("=")) for pair in variables.split()]
 
@@ -51,7 +51,7 @@ def test_a_job_that_was_given_gpus_stops(job, moe, tmp_path, variables):
 )
 def test_other_launches_use_the_cpu(job, capsys, variables, warned):
     job(variables)
-    assert _devices.use_cpu(1)
+    assert hardware.use_cpu(1)
     assert ("cannot use this machine's GPU" in capsys.readouterr().out) == warned
 
 
@@ -66,7 +66,7 @@ def test_a_card_that_this_build_has_no_kernels_for(job, monkeypatch):
 
     monkeypatch.setattr(torch, "ones", ones)
     with pytest.raises(UsageError, match=r"no kernel image .* Tesla V100\. PyTorch: "):
-        _devices.try_out(torch.device("cuda"))
+        hardware.try_out(torch.device("cuda"))
 
 
 # Two machines, each in a network of its own, joined by a cable. Each one's name resolves to its own loopback.

@@ -26,7 +26,7 @@ from common.checkpoint import read_weights
 from common.errors import RunError, UsageError
 from common.run.saver import Saver
 from readers.index import as_column
-from readers.ledger import compare, entries
+from readers.ledger import Ledger, entries
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +110,7 @@ def test_each_training_sample_finds_its_earlier_position(seed):
             entries(split, as_column(each), [1] * len(each), as_column(each)) for split, each in parts
         )
 
-    found = compare(ledger(before), ledger(now))
+    found = Ledger(lambda: ledger(now)).compare(ledger(before), ledger(now))
     used = [position for position in found.earlier if position >= 0]
     assert len(found.earlier) == len(now) and len(set(used)) == len(used) and not found.leaked
     assert all(before[position] == name for position, name in zip(found.earlier, now, strict=True) if position >= 0)
