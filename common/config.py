@@ -247,7 +247,8 @@ def parse(
     if values.get("eval_only") or values.get("predict") or only_uploads or only_converts:
         if not (run / "config.yaml").is_file():
             raise UsageError(f"{folder} holds no run. Point --output_dir at the folder of a finished one.")
-        defaults = read_settings(cls, run / "config.yaml") | {"output_dir": folder}
+        defaults = read_settings(cls, run / "config.yaml")
+        defaults["output_dir"] = folder
         if values.get("predict"):  # where the training files lay says nothing about these
             defaults["files_dir"] = None
     else:
