@@ -13,11 +13,11 @@ from helpers import ROOT, assert_same_weights, call, fork, results, rows, table
 from layouts import folder, tar, wav, zipped
 from windows import follow_windows_rules
 
-from common import config as _launcher
 from common import hardware
 from common.config import RunConfig
 from common.errors import UsageError
 from common.hardware import make_accelerator
+from common.launcher import user_chose_threads
 from common.run import Run
 from readers.images import IMAGE_EXTENSIONS
 from readers.speech import read_utterances
@@ -124,7 +124,7 @@ def test_a_virtual_environments_redirector_is_not_taken_for_the_launcher(monkeyp
     monkeypatch.setattr(psutil, "Process", lambda pid=None: redirector if pid else script)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "NO")
-    assert _launcher.user_chose_threads() == chosen
+    assert user_chose_threads() == chosen
 
 
 def test_on_windows_the_command_waits_for_the_script_and_keeps_spaces(tmp_path):

@@ -20,7 +20,7 @@ from sharding import LAUNCHED, shard_on_a_cpu_mesh
 from torch import nn
 from torch.utils.data import DataLoader
 
-from common import loader as _workers
+import common.loader
 from common.run import Run
 from common.state import unwrap, weights
 
@@ -76,7 +76,7 @@ def watched_steps(run):
 
 Run.steps, accelerate.Accelerator.__init__ = watched_steps, with_a_cpu_scaler
 if hardware == "mps":
-    DataLoader.__iter__, _workers._forking = as_on_a_mac, lambda: False
+    DataLoader.__iter__, common.loader._forking = as_on_a_mac, lambda: False
 if hardware == "fsdp":
     shard_on_a_cpu_mesh()
 else:

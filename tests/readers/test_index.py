@@ -22,9 +22,8 @@ from common.config import RunConfig
 from common.hardware import make_accelerator
 from common.orders import Bucketed, Layout, Shuffled, Windows
 from common.run import Run
-from readers import reading as _record
+from readers import reading, shards
 from readers import saved as _saved
-from readers import shards as _shard_index
 from readers.images import IMAGE_EXTENSIONS
 from readers.index import Index
 from readers.read_ahead import blocks_of
@@ -106,7 +105,7 @@ def test_the_tar_reader_agrees_with_pythons_or_names_the_damage(tmp_path, form):
 
 def test_the_processes_that_index_shards_need_no_torch():
     code = "import sys, readers.shards; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], cwd=Path(_shard_index.__file__).parents[1]).returncode == 0
+    assert subprocess.run([sys.executable, "-c", code], cwd=Path(shards.__file__).parents[1]).returncode == 0
 
 
 def test_processes_index_shards_as_one_does(tmp_path, monkeypatch, capsys):
@@ -115,8 +114,8 @@ def test_processes_index_shards_as_one_does(tmp_path, monkeypatch, capsys):
     (tmp_path / "1.tar").write_bytes((tmp_path / "1.tar").read_bytes() + bytes(20_000))
     cfg = RunConfig(data=str(tmp_path))
     alone, said = index_splits(cfg, IMAGE_EXTENSIONS, list), capsys.readouterr().out
-    monkeypatch.setattr(_shard_index, "_WORTH_PROCESSES", 0)
-    monkeypatch.setattr(_shard_index, "cpu_count", lambda: 2)
+    monkeypatch.setattr(shards, "_WORTH_PROCESSES", 0)
+    monkeypatch.setattr(shards, "cpu_count", lambda: 2)
     shared = index_splits(cfg, IMAGE_EXTENSIONS, list)
     assert (list(shared.train), list(shared.val), shared.classes) == (list(alone.train), list(alone.val), alone.classes)
     assert capsys.readouterr().out == said
@@ -188,7 +187,7 @@ def test_manifests_sidecars_flags_and_damage_all_count(tmp_path, launches):
 
 
 def test_of_many_loose_files_a_sample_is_checked_unless_changes_are_expected(tmp_path, launches, monkeypatch):
-    monkeypatch.setattr(_record, "_MOST_LOOSE_FILES", 4)
+    monkeypatch.setattr(reading, "_MOST_LOOSE_FILES", 4)
     data = folder(tmp_path / "data", [f"{i}.jpg" for i in range(10)])
     launches()
     (data / "1.jpg").write_text("mended, and longer")
