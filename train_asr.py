@@ -175,7 +175,7 @@ def spec_augment(cfg: Config, x: Tensor, lengths: Tensor) -> Tensor:
 
 def build_model(cfg: Config, run: Run, corpus: speech.Corpus) -> tuple[Any, Family]:
     """What differs between kinds of model, apart from the loss, is in their `Family`."""
-    model, family = models.open_to_train(run, cfg.model, cfg.language, corpus, cfg.max_seconds)
+    model, family = models.open_to_train(run, cfg.model, cfg.language, corpus, cfg.max_seconds, bool(cfg.lora))
     if cfg.freeze_feature_encoder and hasattr(model, "freeze_feature_encoder"):
         model.freeze_feature_encoder()
     parameters.freeze(model, cfg.freeze, within=model.base_model_prefix)

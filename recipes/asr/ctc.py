@@ -127,20 +127,20 @@ def in_case(case: Case, text: str, language: str | None) -> str:
     return upper(text, language) if case is str.upper else lower(text, language) if case is str.lower else text
 
 
-def needed_letters(corpus: Corpus | None, case: Case, code: str | None, follows: bool) -> Collection[str]:
+def needed_letters(corpus: Corpus | None, case: Case, code: str | None, follows: bool) -> list[str]:
     """`code` is the model's language, and `follows` says whether an utterance's own overrules it.
 
     A Greek sigma's form depends on its place, and a Turkish i's case on its utterance's language.
     """
     if not corpus:
-        return ()
+        return []
     if "\u03a3" not in corpus.characters and not (follows and code == AUTO):
-        return in_case(case, " ".join(corpus.characters), code)
+        return sorted(in_case(case, " ".join(corpus.characters), code))
     letters: set[str] = set()
     for sample in corpus.samples:
         own = language_code(sample.language) if sample.language and follows else code
         letters.update(in_case(case, sample.text or "", own))
-    return letters
+    return sorted(letters)
 
 
 def letter_tokenizer(vocabulary: dict[str, int], like: Any) -> Any:
@@ -157,16 +157,17 @@ def letter_tokenizer(vocabulary: dict[str, int], like: Any) -> Any:
         return Wav2Vec2CTCTokenizer(str(path), **special)
 
 
-def fit_vocabulary(model: Any, tokenizer: Any, spell: Callable[[Case], Collection[str]]) -> Any:
-    """`spell(case)` gives the characters of the transcripts in that `letter_case`."""
+def fit_vocabulary(model: Any, tokenizer: Any, spell: Callable[[Case], Sequence[str]]) -> Any:
+    """`spell(case)` gives the needed characters in that `letter_case`. New ones are added in its order."""
     from transformers import Wav2Vec2CTCTokenizer
 
     if tokenizer is not None and type(tokenizer) is not Wav2Vec2CTCTokenizer:
         return tokenizer  # word pieces or phonemes: an utterance that they cannot spell gets listed
     old = tokenizer.get_vocab() if tokenizer else {}
     vocabulary = old or {"<pad>": 0, "<unk>": 1, "|": 2}
-    needed = set(spell(letter_case(old) if old else str.lower))
-    if not (new := sorted(needed - vocabulary.keys() - {" "})) and old:
+    needed = dict.fromkeys(spell(letter_case(old) if old else str.lower))
+    new = [character for character in needed if character not in vocabulary and character != " "]
+    if old and not new:
         tokenizer.do_lower_case = False
         return tokenizer
     say(f"vocabulary: adding {len(new)} characters: {''.join(new[:60])}")
@@ -174,12 +175,16 @@ def fit_vocabulary(model: Any, tokenizer: Any, spell: Callable[[Case], Collectio
     vocabulary = vocabulary | {character: first + i for i, character in enumerate(new)}
     tokenizer = letter_tokenizer(vocabulary, like=tokenizer)
 
-    before, head = model.lm_head, nn.Linear(model.lm_head.in_features, first + len(new))
+    before = model.lm_head
+    head = nn.Linear(before.in_features, first + len(new))
     if old:  # the new characters start too unlikely to change what the model writes
         kept = min(first, len(before.bias))
         with torch.no_grad():
-            head.weight.zero_()[:kept], head.bias.fill_(-5)[:kept] = before.weight[:kept], before.bias[:kept]
-    model.lm_head, model.config.vocab_size, model.config.pad_token_id = head, len(head.bias), tokenizer.pad_token_id
+            head.weight.zero_()[:kept] = before.weight[:kept]
+            head.bias.fill_(-5)[:kept] = before.bias[:kept]
+    model.lm_head = head
+    model.config.vocab_size = head.out_features
+    model.config.pad_token_id = tokenizer.pad_token_id
     return tokenizer
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from common.checkpoint import Checkpoint
 from common.errors import UsageError, explained, some
-from common.exports import export_folder, find_start
+from common.exports import export_folder, find_start, is_model_folder
 from common.hardware import return_freed_memory
 from common.logs import say
 from common.run import Run, parameters
@@ -26,20 +26,29 @@ Parts = tuple[Any, Any, Any]  # a model, its feature extractor and its tokenizer
 SCRATCH = "scratch"  # a tiny Wav2Vec2 with random weights and no vocabulary
 # By `model_type`. Any other model is an `EncoderDecoder` or a `Ctc`.
 FAMILIES: dict[str, type[Family]] = {"whisper": whisper.Whisper, **funasr.FAMILIES}
+_PLACES = "places for its characters"  # a fact of "the vocabulary", which the checkpoints of earlier releases lack
 
 
-def open_to_train(run: Run, name: str, language: str | None, corpus: Corpus, limit: float) -> tuple[Any, Family]:
+def open_to_train(
+    run: Run, name: str, language: str | None, corpus: Corpus, limit: float, lora: bool
+) -> tuple[Any, Family]:
     """--model `name`, or what --init_from stands for. A resume must find the same language and vocabulary."""
+    saved = run.saved_inputs
     name, checkpoint = _starting_point(run, name)
-    if run.resumed and "the language" not in run.saved_inputs:  # begun by an earlier release
+    if run.resumed and not lora:  # its own checkpoint has every weight
+        checkpoint = None
+    if run.resumed and "the language" not in saved:  # begun by release 0dc087b
         model, extractor, tokenizer = load_recogniser(name, corpus.characters, language)
     else:
-        model, extractor, tokenizer = open_recogniser(name, language, corpus, checkpoint)
+        earlier = saved.get("the vocabulary", {}).get(_PLACES, "")
+        model, extractor, tokenizer = open_recogniser(name, language, corpus, checkpoint, earlier)
     family = family_of(model, extractor, tokenizer, language, limit)
-    if family.language is not None and (not run.resumed or "the language" in run.saved_inputs):
+    if family.language is not None and (not run.resumed or "the language" in saved):
         run.expect("the language", {"code": family.language})
-    if hasattr(tokenizer, "get_vocab") and (not run.resumed or "the vocabulary" in run.saved_inputs):
-        run.expect("the vocabulary", {"characters": "".join(sorted(x for x in tokenizer.get_vocab() if len(x) == 1))})
+    if hasattr(tokenizer, "get_vocab") and (not run.resumed or "the vocabulary" in saved):
+        places = {token: place for token, place in tokenizer.get_vocab().items() if len(token) == 1}
+        in_order = sorted(places, key=lambda character: (places[character], character))
+        run.expect("the vocabulary", {"characters": "".join(sorted(places)), _PLACES: "".join(in_order)})
     return model, family
 
 
@@ -62,11 +71,16 @@ def _is_ctc(model: Any) -> bool:
 
 
 def open_recogniser(
-    name: str, language: str | None = None, corpus: Corpus | None = None, checkpoint: Checkpoint | None = None
+    name: str,
+    language: str | None = None,
+    corpus: Corpus | None = None,
+    checkpoint: Checkpoint | None = None,
+    earlier: str = "",
 ) -> Parts:
     """Set to `language`, and with the weights of a `checkpoint` that was trained from it.
 
-    To train on a `corpus`, it is set to the languages of that, and a CTC vocabulary gains the characters that it lacks.
+    To train on a `corpus`, it is set to the languages of that, and a CTC vocabulary gains the characters that it lacks:
+    first those of an `earlier` launch, so that each row of the head stays with its character.
     """
     model, extractor, tokenizer = _load(name, to_train=bool(corpus))
     stated = sorted(corpus.samples.counts("language")) if corpus else []
@@ -84,11 +98,12 @@ def open_recogniser(
     if _is_ctc(model):
         follows = (language or AUTO).lower() == AUTO
 
-        def spell(case: ctc.Case) -> Collection[str]:
-            return ctc.needed_letters(corpus, case, code, follows)
+        def spell(case: ctc.Case) -> list[str]:
+            return [*earlier, *ctc.needed_letters(corpus, case, code, follows)]
 
-        if checkpoint:  # first the vocabulary that it had, so that each row of its head stays with its character
-            known = checkpoint.manifest.get("facts", {}).get("the vocabulary", {}).get("characters")
+        if checkpoint:  # its head fits the vocabulary that it had
+            facts = checkpoint.manifest.get("facts", {}).get("the vocabulary", {})
+            known = facts.get(_PLACES) or facts.get("characters")
             tokenizer = ctc.fit_vocabulary(model, tokenizer, lambda case: known or spell(case))
             _load_checkpoint(model, checkpoint)
         return model, extractor, ctc.fit_vocabulary(model, tokenizer, spell)
@@ -109,7 +124,7 @@ def load_recogniser(name: str, characters: Collection[str] = (), language: str |
     if model.config.model_type == "whisper":
         whisper.set_language(model, tokenizer, language)
     elif _is_ctc(model):
-        tokenizer = ctc.fit_vocabulary(model, tokenizer, lambda case: "".join(map(case, characters)))
+        tokenizer = ctc.fit_vocabulary(model, tokenizer, lambda case: sorted("".join(map(case, characters))))
     return model, extractor, tokenizer
 
 
@@ -165,15 +180,19 @@ def _load(name: str, to_train: bool) -> Parts:
     return_freed_memory()
     if name == SCRATCH:
         return _scratch()
-    if not (folder := funasr.find_folder(name)):
-        try:
-            kind = model_config(str(export_folder(name))).get("model_type")
-        except UsageError:  # FunASR's own repositories have no config.json
-            if not (folder := funasr.download(name)):
-                raise
-        else:
-            folder = funasr.download(name) if kind in funasr.FAMILIES else None
-    return funasr.load(folder) if folder else _load_pretrained(str(export_folder(name)), to_train)
+    if folder := funasr.find_folder(name):
+        return funasr.load(folder)
+    try:
+        kind = model_config(name).get("model_type")
+    except UsageError:  # FunASR's own repositories have no config.json
+        if folder := funasr.download(name):
+            return funasr.load(folder)
+        raise
+    if kind in funasr.FAMILIES and (folder := funasr.download(name)):
+        return funasr.load(folder)
+    if is_model_folder(name):  # a Hub id must not become a path, which on Windows has backslashes
+        name = str(export_folder(name))
+    return _load_pretrained(name, to_train)
 
 
 def _load_pretrained(name: str, to_train: bool) -> Parts:
@@ -229,7 +248,7 @@ def _scratch() -> Parts:
 def _starting_point(run: Run, name: str) -> tuple[str, Checkpoint | None]:
     """The model to open and, for an unfinished run, the checkpoint to load into it.
 
-    It is needed on a resume too: its vocabulary may be larger than --model's, and --lora saves no frozen weight.
+    It is needed on a resume too: it may be another model than --model, and --lora saves no frozen weight.
     """
     source = run.cfg.init_from
     if not source:
@@ -237,17 +256,26 @@ def _starting_point(run: Run, name: str) -> tuple[str, Checkpoint | None]:
     try:
         start = find_start(source)
     except UsageError:
-        if run.resumed:  # --model may do as well. If not, the run's facts differ
-            return name, None
-        raise
+        if not run.resumed:
+            raise
+        _warn_if_places_are_unknown(source, run.saved_inputs)
+        return name, None  # --model may do as well. If not, the run's facts differ
     if not isinstance(start, Checkpoint):
         return str(start), None
     # A checkpoint describes no model. An earlier export of its run does, but adapters need the weights they began on.
     settings = start.manifest["settings"]
-    for each in (None if settings.get("lora") else source, settings.get("init_from")):
+    origin = settings.get("init_from")
+    for each in (None if settings.get("lora") else source, origin):
         if each and (export_folder(each) / "config.json").is_file():
             return str(export_folder(each)), start
+    if origin and not os.path.exists(origin):
+        _warn_if_places_are_unknown(origin, start.manifest.get("facts", {}))
     return name, start
+
+
+def _warn_if_places_are_unknown(lost: str, facts: Mapping[str, Mapping[str, Any]]) -> None:
+    if _PLACES not in facts.get("the vocabulary", {}):
+        say(f"warning: {lost} is gone. If it had added characters to a CTC vocabulary, they may now be mixed up")
 
 
 def _load_checkpoint(model: nn.Module, checkpoint: Checkpoint) -> None:
@@ -312,11 +340,11 @@ def merged(model: nn.Module, trained: Mapping[str, Tensor]) -> dict[str, Tensor]
     """All weights under their first names, with the `trained` updates added in. `model` gives the frozen ones."""
     device = next(model.parameters()).device
     every = {plain_name(name): p.detach().cpu() for name, p in model.named_parameters(remove_duplicate=False)}
-    every = {
-        name.replace(".base_layer.", "."): x for name, x in (every | dict(trained)).items() if ".lora_" not in name
-    }
+    every.update(trained)
+    every = {name.replace(".base_layer.", "."): x for name, x in every.items() if ".lora_" not in name}
     for name, down in trained.items():
         if name.endswith(".lora_A.default.weight"):
-            up, layer = trained[name.replace(".lora_A.", ".lora_B.")], name.removesuffix(".lora_A.default.weight")
+            layer = name.removesuffix(".lora_A.default.weight")
+            up = trained[f"{layer}.lora_B.default.weight"]
             every[f"{layer}.weight"] = every[f"{layer}.weight"] + (up.to(device) @ down.to(device) * _SCALE).cpu()
     return every

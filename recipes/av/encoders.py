@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from common.config import RunConfig
 from common.errors import UsageError, explained
-from common.exports import export_folder
+from common.exports import export_folder, is_model_folder
 from common.logs import say
 from common.run import parameters
 from readers.clips import ClipFormat
@@ -60,7 +60,8 @@ def audio_encoder(name: str, clip: ClipFormat, width: int, bands: int) -> nn.Mod
         from transformers.models.auto.feature_extraction_auto import FEATURE_EXTRACTOR_MAPPING_NAMES
 
         if model_config(name).get("model_type") in FEATURE_EXTRACTOR_MAPPING_NAMES:
-            return Speech(str(export_folder(name)), clip.sample_rate, clip.audio_seconds)
+            source = str(export_folder(name)) if is_model_folder(name) else name
+            return Speech(source, clip.sample_rate, clip.audio_seconds)
         return SpectrogramPicture(name, clip.size)
     if name != "small":
         from torchvision.models.resnet import BasicBlock, ResNet

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from pathlib import PureWindowsPath
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,6 +19,7 @@ import train_asr
 from common.checkpoint import read_weights
 from common.errors import UsageError
 from common.files import write_csv
+from recipes.asr import models
 from recipes.asr.data import sung_words, tones, write_wav
 from recipes.asr.models import family_of, load_recogniser, open_recogniser
 from recipes.asr.transcripts import error_rates
@@ -50,6 +52,10 @@ def loss_of(model, family, items, **settings):
 
 def skipped(out):
     return {row["file"].split("/")[-1].removesuffix(".wav"): row["reason"] for row in table(out / "skipped.csv")}
+
+
+def vocabulary(out):
+    return json.loads((out / "model/vocab.json").read_text())
 
 
 def run_snippet(out, wave):
@@ -208,10 +214,47 @@ def test_a_stopped_runs_head_stays_with_its_characters(asr, tmp_path):
     flags = ["--data", new, "--init_from", stopped, "--lr", 0, "--max_steps", 2]
     asr.run(tmp_path / "run", *flags, "--stop_at", 1)
     out = asr.run(tmp_path / "run", *flags)
-    vocabulary = json.loads((out / "model/vocab.json").read_text())
     before, after = read_weights(stopped)["lm_head.weight"], exported(out)["lm_head.weight"]
-    assert vocabulary["Z"] == len(before) - 1 and after[: len(before)].equal(before) and before[-1].any()
-    assert not after[vocabulary["B"]].any()
+    assert vocabulary(out)["Z"] == len(before) - 1 and after[: len(before)].equal(before) and before[-1].any()
+    assert not after[vocabulary(out)["B"]].any()
+
+
+@pytest.fixture
+def z_then_b(asr, tmp_path):
+    """Flags for two runs. The second starts from the first, and so has Z before B, which by itself it would not."""
+    z, bz = (corpus(tmp_path / text, dict.fromkeys("abcd", (1, f"do {text}"))) for text in ("z", "bz"))
+    few = ["--val_data", corpus(tmp_path / "val", {"a": (1, "do")}), "--max_steps", 3]
+    return ["--data", z, *few], ["--data", bz, *few]
+
+
+@pytest.mark.parametrize("stop", [[], ["--stop_at", 2]], ids=["finished", "stopped"])
+def test_a_run_keeps_the_order_of_its_characters_when_its_source_is_gone(asr, tmp_path, z_then_b, stop):
+    source = asr.run(tmp_path / "source", *z_then_b[0], *stop)
+    flags = [*z_then_b[1], "--init_from", source]
+    whole = asr.run(tmp_path / "whole", *flags)
+    stopped = asr.run(tmp_path / "run", *flags, "--stop_at", 1)
+    shutil.rmtree(source)
+    third = asr.run(tmp_path / "third", *z_then_b[1], "--init_from", stopped)
+    out = asr.run(tmp_path / "run", *flags)
+    assert vocabulary(whole)["Z"] < vocabulary(whole)["B"]
+    assert vocabulary(out) == vocabulary(third) == vocabulary(whole)
+    assert_same_weights(out, whole)
+
+
+def test_a_source_whose_characters_have_changed_places_is_refused(asr, tmp_path, z_then_b):
+    flags = [*z_then_b[1], "--init_from", asr.run(tmp_path / "source", *z_then_b[0])]
+    asr.run(tmp_path / "run", *flags, "--stop_at", 1)
+    shutil.rmtree(tmp_path / "source")
+    asr.run(tmp_path / "source", *z_then_b[1])
+    with pytest.raises(UsageError, match="the vocabulary has different places for its characters"):
+        asr.run(tmp_path / "run", *flags)
+
+
+def test_a_hub_id_keeps_its_slash_on_windows(monkeypatch):
+    monkeypatch.setattr("common.exports.Path", PureWindowsPath)
+    monkeypatch.setattr(models, "model_config", lambda name: {"owner/name": {}}[name])
+    monkeypatch.setattr(models, "_load_pretrained", lambda name, to_train: name)
+    assert models._load("owner/name", to_train=True) == "owner/name"
 
 
 def test_wrong_stated_lengths_only_split_the_pass(asr, tmp_path, monkeypatch):
