@@ -43,39 +43,34 @@ from recipes.asr.family import Family, Inputs, Items, padded, within
 class Config(RunConfig):
     output_dir: str = setting("runs/asr", "The run's folder. The same command again resumes it", harmless=True)
     epochs: int = setting(10, "Passes over the training data", low=1, harmless=True)
-    batch_size: int = setting(200, "At most this many utterances per update, over all processes", low=1)
-    lr: float = setting(5e-5, "Peak learning rate", low=0)
+
     model: str = setting("facebook/wav2vec2-base-960h", "A recogniser's Hub id or folder", group="Model", model=True)
     language: str | None = setting(None, "A name, a code or auto (default: the data's column, or English)")
     lora: int | None = setting(None, "Train only LoRA adapters of this rank; they need a higher --lr", low=1)
-    pack: bool = setting(
-        False, "Whisper: fill each 30 s window with consecutive cues or short utterances", group="Timed cues"
-    )
-    timestamps: float = setting(0.5, "With --pack: share of the windows that have timestamp tokens", low=0, high=1)
-    subtitles: Literal["srt", "vtt"] | None = setting(None, "--predict also writes timed cues", harmless=True)
-    text_column: str | None = setting(
-        None, "Column with the transcripts, if it has an unusual name", group="Utterances and batches", harmless=True
-    )
-    label_column: str | None = setting(None, "The same as --text_column", harmless=True)
+    freeze_feature_encoder: bool = setting(True, "Keep a CTC model's convolutions over the waveform fixed")
+
+    batch_size: int = setting(200, "Most utterances per update, over all processes", group="Utterances", low=1)
     batch_seconds: float = setting(120.0, "Padded audio per update, over all processes; Whisper pads to 30 s", low=0.1)
-    max_seconds: float = setting(
-        60.0, "Longer training utterances are listed and left out; Whisper: 30", low=1, high=600
-    )
+    max_seconds: float = setting(60.0, "Longer training utterances are left out; Whisper: 30", low=1, high=600)
+    text_column: str | None = setting(None, "Column with the transcripts, if it has an unusual name", harmless=True)
+    label_column: str | None = setting(None, "The same as --text_column", harmless=True)
     data_splits: int = setting(1, "Walk the training data in this many consecutive parts", low=1)
     dev_share: float | None = setting(
         None, "Rank checkpoints on this share of the training split (default: only beside a `test`)", low=0, high=0.5
     )
-    freeze_feature_encoder: bool = setting(
-        True, "Keep a CTC model's convolutions over the waveform fixed", group="Model"
-    )
-    speeds: list[float] = setting(
-        [0.9, 1.0, 1.1], "Each batch is played at one of these", group="Augmentation", low=0.5, high=2
-    )
-    masks: int = setting(2, "SpecAugment: masks over time, and as many over the channels; 0: off", low=0)
+
+    pack: bool = setting(False, "Fill Whisper's 30 s with consecutive cues or short utterances", group="Timed cues")
+    timestamps: float = setting(0.5, "With --pack: share of the windows that have timestamp tokens", low=0, high=1)
+    subtitles: Literal["srt", "vtt"] | None = setting(None, "--predict also writes timed cues", harmless=True)
+
+    masks: int = setting(2, "SpecAugment: masks over time, and as many over the channels", group="Augmentation", low=0)
     time_mask: float = setting(0.05, "Largest share of an utterance under one mask", low=0, high=1)
     channel_mask: float = setting(0.1, "Largest share of the channels under one mask", low=0, high=1)
     time_warp: int = setting(0, "SpecAugment: one frame moves by up to this many", low=0)
-    optimizer: Literal["adamw", "sgd"] = setting("adamw", "SGD has momentum 0.9", group="Optimizer")
+    speeds: list[float] = setting([0.9, 1.0, 1.1], "Each batch is played at one of these", low=0.5, high=2)
+
+    lr: float = setting(5e-5, "Peak learning rate", group="Optimizer", low=0, adjustable=True)
+    optimizer: Literal["adamw", "sgd"] = setting("adamw", "SGD has momentum 0.9")
     schedule: Literal["linear", "inverse_sqrt", "noam", "three_stage", "cosine"] = setting(
         "linear", "Of the rate", adjustable=True
     )
@@ -101,6 +96,11 @@ class Config(RunConfig):
 DEMO = Path(__file__).parent / "configs/asr/demo.yaml"
 
 # Data
+
+
+def load_data(cfg: Config, run: Run) -> speech.Corpora:
+    source = cfg.data or data.demo_speech(run.dir / "generated")
+    return speech.index_splits(cfg, source, cfg.transcript_column, cfg.dev_share)
 
 
 @dataclass(frozen=True)
@@ -129,10 +129,13 @@ class TrainingSpeech(data.Utterances):
 def training_order(cfg: Config, family: Family, corpus: speech.Corpus, limit: float) -> Bucketed:
     """Batches of utterances of similar length, under a budget of padded seconds."""
     if family.window:  # every utterance is padded to that, and so costs the same
-        seconds, budget = np.ones(len(corpus)), math.inf
+        seconds = np.ones(len(corpus))
+        budget = math.inf
         most = min(cfg.batch_size, max(1, int(cfg.batch_seconds / family.window)))
-    else:  # the budget has to hold at the slowest speed
-        seconds, budget, most = corpus.seconds, cfg.batch_seconds * min([1, *cfg.speeds]), cfg.batch_size
+    else:
+        seconds = corpus.seconds
+        budget = cfg.batch_seconds * min([1, *cfg.speeds])  # so that it holds at the slowest speed
+        most = cfg.batch_size
     if not cfg.pack:
         buckets = data.Buckets(seconds, budget, most, cfg.seed, cfg.data_splits)
         return Bucketed(TrainingSpeech(corpus, family, limit, cfg.speeds), buckets)
@@ -199,7 +202,8 @@ class Objective:
             network.base_model.feature_projection.register_forward_hook(self.mask_features)
 
     def __call__(self, model: nn.Module, items: Items, device: torch.device) -> Tensor:
-        family, (x, lengths) = self.family, padded(items, device)
+        family = self.family
+        x, lengths = padded(items, device)
         if x.ndim == 3:  # a spectrogram
             x = spec_augment(self.cfg, x, lengths)
         inputs = family.inputs(x, within(lengths, x))
@@ -218,7 +222,8 @@ class Objective:
         self.frames = None
         if self.cfg.deterministic or log_p.is_mps:  # CUDA's CTC gradient does not repeat; MPS may have no CTC
             log_p = log_p.cpu()
-        targets, counts = send(labels.clamp(min=0), log_p.device), (labels != -100).sum(dim=1)
+        targets = send(labels.clamp(min=0), log_p.device)
+        counts = (labels != -100).sum(dim=1)
         return F.ctc_loss(log_p, targets, frames.long(), counts, self.family.config.pad_token_id, reduction="sum")
 
     def mask_features(self, _module: nn.Module, _inputs: Any, output: Any) -> Any:
@@ -234,32 +239,33 @@ class Objective:
 
 
 def evaluate(
-    cfg: Config, run: Run, network: Any, family: Family, final: bool = False, **corpora: speech.Corpus | None
+    cfg: Config,
+    run: Run,
+    network: Any,
+    family: Family,
+    corpus: speech.Corpus | None,
+    prefix: str = "",
+    final: bool = False,
 ) -> dict[str, float]:
-    """`wer` and `cer` for `val`; `dev_wer` and `dev_cer` for `dev`."""
-    metrics: dict[str, float] = {}
-    for name, corpus in corpora.items():
-        if corpus:
-            heard = transcripts.transcribe(run, network, family, corpus, cfg.batch_seconds)
-            rates = transcripts.score(run, family, corpus, heard, for_verdict=final and name == "val")
-            metrics |= {f"{name}_{key}".removeprefix("val_"): value for key, value in rates.items()}
-    return metrics
+    """`wer` and `cer`, after the `prefix`. The `final` ones give the verdict."""
+    if not corpus:
+        return {}
+    heard = transcripts.transcribe(run, network, family, corpus, cfg.batch_seconds)
+    rates = transcripts.score(run, family, corpus, heard, final)
+    return {prefix + name: rate for name, rate in rates.items()}
 
 
-def score_export(cfg: Config, run: Run) -> None:
-    if cfg.val_data:
-        val = speech.load_validation(cfg, cfg.transcript_column)
-    else:
-        val = data.load_splits(run, cfg.transcript_column, cfg.dev_share).val
+def score_export(cfg: Config, run: Run) -> dict[str, float]:
+    val = speech.load_validation(cfg, cfg.transcript_column) if cfg.val_data else load_data(cfg, run).val
     run.skip(val.left_out, len(val))
     network, family = models.open_export(run, cfg.language, cfg.max_seconds)
-    run.print_scores(evaluate(cfg, run, network, family, val=val))
+    return evaluate(cfg, run, network, family, val)
 
 
 # Export
 
 
-def export(cfg: Config, run: Run, network: Any, family: Family, splits: speech.Corpora) -> dict[str, float]:
+def export_model(cfg: Config, run: Run, network: Any, family: Family, splits: speech.Corpora) -> dict[str, float]:
     """Write the model, read it back, check it against the live one, and score it."""
     device = run.accelerator.device
     if cfg.average_best or run.accelerator.is_fsdp2:  # otherwise `network` has these weights already
@@ -283,15 +289,16 @@ def export(cfg: Config, run: Run, network: Any, family: Family, splits: speech.C
         batch_size=1,
     )
     its_family.spare_frozen(exported, twin=(family, network))
-    metrics = evaluate(cfg, run, exported, its_family, final=True, dev=splits.dev, val=splits.val)
+    metrics = evaluate(cfg, run, exported, its_family, splits.dev, "dev_")
+    metrics |= evaluate(cfg, run, exported, its_family, splits.val, final=True)
     summary = f"A speech recogniser, fine-tuned with plainloop from {Path(cfg.model).name}."
-    title, sources = family.config.model_type, [] if cfg.model == models.SCRATCH else [cfg.model]
-    outputs.write_model_card(run, title, summary, metrics, family.snippet, family.library, sources=sources)
+    sources = [] if cfg.model == models.SCRATCH else [cfg.model]
+    outputs.write_model_card(run, family.config.model_type, summary, metrics, family.snippet, family.library, sources)
     return metrics
 
 
 def predict(cfg: Config, run: Run) -> None:
-    corpus = speech.index_corpus(cfg, cfg.predict or "", cfg.transcript_column, transcribed=False)
+    corpus = speech.index_corpus(cfg, str(cfg.predict), cfg.transcript_column, transcribed=False)
     run.skip(corpus.left_out, len(corpus))
     network, family = models.open_export(run, cfg.language, cfg.max_seconds)
     if cfg.subtitles:
@@ -317,7 +324,8 @@ def make_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
 
 def learning_rate(cfg: Config, step: int, total: int) -> float:
     """FunASR's schedules, which count updates from 1; and a cosine."""
-    update, warmup = step + 1, round(cfg.warmup * total)
+    update = step + 1
+    warmup = round(cfg.warmup * total)
     match cfg.schedule:
         case "linear":  # it reaches 0 only after the last update, so that this one is not lost
             if update < warmup:
@@ -336,9 +344,9 @@ def learning_rate(cfg: Config, step: int, total: int) -> float:
             return warmup_cosine(step, total, warmup, cfg.lr)
 
 
-def train(cfg: Config, run: Run) -> None:
+def train(cfg: Config, run: Run, splits: speech.Corpora) -> None:
     accelerator = run.accelerator
-    corpus, dev, val = splits = data.load_splits(run, cfg.transcript_column, cfg.dev_share)
+    corpus, dev, val = splits
     run.reseed()
     network, family = build_model(cfg, run, corpus)
     limit = min(cfg.max_seconds, family.window or math.inf)
@@ -365,8 +373,11 @@ def train(cfg: Config, run: Run) -> None:
         sync_buffers(model)
         if whole is not network:
             load_weights(whole.to(accelerator.device), weights(model))
-        only_dev = dev is not None and run.step > 0  # beside it, `val` is for the first and the final score
-        run.report(evaluate(cfg, run, whole.eval(), family, dev=dev, val=None if only_dev else val))
+        whole.eval()
+        metrics = evaluate(cfg, run, whole, family, dev, "dev_")
+        if dev is None or run.step == 0:  # beside it, `val` is for the first and the final score
+            metrics |= evaluate(cfg, run, whole, family, val)
+        run.report(metrics)
         model.train()
 
     if run.needs_evaluation:
@@ -407,7 +418,7 @@ def train(cfg: Config, run: Run) -> None:
             score()
         run.checkpoint()
 
-    run.finish(export(cfg, run, whole, family, splits))
+    run.finish(export_model(cfg, run, whole, family, splits))
 
 
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
@@ -416,12 +427,12 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
         return speech.list_data(cfg, cfg.transcript_column, cfg.dev_share, cfg.max_seconds)
     with Run(cfg, make_accelerator(cfg), size_flag="--batch_seconds") as run:
         match cfg.action:
+            case "train":
+                train(cfg, run, load_data(cfg, run))
+            case "score":
+                run.print_scores(score_export(cfg, run))
             case "predict":
                 predict(cfg, run)
-            case "score":
-                score_export(cfg, run)
-            case "train":
-                train(cfg, run)
     return run.results
 
 

@@ -28,13 +28,15 @@ from common.errors import RunError, UsageError, exit_on_error
 from common.hardware import make_accelerator
 from common.logs import say
 from common.orders import Batch, derive_seed
-from common.ranks import on_each, sum_over_ranks, sync_buffers
+from common.ranks import on_each, on_main, sum_over_ranks, sync_buffers
 from common.run import Run, Shuffled, outputs, parameters
 from common.schedules import set_lr
 from common.state import load_weights, subset, weights
 from readers.augment import Grey, Jitter
 from readers.clips import ClipAugment, ClipCache, ClipFormat, ClipSet
-from readers.splits import Splits
+from readers.sources import read_source
+from readers.splits import Splits, index_splits, list_data
+from readers.video import VIDEO_EXTENSIONS
 from recipes.av import clustering, encoders, export, videos
 
 # Settings
@@ -44,19 +46,18 @@ from recipes.av import clustering, encoders, export, videos
 class Config(RunConfig):
     output_dir: str = setting("runs/av", "The run's folder. The same command again resumes it", harmless=True)
     batch_size: int = setting(16, "Clips per update, over all processes", low=2)
-    lr: float = setting(0.01, "Learning rate after the warm-up", low=0)
+
     clusters: int = setting(10, "How many labels to hand out", group="Self-labelling", low=2)
     heads: int = setting(10, "Independent clusterings that share the encoders; the first gives the labels", low=1)
     head_groups: int = setting(2, "Passes over the data in a relabelling round, each for some of the heads", low=1)
     rounds: int = setting(100, "Points in the relabelling schedule", low=1)
     round_power: float = setting(1.5, "Above 1, early rounds come closer together", low=0.1)
-    marginals: Literal["uniform", "gaussian", "kmeans"] = setting(
-        "gaussian", "Cluster sizes: equal, drawn, or k-means'"
-    )
+    marginals: Literal["uniform", "gaussian", "kmeans"] = setting("gaussian", "Sizes: equal, drawn, or k-means'")
     sigma: float = setting(0.1, "Spread of Gaussian cluster sizes, as a share of the mean", low=0)
     sharpness: float = setting(20.0, "Sinkhorn-Knopp's lambda", low=0.01)
     align: bool = setting(True, "Before the first round, match the sound's clusters to the picture's")
     bn_warmup: int = setting(20, "Batches that set batch norm's statistics before the first round", low=0)
+
     video_model: str = setting(
         "r2plus1d_18", "r2plus1d_18, small, or a pretrained image model", group="Model", model=True
     )
@@ -64,6 +65,7 @@ class Config(RunConfig):
     width: int = setting(128, "Features of a small encoder", low=8)
     head: Literal["mlp", "linear"] = setting("mlp", "From features to clusters")
     dropout: float = setting(0.3, "In an MLP head", low=0, high=0.99)
+
     frames: int = setting(30, "Frames in a clip", group="Clips", low=1)
     fps: float = setting(30.0, "Their rate, whatever the file's", low=0.01)
     image_size: int = setting(112, "Side of the crop", low=16)
@@ -71,9 +73,10 @@ class Config(RunConfig):
     audio_seconds: float = setting(1.0, "Length of a clip's sound", low=0.1, high=60)
     sample_rate: int = setting(24_000, "Sound is resampled to this", low=4000, high=encoders.MAX_RATE)
     mel_bands: int = setting(257, "Rows of the spectrogram", low=8, high=512)
-    min_zoom: float = setting(
-        128 / 112, "Smallest short side of a training clip, as a multiple of the crop", group="Augmentation", low=1
-    )
+    audio_mean: float = setting(1.93, "Subtracted from the log-mels; --init_from brings its own")
+    audio_std: float = setting(17.89, "Divides them; likewise", low=1e-6)
+
+    min_zoom: float = setting(128 / 112, "Smallest short side of a clip, over the crop's", group="Augmentation", low=1)
     max_zoom: float = setting(160 / 112, "The largest", low=1, high=8)
     flip: bool = setting(True, "Mirror half of the clips")
     colour_jitter: bool = setting(False, "Change brightness, contrast and saturation in 80% of the clips")
@@ -81,21 +84,20 @@ class Config(RunConfig):
     volume_jitter: float = setting(0.1, "The volume changes by up to this share", low=0, high=0.99)
     audio_shift: float = setting(0.0, "The sound starts up to this many seconds early or late", low=0, high=60)
     audio_mask: float = setting(0.0, "Hide up to this share of the bands, and of the time", low=0, high=1)
-    optimizer: Literal["sgd", "adamw"] = setting("sgd", "SGD has momentum 0.9", group="Optimizer")
+
+    lr: float = setting(0.01, "Learning rate after the warm-up", group="Optimizer", low=0, adjustable=True)
+    lr_batch_size: int | None = setting(None, "Scale --lr as if meant for this batch size", low=1, adjustable=True)
+    optimizer: Literal["sgd", "adamw"] = setting("sgd", "SGD has momentum 0.9")
     weight_decay: float = setting(1e-5, "On every parameter", low=0, adjustable=True)
-    lr_batch_size: int | None = setting(
-        None, "If set, --lr is meant for this batch size and is scaled", low=1, adjustable=True
-    )
     warmup_epochs: int = setting(10, "Epochs over which the learning rate rises", low=0, adjustable=True)
-    retrieval_clips: int = setting(
-        10, "Clips of each video in the retrieval score; 0: none", group="Scoring and labelling", low=0, harmless=True
+
+    scan_seconds: float = setting(
+        0.0, "A video's cluster comes from a clip this often; 0: from its middle", group="Labelling and scoring", low=0
     )
-    probe_samples: int = setting(10_000, "Most training videos in the retrieval gallery", low=1, harmless=True)
-    scan_seconds: float = setting(0.0, "A video's cluster comes from a clip this often; 0: from its middle", low=0)
     needs_sound: bool = setting(True, "Skip videos that have no audio track; false: the picture labels them")
     segments: bool = setting(False, "--predict also writes segments.csv, with a row for each scene", harmless=True)
-    audio_mean: float = setting(1.93, "Subtracted from the log-mels; --init_from brings its own", group="Clips")
-    audio_std: float = setting(17.89, "Divides them; likewise", low=1e-6)
+    retrieval_clips: int = setting(10, "Clips of each video in the retrieval score; 0: none", low=0, harmless=True)
+    probe_samples: int = setting(10_000, "Most training videos in the retrieval gallery", low=1, harmless=True)
 
     def check(self) -> None:
         super().check()
@@ -128,6 +130,10 @@ DEMO = Path(__file__).parent / "configs/av/demo.yaml"
 PIXELS = {"video_mean": 0.45, "video_std": 0.225}
 
 # Data
+
+
+def load_data(cfg: Config, run: Run) -> Splits:
+    return index_splits(cfg, VIDEO_EXTENSIONS, demo=lambda: videos.demo_videos(run.dir / "generated"))
 
 
 def validation_set(cfg: Config, splits: Splits) -> ClipSet:
@@ -195,7 +201,8 @@ class SeLaVi(nn.Module):
 
 
 def build_model(cfg: Config, run: Run) -> SeLaVi:
-    model, accelerator = SeLaVi(cfg), run.accelerator
+    accelerator = run.accelerator
+    model = SeLaVi(cfg)
     if cfg.init_from and not run.resumed:
         export.warm_start(model, cfg.init_from)
     if accelerator.num_processes > 1 and accelerator.device.type == "cuda":
@@ -329,9 +336,8 @@ def relabel(cfg: Config, run: Run, model: nn.Module, labels: clustering.Labels, 
     shuffled = random.Random(derive_seed(cfg.seed, "heads", run.step)).sample(range(cfg.heads), cfg.heads)
     for group in range(min(cfg.head_groups, cfg.heads)):
         rows = run.collect(train_set, partial(features, model), purpose=["relabel", run.step, group])
-        clustering.check_enough(
-            len(train_set if cfg.dry_run else rows["index"]), cfg.clusters
-        )  # a dry run reads only a part
+        if not cfg.dry_run:  # which reads only a part
+            clustering.check_enough(len(rows["index"]), cfg.clusters)
         mine = shuffled[group :: cfg.head_groups][accelerator.process_index :: accelerator.num_processes]
         for part in on_each(lambda: {head: solve(head, rows) for head in mine}):  # noqa: B023
             solved |= part
@@ -340,9 +346,9 @@ def relabel(cfg: Config, run: Run, model: nn.Module, labels: clustering.Labels, 
     if not all(converged):
         say(f"warning: Sinkhorn-Knopp did not converge at step {run.step}; cluster sizes may be uneven")
     if aligning:  # the last layer of each of the sound's heads takes on the picture's order
+        last = 5 if cfg.head == "mlp" else 0
         for head, order in enumerate(orders):
-            for name in ("weight", "bias"):
-                key = f"audio_heads.{head}.{5 if cfg.head == 'mlp' else 0}.{name}"
+            for key in (f"audio_heads.{head}.{last}.weight", f"audio_heads.{head}.{last}.bias"):
                 stored[key] = stored[key][order]
         load_weights(model, stored)
     labels.update(torch.stack(columns, dim=1), run.step)
@@ -354,7 +360,8 @@ def relabel(cfg: Config, run: Run, model: nn.Module, labels: clustering.Labels, 
 
 def self_labelling_loss(out: dict[str, Tensor], targets: Tensor, audible: Tensor | None = None) -> Tensor:
     """Summed over the clips; the mean over the heads and both modalities. `targets` is [clips, heads]."""
-    targets = torch.cat([targets, targets if audible is None else torch.where(audible[:, None], targets, -1)], dim=1)
+    audio_targets = targets if audible is None else torch.where(audible[:, None], targets, -1)
+    targets = torch.cat([targets, audio_targets], dim=1)
     logits = torch.cat([out["video_logits"], out["audio_logits"]], dim=2).float()
     return F.cross_entropy(logits, targets, ignore_index=-1, reduction="none").mean(dim=1).sum()
 
@@ -401,13 +408,13 @@ def kmeans_baseline(
     new = videos.whole_videos(run, val, partial(features, model), cfg.scan_seconds)
     model.train()
     heads = cfg.heads if cfg.marginals == "kmeans" else 1
-    scores, clusters = clustering.kmeans(known, new, cfg.clusters, heads, cfg.seed)
+    scores, clusters = on_main(lambda: clustering.kmeans(known, new, cfg.clusters, heads, cfg.seed))
     if cfg.marginals == "kmeans":
         labels.start_from(known["index"], clusters, run.step)
     return scores
 
 
-def final_scores(cfg: Config, run: Run, model: SeLaVi, splits: Splits, val: ClipSet) -> dict[str, float]:
+def score_export(cfg: Config, run: Run, model: SeLaVi, splits: Splits, val: ClipSet) -> dict[str, float]:
     """With retrieval, where the gallery is of augmented training clips."""
     metrics = evaluate(cfg, run, model, val)
     if splits.labelled and cfg.retrieval_clips:
@@ -441,7 +448,7 @@ def export_model(cfg: Config, run: Run, model: nn.Module, splits: Splits, val: C
 
     write = partial(export.write, cfg=cfg, weights=weights(model), pretrained=cfg.pretrained, pixels=PIXELS)
     exported = outputs.export(run, model, videos.plain(val), write=write, read=open_export, compute=all_logits)
-    metrics = final_scores(cfg, run, exported, splits, val)
+    metrics = score_export(cfg, run, exported, splits, val)
     everything = replace(val, samples=splits.everything)
     export.write_clusters(run, everything, assign(cfg, run, exported.eval(), everything), cfg.clusters)
     export.write_card(run, cfg.clusters, metrics, cfg.pretrained)
@@ -449,7 +456,8 @@ def export_model(cfg: Config, run: Run, model: nn.Module, splits: Splits, val: C
 
 
 def predict(cfg: Config, run: Run) -> None:
-    samples, model = videos.to_predict(run), open_export(run)
+    samples = read_source(str(cfg.predict), VIDEO_EXTENSIONS, cfg=cfg)
+    model = open_export(run)
     clips = ClipSet(samples, model.cfg.clip, needs_sound=False)
     export.write_predictions(run, clips, assign(cfg, run, model, clips))
 
@@ -471,12 +479,13 @@ def learning_rate(cfg: Config, epoch: int) -> float:
     return peak if epoch >= cfg.warmup_epochs else start + (peak - start) * epoch / cfg.warmup_epochs
 
 
-def train(cfg: Config, run: Run) -> None:
-    accelerator, splits = run.accelerator, videos.load_splits(run)
+def train(cfg: Config, run: Run, splits: Splits) -> None:
+    accelerator = run.accelerator
     clustering.check_enough(len(splits.train), cfg.clusters)
     run.reseed()
     labels = clustering.Labels(len(splits.train), cluster_sizes(cfg, len(splits.train))).to(accelerator.device)
-    network, val = build_model(cfg, run), validation_set(cfg, splits)
+    network = build_model(cfg, run)
+    val = validation_set(cfg, splits)
     if encoders.are_fixed(network.video, network.audio):
         val = videos.EncodedClips.of(val)
     train_set = replace(val, samples=splits.train, augment=cfg.augment, classes=())
@@ -540,16 +549,16 @@ def train(cfg: Config, run: Run) -> None:
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     cfg = export.with_stored_statistics(parse(Config, argv, demo=DEMO, description=__doc__))
     if cfg.action == "list":
-        return videos.list_videos(cfg)
+        return list_data(cfg, VIDEO_EXTENSIONS)
     with Run(cfg, make_accelerator(cfg, accumulate=True), writes=["clusters.csv"]) as run:
         match cfg.action:
+            case "train":
+                train(cfg, run, load_data(cfg, run))
+            case "score":
+                splits = load_data(cfg, run)
+                run.print_scores(score_export(cfg, run, open_export(run), splits, validation_set(cfg, splits)))
             case "predict":
                 predict(cfg, run)
-            case "score":
-                splits = videos.load_splits(run)
-                run.print_scores(final_scores(cfg, run, open_export(run), splits, validation_set(cfg, splits)))
-            case "train":
-                train(cfg, run)
     return run.results
 
 

@@ -67,7 +67,8 @@ class Ctc(Family):
         for row, item in zip(network(**inputs).logits.argmax(dim=2).cpu(), items, strict=True):
             count = int(self.frames[item["length"]])
             ids, runs = row[:count].unique_consecutive(return_counts=True)
-            ends, frame = runs.cumsum(dim=0), item["seconds"] / max(1, count)
+            ends = runs.cumsum(dim=0)
+            frame = item["seconds"] / max(1, count)
             found = zip(ids.tolist(), ((ends - runs) * frame).tolist(), (ends * frame).tolist(), strict=True)
             tokens = [token for token in found if token[0] not in special]
             cues = as_cues(self._words(tokens)) if timed else None
@@ -124,7 +125,9 @@ def letter_case(vocabulary: Collection[str]) -> Case:
 
 
 def in_case(case: Case, text: str, language: str | None) -> str:
-    return upper(text, language) if case is str.upper else lower(text, language) if case is str.lower else text
+    if case is str.upper:
+        return upper(text, language)
+    return lower(text, language) if case is str.lower else text
 
 
 def needed_letters(corpus: Corpus | None, case: Case, code: str | None, follows: bool) -> list[str]:

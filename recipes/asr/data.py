@@ -20,25 +20,15 @@ from common.files import replacing, write_csv
 from common.logs import say
 from common.orders import Batch, derive_seed
 from common.ranks import on_main
-from common.run import Run
-from readers import speech
 from readers.index import Index, as_texts
 from readers.sound import cut_at_pauses
-from readers.speech import Corpora, Corpus
+from readers.speech import Corpus
 from recipes.asr.family import Cue, Family
 from recipes.asr.whisper import Whisper
 
 PIECE_SECONDS = 30  # a longer recording is transcribed in pieces
 _LONGEST_RECORDING = 6 * 3600
 _LOOKED_AT = 2000  # transcripts, to judge their script
-
-
-def load_splits(run: Run, text_column: str | None, dev_share: float | None) -> Corpora:
-    demo = run.dir / "generated"
-    if not run.cfg.data:
-        say(f"demo: this is generated audio, with a tone for each letter, in {demo}")
-        on_main(lambda: sung_words(demo))
-    return speech.index_splits(run.cfg, run.cfg.data or str(demo), text_column, dev_share)
 
 
 def some_texts(corpus: Corpus) -> list[str]:
@@ -81,7 +71,6 @@ def passes(items: Sequence[dict[str, Any]], budget: float, most: int) -> list[li
 
 # Batches of similar length under a budget of padded seconds, as a function of the step
 
-
 _GRAIN = 1.02  # lengths within this ratio count as equal, and so trade places from epoch to epoch
 _PADDING = 0.08  # with the grain, under a tenth
 
@@ -120,7 +109,8 @@ class Buckets:
 
     def _form(self, epoch: int, part: int) -> list[np.ndarray]:
         """The cuts depend on the rounded lengths alone, so every epoch has equally many batches."""
-        first, rng = self._edges[part], np.random.RandomState(derive_seed(self._seed, "buckets", epoch, part))
+        rng = np.random.RandomState(derive_seed(self._seed, "buckets", epoch, part))
+        first = self._edges[part]
         seconds = np.maximum(self._seconds[first : self._edges[part + 1]].astype(float), 0.01)
         rounded = _GRAIN ** np.ceil(np.log(seconds) / np.log(_GRAIN) - 1e-9)
         order = np.lexsort((rng.permutation(len(rounded)), -rounded))
@@ -159,7 +149,9 @@ class PackedSpeech(Utterances):
     def __getitem__(self, index: int) -> dict[str, Any]:
         """The utterances of a window have the same seed, and so draw alike."""
         family, sample = self.family, self.samples[index]
-        window, speed, timed = random.random(), random.choice(self.speeds or [1]), random.random()
+        window = random.random()  # by which `collate` knows them
+        speed = random.choice(self.speeds or [1])
+        timed = random.random() < self.timestamps
         language, text = family.language_of(sample.language), sample.text or ""
         try:
             family.timed_labels([Cue(0, 0, text)], language)
@@ -169,15 +161,20 @@ class PackedSpeech(Utterances):
         if not sample.span or math.isnan(pause) or sample.span[1] - sample.span[0] + pause > _WINDOW_S:
             pause = 0.0
         rate = round(family.rate / speed)
-        if len(wave := self._wave(index, rate, pause)) > _WINDOW_S * family.rate:
-            rate, wave = family.rate, self._wave(index, family.rate, pause)[: _WINDOW_S * family.rate]
+        wave = self.corpus.wave(index, rate, self.limit + pause, pause)
+        if len(wave) > _WINDOW_S * family.rate:  # at that speed
+            rate = family.rate
+            wave = self.corpus.wave(index, rate, self.limit + pause, pause)[: _WINDOW_S * rate]
         said = max(1, len(wave) - round(pause * rate))
         after = wave[said:] if sample.span and pause else np.zeros(round(_SILENCE_S * family.rate), np.float32)
-        item = {"wave": wave[:said], "after": after, "text": text, "language": language}
-        return item | {"window": window, "timed": timed < self.timestamps}
-
-    def _wave(self, index: int, rate: int, pause: float) -> np.ndarray:
-        return self.corpus.wave(index, rate, self.limit + pause, pause)
+        return {
+            "wave": wave[:said],
+            "after": after,
+            "text": text,
+            "language": language,
+            "window": window,
+            "timed": timed,
+        }
 
     def collate(self, items: list[dict[str, Any]]) -> Batch:
         """What does not fit after all, by its true length or its tokens, starts a further window."""
@@ -193,7 +190,8 @@ class PackedSpeech(Utterances):
         return {"host": pieces, "index": torch.tensor([item["index"] for item in items])}
 
     def _labels(self, window: list[dict[str, Any]]) -> list[int] | None:
-        cues, start, family = [], 0, self.family
+        family = self.family
+        cues, start = [], 0
         for member in window:
             cues.append(Cue(start / family.rate, (start + len(member["wave"])) / family.rate, member["text"]))
             start += len(member["wave"]) + len(member["after"])
@@ -247,7 +245,8 @@ class Packs:
 
     def _deal(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """The run in each place, and the order of the windows."""
-        rng, runs = np.random.RandomState(derive_seed(self._seed, "packs", epoch)), np.empty(len(self._places), int)
+        rng = np.random.RandomState(derive_seed(self._seed, "packs", epoch))
+        runs = np.empty(len(self._places), int)
         runs[np.argsort(self._places, kind="stable")] = np.lexsort((rng.permutation(len(runs)), self._kinds))
         return runs, rng.permutation(len(self._starts) - 1)
 
@@ -276,6 +275,12 @@ def _cut(seconds: np.ndarray, apart: np.ndarray, room: float) -> np.ndarray:
 
 _RATE, _WORDS = 16_000, ("do", "re", "mi", "fa", "so", "la", "ti")
 _HERTZ = {letter: 400 + 300 * i for i, letter in enumerate(sorted(set(" ".join(_WORDS))))}
+
+
+def demo_speech(folder: Path) -> str:
+    say(f"demo: this is generated audio, with a tone for each letter, in {folder}")
+    on_main(lambda: sung_words(folder))
+    return str(folder)
 
 
 def tones(text: str, rng: np.random.RandomState) -> np.ndarray:

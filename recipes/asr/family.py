@@ -76,7 +76,8 @@ text = recognise(wave)["text"]  # a NumPy array at 16 kHz; a file name needs FFm
     def item(self, wave: np.ndarray) -> dict[str, Any]:
         """`input` is what `features` gives, of which `length` is no padding. `cost` is in padded seconds."""
         wave = np.pad(wave, (0, max(0, int(_SHORTEST_S * self.rate) - len(wave))))
-        (x, length), seconds = self.features(wave), len(wave) / self.rate
+        x, length = self.features(wave)
+        seconds = len(wave) / self.rate
         return {"input": x, "length": length, "seconds": seconds, "cost": self.window or seconds}
 
     def batch(self, items: Items, device: torch.device) -> Inputs:
@@ -168,7 +169,8 @@ def language_code(name: str) -> str:
     from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
     name = name.strip("<|> ").lower()
-    return TO_LANGUAGE_CODE.get(name) or {"jv": "jw", "nb": "no"}.get(code := re.split("[-_]", name)[0], code)
+    code = re.split("[-_]", name)[0]
+    return TO_LANGUAGE_CODE.get(name) or {"jv": "jw", "nb": "no"}.get(code, code)
 
 
 def is_known(code: str) -> bool:
@@ -207,4 +209,5 @@ def normalise(text: str, language: str | None = None) -> str:
     for written, meant in _SAME.items():
         text = text.replace(written, meant)
     kept = "".join(" " if c != "'" and unicodedata.category(c).startswith("P") else c for c in text)
-    return " ".join(filter(None, (word.strip("'") for word in kept.split())))
+    words = [word.strip("'") for word in kept.split()]
+    return " ".join(word for word in words if word)

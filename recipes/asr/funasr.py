@@ -59,7 +59,8 @@ text = model.generate(wave)[0]["text"]  # a NumPy array at 16 kHz, or a file nam
         return {"speech": x, "speech_lengths": within.sum(dim=1)}
 
     def loss(self, model: Any, inputs: Inputs, labels: Tensor) -> Tensor:
-        counts, device = (labels != -100).sum(dim=1), inputs["speech"].device
+        device = inputs["speech"].device
+        counts = (labels != -100).sum(dim=1)
         text = send(labels.clamp(min=_IGNORED), device)
         loss = model(**inputs, text=text, text_lengths=send(counts, device))[0].sum()
         return loss * (int(counts.sum()) if self.config.mean_over_labels else len(labels))
@@ -90,7 +91,8 @@ text = model.generate(wave)[0]["text"]  # a NumPy array at 16 kHz, or a file nam
         with replacing_files(folder) as partial:
             for section, name, path in self.config.files:
                 shutil.copyfile(path, partial / Path(path).name)
-                places.setdefault(section, {})[name], settings.setdefault(section, {})[name] = Path(path).name, None
+                places.setdefault(section, {})[name] = Path(path).name
+                settings.setdefault(section, {})[name] = None
             (partial / "config.yaml").write_text(yaml.safe_dump(settings, sort_keys=False))
             (partial / "configuration.json").write_text(json.dumps({"framework": "pytorch", "file_path_metas": places}))
             (partial / "config.json").write_text(json.dumps(own))
@@ -109,7 +111,8 @@ class SenseVoice(Paraformer):
 
     def labels(self, text: str, length: int, language: str | None) -> list[int]:
         """Four tags come first. As in FunASR's trainer, an utterance without them is neutral speech."""
-        check_frames(ids := self._spelled(text), length)
+        ids = self._spelled(text)
+        check_frames(ids, length)
         tags = [self.tokenizer.sp.piece_to_id(f"<|{tag}|>") for tag in (language, "NEUTRAL", "Speech", "woitn")]
         return [tags[0] if language else _IGNORED, *tags[1:], *ids]
 
@@ -164,9 +167,11 @@ def load(folder: str) -> tuple[Any, Any, Any]:
     )
     if Path(folder, "config.json").is_file():
         setattr(model.config, LANGUAGE_KEY, read_config(Path(folder)).get(LANGUAGE_KEY, ""))
-    # The script does the masking. The frontend's noise would not follow the seed.
-    model.specaug, model.main_input_name, model.base_model_prefix, frontend = None, "speech", "", built["frontend"]
-    frontend.dither, frontend.sampling_rate = 0.0, frontend.fs
+    model.main_input_name, model.base_model_prefix = "speech", ""
+    model.specaug = None  # the script does the masking
+    frontend = built["frontend"]
+    frontend.sampling_rate = frontend.fs
+    frontend.dither = 0.0  # its noise would not follow the seed
     return model, frontend, built["tokenizer"]
 
 

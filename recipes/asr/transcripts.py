@@ -30,7 +30,8 @@ from recipes.asr.family import DOTLESS_I, UNSPACED, Cue, Family, Heard, is_unspa
 @torch.no_grad()
 def transcribe(run: Run, network: Any, family: Family, corpus: Corpus, batch_seconds: float) -> dict[int, Heard]:
     """Greedily: each readable utterance by its index, on every rank."""
-    accelerator, found = run.accelerator, {}
+    accelerator = run.accelerator
+    found = {}
     for language in corpus.samples.counts("language"):
         family.language_of(language)  # one that the model lacks is refused
     budget = max(batch_seconds / (accelerator.num_processes * run.cfg.grad_accum), family.least_budget)
@@ -70,12 +71,14 @@ def main_metric(family: Family, corpus: Corpus) -> str:
     return "cer" if family.language is not None and is_unspaced(some_texts(corpus)) else "wer"
 
 
-def score(run: Run, family: Family, corpus: Corpus, heard: Mapping[int, Heard], for_verdict: bool) -> dict[str, float]:
+def score(run: Run, family: Family, corpus: Corpus, heard: Mapping[int, Heard], final: bool) -> dict[str, float]:
+    """The `final` score also gives the verdict its evidence, and the report its worst transcripts."""
     samples = [corpus.samples[index] for index in heard]
-    said, written = [sample.text or "" for sample in samples], [each.text for each in heard.values()]
+    said = [sample.text or "" for sample in samples]
+    written = [each.text for each in heard.values()]
     languages = [family.language_of(sample.language) for sample in samples]
     rates = error_rates(said, written, languages)
-    if for_verdict:
+    if final:
         _note_evidence(run, said, written, languages)
         run.illustrate(lambda: worst_transcripts([sample.name for sample in samples], said, written, languages))
     return rates
@@ -104,10 +107,11 @@ def error_rates(references: Sequence[str], predictions: Sequence[str], languages
 
 def _note_evidence(run: Run, references: Sequence[str], predictions: Sequence[str], languages: Languages) -> None:
     """For the verdict: each utterance's errors and length. Saying nothing scores 1."""
-    texts = _comparable(references, predictions, languages)
-    ways: dict[str, Any] = {"wer": (_as_words, jiwer.process_words), "cer": (_as_characters, jiwer.process_characters)}
-    for metric, (divide, align) in ways.items():
-        edits = map(align, *map(divide, texts))
+    said, written = _comparable(references, predictions, languages)
+    words = map(jiwer.process_words, _as_words(said), _as_words(written))
+    characters = map(jiwer.process_characters, _as_characters(said), _as_characters(written))
+    alignments: dict[str, Any] = {"wer": words, "cer": characters}
+    for metric, edits in alignments.items():
         counts = [[each.substitutions + each.deletions + each.insertions, len(each.references[0])] for each in edits]
         rows = torch.tensor(counts, dtype=torch.float64)
         run.note_evidence(metric, rows, lambda x: (x[:, 0].sum() / x[:, 1].sum()).item(), chance=1.0)
@@ -136,15 +140,18 @@ def worst_transcripts(
     return Figure("Worst transcripts", caption, table(["file", "word errors", "text"], worst) if worst else "")
 
 
-def _comparable(references: Sequence[str], predictions: Sequence[str], languages: Languages) -> list[list[str]]:
+def _comparable(
+    references: Sequence[str], predictions: Sequence[str], languages: Languages
+) -> tuple[list[str], list[str]]:
     """Both, normalised pair by pair."""
-    both: list[list[str]] = [[], []]
-    for *pair, own in zip(references, predictions, languages, strict=True):
-        own = own or ("tr" if DOTLESS_I in pair[0] else None)
-        in_capitals = any(text.isupper() for text in pair)  # which Greek writes without accents
-        for side, text in zip(both, pair, strict=True):
-            side.append(normalise(text, own).translate(_GREEK_ACCENTS if in_capitals else {}))
-    return both
+    said, written = [], []
+    for reference, prediction, language in zip(references, predictions, languages, strict=True):
+        if not language and DOTLESS_I in reference:
+            language = "tr"
+        accents = _GREEK_ACCENTS if reference.isupper() or prediction.isupper() else {}  # Greek capitals have none
+        said.append(normalise(reference, language).translate(accents))
+        written.append(normalise(prediction, language).translate(accents))
+    return said, written
 
 
 def _as_words(texts: Sequence[str]) -> list[str]:
@@ -224,18 +231,22 @@ def _timed_cues(network: Any, family: Family, sample: Sample, device: torch.devi
         items = [family.item(wave) | {"language": family.language_of(sample.language)}]
         (heard,) = family.decode(network, family.batch(items, device), items, timed=True)
         seconds = len(wave) / family.rate
-        languages.update([heard.language] if heard.language else [])
-        for cue in [Cue(0, seconds, heard.text)] if heard.cues is None else heard.cues:
-            if (text := " ".join(cue.text.split())) and cue.start < seconds:
+        if heard.language:
+            languages[heard.language] += 1
+        own = [Cue(0, seconds, heard.text)] if heard.cues is None else heard.cues
+        for cue in own:
+            text = " ".join(cue.text.split())
+            if text and cue.start < seconds:
                 first = max(start + cue.start, cues[-1].end if cues else 0)
                 cues.append(Cue(first, max(first + _SHORTEST_CUE_S, start + min(cue.end, seconds)), text))
-    return cues, next((language for language, _ in languages.most_common(1)), None)
+    return cues, languages.most_common(1)[0][0] if languages else None
 
 
 def _pieces(sample: Sample, rate: int, seconds: float) -> Iterator[tuple[float, np.ndarray]]:
     """Each with its start in the recording. They end at pauses."""
     first, last = (time * rate for time in sample.span or (0, math.inf))
-    held, read, start = np.zeros(0, np.float32), 0, round(first)
+    held = np.zeros(0, np.float32)  # the sound that is not in a piece yet
+    read, start = 0, round(first)  # in samples
     try:
         with located(sample).open() as file:
             for chunk in stream_sound(file, rate, sample.channel):
@@ -244,7 +255,8 @@ def _pieces(sample: Sample, rate: int, seconds: float) -> Iterator[tuple[float, 
                 for piece in whole:
                     yield start / rate, piece
                     start += len(piece)
-                if (read := read + len(chunk)) >= last:
+                read += len(chunk)
+                if read >= last:
                     break
         if not len(held):
             raise ValueError("it holds no sound")

@@ -27,7 +27,8 @@ class EncoderDecoder(Family):
     def __init__(self, model: Any, extractor: Any, tokenizer: Any, flag: str | None) -> None:
         super().__init__(model, extractor, tokenizer, flag)
         settings = [model.generation_config, model.config, tokenizer]
-        self.start, ends = (_first(settings, name) for name in ("decoder_start_token_id", "eos_token_id"))
+        self.start = _first(settings, "decoder_start_token_id")
+        ends = _first(settings, "eos_token_id")
         self.end = ends[0] if isinstance(ends, list) else ends
         positions = getattr(self.config, "max_position_embeddings", 448)
         self.most = getattr(self.config, "max_target_positions", None) or positions
@@ -64,7 +65,8 @@ class EncoderDecoder(Family):
 
 
 def _first(settings: list[Any], name: str) -> Any:
-    return next((value for each in settings if (value := getattr(each, name, None)) is not None), None)
+    values = [getattr(each, name, None) for each in settings]
+    return next((value for value in values if value is not None), None)
 
 
 class Whisper(EncoderDecoder):
@@ -73,7 +75,8 @@ class Whisper(EncoderDecoder):
 
     def __init__(self, model: Any, extractor: Any, tokenizer: Any, flag: str | None) -> None:
         super().__init__(model, extractor, tokenizer, flag)
-        self.masked, self._generation = False, model.generation_config
+        self.masked = False
+        self._generation = model.generation_config
         self._tokens = _language_tokens(self._generation)
         self.least_budget = 30 * (_DECODED_AT_ONCE // (self.config.d_model * self.config.decoder_layers))
         self._encodings: dict[bytes, Tensor] | None = None  # by a digest of the input
@@ -92,7 +95,8 @@ class Whisper(EncoderDecoder):
     def _encoded(self, network: Any, inputs: Inputs) -> dict[str, Any]:
         from transformers.modeling_outputs import BaseModelOutput
 
-        if self._encodings is None or not (x := inputs[self.input_name]).is_cpu:
+        x = inputs[self.input_name]
+        if self._encodings is None or not x.is_cpu:
             return inputs
         key = hashlib.sha256(x.contiguous().numpy().data).digest()
         if (encoding := self._encodings.get(key)) is None:
@@ -122,7 +126,8 @@ class Whisper(EncoderDecoder):
         return self._fitting([*self._prefix(language), plain, *self._text(text), self.end])
 
     def timed_labels(self, cues: Sequence[Cue], language: str | None) -> list[int]:
-        ids, zero = self._prefix(language), self._generation.no_timestamps_token_id + 1
+        zero = self._generation.no_timestamps_token_id + 1  # the token for 0 s
+        ids = self._prefix(language)
         for start, end, text in cues:
             ids += [zero + round(start / _TICK_S), *self._text(text), zero + round(end / _TICK_S)]
         return self._fitting([*ids, self.end])
@@ -137,7 +142,8 @@ class Whisper(EncoderDecoder):
 
     def given(self, model: Any, inputs: Inputs, labels: Tensor) -> Tensor:
         """An utterance of unknown language is given the one that the model now takes it for."""
-        given, unknown = super().given(model, inputs, labels), labels[:, 0] == _UNKNOWN
+        given = super().given(model, inputs, labels)
+        unknown = labels[:, 0] == _UNKNOWN
         if self.language == AUTO and largest(bool(unknown.any()))[0]:  # under FSDP, all ranks take part
             given[:, 1] = torch.where(send(unknown, given.device), self._detect(model, inputs), given[:, 1])
         return given
@@ -228,7 +234,8 @@ def set_language(model: Any, tokenizer: Any, language: str | None) -> str:
         raise UsageError(
             f"this Whisper has no --language {chosen.lower()}. Give a name or a code, such as german or de."
         )
-    generation.language, generation.task = None if code == AUTO else code, "transcribe"
+    generation.language = None if code == AUTO else code
+    generation.task = "transcribe"
     tokenizer.set_prefix_tokens(language=generation.language, task="transcribe")
     say(f"language: {LANGUAGES.get(code, 'as the data says for each utterance, or else detected')}")
     return code

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from common.errors import UsageError
 from common.orders import Batch, derive_seed
-from common.ranks import on_main
 from common.run import Run
 from readers.clips import ClipSet
 from recipes.av.videos import Rows
@@ -157,14 +156,10 @@ def balance(clusters: Tensor, count: int) -> float:
 
 
 def kmeans(train: Rows, val: Rows, count: int, heads: int, seed: int) -> tuple[dict[str, float], Tensor]:
-    """From each video's features: the scores on `val`, and the clusters of `train`, [videos, heads], on every rank."""
-    check_enough(len(train["index"]), count)
-    return on_main(lambda: _kmeans(train, val, count, heads, seed))
-
-
-def _kmeans(train: Rows, val: Rows, count: int, heads: int, seed: int) -> tuple[dict[str, float], Tensor]:
+    """From each video's features: the scores on `val`, and the clusters of `train`, [videos, heads]."""
     from sklearn.cluster import KMeans
 
+    check_enough(len(train["index"]), count)
     known, new = _points(train, train), _points(val, train)
 
     def fit(modalities: Sequence[str], head: int = 0) -> tuple[Tensor, Tensor]:
@@ -175,7 +170,8 @@ def _kmeans(train: Rows, val: Rows, count: int, heads: int, seed: int) -> tuple[
         return torch.from_numpy(fitted).long(), torch.from_numpy(predicted).long()
 
     of_train, of_val = zip(*(fit(["video", "audio"], head) for head in range(heads)), strict=True)
-    clusters, labelled, heard = of_val[0], val["label"] >= 0, val["audible"]
+    clusters = of_val[0]
+    labelled, heard = val["label"] >= 0, val["audible"]
     scores = {"balance": balance(clusters, count)}
     if len(val["label"][labelled].unique()) > 1:
         scores |= against_classes(clusters[labelled], val["label"][labelled])
@@ -222,7 +218,8 @@ def _mean_descriptors(run: Run, model: nn.Module, clips: ClipSet, count: int) ->
         pooled = F.max_pool3d(picture, [min(2, side) for side in picture.shape[2:]])
         return {"descriptor": F.normalize(pooled.flatten(1))}
 
-    totals, seen, classes = torch.zeros(()), torch.zeros(len(clips), 1), torch.full((len(clips),), -1)
+    seen = torch.zeros(len(clips), 1)
+    classes = torch.full((len(clips),), -1)
     for j in range(count):
         rows = run.collect(replace(clips, place=j / count), descriptors, purpose=["gallery", j])
         if j == 0:

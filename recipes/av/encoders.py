@@ -4,6 +4,7 @@ Each gives its last map, [clips, features, ...]. The sound reaches most of them 
 """
 
 import re
+from collections import OrderedDict
 from functools import cache
 from itertools import pairwise
 from typing import Any, Self
@@ -47,7 +48,8 @@ def video_encoder(name: str, clip: ClipFormat, width: int) -> nn.Module:
         from torchvision.models.video import r2plus1d_18
 
         return _trunk(r2plus1d_18())
-    layers, widths = nn.Sequential(), [3, width // 4, width // 2, width]
+    layers = nn.Sequential()
+    widths = [3, width // 4, width // 2, width]
     shapes: Any = [((3, 4, 4), (2, 4, 4), (1, 0, 0)), (3, (1, 2, 2), 1), (3, 2, 1)]
     for (before, after), (kernel, stride, padding) in zip(pairwise(widths), shapes, strict=True):
         layers.extend([nn.Conv3d(before, after, kernel, stride, padding, bias=False), nn.BatchNorm3d(after), nn.ReLU()])
@@ -70,19 +72,15 @@ def audio_encoder(name: str, clip: ClipFormat, width: int, bands: int) -> nn.Mod
         net.conv1 = nn.Conv2d(1, 64, 7, stride=2, padding=3, bias=False)
         return _trunk(net)
     # The bands are the channels: unlike a place in a picture, a frequency means something by itself.
-    layers, before = nn.Sequential(nn.Flatten(1, 2), nn.BatchNorm1d(bands)), bands
-    for stride in (1, 2, 2):
+    layers = nn.Sequential(nn.Flatten(1, 2), nn.BatchNorm1d(bands))
+    for before, stride in [(bands, 1), (width, 2), (width, 2)]:
         layers.extend([nn.Conv1d(before, width, 5, stride, 2, bias=False), nn.BatchNorm1d(width), nn.ReLU()])
-        before = width
     return layers
 
 
 def _trunk(net: nn.Module) -> nn.Module:
     """A torchvision ResNet without its pooling and classifier, under the same names."""
-    layers = nn.Sequential()
-    for name, layer in list(net.named_children())[:-2]:
-        layers.add_module(name, layer)
-    return layers
+    return nn.Sequential(OrderedDict(list(net.named_children())[:-2]))
 
 
 def width_of(encoder: nn.Module) -> int:
@@ -92,8 +90,7 @@ def width_of(encoder: nn.Module) -> int:
     return [layer.num_features for layer in encoder.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)][-1]
 
 
-# Pretrained models as encoders: of a clip's frames, of its sound, or of its spectrogram as a picture.
-
+# Pretrained models as encoders: of a clip's frames, of its sound, or of its spectrogram as a picture
 
 DESCRIPTION = ".architecture"  # ends the name of a folder with a model's settings and no weights
 _RANGE = 18.4  # of a spectrogram's natural logarithm that its picture shows: 80 dB
@@ -218,8 +215,7 @@ def note_ignored_flags(cfg: RunConfig, video: nn.Module, audio: nn.Module) -> No
         say(f"note: these pretrained encoders ignore {', '.join(flags)}")
 
 
-# Log-mel features as SeLaVi computes them.
-
+# Log-mel features as SeLaVi computes them
 
 _FFT = 1024
 MAX_RATE = 48_000  # 20 ms must fit into the transform
@@ -248,7 +244,8 @@ def _filters(rate: int, bands: int, device: torch.device) -> Tensor:
     """[bins, bands]: triangles between whole bins, so the narrowest are empty. They include the power's scale."""
     mels = np.linspace(0, 2595 * np.log10(1 + rate / 2 / 700), bands + 2)
     edges = np.floor((_FFT + 1) * 700 * (10 ** (mels / 2595) - 1) / rate)
-    low, middle, high, bins = edges[:-2], edges[1:-1], edges[2:], np.arange(_FFT // 2 + 1)[:, None]
+    low, middle, high = edges[:-2], edges[1:-1], edges[2:]
+    bins = np.arange(_FFT // 2 + 1)[:, None]
     rising = (bins - low) / np.maximum(middle - low, 1) * ((low <= bins) & (bins < middle))
     falling = (high - bins) / np.maximum(high - middle, 1) * ((middle <= bins) & (bins < high))
     return torch.from_numpy((rising + falling) / _FFT).float().to(device)

@@ -117,7 +117,8 @@ def with_stored_statistics(cfg: _Config) -> _Config:
     """
     if cfg.action != "train" or any(getattr(cfg, name) != getattr(type(cfg)(), name) for name in _SOUND_STATISTICS):
         return cfg
-    run, stored = Path(cfg.output_dir), dict[str, Any]()
+    run = Path(cfg.output_dir)
+    stored: Mapping[str, Any] = {}
     if any(run.glob("checkpoints/step-*")):
         if (run / "config.yaml").is_file():
             stored = read_settings(type(cfg), run / "config.yaml")
@@ -162,13 +163,15 @@ def _contact_sheets(clips: ClipSet, rows: Rows, count: int, report: Path) -> Fig
     index, cluster = rows["index"], rows["both"][:, 0]
     typicality = _typicality(rows["embedding"], cluster)
     place = dict(zip(index.tolist(), rows["place"].tolist(), strict=True)) if "place" in rows else {}
-    lines, most = [], max(1, min(_PER_CLUSTER, _MOST_STILLS // count))
+    most = max(1, min(_PER_CLUSTER, _MOST_STILLS // count))
+    lines = []
     for number in range(count):
         members = index[cluster == number][typicality[cluster == number].argsort(descending=True, stable=True)]
         cells = []
         for i in members[torch.linspace(0, len(members) - 1, min(most, len(members))).long()].tolist():
             with suppress(Unreadable):
-                video, sample = replace(clips, place=place.get(i, 0.5))[i]["video"], clips.samples[i]
+                sample = clips.samples[i]
+                video = replace(clips, place=place.get(i, 0.5))[i]["video"]
                 still = picture(as_image(video[:, video.shape[1] // 2]), caption_of(sample), sample.name)
                 cells.append(_linked(still, sample.file, report) if os.path.isfile(sample.file) else still)
         lines.append([f"Cluster {number}: {len(members)} videos", *cells])

@@ -1,4 +1,4 @@
-"""The videos of a run: its splits, scans over their whole length, features kept for frozen encoders, and the demo's."""
+"""Videos over their whole length, features that are kept for frozen encoders, and the demo's videos."""
 
 import math
 import random
@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.config import RunConfig
 from common.errors import Unreadable, UsageError
 from common.files import replacing, write_csv
 from common.logs import say
@@ -22,29 +21,12 @@ from common.run import Run
 from readers.clips import ClipSet
 from readers.samples import Sample, unreadable
 from readers.sources import read_source
-from readers.splits import Splits, index_splits, list_data
 from readers.video import VIDEO_EXTENSIONS, Recording
 
 Rows = dict[str, Tensor]  # each has a row for each video, or for each clip
 Read = Callable[[Batch], Mapping[str, Tensor]]
 _MOST_CLIPS = 32  # of a video, unless its segments are wanted
 _SEGMENTS = ["file", "start", "end", "cluster", "confidence"]
-
-
-def load_splits(run: Run) -> Splits:
-    return index_splits(run.cfg, VIDEO_EXTENSIONS, demo=lambda: _demo_videos(run))
-
-
-def list_videos(cfg: RunConfig) -> dict[str, Any]:
-    """For --list_data."""
-    return list_data(cfg, VIDEO_EXTENSIONS)
-
-
-def to_predict(run: Run) -> Sequence[Sample]:
-    return read_source(run.cfg.predict or "", VIDEO_EXTENSIONS, cfg=run.cfg)
-
-
-# Videos over their whole length
 
 
 def whole_videos(run: Run, clips: ClipSet, read: Read, every: float, segments: bool = False) -> Rows:
@@ -136,10 +118,12 @@ class _Scan:
 def _scan(run: Run, clips: ClipSet, read: Read, every: float, most: float) -> Rows:
     """For each readable clip: what `read` gives, its video's `index`, its `place`, and the `times` it stands for."""
     lengths = run.collect(_Lengths(clips), lambda batch: {"times": batch["host"]})
-    videos, places, times, seconds, fps = [], [], [], clips.format.seconds, clips.format.fps
+    seconds, fps = clips.format.seconds, clips.format.fps
+    videos, places, times = [], [], []
     for video, (start, end) in zip(lengths["index"].tolist(), lengths["times"].tolist(), strict=True):
         count = int(max(1, min(most, round((end - start) / every)))) if every else 1
-        share, spare = (end - start) / count, max(0, math.floor((end - start - seconds) * fps + 1e-3))
+        share = (end - start) / count
+        spare = max(0, math.floor((end - start - seconds) * fps + 1e-3))  # frames beyond one clip
         for number in range(count):
             videos.append(video)
             first = math.floor(((number + 0.5) * share - seconds / 2) * fps + 0.4)  # a clip starts at a whole frame
@@ -209,27 +193,28 @@ def _settings(clips: ClipSet) -> dict[str, Any]:
 
 _FPS, _RATE, _SIDE, _FRAMES = 12, 8000, 48, 8
 # What moves, in which direction, and the pitch of its sound at the start and the end.
-_KINDS = {
-    "rising": ((0, -1), (400, 1200)),
-    "falling": ((0, 1), (1200, 400)),
-    "low_to_the_left": ((-1, 0), (300, 300)),
-    "high_to_the_right": ((1, 0), (2000, 2000)),
-}
+_KINDS = [
+    ("rising", (0, -1), (400, 1200)),
+    ("falling", (0, 1), (1200, 400)),
+    ("low_to_the_left", (-1, 0), (300, 300)),
+    ("high_to_the_right", (1, 0), (2000, 2000)),
+]
 
 
-def _demo_videos(run: Run) -> Sequence[Sample]:
-    say(f"demo: these are generated videos of moving dots with tones, in {run.dir / 'generated'}")
-    on_main(lambda: moving_dots(run.dir / "generated"))
-    return read_source(str(run.dir / "generated"), VIDEO_EXTENSIONS)
+def demo_videos(folder: Path) -> Sequence[Sample]:
+    say(f"demo: these are generated videos of moving dots with tones, in {folder}")
+    on_main(lambda: moving_dots(folder))
+    return read_source(str(folder), VIDEO_EXTENSIONS)
 
 
 def moving_dots(folder: Path) -> None:
     """train/ and val/ with four classes. A dot's colour, size and place say nothing; its motion and tone do."""
     for number in range(200):
-        rng, (kind, (direction, pitch)) = np.random.RandomState(number), list(_KINDS.items())[number % 4]
+        kind, direction, pitch = _KINDS[number % 4]
         path = folder / ("train" if number < 160 else "val") / kind / f"{number}.mp4"
         if path.exists():
             continue
+        rng = np.random.RandomState(number)
         path_of_dot = rng.uniform(18, 30, 2) + np.linspace(-12, 12, _FRAMES)[:, None] * direction
         y, x = np.mgrid[:_SIDE, :_SIDE]
         radius, colour, ground = rng.uniform(5, 8), rng.randint(140, 256, 3), rng.randint(0, 80, 3)
