@@ -33,7 +33,6 @@ from common.schedules import cosine, set_lr, warmup_cosine
 from readers import augment, images
 from readers.splits import Splits, index_splits, list_data, spread
 from recipes import distill, hub
-from recipes.distill import score_baselines
 from recipes.vision import evaluation, figures, models, onnx
 from recipes.vision.models import Features
 from recipes.vision.teachers import Teacher
@@ -446,7 +445,7 @@ def evaluate(
     if evaluation.needs_probes(splits, final):
         crops = crops if with_baselines else evaluation.CentreCrops([size])
         known = run.collect(images.ImageSet(splits.probe_set(cfg.probe_samples), crops, splits.classes), embed)
-        metrics = evaluation.score_probes(run, splits, known, val, final) | score_baselines(run, known, val)
+        metrics = evaluation.score_probes(run, splits, known, val, final) | distill.score_baselines(run, known, val)
     if final:
         run.illustrate(lambda: figures.neighbours(splits.val, val))
     model.train()

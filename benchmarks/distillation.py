@@ -61,7 +61,6 @@ def _timeline(flags: list[object]) -> list[dict[str, Any]]:
     with (
         mock.patch.object(train_distill.Targets, "calibrate", timed_calibration),
         mock.patch.object(train_distill, "evaluate", late_only),
-        mock.patch.object(train_distill, "score_baselines", return_value={}),
     ):
         rows = train("distill", flags)
     batch_size, rows[0]["seconds"] = parse(train_distill.Config, list(map(str, flags))).batch_size, spent[0]
