@@ -182,9 +182,7 @@ class SeLaVi(nn.Module):
         x = (video / 255 - PIXELS["video_mean"]) / PIXELS["video_std"]
         if self.cfg.motion_only:
             x = x - x.mean(dim=2, keepdim=True)
-        # On a CPU, PyTorch 2.14 gets the bf16 gradients of some 3D convolutions wrong. A GPU's autocast stays on.
-        with torch.autocast("cpu", enabled=False):
-            return self.video(x.contiguous(memory_format=torch.channels_last_3d))
+        return self.video(x.contiguous(memory_format=torch.channels_last_3d))
 
     def hear(self, wave: Tensor, hidden: Tensor) -> Tensor:
         return self.audio(wave if isinstance(self.audio, encoders.Speech) else self.spectrogram(wave, hidden))

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import warnings
 from contextlib import suppress
+from functools import cache, partial
 from ipaddress import ip_address
 from types import MethodType
 from typing import Any
@@ -17,7 +18,7 @@ import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType
 from accelerate.tracking import get_available_trackers
 from accelerate.utils import convert_outputs_to_fp32
-from torch import nn
+from torch import Tensor, nn
 
 from common.config import RunConfig
 from common.errors import UsageError, explained, first_line, raise_if_out_of_memory
@@ -62,6 +63,7 @@ def make_accelerator(cfg: RunConfig, accumulate: bool = False) -> Accelerator:
         torch.set_float32_matmul_precision("high")  # TF32, which convolutions use by default
     if accelerator.device.type == "cpu":
         keep_freed_memory(not cfg.gradient_checkpointing)
+        mend_cpu_autocast()
     _set_deterministic(cfg.deterministic)
     return accelerator
 
@@ -158,6 +160,33 @@ class _ShardingAccelerator(Accelerator):
             for name in hidden:
                 del vars(model)[name]
             vars(model).update(before)
+
+
+@cache
+def mend_cpu_autocast() -> torch.library.Library:
+    """Keep in float32 those convolutions that PyTorch 2.14 gets wrong in bf16 on a CPU, whichever model has them.
+
+    Their outputs or gradients are garbage, without an error. The mend lasts as long as the returned library.
+    """
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings(action="ignore"):  # that a kernel is replaced
+        for operator in (torch.ops.aten.conv1d, torch.ops.aten.conv2d, torch.ops.aten.conv3d):
+            for overload in (operator.default, operator.padding):
+                library.impl(overload, partial(_convolve, overload), "AutocastCPU")
+    return library
+
+
+def _convolve(operator: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None, *options: Any) -> Tensor:
+    """Those are the 3D ones, and strided ones whose output may be one cell wide. `options` may end early."""
+    kernel = weight.shape[2:]
+    stride = max(options[0]) if options else 1
+    dilation = max(options[2]) if len(options) > 2 else 1
+    narrow = stride > 1 and min(x.shape[-len(kernel) :]) < max(kernel) * dilation + stride
+    exact = torch.float64 if x.dtype == torch.float64 else torch.float32
+    result = exact if len(kernel) == 3 or exact == torch.float64 else torch.get_autocast_dtype("cpu")
+    dtype = exact if narrow else result
+    with torch.autocast("cpu", enabled=False):
+        return operator(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype), *options).to(result)
 
 
 # Whether the devices and the network that a launch was given can be used

@@ -143,6 +143,7 @@ def pretend(kind):
         on_cpu, (torch.is_autocast_enabled, torch.get_autocast_dtype)
     )
     PartialState.default_device = torch.device(kind, 0)
+    hardware.mend_cpu_autocast()  # a CPU does the work
     hardware.torch = Seeing()
     torch.cuda.get_device_name = lambda _=None: "a pretended GPU"
     torch.mps.manual_seed = lambda _: None

@@ -25,6 +25,7 @@ from videos import TINTS, make_distinct_videos, write_video
 import train_av
 from common.checkpoint import read_weights
 from common.errors import UsageError
+from common.hardware import make_accelerator
 from common.run import Run
 
 
@@ -207,6 +208,7 @@ def test_someone_elses_clusters_are_not_overwritten(av, tmp_path):
 
 def test_bf16_on_a_cpu_gives_the_picture_encoder_its_true_gradients():
     """Two frames are left after the first layer, which is where PyTorch's bf16 kernel goes wrong."""
+    make_accelerator(train_av.Config())
     model = train_av.SeLaVi(train_av.Config(video_model="small", audio_model="small", width=16, audio_mask=0))
     batch = {"video": torch.randint(256, (7, 3, 4, 16, 16)), "wave": torch.randn(7, 8000), "hidden": None}
 
