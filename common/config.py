@@ -20,6 +20,7 @@ from common.errors import UsageError, clipped, quoted
 from common.exports import is_model_folder
 from common.files import TextFile
 from common.launcher import accumulation_steps
+from common.logins import take_login
 from common.logs import say
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -96,7 +97,13 @@ class RunConfig:
         "auto", "none: folder names are not classes; folders: they are, whatever they look like", harmless=True
     )
     encoding: str | None = setting(None, "Of text files that are not UTF-8, such as cp1252", harmless=True)
-    max_skipped: float = setting(0.1, "Stop past this share of unreadable files", low=0, high=1, harmless=True)
+    max_skipped: float = setting(
+        0.1,
+        "Stop past this share of a split's files unreadable. 1: go on with any damage",
+        low=0,
+        high=1,
+        harmless=True,
+    )
     cache_gb: float = setting(16.0, "Room in TMPDIR for remote shards and Parquet rows", low=1e-6, harmless=True)
 
     epochs: int = setting(100, "Passes over the training data", group="Training", low=1, harmless=True)
@@ -463,7 +470,7 @@ def _convert(raw: str | list[str], kind: Any, rules: Mapping[str, Any]) -> Any:
         return _number(word, kind, rules.get("low"), rules.get("high"))
     if not word:
         raise ValueError("a name or a path")
-    local = os.path.expanduser(raw)
+    local = os.path.expanduser(take_login(raw))
     is_local = is_model_folder(local) if rules.get("model") else rules.get("path") and os.path.exists(local)
     return os.path.abspath(local) if is_local else local
 

@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import NoReturn
 
+from common.logins import without_login
+
 _NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _NO_MEMORY = r"out of memory|can(no|')t allocate memory|not enough memory|ALLOC_FAILED|bad_alloc|Invalid buffer size"
 
@@ -59,6 +61,7 @@ def _exit(message: str, status: int) -> NoReturn:
     if os.environ.get("RANK", "0") != "0":
         # Usually every rank has the same error. Rank 0 prints it, and the launcher then ends us.
         time.sleep(5)
+    message = without_login(message)  # of an argument that was refused
     if len(message) > 900:  # a path or a library's message can be of any length
         message = f"{message[:300]} ... {message[-200:]}"
     print(f"error: {message}", file=sys.stderr)
@@ -96,7 +99,7 @@ def raise_if_out_of_memory(error: BaseException) -> None:
 
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote inside one of ours."""
-    lines = str(error).strip().splitlines()
+    lines = without_login(str(error)).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
 
 

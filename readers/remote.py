@@ -21,6 +21,7 @@ from tenacity import RetryError, Retrying, retry_if_exception, stop_after_delay,
 
 from common.data import Unreachable
 from common.errors import UsageError, clipped, first_line, out_of_memory
+from common.logins import with_login, without_login
 
 PATIENCE_S = 120.0  # for a server that has answered before
 _FIRST_PATIENCE_S = 10.0  # for one that has not, whose address may be wrong
@@ -100,20 +101,27 @@ def _list(name: str) -> list[Remote]:
             if glob.has_magic(path):
                 return system.glob(path, detail=True)
             return {path: system.info(path)} if _is_shard(path) else system.find(path, detail=True)
-        except (FileNotFoundError, PermissionError) as error:
-            if isinstance(error.__cause__, OSError) or getattr(error.__cause__, "status", 0) >= 429:
-                raise OSError(first_line(error.__cause__ or error)) from None  # fsspec's HTTP takes all for "not found"
-            if isinstance(error, PermissionError):
-                raise UsageError(f"cannot read {name}: {first_line(error)}. Check your credentials.") from None
-            raise UsageError(f"{clipped(name, 200)} does not exist. Check the address, and any range.") from None
+        except Exception as error:
+            cause = error.__cause__ or error  # fsspec's HTTP takes every failure for "not found"
+            status = getattr(cause, "status", None) or 0
+            if isinstance(error.__cause__, OSError) or status >= 429:
+                raise OSError(first_line(cause)) from None
+            if isinstance(error, PermissionError) or status in (401, 403):
+                advice = "Check your credentials. A run stores no password, so give its address with that each time."
+                raise UsageError(f"cannot read {name}: {first_line(cause)}. {advice}") from None
+            if isinstance(error, FileNotFoundError):
+                raise UsageError(f"{clipped(name, 200)} does not exist. Check the address, and any range.") from None
+            raise
 
     found = retrying(name, look, min(PATIENCE_S, _FIRST_PATIENCE_S))
-    addresses = {name if each == path else system.unstrip_protocol(each): info for each, info in found.items()}
+    addresses = {}
+    for each, info in found.items():
+        addresses[name if each == path else without_login(system.unstrip_protocol(each))] = info
     shards = []
     for address in sorted(filter(_is_shard, addresses)):
         info = addresses[address]
         if info.get("size") is None:  # a web server's listing states none
-            info = retrying(address, lambda: system.info(address))  # noqa: B023
+            info = retrying(address, lambda: system.info(with_login(address)))  # noqa: B023
         shards.append(_described(address, info))
     return shards
 
@@ -130,7 +138,7 @@ def _file_system(address: str) -> tuple[Any, str]:
     from fsspec.core import url_to_fs
 
     try:
-        return url_to_fs(address, use_listings_cache=False)
+        return url_to_fs(with_login(address), use_listings_cache=False)
     except (ImportError, ValueError) as error:
         raise UsageError(f"cannot open {clipped(address, 200)}: {first_line(error).rstrip('.')}.") from None
 

@@ -1,6 +1,6 @@
 """What a run hands over: the export, its model card, its upload, and predictions.
 
-Every rank calls what takes a `Run`. An export may be published, so local paths appear in it by their last part only.
+Every rank calls what takes a `Run`. An export may be published, so paths and addresses appear in it by their last part.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ from common.data import Samples
 from common.errors import RunError, UsageError, first_line
 from common.exports import EXPORT_VERSION, VERSION_KEY, WEIGHTS, export_folder, read_config, write_part
 from common.files import could_be_hub_id, replacing, write_csv, write_json, write_text
+from common.logins import without_login
 from common.logs import format_table, say
 from common.orders import Batch
 from common.ranks import gather_objects, main_only, on_main, sync_buffers
@@ -129,9 +130,10 @@ def model_settings(cfg: RunConfig) -> dict[str, Any]:
 
     Left out are those shared flags that may change on a resume, which say where and how a run was made.
     """
-    incidental, models = marked(RunConfig, "harmless"), marked(type(cfg), "model")
+    incidental = marked(RunConfig, "harmless")
+    sources = marked(type(cfg), "model") | marked(type(cfg), "path")
     settings = {name: value for name, value in to_dict(cfg).items() if name not in incidental}
-    return {name: _shareable(value) if name in models else value for name, value in settings.items()}
+    return {name: _shareable(value) if name in sources else value for name, value in settings.items()}
 
 
 def restore_settings(cls: type[_Config], settings: Mapping[str, Any], folder: Path) -> _Config:
@@ -148,7 +150,12 @@ def restore_settings(cls: type[_Config], settings: Mapping[str, Any], folder: Pa
 def _shareable(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_shareable, value))
-    return Path(value).name if isinstance(value, str) and os.path.isabs(value) else value
+    if not isinstance(value, str) or value.startswith("hf://"):  # which names a data set, as its id does
+        return value
+    if "://" in value:
+        return Path(value.partition("://")[2].partition("/")[2]).name or "a server"
+    is_pattern = re.search(r"[*?{]", value)  # these are not made absolute
+    return Path(value).name if os.path.isabs(value) or is_pattern else value
 
 
 # The model card
@@ -286,6 +293,9 @@ def upload(cfg: RunConfig, run_dir: Path) -> None:
     from huggingface_hub import HfApi
     from huggingface_hub.errors import HfHubHTTPError
 
+    card = run_dir / "model" / "README.md"
+    if card.is_file():  # an earlier release may have written a password into it
+        write_text(card, without_login(card.read_text(encoding="utf-8")))
     api, private = HfApi(), None
     again = f"The model is intact in {run_dir / 'model'}. To try again: --output_dir {run_dir} --push_to_hub {repo}"
     try:

@@ -86,6 +86,9 @@ def test_a_failed_upload_loses_nothing_and_can_be_repeated(moe, hub, tmp_path):
 
     hub.private = False
     assert "is public, which needs --public" in push(["--output_dir", tmp_path], 1) and not hub.files
+    card = tmp_path / "model/README.md"
+    card.write_bytes(card.read_bytes() + b"- Training: `https://me:secret@host/a.tar`\n")  # as a release wrote it
+    before["model/README.md"] += b"- Training: `https://host/a.tar`\n"
     assert "uploaded the model" in push(["--output_dir", tmp_path, "--public"], 0)
     assert hub.files == snapshot(tmp_path / "model") and snapshot(tmp_path) == before
 
