@@ -9,7 +9,7 @@ import os
 import shutil
 import socket
 import tempfile
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -23,6 +23,7 @@ from common.files import LAUNCH
 if TYPE_CHECKING:  # the processes that index shards should not have to import PyTorch
     import numpy as np
 
+    from common.config import RunConfig
     from common.orders import Job, Layout, Shuffled
 
 # Stored as "reading" with the facts about a run's data. Runs without it come from a release that misread some layouts.
@@ -45,12 +46,45 @@ class Samples(Protocol):
 
 
 class Splits(Protocol):
-    """A run's data as a whole. If it also has a method `ledger()`, changes to it can be named and accepted."""
+    """A run's data as a whole. If it also has a method `ledger()`, changes to it can be named and accepted.
+
+    If it has a method `limits()`, which returns a `Limit` for each split, skipped files count against their own split.
+    """
 
     @property
     def files(self) -> int: ...
     def fingerprints(self) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
         """Facts about the training and the validation data, which a resume must match."""
+
+
+FEW_FILES = 3  # so many may be unreadable in any split, or one bad file would end a run on a handful of photos
+
+
+class Limit:
+    """The count of unreadable files among the `size` of one split. `holds` tells its files from others.
+
+    `unusable` has those that are known before any is read, with their reasons.
+    """
+
+    def __init__(
+        self,
+        split: str,
+        size: int,
+        holds: Callable[[str], bool] = lambda file: True,
+        unusable: Mapping[str, str] | None = None,
+    ) -> None:
+        self.split, self.size, self._holds = split, size, holds
+        self.unusable = unusable or {}
+        self.lost = set(self.unusable)
+
+    def count(self, files: Iterable[str]) -> None:
+        self.lost.update(filter(self._holds, files))
+
+    def problem(self, share: float) -> str | None:
+        if share >= 1 or len(self.lost) <= max(share * self.size, FEW_FILES if share else 0):
+            return None
+        files = f"{self.split} files".lstrip()
+        return f"{len(self.lost)} of {self.size} {files} are unreadable, more than --max_skipped {share}"
 
 
 class Difference(NamedTuple):
@@ -98,10 +132,10 @@ class Pass:
 class ReadAhead(Protocol):
     """Has shards in the cache by the time that their samples are loaded. Every rank makes the same calls."""
 
-    def plan(self, order: Shuffled, samples: Sequence[Any], layout: Layout, before: int | None, accept: bool) -> int:
+    def plan(self, order: Shuffled, samples: Sequence[Any], layout: Layout, before: int | None, cfg: RunConfig) -> int:
         """Returns how many shards `order` mixes at a time from now on, or 0 for all.
 
-        A resumed run keeps the number that it had `before`, unless it is to `accept` another.
+        A resumed run keeps the number that it had `before`, unless it is to accept changes.
         """
 
     def reach(self, step: int, steps: range) -> None:

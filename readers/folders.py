@@ -214,7 +214,7 @@ def _by_split_tables(tree: Folder, tables: list[str], media: list[str], reading:
         except ListsNoFiles:
             pass
         except UsageError as error:
-            notes.add(f"warning: reading {tree.root} without its tables: {error}")
+            notes.lose(f"the tables of {tree.root} cannot be read", str(error).rstrip("."))
     if likely := [path for path in tables if not path.lower().endswith(".txt")]:
         notes.add(f"note: not reading {some(likely, 3)}. To use a table's labels and splits, give it as --data")
     return _as_listed([], notes)
@@ -363,17 +363,21 @@ def label_flat_splits(
         own = {stem_key(path): sample for sample, path in zip(samples, paths, strict=True) if sample.split == split}
         if not own or any(sample.label in classes for sample in own.values()):
             continue
+        refusals = []
         for path in candidates:
             try:
                 labels = _labels_by_stem(tree.text(path, reading.encoding), own.keys(), classes)
             except UsageError as error:
-                notes.add(f"warning: taking no labels from a table: {error}")
+                refusals.append(str(error).rstrip("."))
                 continue
             if 2 * len(labels) > len(own):
                 for stem, sample in own.items():
                     sample.label = labels.get(stem)
                 notes.add(f"labels of the {split} split: {tree.where(path)}")
                 break
+        else:
+            if refusals:
+                notes.lose(f"the {split} split has no labels, as a table cannot be read", refusals[0])
     return notes
 
 

@@ -126,7 +126,11 @@ def _read_as_manifest(table: ArrowTable, root: str, name: str, reading: Reading)
             )
     if is_address(root):
         notes = Notes()
-        notes.add(f"warning: {table.name} has no column of media. Files that it lists are not fetched", topic="lists")
+        problem = f"{table.name} has no column of media"
+        if column and any(table.rows()):
+            notes.lose(problem, "Files that it lists are not fetched: copy the data to a disk", topic="lists")
+        else:
+            notes.add(f"warning: {problem}. Files that it lists are not fetched", topic="lists")
         return Rows([], notes)
     split = split_of_shard(name)
     return Manifest(Folder(root), name, reading, split, table).as_split(split, lazily=False)

@@ -17,6 +17,7 @@ import numpy as np
 import pyarrow.compute as pc
 from tenacity import Retrying, retry_if_result
 
+from common.config import RunConfig
 from common.data import Interrupted, Pass, Unreachable
 from common.errors import UsageError
 from common.files import appearing
@@ -25,9 +26,11 @@ from common.orders import Blocks, Job, Layout, Shuffled, Windows
 from readers import remote
 from readers.cache import WHOLE, Block, Wanted, cache_folder, make_cache
 from readers.index import Index
+from readers.reading import stop_for
 from readers.samples import Sample
 
 _THREADS = 4
+_WINDOWS_JUDGED = 12
 
 
 class Piece(NamedTuple):
@@ -84,7 +87,9 @@ class ReadAhead:
 
     # Training
 
-    def plan(self, order: Shuffled, samples: Sequence[Sample], layout: Layout, before: int | None, accept: bool) -> int:
+    def plan(
+        self, order: Shuffled, samples: Sequence[Sample], layout: Layout, before: int | None, cfg: RunConfig
+    ) -> int:
         """This may put `order` in windows. A resumed run keeps its own, wherever the data is now."""
         if not before and not _lie_in_blocks(samples):
             return 0
@@ -92,10 +97,10 @@ class ReadAhead:
         self._order, self._layout, self._blocks = order, layout, blocks_of(index)
         blocks = [store for store in self._blocks.stores if isinstance(store, Block)]
         rooms = [block.room for block in blocks] or [0]
-        if before is not None and not (accept and any(rooms)):
+        if before is not None and not (cfg.accept_changes and any(rooms)):
             self._width = before
-        elif 1.5 * sum(rooms) > self._limit and order.can_use_windows:
-            self._width = max(1, int(self._limit / 3 / max(rooms)))
+        elif order.can_use_windows:
+            self._width = _width_within(self._limit, rooms)
         self._training_room = 2 * self._width * max(rooms) if self._width else sum(rooms)
         remedy = "" if before is None else ", or add --accept_changes for a new order"
         self._need(1.5 * self._training_room, blocks, remedy)
@@ -103,7 +108,7 @@ class ReadAhead:
             windows = Windows(self._blocks, self._width, layout.seed)
             order.use_windows(windows)
             say(f"note: the {len(self._blocks)} shards are mixed at most {self._width} at a time (--cache_gb)")
-            _warn_of_sorted_classes(index, windows)
+            _check_mixing(cfg, index, windows, resumed=before is not None)
         return self._width
 
     def reach(self, step: int, steps: range) -> None:
@@ -209,14 +214,42 @@ def _piece(store: Any, samples: Index, kept: set[str]) -> Piece | None:
     return Piece(store, f"{name}.arrow", wanted, room) if room < store.room else Piece(store)
 
 
-def _warn_of_sorted_classes(index: Index, windows: Windows) -> None:
-    first = index.take(windows.blocks.samples_in(windows.of_epoch(0)[0]))
-    there, classes = len(first.counts("label")), len(index.counts("label"))
-    if classes and 2 * there <= min(classes, first.count_filled("label") / 10):
-        say(
-            f"warning: the shards that are mixed together have only {there} of {classes} classes, which harms "
-            "training. Write the shards from shuffled data, or raise --cache_gb until all of it fits"
-        )
+def _width_within(limit: float, rooms: Sequence[int]) -> int:
+    """The blocks in a window, or 0 if all fit."""
+    return max(1, int(limit / 3 / max(rooms))) if 1.5 * sum(rooms) > limit else 0
+
+
+def foresee_mixing(cfg: RunConfig, train: Index) -> None:
+    """For --list_data."""
+    if not _lie_in_blocks(train):
+        return
+    blocks = blocks_of(train)
+    if width := _width_within(cfg.cache_gb * 1e9, [store.room for store in blocks.stores if isinstance(store, Block)]):
+        _check_mixing(cfg, train, Windows(blocks, width, cfg.seed), resumed=False)
+
+
+def _check_mixing(cfg: RunConfig, index: Index, windows: Windows, resumed: bool) -> None:
+    """A window is poor if it has at most half of the classes that shuffling would give it, which rare ones may miss."""
+    sizes = np.array(list(index.counts("label").values()))
+    if len(sizes) < 2:
+        return
+    judged, poor = windows.of_epoch(0)[:_WINDOWS_JUDGED], []
+    for window in judged:
+        counts = index.take(windows.blocks.samples_in(window)).counts("label")
+        samples = sum(counts.values())
+        expected = round((1 - (1 - samples / sizes.sum()) ** sizes).sum())
+        if counts and 2 * len(counts) <= min(expected, samples / 3):  # a handful may be alike by chance
+            poor.append(len(counts))
+    if 3 * len(poor) < len(judged):
+        return
+    problem = (
+        f"the shards that are mixed together have only {poor[0]} of {len(sizes)} classes, which harms training. "
+        "Write the shards from shuffled data, or raise --cache_gb until all of it fits"
+    )
+    if resumed or cfg.max_skipped >= 1:
+        say(f"warning: {problem}")
+    else:
+        stop_for(cfg, problem)
 
 
 class Fetcher:

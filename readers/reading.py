@@ -1,6 +1,7 @@
 """What every reader is given and gives back: the flags (`Reading`), and what it has understood (`Notes`).
 
 Reading also leaves a `Record` of what was said and looked at, by which a later launch can reuse the saved index.
+That includes its losses: samples or labels that are gone without a line in skipped.csv, and so stop a new run.
 """
 
 import codecs
@@ -8,7 +9,7 @@ import json
 import math
 import os
 import sys
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -105,18 +106,28 @@ class Notes:
 
     `roles` names what columns have supplied: "file", "label", "split", "group" and so on. It also has "folders" if
     folder names gave splits or classes, and "part" if --file_column chose among a sample's members in an archive.
+    `unread` has the names of the samples with a sidecar that cannot be read, and that sidecar's.
     """
 
     lines: dict[str, str] = field(default_factory=dict)  # by topic
     roles: set[str] = field(default_factory=set)
+    losses: dict[str, float] = field(default_factory=dict)
+    unread: dict[str, str] = field(default_factory=dict)
 
     def add(self, line: str, topic: str | None = None) -> None:
         """Only the first line on a topic is kept, so that 500 shards do not say it 500 times."""
         self.lines.setdefault(topic or line, line)
 
+    def lose(self, problem: str, remedy: str, share: float = 1.0, topic: str | None = None) -> None:
+        """A warning that stops a new run, unless --max_skipped covers the `share`. An unknown one may be all."""
+        self.add(f"warning: {problem}. {remedy}", topic)
+        self.losses[f"{problem}. {remedy}"] = share
+
     def include(self, *others: "Notes") -> None:
         for other in others:
             self.roles |= other.roles
+            self.losses |= other.losses
+            self.unread |= other.unread
             for topic, line in other.lines.items():
                 self.add(line, topic)
 
@@ -129,6 +140,30 @@ class Notes:
             tell(f"  {line}")
         for line in remarks:
             tell(line)
+        if record := _record.get():
+            record.losses |= self.losses
+
+
+def stopping_losses(cfg: "RunConfig", losses: Mapping[str, float]) -> list[str]:
+    """Those that this launch does not go on with. A run that has begun on such data may finish on it."""
+    has_begun = any(Path(cfg.output_dir).glob("checkpoints/step-*/manifest.json"))
+    if cfg.action == "predict" or (cfg.action == "train" and has_begun):
+        return []
+    return [problem for problem, share in losses.items() if share > cfg.max_skipped]
+
+
+def check_losses(cfg: "RunConfig", losses: Mapping[str, float]) -> None:
+    if problems := stopping_losses(cfg, losses):
+        more = f" (the first of {len(problems)} such warnings)" if len(problems) > 1 else ""
+        stop_for(cfg, f"{problems[0]}{more}")
+
+
+def stop_for(cfg: "RunConfig", problem: str) -> None:
+    """`problem` ends with its remedy. --list_data goes on."""
+    message = f"{problem}, or add --max_skipped 1 to go on regardless."
+    if cfg.action != "list":
+        raise UsageError(message)
+    say(f"warning: training would stop: {message}")
 
 
 def progress(things: Iterable[T], source: str, unit: str, total: int | None = None) -> Iterable[T]:
@@ -147,6 +182,7 @@ _MOST_LOOSE_FILES = 10_000
 @dataclass
 class Record:
     said: list[str] = field(default_factory=list)
+    losses: dict[str, float] = field(default_factory=dict)  # as `Notes.lose` has them
     stamps: dict[str, Stamp] = field(default_factory=dict)  # of every folder, table and shard
     loose: list[tuple[str, Stamp]] = field(default_factory=list)  # of every `stride`th other file
     stride: int = 1

@@ -17,6 +17,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,7 +29,7 @@ from common.files import LAUNCH, appearing, sync, taking_turns
 from common.logs import say
 from readers.cache import Block, RemoteTar, RowGroups
 from readers.index import Index
-from readers.reading import FLAGS, Record, began_with_absolute_names, recording, stamp
+from readers.reading import FLAGS, Record, began_with_absolute_names, check_losses, recording, stamp, stopping_losses
 from readers.samples import Absent, Cells, Files, Tar, Zip
 from readers.sources import expanded
 
@@ -37,6 +38,7 @@ _FIRST_RELEASE = "0.1.0"  # a part of every stored key. It is not the current ve
 _LARGE = 100_000  # samples; what follows from fewer is worked out again by each launch
 _COSTLY_S = 30  # an index that took longer is kept even by a launch that is refused
 _STORES = {kind.__name__: kind for kind in (Files, Tar, Zip, Absent, Cells, RemoteTar, RowGroups)}  # as stored
+_About = Mapping[str, Any]  # about.json
 
 
 class Listing(NamedTuple):
@@ -44,67 +46,91 @@ class Listing(NamedTuple):
     extra: Any = None  # for JSON
 
 
-def saved_listing(cfg: RunConfig, sources: Sequence[str], options: Any, read: Callable[[], Listing]) -> Listing:
+def saved_listing(
+    cfg: RunConfig,
+    sources: Sequence[str],
+    options: Any,
+    read: Callable[[], Listing],
+    leaves_out: Callable[[Any], bool] = lambda extra: False,
+) -> Listing:
     """What `read` gives. It may depend on `sources`, on the flags that say how to read them, and on `options`.
 
-    Outside a run, it stays in memory.
+    Outside a run, it stays in memory. `leaves_out` tells from a listing's `extra` whether it lacks any sample.
     """
     indexes = open_indexes.get(cfg.output_dir)
     if not indexes or not sources:
-        return read()
+        with recording() as record:
+            listing = read()
+        check_losses(cfg, record.losses)
+        return listing
     found = [expanded(source) for source in sources]
     flags = [*(getattr(cfg, name) for name in FLAGS), began_with_absolute_names(indexes.output_dir)]
     key = _digest([_LAYOUT, READING_VERSION, _FIRST_RELEASE, sources, found, flags, options])
-    if listing := _find(indexes, key, cfg.accept_changes):
-        return listing
-    indexes.folder.mkdir(exist_ok=True)
-    copy = _digest([stamp(str(names[0])) for names in found if names])  # machines with their own copies need not wait
-    with taking_turns(indexes.folder / f"{key}-{copy}"):
-        return _find(indexes, key, cfg.accept_changes) or _make(indexes, key, read)
+    trusted = partial(_is_trusted, cfg, leaves_out)
+    saved = _find(indexes, key, trusted)
+    if not saved:
+        indexes.folder.mkdir(exist_ok=True)
+        copy = _digest([stamp(str(names[0])) for names in found if names])  # machines with their own need not wait
+        with taking_turns(indexes.folder / f"{key}-{copy}"):
+            saved = _find(indexes, key, trusted) or _make(indexes, key, read)
+    listing, about = saved
+    check_losses(cfg, about.get("losses", {}))
+    return listing
 
 
-def _find(indexes: Indexes, key: str, thorough: bool) -> Listing | None:
-    """With `thorough`, it is not enough that a sample of the files is unchanged."""
+def _is_trusted(cfg: RunConfig, leaves_out: Callable[[Any], bool], about: _About) -> bool:
+    """An earlier launch's index never stops this one: a folder's permissions can be mended without a new stamp."""
+    if about["launch"] == _launch():
+        return True
+    if cfg.accept_changes and not about["complete"]:  # it is not enough that a sample of the files is unchanged
+        return False
+    losses = about.get("losses")
+    if losses is None:  # earlier releases kept only the signs of any
+        suspect = leaves_out(about["extra"]) or any(line.startswith("warning") for line in about["said"])
+        losses = {"unknown": 1.0} if suspect else {}
+    return not stopping_losses(cfg, losses)
+
+
+def _find(indexes: Indexes, key: str, trusted: Callable[[_About], bool]) -> tuple[Listing, _About] | None:
     folders = {indexes.output_dir / SAMPLES_FOLDER, indexes.folder}
     for path in [path for folder in folders for path in folder.glob(f"index-{key}-*")]:
         with suppress(OSError, ValueError, KeyError, pa.ArrowException):  # a damaged one is made again
             about = json.loads((path / "about.json").read_bytes())
-            if thorough and not about["complete"] and about["launch"] != _launch():
-                continue
-            if all(stamp(file) == known for file, known in about["stamps"].items()):
+            if trusted(about) and all(stamp(file) == known for file, known in about["stamps"].items()):
                 listing = _open(indexes, path, about)
                 for line in about["said"]:
                     say(line)
-                return listing
+                return listing, about
     return None
 
 
-def _make(indexes: Indexes, key: str, read: Callable[[], Listing]) -> Listing:
+def _make(indexes: Indexes, key: str, read: Callable[[], Listing]) -> tuple[Listing, _About]:
     began = time.monotonic()
     with recording() as record:
         listing = read()
     whole = next(iter(listing.parts.values()))
     about = _about(record, whole.stores, listing)
     path = indexes.folder / f"index-{key}-{_digest(about)}"
-    with appearing(path) as partial:
-        partial.mkdir()
-        Index(whole.table, whole.stores).write(partial / "samples.arrow")
+    with appearing(path) as folder:
+        folder.mkdir()
+        Index(whole.table, whole.stores).write(folder / "samples.arrow")
         for name, part in listing.parts.items():
-            part.write_rows(partial / f"{name}.npy")
-        (partial / "about.json").write_text(json.dumps(about))
+            part.write_rows(folder / f"{name}.npy")
+        (folder / "about.json").write_text(json.dumps(about))
         if time.monotonic() - began > _COSTLY_S:
-            (partial / "costly").touch()
-        for file in partial.iterdir():
+            (folder / "costly").touch()
+        for file in folder.iterdir():
             sync(file)
     del listing, whole
     pa.default_memory_pool().release_unused()
-    return _open(indexes, path, about)
+    return _open(indexes, path, about), about
 
 
 def _about(record: Record, stores: Sequence[Any], listing: Listing) -> dict[str, Any]:
     return {
         "launch": _launch(),
         "said": record.said,
+        "losses": record.losses,
         "stamps": dict(record.loose) | record.stamps,
         "complete": record.stride == 1,
         "stores": [[type(store).__name__, *(getattr(store, each.name) for each in fields(store))] for store in stores],
@@ -113,7 +139,7 @@ def _about(record: Record, stores: Sequence[Any], listing: Listing) -> dict[str,
     }
 
 
-def _open(indexes: Indexes, path: Path, about: Mapping[str, Any]) -> Listing:
+def _open(indexes: Indexes, path: Path, about: _About) -> Listing:
     path = path.absolute()
     stores = [_STORES[kind](*values) for kind, *values in about["stores"]]
     whole = Index.open(path / "samples.arrow", stores)

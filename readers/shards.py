@@ -6,6 +6,7 @@ The processes that do it import this module, so nothing here may import PyTorch.
 import gc
 import os
 import posixpath
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -31,6 +32,7 @@ from readers.trees import Archive
 
 _WORTH_PROCESSES = 1 << 26  # bytes of shards
 _DOWNLOADS = 8  # at once
+_COMPANION = re.compile(r"annot|(?<!un)label(?!l?ed)|caption|meta|devkit|readme", re.IGNORECASE)  # of the shards
 
 
 class Shard(NamedTuple):
@@ -94,8 +96,13 @@ def read_shards(shards: Sequence[Shard], reading: Reading) -> Rows:
     for shard, each in zip(shards, found, strict=True):
         notes.include(each.notes)
         watch_recorded(each.record)
-        if not each.index and (len(shards) > 1 or shard.is_parquet):
+        if each.index or (len(shards) == 1 and not shard.is_parquet):
+            continue
+        # A Parquet file states that it has no rows, as the empty partitions of a large job do.
+        if shard.is_parquet or _COMPANION.search(posixpath.basename(shard.name)):
             notes.add(f"warning: {shard.path} holds no samples")
+        else:
+            notes.lose(f"{shard.path} holds no samples", "Copy it again or move it away")
 
     groups = [group for each in found for group in each.groups]
     judged = judge_folders(groups, notes.roles, any(each.listed for each in found), reading, packed=True)

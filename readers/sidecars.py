@@ -126,15 +126,18 @@ def read_sidecars(
     is_tar = isinstance(tree, Archive) and not tree.is_zip
     if not paired.sidecars:
         return notes
-    rows, known = [], dict[bytes | None, dict[str, Any]]()
+    rows, known = [], dict[bytes | None, tuple[dict[str, Any], str | None]]()
     with tree.small_files() as read:
-        for path in paired.media:
+        for sample, path in zip(samples, paired.media, strict=True):
             paths = paired.sidecars.get(path, [])
             # Most shards have only a .cls for each sample, with few different contents. Those share their row.
             label = read(paths[0], 64) if is_tar and len(paths) == 1 and paths[0].endswith(".cls") else None
             if label is None or label not in known:
-                known[label] = _fields_of(tree, paths, reading, read, notes) if paths else {}
-            rows.append(known[label])
+                known[label] = _fields_of(tree, paths, reading, read, notes)
+            row, unread = known[label]
+            rows.append(row)
+            if unread:
+                notes.unread[sample.name] = unread
     header = list(dict.fromkeys(name for row in rows for name in row))
     if not header or (reading.text_columns and not find_column(reading.text_columns, header)):
         return notes
@@ -154,9 +157,14 @@ def read_sidecars(
     return notes
 
 
-def _fields_of(tree: Folder, paths: list[str], reading: Reading, read: ReadSmall, notes: Notes) -> dict[str, Any]:
-    """One sample's sidecars as a row."""
+def _fields_of(
+    tree: Folder, paths: list[str], reading: Reading, read: ReadSmall, notes: Notes
+) -> tuple[dict[str, Any], str | None]:
+    """One sample's sidecars as a row, and the first of them that cannot be read."""
     fields: dict[str, Any] = {}
+    unread = None
+    if not paths:
+        return fields, unread
     texts = [path for path in paths if path.lower().endswith(_TRANSCRIPTS)]
     for path in paths:
         try:
@@ -167,6 +175,7 @@ def _fields_of(tree: Folder, paths: list[str], reading: Reading, read: ReadSmall
                 raise
             problem = f"warning: ignoring {tree.where(path)}, and any like it: {first_line(error)}"
             notes.add(problem, topic=f"sidecar in {tree.root}")
+            unread = unread or path
             continue
         if isinstance(content, dict):
             fields |= {column_key(name): value for name, value in content.items()}
@@ -182,7 +191,7 @@ def _fields_of(tree: Folder, paths: list[str], reading: Reading, read: ReadSmall
         fields[column_key(reading.text_columns[0])] = fields.pop(text)
     elif len(texts) > 1 and len(fields) > 1:
         raise Misread(f"{tree.root} has the transcripts {some(texts)}. Choose one of {some(fields)}: --text_column.")
-    return fields
+    return fields, unread
 
 
 def _content(tree: Folder, path: str, reading: Reading, read: ReadSmall) -> Any:

@@ -10,12 +10,15 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+import pyarrow.compute as pc
+
 from common.config import RunConfig
+from common.data import FEW_FILES
 from common.errors import Misread, UsageError, clipped, quoted, some
 from readers import hub
 from readers.columns import file_columns, label_meanings
 from readers.folders import TABLE_SUFFIXES, find_tables, read_split_tables, read_tree
-from readers.index import Index, mapped
+from readers.index import Index, as_column, mapped
 from readers.layout import named_for_splits, split_named, split_of_shard, stem_of
 from readers.manifests import Manifest
 from readers.parquet import read_dataset
@@ -55,6 +58,8 @@ def _index(source: str, reading: Reading) -> tuple[Index, Notes]:
     index = Index.of(samples if isinstance(samples, Sequence) else progress(samples, source, " samples"))
     if index and reading.masks:
         index = _require_masks(index, source, reading.masks, notes)
+    if notes.unread and reading.labels != "none":
+        _count_unread_labels(index, source, notes)
     notes.show(source)
     if not index:
         usual = ", ".join(list(reading.extensions)[:4])
@@ -63,6 +68,21 @@ def _index(source: str, reading: Reading) -> tuple[Index, Notes]:
         raise UsageError(f"{source} has no values in a column {quoted(reading.label_column)}. Check --label_column.")
     check_flags(source, reading, notes.roles)
     return index, notes
+
+
+def _count_unread_labels(index: Index, source: str, notes: Notes) -> None:
+    """In each split. Where no sample has a label, only a .cls is known to have held one."""
+    labelled = index.filled("label") | index.filled("rating")
+    names = [name for name, sidecar in notes.unread.items() if labelled.any() or sidecar.lower().endswith(".cls")]
+    unread = pc.is_in(index.column("name"), as_column(names)).to_numpy(zero_copy_only=False) & ~labelled
+    splits = {name: index.equal("split", name) for name in ("train", "val", "test")}
+    splits["train"] |= ~index.filled("split")
+    for name, rows in splits.items():
+        lost, size = int((unread & rows).sum()), int(rows.sum())
+        if lost > FEW_FILES:
+            where = source if size == len(index) else f"the {name} split of {source}"
+            problem = f"{lost} of {size} samples in {where} have no label, as their sidecars cannot be read"
+            notes.lose(problem, "Mend those", share=lost / size)
 
 
 def _require_masks(index: Index, source: str, masks: str, notes: Notes) -> Index:
@@ -176,6 +196,7 @@ def _read_folder(tree: Folder, reading: Reading) -> Rows:
     shards, statistics = _find_shards(tree, reading, has_loose=loose > 0)
     use_shards = bool(shards) and loose < _FEW_LOOSE_FILES
     rows = read_shards([Shard(tree.root, name) for name in shards], reading) if use_shards else read_tree(tree, reading)
+    rows.notes.include(tree.notes)
     if statistics:
         rows.notes.add(f"not shards, since they hold no samples: {some(sorted(statistics), 3)}")
     if loose and shards:

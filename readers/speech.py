@@ -9,7 +9,7 @@ import math
 import os
 import zlib
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -20,7 +20,7 @@ import numpy as np
 import pyarrow as pa
 
 from common.config import RunConfig
-from common.data import READING_VERSION
+from common.data import READING_VERSION, Limit
 from common.errors import UsageError, clipped, quoted, some
 from common.logs import say
 from readers import splits
@@ -56,6 +56,7 @@ class Corpus:
     left_out: dict[str, str]  # title: reason
     grouped: bool  # whether a row's `unit` is that of its group, and not of its name
     absolute: bool  # whether some name is an absolute path
+    left_out_of: dict[str, str] | None = None  # the split of each that states one. An earlier release's index lacks it
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -81,6 +82,12 @@ class Corpus:
             raise UsageError(f"every training utterance is longer than {limit:g} s. Cut them, or see --max_seconds.")
         reasons = {each.title: f"longer than the limit of {limit:g} s" for each in self.samples.take(too_long)}
         return replace(self, samples=self.samples.take(~too_long), left_out=self.left_out | reasons)
+
+    def with_left_out_of(self, names: Collection[str | None]) -> "Corpus":
+        """Without what is left out of other splits than those."""
+        if (known := self.left_out_of) is None:
+            return self
+        return replace(self, left_out={title: why for title, why in self.left_out.items() if known.get(title) in names})
 
     def fingerprint(self) -> dict[str, Any]:
         columns = {"file names or order": "unit", "transcripts": "content", "lengths": "seconds"}
@@ -115,6 +122,26 @@ class Corpora(NamedTuple):
         """Of the training and of the validation data, for `Run.start`."""
         return self.train.fingerprint(), self.val.fingerprint()
 
+    def limits(self) -> list[Limit]:
+        """What is left out of a split that the run does not use counts against none."""
+        train, dev, val = self
+        in_val, in_dev = splits.among(val.samples), splits.among(dev.samples if dev else Index.of([]))
+        left_out = train.with_left_out_of({"train", None, *train.samples.counts("split")}).left_out
+        others = (train.left_out.keys() - left_out.keys()) | val.left_out.keys()
+
+        def in_train(file: str) -> bool:
+            return not (file in others or in_val(file) or in_dev(file))
+
+        limits = [
+            Limit("validation", len(val) + len(val.left_out), in_val, val.left_out),
+            Limit("dev", len(dev or ()), in_dev),
+            Limit("training", len(train) + len(left_out), in_train, left_out),
+        ]
+        if "val" not in val.samples.counts("split"):  # a stand-in must not hide that a whole val split is lost
+            lost = val.with_left_out_of({"val"}).left_out
+            limits.insert(0, Limit("validation", len(lost), lost.__contains__, lost))
+        return limits
+
     def ledger(self) -> Ledger:
         return Ledger(self.entries)
 
@@ -135,7 +162,9 @@ def load_validation(cfg: RunConfig, text_column: str | None) -> Corpus:
     """--val_data alone."""
     source = cfg.val_data or ""
     corpus = index_corpus(cfg, source, text_column)
-    return replace(corpus, samples=splits.validation_in(corpus.samples, (), source))
+    val = replace(corpus, samples=splits.validation_in(corpus.samples, (), source))
+    split = val.samples[0].split
+    return val.with_left_out_of({"val", split}) if split in ("val", "test") else val
 
 
 def _divide(cfg: RunConfig, corpus: Corpus, text_column: str | None, dev_share: float | None) -> Corpora:
@@ -156,7 +185,10 @@ def _divide(cfg: RunConfig, corpus: Corpus, text_column: str | None, dev_share: 
         held = hold_out(train, "dev", dev_share)
         dev = replace(corpus, samples=train.take(held))
         train = train.take(~held)
-    corpora = Corpora(replace(corpus, samples=train), dev, replace(val_data or corpus, samples=val))
+    # A held-out share has only usable utterances.
+    own = {"val", val[0].split} - {None, "train", *train.counts("split")}
+    validation = val_data or replace(corpus, samples=val).with_left_out_of(own)
+    corpora = Corpora(replace(corpus, samples=train), dev, validation)
     parts = zip(("training", "dev", "validation"), corpora, strict=True)
     say("data: " + ", ".join(f"{len(c)} {name} ({c.seconds.sum() / 60:.1f} min)" for name, c in parts if c))
     return corpora
@@ -186,6 +218,7 @@ def list_data(cfg: RunConfig, text_column: str | None, dev_share: float | None, 
     if problems := train.left_out | unusable:
         file, why = next(iter(problems.items()))
         say(f"warning: {len(problems)} utterances are left out, such as {clipped(file, 200)}: {why}")
+    splits.foresee_limits(cfg, Corpora(train, dev, val).limits())
     parts = {name: part.samples for name, part in {"train": train, "dev": dev, "val": val}.items() if part}
     parts["unused"] = corpus.samples.without(*parts.values())
     parts = {name: Index.of(map(located, part)) for name, part in parts.items()}
@@ -208,12 +241,12 @@ def index_corpus(cfg: RunConfig, source: str, text_column: str | None, transcrib
             example = next((f": {clipped(file, 200)}: {why}" for file, why in corpus.left_out.items()), "")
             needs = "It needs sound files with transcripts, in a table or in a .txt beside each. See also --files_dir."
             raise UsageError(f"{source} has no usable utterance{example}. {needs}")
-        extra = [sorted(corpus.characters), corpus.left_out, corpus.grouped, corpus.absolute]
+        extra = [sorted(corpus.characters), corpus.left_out, corpus.grouped, corpus.absolute, corpus.left_out_of]
         return Listing({"all": corpus.samples}, extra)
 
     options = "speech", text_column, transcribed, _is_only_for_validation(cfg, source)
-    parts, (characters, left_out, grouped, absolute) = saved_listing(cfg, [source], options, read)
-    return Corpus(parts["all"], frozenset(characters), left_out, grouped, absolute)
+    parts, (characters, *rest) = saved_listing(cfg, [source], options, read, leaves_out=lambda extra: bool(extra[1]))
+    return Corpus(parts["all"], frozenset(characters), *rest)
 
 
 def _is_only_for_validation(cfg: RunConfig, source: str) -> bool:
@@ -223,7 +256,7 @@ def _is_only_for_validation(cfg: RunConfig, source: str) -> bool:
 def build_corpus(utterances: Iterable[Sample], transcribed: bool) -> Corpus:
     """No file is opened, so lengths that are not stated are NaN."""
     characters: set[str] = set()
-    left_out = {}
+    left_out, left_out_of = {}, {}
     seconds, units, contents = array("f"), array("I"), array("I")
     grouped = absolute = False
 
@@ -233,6 +266,8 @@ def build_corpus(utterances: Iterable[Sample], transcribed: bool) -> Corpus:
             sample.text = text = sample.text or ""
             if sample.problem or (transcribed and not text):
                 left_out[sample.title] = sample.problem or "empty transcript"
+                if sample.split:
+                    left_out_of[sample.title] = sample.split
                 continue
             characters.update(text)
             name = zlib.crc32(f"{sample.name}{sample.span}".encode("utf-8", "replace"))
@@ -247,7 +282,7 @@ def build_corpus(utterances: Iterable[Sample], transcribed: bool) -> Corpus:
     for name, values in {"seconds": seconds, "unit": units, "content": contents}.items():
         index = index.with_column(name, pa.array(np.asarray(values)))
     pa.default_memory_pool().release_unused()
-    return Corpus(index, frozenset(characters), left_out, grouped, absolute)
+    return Corpus(index, frozenset(characters), left_out, grouped, absolute, left_out_of)
 
 
 def _measured(corpus: Corpus, known: _Lengths) -> Corpus:
@@ -258,7 +293,7 @@ def _measured(corpus: Corpus, known: _Lengths) -> Corpus:
     """
     samples = corpus.samples
     lengths = corpus.seconds.copy()
-    left_out = dict(corpus.left_out)
+    left_out, left_out_of = dict(corpus.left_out), dict(corpus.left_out_of or {})
     unknown = np.flatnonzero(~(lengths > 0.011) | (len(samples) <= MEASURED))  # FunASR's "missing" is 10 ms
     probed = unknown if len(unknown) <= MEASURED else unknown[:: len(unknown) // 200]
     probes = list(samples.take(probed))
@@ -271,6 +306,8 @@ def _measured(corpus: Corpus, known: _Lengths) -> Corpus:
         if problem is not None:
             usable[position] = False
             left_out[sample.title] = problem
+            if sample.split:
+                left_out_of[sample.title] = sample.split
     if len(probed) < len(unknown):
         tell(f"note: {len(unknown)} utterances state no length, so it is estimated from their file sizes")
         sizes = np.fromiter((located(sample).size for sample in samples.take(unknown)), float)
@@ -279,7 +316,8 @@ def _measured(corpus: Corpus, known: _Lengths) -> Corpus:
         lengths[unknown] = np.maximum(sizes * rate, 0.1)
     if not usable.all():  # taking rows copies all columns
         samples, lengths = samples.take(usable), lengths[usable]
-    return replace(corpus, samples=samples.with_column("seconds", pa.array(lengths)), left_out=left_out)
+    samples = samples.with_column("seconds", pa.array(lengths))
+    return replace(corpus, samples=samples, left_out=left_out, left_out_of=left_out_of)
 
 
 def _file_of(sample: Sample) -> tuple[str, int]:

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from common.config import RunConfig
-from common.data import READING_VERSION
+from common.data import READING_VERSION, Limit
 from common.errors import Misread, UsageError, clipped, quoted, some
 from common.files import write_csv
 from common.logs import is_main, say
 from readers.folders import METADATA_FILES
 from readers.index import Index, as_column, as_texts, digest, joined, lot, mapped, spelled
 from readers.ledger import Ledger, entries, held_before
-from readers.reading import Reading, tell
+from readers.read_ahead import foresee_mixing
+from readers.reading import Reading, check_losses, recording, tell
 from readers.samples import Sample
 from readers.saved import Listing, saved_listing
 from readers.sources import index_sources
@@ -36,6 +37,7 @@ class Splits:
     val: Index
     classes: list[str]  # those of `train` first, so that one found only in `val` renumbers nothing
     unused: Index = field(default_factory=lambda: Index.of([]))  # what the source has besides
+    whole: "Splits | None" = None  # with the samples that a script has left out, if it lists them by `Run.skip`
 
     @property
     def has_classes(self) -> bool:
@@ -75,11 +77,41 @@ class Splits:
     def fingerprints(self) -> tuple[dict[str, Any], dict[str, Any]]:
         return fingerprint(self.train), fingerprint(self.val)
 
+    def limits(self) -> list[Limit]:
+        if self.whole:
+            return self.whole.limits()
+        in_val = among(self.val)
+        return [
+            Limit("validation", len(self.val), in_val, _missing(self.val)),
+            Limit("training", len(self.train), lambda file: not in_val(file), _missing(self.train)),
+        ]
+
     def ledger(self) -> Ledger:
         return Ledger(self.entries)
 
     def entries(self) -> Any:
         return pa.concat_tables([_entries("val", self.val), _entries("train", self.train)])
+
+
+def among(samples: Index) -> Callable[[str], bool]:
+    """Whether a skipped file is one of these samples, or the mask of one. They are not listed until it is asked."""
+
+    @cache
+    def files() -> set[str]:
+        return {part.title for sample in samples for part in (sample, sample.mask) if part}
+
+    return lambda file: file in files()
+
+
+def _missing(samples: Index) -> dict[str, str]:
+    """The files that listing has shown to be of no use."""
+
+    def choose() -> np.ndarray:
+        empty = samples.numbers("size") == 0
+        return empty | (samples.numbers("mask_size") == 0) if samples.has("mask_size") else empty
+
+    found = samples.remember_rows("missing", choose)
+    return {(each.mask if each.size and each.mask else each).title: "missing or empty" for each in found}
 
 
 def index_splits(
@@ -109,7 +141,9 @@ def load_validation(
     """
     if not cfg.val_data:
         return index_splits(cfg, extensions, demo, masks=masks).val
-    (samples,) = index_sources([(cfg.val_data, _reading(cfg, extensions, None, masks, divides=False))])
+    with recording() as record:
+        (samples,) = index_sources([(cfg.val_data, _reading(cfg, extensions, None, masks, divides=False))])
+    check_losses(cfg, record.losses)
     return validation_in(samples, classes, cfg.val_data)
 
 
@@ -397,7 +431,15 @@ def list_data(
         splits = with_labels(splits)
     elif needs_labels:
         say("warning: this script trains a classifier, and would refuse data without labels")
+    foresee_limits(cfg, splits.limits())
+    foresee_mixing(cfg, splits.train)
     return write_listing(Path(cfg.list_data or ""), {"train": splits.train, "val": splits.val, "unused": splits.unused})
+
+
+def foresee_limits(cfg: RunConfig, limits: Sequence[Limit]) -> None:
+    for limit in limits:
+        if problem := limit.problem(cfg.max_skipped):
+            say(f"warning: training would stop: {problem}")
 
 
 def check_listing(cfg: RunConfig) -> None:

@@ -16,10 +16,11 @@ from typing import BinaryIO, NamedTuple
 from common.errors import UsageError, first_line
 from common.files import TextFile
 from readers.layout import nfc, stem_key
-from readers.reading import Notes, tell, watch
+from readers.reading import Notes, watch
 from readers.samples import Absent, Files, Sample, Tar, Zip
 
 _JUNK = re.compile(r"/(\.|__MACOSX/|@eaDir/)")  # what is hidden, and what macOS and Synology leave behind
+_SYSTEM_FOLDERS = ("lost+found", "System Volume Information", "$RECYCLE.BIN")  # of a disk, and closed to its users
 ReadSmall = Callable[[str, int], bytes | None]  # a path's content, or None if it has more than so many bytes
 
 
@@ -29,16 +30,21 @@ class Folder:
     def __init__(self, root: str, paths: list[str] | None = None) -> None:
         self.root, self.files, self._chosen = root, Files(root), paths
         self.whole = paths is None
+        self.notes = Notes()  # of damage, once it has been listed
         self._elsewhere: dict[str, Folder] = {}
 
     @cached_property
     def paths(self) -> list[str]:
-        return list(_walk(self.root or ".")) if self._chosen is None else self._chosen
+        return list(_walk(self.root or ".", self.notes)) if self._chosen is None else self._chosen
 
     def top(self) -> "Folder":
         """Only what lies directly in it, which takes no walk."""
         watch(self.root)
-        return Folder(self.root, [name for name in sorted(os.listdir(self.root or ".")) if not _is_junk(name)])
+        try:
+            names = sorted(os.listdir(self.root or "."))
+        except OSError as error:
+            raise UsageError(f"cannot list {self.root}: {error.strerror}. Make it readable.") from None
+        return Folder(self.root, [name for name in names if not _is_junk(name)])
 
     def elsewhere(self, root: str) -> "Folder":
         """Another folder that this one's tables point to. They share it, so that it is walked and held only once."""
@@ -85,7 +91,7 @@ class Folder:
         return os.path.join(self.root, path)
 
 
-def _walk(folder: str, prefix: str = "", above: frozenset[str] = frozenset()) -> Iterator[str]:
+def _walk(folder: str, notes: Notes, prefix: str = "", above: frozenset[str] = frozenset()) -> Iterator[str]:
     """Visible files, in an order that is the same on every system. Follows links, but not in circles."""
     real = os.path.realpath(folder)
     if real in above:
@@ -94,15 +100,23 @@ def _walk(folder: str, prefix: str = "", above: frozenset[str] = frozenset()) ->
     try:
         entries = sorted(os.scandir(folder), key=lambda entry: nfc(entry.name))
     except OSError as error:
-        tell(f"warning: cannot list {folder}: {error.strerror}; leaving it out")
+        if os.path.basename(folder) not in _SYSTEM_FOLDERS:
+            notes.lose(f"cannot list {folder}: {error.strerror}", "Its files are left out: make it readable")
         return
     for entry in entries:
         if _is_junk(entry.name):
             continue
-        if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
-            yield from _walk(entry.path, f"{prefix}{entry.name}/", above | {real})
+        if _is_folder(entry):
+            yield from _walk(entry.path, notes, f"{prefix}{entry.name}/", above | {real})
         else:
             yield prefix + entry.name
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    """A link that leads nowhere, as to a disk that is not mounted, stood for one unless it has a file's ending."""
+    if not entry.is_symlink():
+        return entry.is_dir()
+    return os.path.isdir(entry) or ("." not in entry.name and not os.path.exists(entry))
 
 
 def _is_junk(name: str) -> bool:
@@ -120,13 +134,13 @@ class Member(NamedTuple):
 
 
 class Archive(Folder):
-    """Members are listed once, and then read in any order without unpacking. `notes` tell of damage."""
+    """Members are listed once, and then read in any order without unpacking."""
 
     def __init__(self, root: str, name: str, copy: str | None = None) -> None:
         """`copy` is where it has been downloaded to."""
         path = os.path.join(root, name)
         self.name, self.is_zip = name, name.lower().endswith(".zip")
-        members, self.notes = (_list_zip(path), Notes()) if self.is_zip else _list_tar(copy or path, path)
+        members, notes = (_list_zip(path), Notes()) if self.is_zip else _list_tar(copy or path, path)
         paths = [_path(member) for member in members]
         named = list(zip(paths, members, strict=True))
         if _JUNK.search(f"/{'/'.join(paths)}/"):  # one look spares most archives a look at each name
@@ -137,6 +151,7 @@ class Archive(Folder):
         for member_path, member in named:
             self._members[member_path].append(member)
         super().__init__(path, [member_path for member_path, _ in named])
+        self.notes = notes
         self._store = Zip(root, path) if self.is_zip else Tar(root, copy or path)
         self._as_folder = False
 
@@ -224,7 +239,7 @@ def _list_tar(copy: str, path: str) -> tuple[list[Member], Notes]:
     notes = Notes()
     if problems:
         more = f", and {len(problems) - 1} more such places" if len(problems) > 1 else ""
-        notes.add(f"warning: {path} {problems[0]}{more}. Samples may be missing: copy it again")
+        notes.lose(f"{path} {problems[0]}{more}", "Samples may be missing: copy it again")
     if any(member.link for member in members):  # tar stores a copy as a link
         files = {posixpath.normpath(member.name): member for member in members if member.link is None}
         members = [files[each.link]._replace(name=each.name) if each.link in files else each for each in members]

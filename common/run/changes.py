@@ -30,6 +30,7 @@ class Changes:
         self._cfg, self._saved, self._step = cfg, saved, saved.get("step", 0)
         self._ledger: Ledger | None = None  # if the data can list its samples
         self._script = _script_digest(cfg)
+        self.data: Splits | None = None  # once it is expected
         self.facts: dict[str, Mapping[str, Any]] = {}
         self.saved_facts: Mapping[str, Mapping[str, Any]] = saved.get("facts", {})
         self.listed: list[dict[str, Any]] = list(saved.get("changes", []))  # the run's, this launch's among them
@@ -74,6 +75,7 @@ class Changes:
 
     def expect_data(self, data: Splits) -> None:
         """Other data is accepted only if the ledger shows that the model still fits, and that nothing has leaked."""
+        self.data = data
         self._ledger = data.ledger() if hasattr(data, "ledger") else None
         now = dict(zip(_DATA, data.fingerprints(), strict=True))
         found = {subject: self._differing(subject, facts) for subject, facts in now.items()}

@@ -20,6 +20,7 @@ from common.config import seconds, to_dict
 from common.data import (
     UNBOUNDED,
     Interrupted,
+    Limit,
     Pass,
     ReadAhead,
     Samples,
@@ -68,6 +69,9 @@ class Feed:
         self._stop_at = cfg.stop_at
         self._ahead: ReadAhead | None = None  # from the first data set whose samples offer one
         self._shards_mixed = 0  # at a time; 0 if all samples are shuffled together
+        self._pooled = False  # whether the run began under one limit for all splits together, which it then keeps
+        self._limits_passes = True  # where the splits are not known, each pass counts as one
+        self._left_out: set[str] = set()  # of the next pass, by a launch that does not train
 
     def close(self) -> None:
         self._loaders.close()
@@ -79,12 +83,17 @@ class Feed:
     def plan(self, order: Shuffled, files: int, passes: int) -> int:
         """Returns the steps in an epoch. `files` counts all splits."""
         self._order, self._passes = order, passes
-        self._skipped.files = max(files, len(order.samples))
+        saved, splits = self._folder.resume_point, self._folder.changes.data
+        self._pooled = saved is not None and not saved.manifest.get("limit_per_split")
+        if splits is not None and hasattr(splits, "limits") and not self._pooled:
+            self._skipped.limits, self._limits_passes = splits.limits(), False
+        else:
+            self._skipped.limits = [Limit("", max(files, len(order.samples)))]
+            self._limits_passes = not self._pooled
         sources = self._sources(order.samples)
         if sources and self._ahead:
-            saved = self._folder.resume_point
             before = saved.manifest.get("shards_mixed", 0) if saved else None
-            self._shards_mixed = self._ahead.plan(order, sources, self._layout, before, self._run.cfg.accept_changes)
+            self._shards_mixed = self._ahead.plan(order, sources, self._layout, before, self._run.cfg)
             if before not in (None, self._shards_mixed):
                 text = f"shards are mixed {self._shards_mixed or 'all'} at a time (--cache_gb)"
                 self._folder.changes.note("setting", text)
@@ -118,7 +127,7 @@ class Feed:
 
     def records(self) -> dict[str, Any]:
         mixed = {"shards_mixed": self._shards_mixed} if self._shards_mixed else {}
-        return {"skipped": sorted(self._skipped.known), **mixed}
+        return {"skipped": sorted(self._skipped.known), "limit_per_split": not self._pooled, **mixed}
 
     def restore(self, records: Mapping[str, Any]) -> None:
         if not self._folder.changes.samples:  # otherwise any of them may have been mended, and the list starts anew
@@ -127,6 +136,8 @@ class Feed:
     def open(self) -> None:
         """From here on there is something to save, so a signal no longer ends the process."""
         on_main(lambda: self._skipped.rewrite(fresh=not self._run.resumed or bool(self._folder.changes.samples)))
+        if not self._pooled:
+            self._skipped.check()
         self._requests.listen(self._folder.path / "STOP" if self._run.accelerator.is_main_process else None)
         if self._ahead:
             self._ahead.reach(self._run.step, range(self._run.step, self._run.total_steps))
@@ -155,8 +166,11 @@ class Feed:
     def batches(self, samples: Samples, size: int | None, purpose: Sequence[int | str]) -> Iterator[Batch]:
         layout = self._layout
         size = size or math.ceil(layout.batch_size / (layout.ranks * layout.grad_accum))
-        if not self._folder.training:
-            self._skipped.files += len(samples)
+        limit = None
+        if self._limits_passes:
+            limit = Limit("", len(samples) + len(self._left_out))
+            limit.count(self._left_out)
+            self._left_out = set()
         seed = derive_seed(layout.seed, *purpose) if purpose else layout.seed
         most, minus_least = largest(len(samples), -len(samples))
         if most != -minus_least:
@@ -170,7 +184,7 @@ class Feed:
         try:
             with closing(self._load_pass(samples, jobs, plan)) as loader:
                 for done in range(1, len(jobs) + 1):
-                    if not (batches := self._deliver(loader, 1)):
+                    if not (batches := self._deliver(loader, 1, limit)):
                         return
                     plan.reach(done * size * layout.ranks)
                     yield batches[0]
@@ -179,22 +193,23 @@ class Feed:
             plan.reach(len(samples))
 
     def skip(self, reasons: Mapping[str, str], among: int) -> None:
+        limit = None
         if not self._folder.training:
-            self._skipped.files += len(reasons) + among
-        if new := self._unknown(reasons):
-            self._skipped.add(new)
+            limit = Limit("", len(reasons) + among)
+            self._left_out |= reasons.keys()
+        self._skipped.add(reasons, limit)
 
     def skipped_files(self) -> int:
         return len(self._skipped.known)
 
-    def _unknown(self, reasons: Mapping[str, str]) -> dict[str, str]:
-        return {file: why for file, why in reasons.items() if file not in self._skipped.known}
-
     def _load_pass(self, samples: Samples, jobs: Sequence[Job], plan: Pass) -> Generator[Loaded, None, None]:
         return self._loaders.load(samples, plan.when_ready(jobs), substitute=False)
 
-    def _deliver(self, loader: Iterator[Loaded], count: int) -> list[Batch]:
-        """The one place where ranks compare notes, so that all of them stop, or fail, together."""
+    def _deliver(self, loader: Iterator[Loaded], count: int, limit: Limit | None = None) -> list[Batch]:
+        """The one place where ranks compare notes, so that all of them stop, or fail, together.
+
+        `limit` is the pass's own, if it has one.
+        """
         loaded: list[Loaded] = []
         outage, requested = "", 0
         try:
@@ -204,13 +219,12 @@ class Feed:
         except Interrupted as request:
             requested = request.args[0]
         batches = [batch for batch, _ in loaded if batch is not None]
-        new: dict[str, str] = {}
-        for _, failed in loaded:
-            new |= self._unknown(failed)
+        counted = limit.lost if limit else self._skipped.known
+        new = {file: why for _, failed in loaded for file, why in failed.items() if file not in counted}
         requested = requested or self._requests.reason()
         reason, any_new, any_empty, any_outage = largest(requested, bool(new), len(batches) < len(loaded), bool(outage))
         if any_new:
-            self._skipped.add({file: why for part in gather_objects(new) for file, why in part.items()})
+            self._skipped.add({file: why for part in gather_objects(new) for file, why in part.items()}, limit)
         if any_empty:
             listed = self._folder.predictions / "skipped.csv"
             raise RunError(f"found no readable file to fill a batch. The reasons are in {listed}.")
@@ -282,16 +296,15 @@ class StopRequests:
 
 
 class Skipped:
-    """skipped.csv, and the limit on the `share` of the data that may be unreadable. A dry run's is not `kept`."""
+    """skipped.csv, and the limit on the `share` of a split that may be unreadable. A dry run's is not `kept`."""
 
-    _ALWAYS_ALLOWED = 3  # or one bad file would end a run on a handful of photos
     _NAMED_ON_SCREEN = 5
 
     def __init__(self, path: Path, share: float, kept: bool = True) -> None:
         self._path, self._share = path, share
         self._where = f", listed in {path}" if kept else ""
         self.known: set[str] = set()
-        self.files = 0  # of which the share is taken
+        self.limits: Sequence[Limit] = ()
         self._moves: dict[str, str] = {}
         self._appended = False
 
@@ -299,6 +312,8 @@ class Skipped:
         """`before` and `now` are the run's settings. If the data has moved, its bad files are still the same ones."""
         self._moves = _moves(before, now)
         self.known = set(map(self._moved, known))
+        for limit in self.limits:
+            limit.count(self.known)
 
     def _moved(self, file: str) -> str:
         for old, new in self._moves.items():
@@ -306,19 +321,37 @@ class Skipped:
                 return new + file.removeprefix(old)
         return file
 
-    def add(self, reasons: Mapping[str, str]) -> None:
+    def add(self, reasons: Mapping[str, str], further: Limit | None = None) -> None:
         """Called on all ranks, with the same files."""
-        self._append(reasons)
-        for file, reason in reasons.items():
+        new = self._list(reasons)
+        for file, reason in new.items():
             self.known.add(file)
             count = len(self.known)
             if count <= self._NAMED_ON_SCREEN or count.bit_count() == 1:
                 say(f"warning: skipped {clipped(file, 200)}: {reason} ({count} so far{self._where})")
-        if len(self.known) > max(self._share * self.files, self._ALWAYS_ALLOWED if self._share else 0):
-            raise RunError(
-                f"{len(self.known)} of {self.files} files are unreadable, more than --max_skipped {self._share}"
-                f"{self._where}. Raise the limit, or mend the data and add --accept_changes."
-            )
+        if further:
+            further.count(reasons)
+            self._enforce(further)
+        if new:
+            for limit in self.limits:
+                limit.count(new)
+            self.check()
+
+    def check(self) -> None:
+        for limit in self.limits:
+            self._enforce(limit)
+
+    def _enforce(self, limit: Limit) -> None:
+        if problem := limit.problem(self._share):
+            self._list(limit.unusable)
+            raise RunError(f"{problem}{self._where}. Raise the limit, or mend the data and add --accept_changes.")
+
+    def _list(self, reasons: Mapping[str, str]) -> dict[str, str]:
+        """Returns those that are new."""
+        new = {file: why for file, why in reasons.items() if file not in self.known}
+        if new:
+            self._append(new)
+        return new
 
     @main_only
     def _append(self, reasons: Mapping[str, str]) -> None:

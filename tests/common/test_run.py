@@ -274,7 +274,7 @@ def test_too_many_unreadable_files_stop_the_run(recipe, tmp_path):
     data = shutil.copytree(recipe.photos, tmp_path / "data")
     for path in data.glob("train/red/*"):
         path.write_text("not a picture")
-    with pytest.raises(RunError, match=r"of 69 files are unreadable, more than --max_skipped 0\.1"):
+    with pytest.raises(RunError, match=r"of 60 training files are unreadable, more than --max_skipped 0\.1"):
         recipe.run(tmp_path / "run", "--data", data)
     assert results(recipe.run(tmp_path / "run", "--data", data, "--max_skipped", 0.5))["finished"]
 

@@ -17,6 +17,12 @@ def read(source, **columns):
     return {content(sample): sample.label for sample in samples_of(source, **columns)}
 
 
+def salvaged(path):
+    with pytest.raises(UsageError, match=r"shard\.tar .*copy it again, or add --max_skipped 1"):
+        splits(path)
+    return set(map(content, splits(path, max_skipped=1).everything))
+
+
 @pytest.fixture(params=[tarfile.USTAR_FORMAT, tarfile.PAX_FORMAT])
 def shard(tmp_path, request):
     """A tar of 40 pictures, its bytes, and its members."""
@@ -26,18 +32,19 @@ def shard(tmp_path, request):
 
 
 def test_a_whole_tar_gets_no_warning(shard, capsys):
-    assert len(read(shard[0])) == 40 and "warning" not in capsys.readouterr().out
+    assert splits(shard[0]).files == 40 and "warning" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("damage", ["cut between members", "cut in a header", "zeroed end", "zeroed middle"])
-def test_a_cut_or_zeroed_tar_is_named(shard, capsys, damage):
+def test_a_cut_or_zeroed_tar_is_refused_unless_the_rest_is_asked_for(shard, capsys, damage):
     path, data, members = shard
     start, end = members[20].offset, members[30].offset if damage == "zeroed middle" else len(data)
     data[start:end] = {"cut between members": b"", "cut in a header": data[start : start + 99]}.get(
         damage, bytes(end - start)
     )
     path.write_bytes(data)
-    assert list(read(path)) == [f"{i}.jpg" for i in range(40) if i < 20 or (i >= 30 and damage == "zeroed middle")]
+    rest = {f"{i}.jpg" for i in range(40) if i < 20 or (i >= 30 and damage == "zeroed middle")}
+    assert salvaged(path) == rest
     assert f"warning: {path}" in capsys.readouterr().out
 
 
@@ -49,11 +56,11 @@ def test_a_tar_cut_within_a_member_is_refused(shard):
 
 
 @pytest.mark.parametrize("number", [0, 17, 39])
-def test_one_bad_header_costs_one_sample(shard, capsys, number):
+def test_one_bad_header_is_refused_or_costs_one_sample(shard, capsys, number):
     path, data, members = shard
     data[members[number].offset_data - 512 + 3] ^= 1
     path.write_bytes(data)
-    assert list(read(path)) == [f"{i}.jpg" for i in range(40) if i != number]
+    assert salvaged(path) == {f"{i}.jpg" for i in range(40) if i != number}
     assert f"warning: {path} is damaged" in capsys.readouterr().out
 
 

@@ -19,6 +19,7 @@ from helpers import assert_same_weights, fork, make_photos, snapshot
 from layouts import folder, tar
 
 from common.config import RunConfig
+from common.errors import UsageError
 from common.hardware import make_accelerator
 from common.orders import Bucketed, Layout, Shuffled, Windows
 from common.run import Run
@@ -112,7 +113,7 @@ def test_processes_index_shards_as_one_does(tmp_path, monkeypatch, capsys):
     for number in range(4):
         tar(tmp_path / f"{number}.tar", [f"{split}/{'ab'[number % 2]}/{number}.jpg" for split in ("train", "val")])
     (tmp_path / "1.tar").write_bytes((tmp_path / "1.tar").read_bytes() + bytes(20_000))
-    cfg = RunConfig(data=str(tmp_path))
+    cfg = RunConfig(data=str(tmp_path), max_skipped=1)
     alone, said = index_splits(cfg, IMAGE_EXTENSIONS, list), capsys.readouterr().out
     monkeypatch.setattr(shards, "_WORTH_PROCESSES", 0)
     monkeypatch.setattr(shards, "cpu_count", lambda: 2)
@@ -120,6 +121,8 @@ def test_processes_index_shards_as_one_does(tmp_path, monkeypatch, capsys):
     assert (list(shared.train), list(shared.val), shared.classes) == (list(alone.train), list(alone.val), alone.classes)
     assert capsys.readouterr().out == said
     assert [sample.label for sample in alone.val] == list("abab") and "1.tar has" in said
+    with pytest.raises(UsageError, match=r"1\.tar has .* zeros"):
+        index_splits(RunConfig(data=str(tmp_path)), IMAGE_EXTENSIONS, list)
 
 
 @pytest.fixture

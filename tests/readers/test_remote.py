@@ -323,12 +323,28 @@ def test_two_ranks_share_each_download_and_survive_a_kill(server, packed, moe, t
     assert not list(temporary.glob("plainloop-*/*/whole"))
 
 
-def test_shards_of_one_class_each_get_a_warning(moe, tmp_path, capsys):
+def test_shards_of_one_class_each_stop_a_new_run(moe, tmp_path, capsys):
     data = picture(tmp_path / "a.jpg").read_bytes()
     for shard in range(6):
         write_shard(tmp_path / f"data/{shard}.parquet", {f"{i}.jpg": data for i in range(30)}, [str(shard)] * 30)
+    flags = ["--data", tmp_path / "data", "--cache_gb", room_for(tmp_path / "data", 3)]
+    with pytest.raises(UsageError, match=r"have only 1 of 6 classes.*--cache_gb.*--max_skipped 1"):
+        moe.run(tmp_path / "run", *flags)
+    moe.run(tmp_path / "run", *flags, "--list_data", tmp_path / "listing.csv")
+    assert "training would stop: the shards" in capsys.readouterr().out
+    for more in (["--max_skipped", 1, "--stop_at", 1], ["--max_skipped", 0.1, "--stop_at", 2]):
+        assert results(moe.run(tmp_path / "run", *flags, *more))["step"] == more[-1]
+        assert "have only 1 of 6 classes" in capsys.readouterr().out
+
+
+def test_rare_classes_do_not_make_shards_look_sorted(moe, tmp_path, capsys):
+    data = picture(tmp_path / "a.jpg").read_bytes()
+    for shard in range(6):
+        labels = ["a", "b"] * 49 + [f"rare {shard}", f"rarer {shard}"]
+        write_shard(tmp_path / f"data/{shard}.parquet", {f"{i}.jpg": data for i in range(100)}, labels)
     moe.run(tmp_path / "run", "--data", tmp_path / "data", "--cache_gb", room_for(tmp_path / "data", 3), "--stop_at", 1)
-    assert "have only 1 of 6 classes" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "mixed at most 1 at a time" in said and "have only" not in said
 
 
 def test_parquet_on_disk_is_not_copied_and_an_earlier_runs_order_holds(recipe, packed, tmp_path, temporary, capsys):

@@ -136,11 +136,11 @@ def test_annotations_label_a_flat_validation_split(tmp_path, name, text):
     ]
 
 
-def test_annotations_in_another_encoding_name_the_flag(tmp_path, capsys):
+def test_annotations_in_another_encoding_name_the_flag(tmp_path):
     folder(tmp_path, [*TRAIN, "val/images/v0.jpg", "val/images/v1.jpg"])
     folder(tmp_path, {"val.csv": "v0.jpg,n2,caf\xe9\nv1.jpg,n1,\n".encode("cp1252")})
-    splits(tmp_path)
-    assert "--encoding cp1252" in capsys.readouterr().out
+    with pytest.raises(UsageError, match=r"val split has no labels.*--encoding cp1252"):
+        splits(tmp_path)
     assert [s.label for s in splits(tmp_path, encoding="cp1252").val] == ["n2", "n1"]
 
 
