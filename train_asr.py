@@ -245,13 +245,14 @@ def evaluate(
     family: Family,
     corpus: speech.Corpus | None,
     prefix: str = "",
+    judged_by: str | None = None,
     final: bool = False,
 ) -> dict[str, float]:
-    """`wer` and `cer`, after the `prefix`. The `final` ones give the verdict."""
+    """`wer` and `cer`, after the `prefix`. The one that the run is `judged_by` gives the verdict."""
     if not corpus:
         return {}
     heard = transcripts.transcribe(run, network, family, corpus, cfg.batch_seconds)
-    rates = transcripts.score(run, family, corpus, heard, final)
+    rates = transcripts.score(run, family, corpus, heard, judged_by, final)
     return {prefix + name: rate for name, rate in rates.items()}
 
 
@@ -265,7 +266,9 @@ def score_export(cfg: Config, run: Run) -> dict[str, float]:
 # Export
 
 
-def export_model(cfg: Config, run: Run, network: Any, family: Family, splits: speech.Corpora) -> dict[str, float]:
+def export_model(
+    cfg: Config, run: Run, network: Any, family: Family, splits: speech.Corpora, judged_by: str
+) -> dict[str, float]:
     """Write the model, read it back, check it against the live one, and score it."""
     device = run.accelerator.device
     if cfg.average_best or run.accelerator.is_fsdp2:  # otherwise `network` has these weights already
@@ -290,7 +293,7 @@ def export_model(cfg: Config, run: Run, network: Any, family: Family, splits: sp
     )
     its_family.spare_frozen(exported, twin=(family, network))
     metrics = evaluate(cfg, run, exported, its_family, splits.dev, "dev_")
-    metrics |= evaluate(cfg, run, exported, its_family, splits.val, final=True)
+    metrics |= evaluate(cfg, run, exported, its_family, splits.val, judged_by=judged_by, final=True)
     summary = f"A speech recogniser, fine-tuned with plainloop from {Path(cfg.model).name}."
     sources = [] if cfg.model == models.SCRATCH else [cfg.model]
     outputs.write_model_card(run, family.config.model_type, summary, metrics, family.snippet, family.library, sources)
@@ -362,7 +365,8 @@ def train(cfg: Config, run: Run, splits: speech.Corpora) -> None:
     if cfg.lora:
         for each in {network, whole}:
             models.save_only_trained(each)
-    metric = ("dev_" if dev else "") + transcripts.main_metric(family, corpus)
+    rate = transcripts.main_metric(family, corpus)
+    metric = f"dev_{rate}" if dev else rate
     run.start(order, splits, metric=metric, higher_is_better=False, state={"model": model, "optimizer": optimizer})
     if run.finished:
         return
@@ -376,7 +380,7 @@ def train(cfg: Config, run: Run, splits: speech.Corpora) -> None:
         whole.eval()
         metrics = evaluate(cfg, run, whole, family, dev, "dev_")
         if dev is None or run.step == 0:  # beside it, `val` is for the first and the final score
-            metrics |= evaluate(cfg, run, whole, family, val)
+            metrics |= evaluate(cfg, run, whole, family, val, judged_by=rate)
         run.report(metrics)
         model.train()
 
@@ -418,7 +422,7 @@ def train(cfg: Config, run: Run, splits: speech.Corpora) -> None:
             score()
         run.checkpoint()
 
-    run.finish(export_model(cfg, run, whole, family, splits))
+    run.finish(export_model(cfg, run, whole, family, splits, rate))
 
 
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:

@@ -445,14 +445,15 @@ def evaluate(
     if evaluation.needs_probes(splits, final):
         crops = crops if with_baselines else evaluation.CentreCrops([size])
         known = run.collect(images.ImageSet(splits.probe_set(cfg.probe_samples), crops, splits.classes), embed)
-        metrics = evaluation.score_probes(run, splits, known, val, final) | distill.score_baselines(run, known, val)
+        metrics = evaluation.score_probes(run, splits, known, val, final)
+        metrics |= distill.score_baselines(run, splits.val, known, val)
     if final:
         run.illustrate(lambda: figures.neighbours(splits.val, val))
     model.train()
 
     cosines = {name: x for name, x in val.items() if "_similarity/" in name}
     caveat = "Without labels, only likeness to the teachers was checked, not how useful the embedding is."
-    run.note_evidence("similarity", torch.stack(list(cosines.values())).mean(dim=0), chance=0.0, caveat=caveat)
+    run.note_caveat("similarity", caveat)
     similarities = {name: x.double().mean().item() for name, x in cosines.items()}
     metrics["val_loss"] = val["val_loss"].double().mean().item()
     metrics["similarity"] = sum(similarities.values()) / len(similarities)

@@ -32,6 +32,7 @@ from common.state import load_weights
 from readers import augment, images
 from readers.samples import Sample
 from readers.splits import index_splits, labelled, list_data, load_validation, with_labels
+from recipes.evidence import identify
 from recipes.finetune import models, segmentation
 from recipes.finetune.legend import IGNORED, Legend
 from recipes.vision import classifier, onnx
@@ -269,15 +270,16 @@ def evaluate(run: Run, model: Any, network: Classifier, val: Sequence[Sample], f
     card, legend = network.card, network.legend
     sync_buffers(model.eval())
     if legend:
-        # [pictures, right or predicted or true, classes]
-        counts = segmentation.count_pixels(run, model, card.blueprint, legend, val)
-        run.note_evidence("miou", counts, mean_iou)
+        rows = segmentation.count_pixels(run, model, card.blueprint, legend, val)
+        counts = rows["counts"]  # [pictures, right or predicted or true, classes]
+        chance = segmentation.guessed(counts)
+        run.note_evidence("miou", counts, mean_iou, chance, counts=True, **identify(val, rows["index"]))
         metrics = {"miou": mean_iou(counts), "pixel_accuracy": float(counts[:, 0].sum().double() / counts[:, 2].sum())}
         if final:
             segmentation.show_masks(run, network, card.blueprint, legend, val, counts)
     else:
         rows = models.classify(run, model, card, val)
-        metrics = classifier.accuracies(run, rows) | {"mean_recall": classifier.mean_recall(rows)}
+        metrics = classifier.accuracies(run, val, rows) | {"mean_recall": classifier.mean_recall(rows)}
         if final:
             classifier.show_confusion(run, card, rows)
     model.train()

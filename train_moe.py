@@ -345,7 +345,7 @@ def evaluate(run: Run, model: Any, network: Classifier, val: Sequence[Sample], f
         moe.show_routing(run, network, val)
         classifier.show_confusion(run, network.card, rows)
     model.train()
-    metrics = classifier.accuracies(run, rows) | {"val_loss": rows["loss"][rows["label"] >= 0].mean().item()}
+    metrics = classifier.accuracies(run, val, rows) | {"val_loss": rows["loss"][rows["label"] >= 0].mean().item()}
     if network.mixtures:  # the least used expert of any layer, as a multiple of its fair share
         metrics["min_load"] = (load / load.double().mean(dim=1, keepdim=True)).min().item()
     return metrics

@@ -12,7 +12,7 @@ from common.errors import UsageError
 from common.logs import aligned, printable
 
 _ABSENT = "-"
-_VERDICT = ("outcome", "metric", "start", "final", "standard_error", "samples")
+_VERDICT = ("outcome", "metric", "start", "final", "standard_error", "samples", "p_value")
 
 
 class _Run(NamedTuple):
@@ -148,4 +148,4 @@ def _progress(results: Mapping[str, Any]) -> dict[str, str]:
 def _verdict(verdict: Mapping[str, Any] | None) -> dict[str, str]:
     if not verdict:
         return {}
-    return {name: _score(verdict.get(name)) for name in _VERDICT}
+    return {name: _score(verdict.get(name)) for name in _VERDICT if name in verdict}

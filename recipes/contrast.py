@@ -196,14 +196,10 @@ def score(
 
     metrics |= evaluation.collapse_measures(val["embedding"])
     caveat = "Without labels or ratings, only collapse was checked, not how useful the embedding is."
-    run.note_evidence("effective_rank", val["embedding"], _effective_rank, caveat=caveat)
+    run.note_caveat("effective_rank", caveat)
     if run.step and len(val["embedding"]) >= 8 and (metrics["spread"] < 0.01 or metrics["effective_rank"] < 2):
         say("warning: the features have collapsed: pictures get much the same embedding. Lower --lr or augment less.")
     return metrics
-
-
-def _effective_rank(embeddings: Tensor) -> float:
-    return evaluation.collapse_measures(embeddings)["effective_rank"]
 
 
 def pairs_figure(samples: Sequence[Sample], view: Any) -> Figure:

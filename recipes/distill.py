@@ -26,6 +26,7 @@ from common.ranks import gather_objects, on_main, sum_over_ranks
 from common.run import Run, outputs, speed
 from common.run.parameters import millions
 from common.run.report import Figure, table
+from common.run.verdict import DOWNLOAD
 from common.state import fits, load_weights, plain_name, prefixed, subset, unwrap, weights
 from readers.images import IMAGE_EXTENSIONS, ImageSet
 from readers.samples import Sample
@@ -240,7 +241,7 @@ def predict(run: Run, source: str) -> None:
 
 # The student beside its alternatives: its own downloaded self, and its teachers
 
-_STUDENT, _DOWNLOAD = "this student", "the download"  # no teacher's short name has a space
+_STUDENT = "this student"  # like DOWNLOAD it has a space, which no teacher's short name has
 _BASELINE = "baseline/"  # before the name of an alternative's embeddings, and of their score
 _MOST_TIMINGS, _TIMING_SECONDS = 20, 1.0
 
@@ -266,18 +267,20 @@ def load_download(run: Run, name: str, size: int, args: Sequence[str], pretraine
 
 def baseline_embeddings(download: nn.Module | None, pixels: Tensor, raw: Mapping[str, Features]) -> dict[str, Tensor]:
     """Further columns for `Run.collect`. `raw` is what the teachers made of the same pictures."""
-    found = {_DOWNLOAD: download(pixels)} if download else {}
+    found = {DOWNLOAD: download(pixels)} if download else {}
     found |= {name: features.cls for name, features in raw.items()}
     return {_BASELINE + name: x for name, x in found.items()}
 
 
-def score_baselines(run: Run, known: Mapping[str, Tensor], val: Mapping[str, Tensor]) -> dict[str, float]:
+def score_baselines(
+    run: Run, samples: Sequence[Sample], known: Mapping[str, Tensor], val: Mapping[str, Tensor]
+) -> dict[str, float]:
     """The `knn_top1` of each of those columns that the rows have, under the column's name."""
     scores = {}
     for column in known:
         if column.startswith(_BASELINE):
-            bank, queries = known[column].to(run.accelerator.device), val[column].to(run.accelerator.device)
-            scores[column] = evaluation.knn_top1(bank, known["label"], queries, val["label"])
+            its_known, its_val = ({**rows, "embedding": rows[column]} for rows in (known, val))
+            scores[column] = evaluation.score_knn(run, samples, its_known, its_val, column.removeprefix(_BASELINE))
     return scores
 
 
@@ -308,11 +311,11 @@ def compare_costs(run: Run, teachers: Mapping[str, Teacher], metrics: Mapping[st
 def _measure_all(run: Run, teachers: Mapping[str, Teacher]) -> dict[str, dict[str, float]]:
     encoder, blueprint = export.load_encoder(run.dir / "model")
     candidates = {_STUDENT: (encoder, blueprint.image_size)}
-    if _DOWNLOAD in run.results["baselines"]:  # its cost does not depend on its weights
+    if DOWNLOAD in run.results["baselines"]:  # its cost does not depend on its weights
         headless: Any = export.load_encoder(run.dir / "model")[0]
         if headless[1].num_classes:
             headless[1].reset_classifier(0)
-        candidates[_DOWNLOAD] = headless, blueprint.image_size
+        candidates[DOWNLOAD] = headless, blueprint.image_size
     candidates |= {name: (teacher, teacher.size) for name, teacher in teachers.items()}
     with run.accelerator.autocast():
         return {name: _measure(model, size, run.accelerator.device) for name, (model, size) in candidates.items()}

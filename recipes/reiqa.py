@@ -23,6 +23,7 @@ from readers.augment import to_tensor
 from readers.images import ImageSet
 from readers.samples import Sample
 from readers.splits import Splits, having, spread
+from recipes.evidence import Identities, identify
 from recipes.vision.export import Embedder
 from recipes.vision.teachers import load_teacher
 
@@ -388,19 +389,21 @@ class QualityModel:
     def score(self, run: Run, viewer: Viewer, splits: Splits, limit: int) -> dict[str, float]:
         """Correlations with the validation ratings. Unless it was loaded, first fit on `limit` training samples."""
         if not self._fit:
-            parts, ratings = self._features(run, viewer, spread(having(splits.train, "rating"), limit))
+            parts, ratings, _ = self._features(run, viewer, spread(having(splits.train, "rating"), limit))
             self._fit = _ridge(torch.cat(parts, dim=1), ratings) | {"content_response": self._response()}
             if self._content:
                 self._fit |= {f"encoder_{name}": x for name, x in _ridge(parts[0], ratings).items()}
-        parts, ratings = self._features(run, viewer, having(splits.val, "rating"))
+        rated = having(splits.val, "rating")
+        parts, ratings, positions = self._features(run, viewer, rated)
+        scored = identify(rated, positions)
         predictions = self._apply(parts)
         metrics, self.scored = _correlations(predictions, ratings), (ratings, predictions.tolist())
         if self._content:
             alone = parts[0] @ self._fit["encoder_weight"] + self._fit["encoder_bias"]
             metrics |= {f"encoder_{name}": value for name, value in _correlations(alone, ratings).items()}
-            _note_evidence(run, "encoder_srcc", alone, ratings)  # step 0 was scored without the content model
+            _note_evidence(run, "encoder_srcc", alone, ratings, scored)  # step 0 was scored without the content model
         else:
-            _note_evidence(run, "srcc", predictions, ratings)
+            _note_evidence(run, "srcc", predictions, ratings, scored)
         return metrics
 
     def predict(self, run: Run, viewer: Viewer, samples: Sequence[Sample]) -> list[float]:
@@ -412,8 +415,8 @@ class QualityModel:
     def _response(self) -> Tensor:
         return torch.tensor(self._content.response if self._content else [])
 
-    def _features(self, run: Run, viewer: Viewer, samples: Sequence[Sample]) -> tuple[list[Tensor], list[Any]]:
-        """For the readable samples: each model's native and half-size features side by side, and the ratings."""
+    def _features(self, run: Run, viewer: Viewer, samples: Sequence[Sample]) -> tuple[list[Tensor], list[Any], Tensor]:
+        """For the readable samples: each model's native and half-size features side by side, ratings, positions."""
         viewers = [viewer]
         if content := self._content:
             content.to(run.accelerator.device)
@@ -423,12 +426,16 @@ class QualityModel:
             return {str(i): torch.cat([each(x) for x in batch["scales"]], dim=1) for i, each in enumerate(viewers)}
 
         rows = run.collect(ImageSet(samples, _two_scales), view, batch_size=1)  # photos differ in size
-        return [rows[str(i)].double() for i in range(len(viewers))], [samples[i].rating for i in rows["index"].tolist()]
+        ratings = [samples[i].rating for i in rows["index"].tolist()]
+        return [rows[str(i)].double() for i in range(len(viewers))], ratings, rows["index"]
 
 
-def _note_evidence(run: Run, metric: str, predictions: Tensor, ratings: Sequence[float]) -> None:
+def _note_evidence(run: Run, metric: str, predictions: Tensor, ratings: Sequence[float], scored: Identities) -> None:
+    def srcc(rows: Tensor) -> float:
+        return _correlations(rows[:, 0], rows[:, 1].tolist())["srcc"]
+
     pairs = torch.stack([predictions, torch.tensor(ratings, dtype=predictions.dtype)], dim=1)
-    run.note_evidence(metric, pairs, lambda rows: _correlations(rows[:, 0], rows[:, 1].tolist())["srcc"], chance=0.0)
+    run.note_evidence(metric, pairs, srcc, chance=0.0, **scored)
 
 
 def _ridge(x: Tensor, ratings: Sequence[float]) -> dict[str, Tensor]:

@@ -13,6 +13,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
 from tqdm import tqdm
 
 from common.config import to_dict
@@ -26,7 +27,7 @@ from common.run.folder import Folder, export_settings
 from common.run.report import Figure, Report
 from common.run.trackers import start_trackers
 from common.run.updates import Updates
-from common.run.verdict import Evidence, judge
+from common.run.verdict import START, Evidence, Other, PairedTest, Rows, judge
 
 if TYPE_CHECKING:
     from common.run.run import Run
@@ -41,6 +42,8 @@ class Journal:
         self.run, self.cfg, self.folder, self.updates = run, run.cfg, folder, updates
         self.scores: dict[str, Any] = {"initial": {}, "baselines": {}}
         self.evidence: dict[str, Evidence] = {}  # by metric, for the evaluation that is under way
+        self.caveats: dict[str, str] = {}  # by metric, for those that cannot give a verdict
+        self.kept: dict[str, Tensor] = {}  # the rows of step 0 and of the baselines, which checkpoints hold
         self._metrics = Metrics(folder.path / "metrics.jsonl")
         self._report = Report(folder.path)
         self._forecast = Forecast(run)
@@ -115,13 +118,22 @@ class Journal:
             return False
         return run.due(self.cfg.eval_every) and self._metric not in self._metrics.rows.get(run.step, {})
 
+    def keep(self, model: str, metric: str, evidence: Evidence) -> None:
+        self.kept[f"{model}/{metric}/keys"], self.kept[f"{model}/{metric}/values"] = evidence.kept()
+
+    def _kept(self, model: str, metric: str) -> Rows | None:
+        keys = self.kept.get(f"{model}/{metric}/keys")
+        return None if keys is None else Rows(keys, self.kept[f"{model}/{metric}/values"])
+
     def note_evaluation(self, metrics: Mapping[str, float], baselines: Mapping[str, Mapping[str, float]]) -> None:
         self.scores["baselines"] |= {name: _finite_or_null(scores) for name, scores in baselines.items()}
         self._log(metrics)
-        self.evidence.clear()
         if self.run.step == 0:
+            for metric, evidence in self.evidence.items():
+                self.keep(START, metric, evidence)
             self.scores["initial"] = _finite_or_null(metrics)
             self.folder.write_results(self._results())
+        self.evidence.clear()
         self._show_scores(f"step {self.run.step}", metrics)
 
     def ranking(self) -> dict[int, float]:
@@ -201,15 +213,27 @@ class Journal:
     @main_only
     def _verdict(self, final: Mapping[str, float | None]) -> dict[str, Any] | None:
         """By the metric that ranks checkpoints, unless the script has given evidence only for another."""
-        metric = self._metric
-        if self.evidence and metric not in self.evidence:
-            metric = next(iter(self.evidence))
-        if metric not in final:
+        noted, initial = [*self.evidence, *self.caveats], self.scores["initial"]
+        metric = noted[0] if noted and self._metric not in noted else self._metric
+        at_start = metric if metric in initial else self._metric
+        if metric not in final or initial.get(at_start) is None:
             return None
-        start = self.scores["initial"].get(metric, self.scores["initial"].get(self._metric))
-        evidence, baselines = self.evidence.get(metric), self.scores["baselines"]
-        verdict = judge(metric, self._sign, start, final[metric], evidence, baselines, self._if_worse)
-        if verdict and any(change["kind"] == "validation data" for change in self.folder.changes.listed):
+        evidence = self.evidence.get(metric)
+        changed = any(change["kind"] == "validation data" for change in self.folder.changes.listed)
+
+        def other(model: str, name: str, score: float) -> Other:
+            only_positions = evidence is None or evidence.names is None
+            return Other(score, None if changed and only_positions else self._kept(model, name), not changed)
+
+        others = {START: other(START, at_start, initial[at_start])}
+        for model, scores in self.scores["baselines"].items():
+            if scores.get(metric) is not None:
+                others[model] = other(model, metric, scores[metric])
+        chose_the_export = bool(self.cfg.average_best) and at_start == self._metric
+        choices = max(1, len(self.ranking())) if chose_the_export else 1
+        test = PairedTest(evidence, self._sign, choices) if evidence else None
+        verdict = judge(metric, final[metric], test, others, self._if_worse, self.caveats.get(metric, ""))
+        if changed:
             verdict["summary"] += " The validation data has changed since step 0."
         return verdict
 

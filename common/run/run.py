@@ -195,6 +195,7 @@ class Run:
             self.step = checkpoint.manifest["step"]
             for part in (self._journal, self._updates, self._feed):
                 part.restore(checkpoint.manifest)
+            self._journal.kept = self._saver.evidence_in(checkpoint)
             self.finished = self._folder.has_finished(self.step, self.total_steps)
         if self.finished:
             self._journal.show_finished()
@@ -327,11 +328,30 @@ class Run:
         metric: str,
         rows: Tensor,
         score: Callable[[Tensor], float] | None = None,
-        chance: float | None = None,
-        caveat: str = "",
+        chance: Tensor | float | None = None,
+        *,
+        names: Sequence[str] | None = None,
+        groups: Sequence[str] | None = None,
+        counts: bool = False,
+        baseline: str | None = None,
     ) -> None:
-        """For the verdict: `metric` is `score(rows)`, by default their mean, where each row is a validation sample."""
-        self._journal.evidence[metric] = Evidence(rows.cpu(), score, chance, caveat)
+        """For the verdict: `metric` is `score(rows)`, by default their mean, where each row is a validation sample.
+
+        Call it at step 0 and for the export. Their rows are paired by `names`, or else by position. Rows with the same
+        of `groups` count as one piece of evidence. `chance` is the rows, or else the score, of a model that guesses.
+        Say `counts` if `score` uses only the sum of the rows, as an error rate does: that allows a more exact test.
+        With `baseline`, the rows are those of that other model in `report`.
+        """
+        chance = chance.cpu() if isinstance(chance, Tensor) else chance
+        evidence = Evidence(rows.detach().cpu(), score, chance, names, groups, counts)
+        if baseline:
+            self._journal.keep(baseline, metric, evidence)
+        else:
+            self._journal.evidence[metric] = evidence
+
+    def note_caveat(self, metric: str, caveat: str) -> None:
+        """In place of evidence, for a score that cannot show a model to be useful. Its verdict is `unknown`."""
+        self._journal.caveats[metric] = caveat
 
     def advise(self, config: str | None = None, if_worse: str = "") -> None:
         """What to suggest to a user who gave no --config, and to one whose model ends worse than it began."""
@@ -358,7 +378,7 @@ class Run:
         if self._folder.saved_step == self.step or (self._updates.non_finite and self.step < self.total_steps):
             return
         records = self._journal.records() | self._updates.records() | self._feed.records()
-        self._saver.save(records, self._journal.ranking(), self._journal.prepare_save())
+        self._saver.save(records, self._journal.kept, self._journal.ranking(), self._journal.prepare_save())
         if wait:
             self._saver.wait()
 

@@ -14,12 +14,14 @@ from common.checkpoint import Checkpoint, Entry, Ranking
 from common.config import to_dict
 from common.errors import RunError
 from common.hardware import return_freed_memory
-from common.logs import say
+from common.logs import is_main, say
 from common.ranks import BACKGROUND, host_group, largest, on_each, on_main, several
 from common.run.folder import Folder
 
 if TYPE_CHECKING:
     from common.run.run import Run
+
+_EVIDENCE = "run.evidence"  # an entry beside those of the script's state
 
 
 class Saver:
@@ -48,19 +50,31 @@ class Saver:
             checkpoint.load_entry(self.state, name, entry)
         self._folder.saved_step = saved.manifest["step"]
 
-    def save(self, records: Mapping[str, Any], ranking: Ranking, afterwards: Callable[[], None]) -> None:
-        """Call `wait` first. `records` are what the run's other parts need to go on."""
+    def evidence_in(self, saved: Checkpoint) -> dict[str, Tensor]:
+        """Copies, since the checkpoint will be pruned. Those of earlier releases have none."""
+        tensors = saved.read(_EVIDENCE).tensors if _EVIDENCE in saved.manifest["entries"] else {}
+        return {name: tensor.clone() for name, tensor in tensors.items()}
+
+    def save(
+        self,
+        records: Mapping[str, Any],
+        evidence: Mapping[str, Tensor],
+        ranking: Ranking,
+        afterwards: Callable[[], None],
+    ) -> None:
+        """Call `wait` first. `records` and `evidence` are what the run's other parts need to go on."""
         run, step = self._run, self._run.step
         return_freed_memory()
         entries = checkpoint.own_share(self.state)
         manifest = {"total_steps": run.total_steps, "processes": run.accelerator.num_processes}
         manifest = deepcopy(manifest | {"settings": to_dict(run.cfg), **self._folder.changes.records(), **records})
+        beside = {_EVIDENCE: Entry(dict(evidence), {})} if evidence and is_main() else {}
         keep = max(run.cfg.keep, run.cfg.average_best or 0)
 
         def write() -> None:
             on_each(lambda: self._refuse_nan(step, entries))
             self._folder.confirm_lock()
-            checkpoint.write(self._path, step, entries, manifest)
+            checkpoint.write(self._path, step, entries | beside, manifest)
             entries.clear()
             self._folder.saved_step = step
             afterwards()

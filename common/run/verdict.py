@@ -1,18 +1,37 @@
-"""Whether a run has made its model better, the same or worse, given how noisy the score is."""
+"""Whether a run has made its model better or worse: a paired test between step 0 and the export.
 
+Each group of validation samples has a share in the change of the score; a sample without a group is one by itself.
+If two models are equally good, each share is as likely to have the opposite sign. The test asks how many of all the
+ways to give out those signs would show as large a change. For an accuracy without groups, that is McNemar's exact test.
+"""
+
+import hashlib
 import math
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-# In standard errors. Claiming a gain takes more than warning of a loss: the start is always there to fall back on.
-_BETTER_BY, _WORSE_BY = 2, 1
-_LEAST_CHANGE = 5e-4  # scores are shown with three decimals
-_GROUPS, _MOST_ROWS = 50, 1000
-_PHRASES = {"better": "better than", "same": "the same as", "worse": "worse than"}
+START, DOWNLOAD = "step 0", "the download"  # to be better, a model has to beat both, and chance
+
+_LEVEL = 0.04  # two-sided. It leaves room below 5% for scores that are not means, whose shares are estimates
+_ENOUGH_GROUPS = 20  # with fewer, finding no difference says nothing
+_MOST_BYTES = 1 << 23  # of one model's rows. Of more, a random choice is kept and tested
+_MOST_BLOCKS = 50  # times that a score is computed again, each without some of the groups
+_MOST_COUNTED, _RESOLUTION = 500, 240  # shares for which the test is exact, and the levels that they are rounded to
+_PHRASES = {"better": "better than", "same": "not clearly different from", "worse": "worse than"}
+
+
+class Rows(NamedTuple):
+    """What is kept of an evaluation, to be paired with a later one."""
+
+    keys: Tensor
+    values: Tensor
 
 
 @dataclass(frozen=True)
@@ -21,84 +40,283 @@ class Evidence:
 
     rows: Tensor
     score: Callable[[Tensor], float] | None = None
-    chance: float | None = None
-    caveat: str = ""
+    chance: Tensor | float | None = None
+    names: Sequence[str] | None = None
+    groups: Sequence[str] | None = None
+    counts: bool = False
+
+    def __post_init__(self) -> None:
+        for column in (self.names, self.groups):
+            if column is not None and len(column) != len(self.rows):
+                raise ValueError(f"the evidence has {len(self.rows)} rows, but {len(column)} names or groups")
+
+    @cached_property
+    def keys(self) -> np.ndarray:
+        """A number for each sample. Rows without names match only those at the same place among equally many."""
+        count = len(self.rows)
+        names = [f"{row} of {count}" for row in range(count)] if self.names is None else self.names
+        seen: Counter[str] = Counter()
+        numbered = []
+        for name in names:  # a sample may be listed twice
+            seen[name] += 1
+            numbered.append(f"{seen[name]} {name}")
+        return _hashed(numbered)
+
+    @cached_property
+    def group_keys(self) -> np.ndarray:
+        return self.keys if self.groups is None else _hashed(self.groups)
+
+    @cached_property
+    def chosen(self) -> np.ndarray:
+        """The positions of the rows that count. Neither they nor their order depend on the order of the samples."""
+        return np.argsort(self.keys)[: _MOST_BYTES // max(1, self.rows[:1].nbytes)]
+
+    @property
+    def is_accuracy(self) -> bool:
+        return self.score is None and self.rows.dtype == torch.bool and self.rows.ndim == 1
+
+    def kept(self) -> Rows:
+        return Rows(torch.from_numpy(self.keys[self.chosen]), self.rows[self.chosen].contiguous())
+
+    def value(self, rows: Tensor) -> float:
+        return self.score(rows) if self.score else rows.double().mean().item()
+
+    def count_groups(self, positions: np.ndarray | slice = slice(None)) -> int:
+        return len(np.unique(self.group_keys[positions]))
+
+    def blocks(self, positions: np.ndarray) -> np.ndarray:
+        """For each of those rows, the number of its group. A score that is not a mean gets several groups to each."""
+        numbers = np.unique(self.group_keys[positions], return_inverse=True)[1]
+        return numbers % _MOST_BLOCKS if self.score else numbers
+
+    def shares(self, rows: Tensor, blocks: np.ndarray) -> np.ndarray:
+        """What each block adds to the score. Unless that is a mean, the jackknife estimates it."""
+        if not self.score:
+            return np.bincount(blocks, rows.double().reshape(len(rows), -1).mean(dim=1).numpy()) / len(rows)
+        without = [self.score(rows[torch.from_numpy(blocks != block)]) for block in range(blocks.max() + 1)]
+        return self.score(rows) - (1 - _sizes(blocks)) * np.array(without)
+
+    def shares_in_change(self, rows: Tensor, other: Tensor, blocks: np.ndarray) -> np.ndarray:
+        """The two models can swap a block of counts, but not of clusters, say, which each numbers in its own way."""
+        if not self.counts:
+            differ = np.bincount(blocks, (rows != other).reshape(len(rows), -1).any(dim=1).numpy()) > 0
+            return np.where(differ, self.shares(rows, blocks) - self.shares(other, blocks), 0)
+        ours, theirs = (x.sum(dim=0, keepdim=True) for x in (rows, other))
+        gaps = (rows - other).to(ours.dtype)
+        moved = (gaps[torch.from_numpy(blocks == block)].sum(dim=0) for block in range(blocks.max() + 1))
+        swapped = np.array([self.value(ours - gap) - self.value(theirs + gap) for gap in moved])
+        return (self.value(ours) - self.value(theirs) - swapped) / 2
 
     def standard_error(self) -> float | None:
-        count = len(self.rows)
-        if count < 2:
+        """Of the score itself, over the groups."""
+        groups = self.count_groups(self.chosen)
+        if groups < 2:
             return None
-        if self.score:
-            error = _jackknife(self.rows, self.score)
-        elif self.rows.dtype == torch.bool:  # at least one sample's worth, or a perfect score would be a certain one
-            share = self.rows.double().mean().item()
-            error = max(math.sqrt(share * (1 - share) / count), 1 / count)
-        else:
-            error = self.rows.double().std().item() / math.sqrt(count)
+        blocks = self.blocks(self.chosen)
+        shares = self.shares(self.rows[self.chosen], blocks)
+        variance = np.square(shares - shares.sum() * _sizes(blocks)).sum() * len(shares) / (len(shares) - 1)
+        error = math.sqrt(variance * groups / self.count_groups())
+        if self.is_accuracy:  # at least one sample's worth, or a perfect score would be a certain one
+            return max(error, 1 / len(self.rows))
         return error if math.isfinite(error) else None
 
 
-def _jackknife(rows: Tensor, score: Callable[[Tensor], float]) -> float:
-    """From how the score moves as each of some groups is left out. Of many rows, a sample stands for all."""
-    sample = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:_MOST_ROWS]]
-    groups = min(_GROUPS, len(sample))
-    group_of_row = torch.arange(len(sample)) % groups
-    scores = torch.tensor([score(sample[group_of_row != group]) for group in range(groups)], dtype=torch.float64)
-    return math.sqrt((groups - 1) * scores.var(correction=0).item() * len(sample) / len(rows))
+def _hashed(texts: Sequence[str]) -> np.ndarray:
+    """Checkpoints hold these, so they must stay as they are."""
+    digests = (hashlib.sha256(text.encode("utf-8", "surrogatepass")).digest()[:8] for text in texts)
+    return np.frombuffer(b"".join(digests), "<i8")
+
+
+def _sizes(blocks: np.ndarray) -> np.ndarray:
+    return np.bincount(blocks) / len(blocks)
+
+
+# The test
+
+
+class Comparison(NamedTuple):
+    outcome: str
+    p_value: float | None = None
+    samples: int = 0
+    groups: int = 0
+
+
+@dataclass(frozen=True)
+class PairedTest:
+    """The export's `evidence` against others. `sign` is -1 where lower is better.
+
+    The export was the best of so many `choices` on these same samples, so a gain has to be that much less likely.
+    """
+
+    evidence: Evidence
+    sign: int = 1
+    choices: int = 1
+
+    def against_rows(self, other: Rows) -> Comparison:
+        """On the samples that both have."""
+        if other.values.shape[1:] != self.evidence.rows.shape[1:]:
+            return Comparison("unknown")
+        _, own, theirs = np.intersect1d(self.evidence.keys, other.keys.numpy(), return_indices=True)
+        return self._compare(own, other.values[theirs])
+
+    def against_score(self, score: float) -> Comparison:
+        """Without the other model's rows, only an accuracy can be tested: as if the two disagreed wherever possible."""
+        evidence, count = self.evidence, len(self.evidence.rows)
+        right = round(score * count)
+        if not evidence.is_accuracy or evidence.count_groups() < count or abs(right - score * count) > 0.01:
+            return Comparison("unknown")
+        misses_first = evidence.rows.int().argsort(stable=True)
+        found = self._compare(misses_first.numpy(), torch.arange(count) < right)
+        return Comparison("unknown") if found.outcome in ("same", "unknown") else found
+
+    def against_chance(self, chance: Tensor | float) -> Comparison:
+        chosen = self.evidence.chosen
+        return self._compare(chosen, chance[chosen] if isinstance(chance, Tensor) else chance)
+
+    def _compare(self, positions: np.ndarray, other: Tensor | float) -> Comparison:
+        evidence = self.evidence
+        rows, groups = evidence.rows[positions], evidence.count_groups(positions)
+        if groups < 2:
+            return Comparison("unknown", None, len(rows), groups)
+        blocks = evidence.blocks(positions)
+        if isinstance(other, Tensor):
+            shares, theirs = evidence.shares_in_change(rows, other, blocks), evidence.value(other)
+        else:
+            shares, theirs = evidence.shares(rows, blocks) - other * _sizes(blocks), other
+        if not np.isfinite(shares).all():
+            return Comparison("unknown", None, len(rows), groups)
+
+        ours = evidence.value(rows)
+        direction = 1 if ours > theirs else -1
+        luck = 1.0 if math.isclose(ours, theirs, rel_tol=1e-5) else _sign_flips(direction * shares)
+        if evidence.is_accuracy and not isinstance(other, Tensor):  # hits do not lie evenly around a number
+            from scipy.stats import binomtest
+
+            luck = max(
+                luck, binomtest(int(rows.sum()), len(rows), other, "greater" if direction > 0 else "less").pvalue
+            )
+        gained = direction == self.sign
+        p_value = min(1.0, 2 * float(luck) * (self.choices if gained else 1))
+        if p_value <= _LEVEL:
+            outcome = "better" if gained else "worse"
+        else:
+            outcome = "same" if groups >= _ENOUGH_GROUPS else "unknown"
+        return Comparison(outcome, p_value, len(rows), groups)
+
+
+def _sign_flips(shares: np.ndarray) -> float:
+    """How likely their sum would be at least what it is, if each had a random sign."""
+    shares = shares[shares != 0]
+    if not len(shares):
+        return 1.0
+    sizes = np.abs(shares)
+    if len(shares) > _MOST_COUNTED:  # the normal approximation, corrected for continuity
+        return math.erfc((shares.sum() - sizes.min()) / math.sqrt(2 * np.square(shares).sum())) / 2
+    weights = np.rint(_RESOLUTION * sizes / sizes.max()).astype(int)
+    ways = np.zeros(weights.sum() + 1)  # for the positive weights to have each sum
+    ways[0] = 1
+    for weight in weights[weights > 0]:
+        ways[weight:] = ways[weight:] + ways[:-weight]
+    return ways[weights[shares > 0].sum() :].sum() / ways.sum()
+
+
+# The verdict
+
+
+class Other(NamedTuple):
+    """Step 0 or a baseline. Without `rows`, its score can be tested only if it is of the `same_samples`."""
+
+    score: float
+    rows: Rows | None = None
+    same_samples: bool = True
 
 
 def judge(
     metric: str,
-    sign: int,
-    start: float | None,
     final: float | None,
-    evidence: Evidence | None,
-    baselines: Mapping[str, Mapping[str, float | None]],
-    advice: str,
-) -> dict[str, Any] | None:
-    """The `verdict` of results.json, or None if step 0 has no score. `sign` is -1 where lower is better."""
-    if start is None:
-        return None
-    error = evidence.standard_error() if evidence else None
+    test: PairedTest | None,
+    others: Mapping[str, Other],
+    advice: str = "",
+    caveat: str = "",
+) -> dict[str, Any]:
+    """The `verdict` of results.json. `others` has `START`, and any baselines. `caveat` says why there is no `test`."""
+    start = others[START].score
+    scores = {name: other.score for name, other in others.items()}
+    found = dict.fromkeys(others, Comparison("unknown"))
+    chance = None
+    if test and test.evidence.chance is not None:
+        guesses = test.evidence.chance
+        chance = test.evidence.value(guesses) if isinstance(guesses, Tensor) else guesses
+        if math.isfinite(chance):
+            scores = {"chance": chance} | scores
+            found = {"chance": test.against_chance(guesses)} | found
+        else:
+            chance = None
+    for name, other in others.items():
+        if test and other.rows:
+            found[name] = test.against_rows(other.rows)
+        elif test and other.same_samples:
+            found[name] = test.against_score(other.score)
+    change = found.pop(START)
 
-    def outcome_against(other: float) -> str:
-        if final is None:  # not finite
-            return "worse"
-        if evidence and error is None:  # too few samples to tell
-            return "same"
-        gain = sign * (final - other)
-        if gain > max(_BETTER_BY * (error or 0), _LEAST_CHANGE):
-            return "better"
-        return "worse" if -gain > max(_WORSE_BY * (error or 0), _LEAST_CHANGE) else "same"
-
-    outcome = outcome_against(start)
-    end = "no finite value" if final is None else f"{final:.3f}"
-    sentences = [f"The model is {_PHRASES[outcome]} at step 0: {metric} went from {start:.3f} to {end}."]
-    sentences.append(_describe(evidence, error))
-    for name, scores in baselines.items():
-        if (other := scores.get(metric)) is not None:
-            sentences.append(f"It is {_PHRASES[outcome_against(other)]} {name} ({other:.3f}).")
-    if evidence and evidence.caveat:
-        sentences.append(evidence.caveat)
+    outcome = change.outcome
+    unbeaten = [name for name in ("chance", DOWNLOAD) if name in found and found[name].outcome != "better"]
+    if outcome == "better" and unbeaten:
+        outcome = "unknown" if all(found[name].outcome == "unknown" for name in unbeaten) else "same"
+    if final is None:
+        outcome, sentences = "worse", [f"The model is worse than at step 0: {metric} went from {start:.3f} to NaN."]
+    else:
+        sentences = [f"{_opening(change.outcome, unbeaten)}: {metric} went from {start:.3f} to {final:.3f}."]
+        if test:
+            sentences.append(_describe(test, change, paired=others[START].rows is not None))
+        else:
+            sentences.append(caveat or "The script does not say how each sample scored: see run.note_evidence.")
+        sentences += [_beside(name, scores[name], comparison) for name, comparison in found.items()]
     if outcome == "worse":
-        sentences.append(f"Training has done harm. {advice}")
-    elif outcome == "same":
+        sentences.append(f"Training has done harm. {advice}".strip())
+    elif change.outcome == "same":
         sentences.append("Any change is within the noise: train for longer, or score on more samples.")
     return {
         "metric": metric,
+        "split": "val",
         "start": start,
         "final": final,
-        "standard_error": error,
-        "samples": len(evidence.rows) if evidence else None,
-        "chance": evidence.chance if evidence else None,
+        "standard_error": test.evidence.standard_error() if test else None,
+        "samples": len(test.evidence.rows) if test else None,
+        "groups": test.evidence.count_groups() if test else None,
+        "chance": chance,
+        "p_value": change.p_value,
         "outcome": outcome,
         "summary": " ".join(sentences),
     }
 
 
-def _describe(evidence: Evidence | None, error: float | None) -> str:
-    if evidence is None:
-        return "The script does not say how noisy that score is."
-    noise = "unknown" if error is None else f"{error:.3f}"
-    chance = "" if evidence.chance is None else f", and chance is {evidence.chance:.3f}"
-    return f"The standard error is {noise} on {len(evidence.rows)} samples{chance}."
+def _opening(change: str, unbeaten: Sequence[str]) -> str:
+    if change == "unknown":
+        return "Whether the model has improved cannot be told"
+    if change == "same":
+        return "The model is not clearly different from step 0"
+    if change == "better" and unbeaten:
+        return f"The model has gained on step 0, but is not shown to beat {' or '.join(unbeaten)}"
+    return f"The model is {_PHRASES[change]} at step 0"
+
+
+def _describe(test: PairedTest, change: Comparison, paired: bool) -> str:
+    tested = f"{change.samples} sample{'' if change.samples == 1 else 's'}"
+    if change.groups < change.samples:
+        tested += f" in {change.groups} group{'' if change.groups == 1 else 's'}"
+    if not change.samples:
+        return "The run has no record of how these same samples scored at step 0."
+    if change.outcome == "unknown" and change.groups < _ENOUGH_GROUPS:
+        return f"It was scored on only {tested}: give it more validation data."
+    if change.p_value is None:
+        return f"The score is undefined on parts of the {tested}."
+    p_value = "p < 0.001" if change.p_value < 0.001 else f"p = {change.p_value:.3f}"
+    chosen = f", allowing for the choice among {test.choices} steps" if test.choices > 1 else ""
+    return f"{'A paired test' if paired else 'The least favourable pairing'} on {tested} gives {p_value}{chosen}."
+
+
+def _beside(name: str, score: float, comparison: Comparison) -> str:
+    if comparison.outcome == "unknown":
+        return f"How it compares with {name} ({score:.3f}) is not established."
+    return f"It is {_PHRASES[comparison.outcome]} {name} ({score:.3f})."

@@ -13,6 +13,7 @@ import jiwer
 import numpy as np
 import torch
 from markupsafe import Markup
+from torch import Tensor
 
 from common.errors import Unreadable, UsageError
 from common.files import write_text
@@ -25,6 +26,7 @@ from readers.sound import cut_at_pauses, stream_sound
 from readers.speech import Corpus
 from recipes.asr.data import PIECE_SECONDS, Utterances, passes, some_texts
 from recipes.asr.family import DOTLESS_I, UNSPACED, Cue, Family, Heard, is_unspaced, normalise
+from recipes.evidence import identify
 
 
 @torch.no_grad()
@@ -71,15 +73,20 @@ def main_metric(family: Family, corpus: Corpus) -> str:
     return "cer" if family.language is not None and is_unspaced(some_texts(corpus)) else "wer"
 
 
-def score(run: Run, family: Family, corpus: Corpus, heard: Mapping[int, Heard], final: bool) -> dict[str, float]:
-    """The `final` score also gives the verdict its evidence, and the report its worst transcripts."""
+def score(
+    run: Run, family: Family, corpus: Corpus, heard: Mapping[int, Heard], judged_by: str | None, final: bool
+) -> dict[str, float]:
+    """The verdict gets evidence for the rate `judged_by`. The `final` score gives the report its worst transcripts."""
     samples = [corpus.samples[index] for index in heard]
     said = [sample.text or "" for sample in samples]
     written = [each.text for each in heard.values()]
     languages = [family.language_of(sample.language) for sample in samples]
     rates = error_rates(said, written, languages)
+    if judged_by:
+        counts = _count_errors(judged_by, said, written, languages)
+        silence = counts[:, [1, 1]]  # saying nothing gets every word wrong
+        run.note_evidence(judged_by, counts, _rate, silence, counts=True, **identify(corpus.samples, list(heard)))
     if final:
-        _note_evidence(run, said, written, languages)
         run.illustrate(lambda: worst_transcripts([sample.name for sample in samples], said, written, languages))
     return rates
 
@@ -105,16 +112,19 @@ def error_rates(references: Sequence[str], predictions: Sequence[str], languages
         return ErrorRates(keep_in_memory=True, cache_dir=folder).compute(references=said, predictions=written)
 
 
-def _note_evidence(run: Run, references: Sequence[str], predictions: Sequence[str], languages: Languages) -> None:
-    """For the verdict: each utterance's errors and length. Saying nothing scores 1."""
+def _count_errors(metric: str, references: Sequence[str], predictions: Sequence[str], languages: Languages) -> Tensor:
+    """Each utterance's errors and length."""
     said, written = _comparable(references, predictions, languages)
-    words = map(jiwer.process_words, _as_words(said), _as_words(written))
-    characters = map(jiwer.process_characters, _as_characters(said), _as_characters(written))
-    alignments: dict[str, Any] = {"wer": words, "cer": characters}
-    for metric, edits in alignments.items():
-        counts = [[each.substitutions + each.deletions + each.insertions, len(each.references[0])] for each in edits]
-        rows = torch.tensor(counts, dtype=torch.float64)
-        run.note_evidence(metric, rows, lambda x: (x[:, 0].sum() / x[:, 1].sum()).item(), chance=1.0)
+    edits: Any = map(jiwer.process_words, _as_words(said), _as_words(written))
+    if metric == "cer":
+        edits = map(jiwer.process_characters, _as_characters(said), _as_characters(written))
+    counts = [[each.substitutions + each.deletions + each.insertions, len(each.references[0])] for each in edits]
+    return torch.tensor(counts, dtype=torch.int32).reshape(-1, 2)
+
+
+def _rate(counts: Tensor) -> float:
+    errors, length = counts.sum(dim=0).double()
+    return (errors / length).item()
 
 
 def worst_transcripts(

@@ -14,7 +14,9 @@ from common.errors import UsageError
 from common.orders import Batch, derive_seed
 from common.run import Run
 from readers.clips import ClipSet
+from readers.samples import Sample
 from recipes.av.videos import Rows
+from recipes.evidence import Identities, identify
 
 
 class Labels(nn.Module):
@@ -71,12 +73,12 @@ def check_enough(videos: int, clusters: int) -> None:
 # Scores
 
 
-def score(run: Run, rows: Rows, count: int) -> dict[str, float]:
+def score(run: Run, rows: Rows, count: int, samples: Sequence[Sample] | None = None) -> dict[str, float]:
     """`rows` has each head's cluster, of `count`, by the `video`, by the `audio` and by `both`.
 
     Every score is the mean over the heads. Choosing a head by its score would use the true classes.
     """
-    note_evidence(run, rows)
+    note_evidence(run, rows, samples)
     metrics: dict[str, float] = {}
     known = rows["label"] >= 0
     classes = rows["label"][known]
@@ -92,8 +94,8 @@ def score(run: Run, rows: Rows, count: int) -> dict[str, float]:
     return metrics
 
 
-def note_evidence(run: Run, rows: Rows) -> None:
-    """For the verdict."""
+def note_evidence(run: Run, rows: Rows, samples: Sequence[Sample] | None) -> None:
+    """For the verdict. Chance is what the same clusters score against shuffled classes."""
     known = rows["label"] >= 0
     if len(rows["label"][known].unique()) > 1:
         classes, clusters = rows["label"][known], rows["both"][known]
@@ -102,12 +104,11 @@ def note_evidence(run: Run, rows: Rows) -> None:
         def mean_nmi(table: Tensor) -> float:  # the class, and then each head's cluster
             return fmean(nmi(head, table[:, 0]) for head in table[:, 1:].T)
 
-        chance = mean_nmi(torch.column_stack([shuffled, clusters]))
-        run.note_evidence("nmi", torch.column_stack([classes, clusters]), mean_nmi, chance=chance)
-    # This score is slow, so the first head's noise stands for that of the heads' mean.
-    pairs = torch.stack([rows["video"][:, 0], rows["audio"][:, 0]], dim=1)[rows.get("audible", slice(None))]
+        scored: Identities = {} if samples is None else identify(samples, rows["index"][known])
+        chance = torch.column_stack([shuffled, clusters])
+        run.note_evidence("nmi", torch.column_stack([classes, clusters]), mean_nmi, chance, **scored)
     caveat = "Without labels, only the agreement of picture and sound was checked, not what the clusters mean."
-    run.note_evidence("agreement", pairs, lambda x: ami(*x.T), chance=0.0, caveat=caveat)
+    run.note_caveat("agreement", caveat)
 
 
 def against_classes(clusters: Tensor, classes: Tensor) -> dict[str, float]:

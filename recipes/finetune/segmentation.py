@@ -204,8 +204,10 @@ def _best_class(logits: Tensor, size: list[int]) -> Tensor:
     return classes
 
 
-def count_pixels(run: Run, model: Any, blueprint: Blueprint, legend: Legend, samples: Sequence[Sample]) -> Tensor:
-    """[pictures, 3, classes]: the pixels that are right, that are predicted, and that are there. None is ignored."""
+def count_pixels(
+    run: Run, model: Any, blueprint: Blueprint, legend: Legend, samples: Sequence[Sample]
+) -> dict[str, Tensor]:
+    """`counts` is [pictures, 3, classes]: the pixels that are right, predicted and there. None is ignored."""
 
     def count(batch: Batch) -> dict[str, Tensor]:
         predicted = segment(model, blueprint, batch["pixels"], batch["host"][0].tolist())[0].cpu()
@@ -214,7 +216,14 @@ def count_pixels(run: Run, model: Any, blueprint: Blueprint, legend: Legend, sam
         counts = [x.bincount(minlength=len(legend.names)) for x in (true[true == predicted], predicted, true)]
         return {"counts": torch.stack(counts)[None]}
 
-    return run.collect(MaskSet(samples, WholeView(blueprint.image_size), legend), count, batch_size=1)["counts"]
+    return run.collect(MaskSet(samples, WholeView(blueprint.image_size), legend), count, batch_size=1)
+
+
+def guessed(counts: Tensor) -> Tensor:
+    """The `counts` of a model that gives every pixel the commonest class."""
+    true = counts[:, 2]
+    commonest = torch.arange(true.shape[1]) == true.sum(dim=0).argmax()
+    return torch.stack([commonest * true, commonest * true.sum(dim=1, keepdim=True), true], dim=1)
 
 
 # Predictions

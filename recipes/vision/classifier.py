@@ -11,6 +11,7 @@ from common.orders import Batch
 from common.run import Run, outputs
 from readers.images import ImageSet
 from readers.samples import Sample
+from recipes.evidence import identify
 from recipes.vision import export, figures
 from recipes.vision.export import Card, Stored
 
@@ -41,12 +42,12 @@ def collect(
     return run.collect(ImageSet(samples, card.view, card.labels), best_five)
 
 
-def accuracies(run: Run, rows: Mapping[str, Tensor]) -> dict[str, float]:
-    """`top1` and `top5`. For the verdict, chance is what always guessing the commonest class would score."""
+def accuracies(run: Run, samples: Sequence[Sample], rows: Mapping[str, Tensor]) -> dict[str, float]:
+    """`top1` and `top5`. For the verdict, chance is to guess the commonest class every time."""
     labels = rows["label"]
     hits = rows["best"] == labels[:, None]
-    commonest = int(labels[labels >= 0].bincount(minlength=1).max())
-    run.note_evidence("top1", hits[:, 0], chance=commonest / len(labels))
+    commonest = labels[labels >= 0].bincount(minlength=1).argmax()
+    run.note_evidence("top1", hits[:, 0], chance=labels == commonest, **identify(samples, rows["index"]))
     return {"top1": hits[:, 0].double().mean().item(), "top5": hits.any(dim=1).double().mean().item()}
 
 

@@ -22,6 +22,7 @@ from common.run import Run, outputs
 from readers.images import ImageSet
 from readers.samples import Sample
 from readers.splits import Splits
+from recipes.evidence import identify
 from recipes.vision.export import Embedder, centre_crop
 
 _PROBE, _PROBE_LABELS = "probe.safetensors", "probe_labels.json"  # in the export
@@ -60,14 +61,11 @@ def score_probes(
 
     The `final` evaluation adds `linear_top1`. A training run keeps that linear probe beside its export.
     """
-    device = run.accelerator.device
-    bank, bank_labels = (x.to(device) for x in _labelled(known["embedding"], known["label"]))
-    queries, labels = (x.to(device) for x in _labelled(val["embedding"], val["label"]))
-    hits = _knn_hits(bank, bank_labels, queries, labels)
-    scores = {"knn_top1": _accuracy(hits)}
-    if len(hits):
-        run.note_evidence("knn_top1", hits, chance=int(labels.bincount().max()) / len(labels))
-    if final and len(bank):
+    scores = {"knn_top1": score_knn(run, splits.val, known, val)}
+    if final and (known["label"] >= 0).any():
+        device = run.accelerator.device
+        bank, bank_labels = (x.to(device) for x in _labelled(known["embedding"], known["label"]))
+        queries, labels = (x.to(device) for x in _labelled(val["embedding"], val["label"]))
         probe = fit_probe(bank, bank_labels, together=True)
         scores["linear_top1"] = _accuracy(probe.predict(queries) == labels)
         if run.cfg.action == "train":
@@ -75,6 +73,23 @@ def score_probes(
     elif final:
         scores["linear_top1"] = math.nan
     return scores if splits.labelled else {}
+
+
+def score_knn(
+    run: Run,
+    samples: Sequence[Sample],
+    known: Mapping[str, Tensor],
+    val: Mapping[str, Tensor],
+    baseline: str | None = None,
+) -> float:
+    """`knn_top1` of the rows `val` of those `samples`. For the verdict, chance is to guess the commonest class."""
+    device = run.accelerator.device
+    queries, labels = _labelled(val["embedding"].to(device), val["label"])
+    hits = _knn_hits(*_labelled(known["embedding"].to(device), known["label"]), queries, labels)
+    if len(hits):
+        scored = identify(samples, val["index"][val["label"] >= 0])
+        run.note_evidence("knn_top1", hits, chance=labels == labels.bincount().argmax(), baseline=baseline, **scored)
+    return _accuracy(hits)
 
 
 def write_predictions(run: Run, samples: Sequence[Sample], rows: Mapping[str, Tensor], **columns: Any) -> None:

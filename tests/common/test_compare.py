@@ -39,7 +39,7 @@ def cells(text):
 
 
 def test_the_table(compare, tmp_path):
-    verdict = {"metric": "top1", "start": 0.25, "final": 0.75, "standard_error": None, "samples": 80}
+    verdict = {"metric": "top1", "start": 0.25, "final": 0.75, "standard_error": None, "samples": 80, "p_value": 0.012}
     new = {"final": {"top1": 0.75, "loss": None}, "verdict": verdict | {"outcome": "better"}}
     runs = [
         write_run(tmp_path / "old", freeze=[]),
@@ -68,6 +68,7 @@ def test_the_table(compare, tmp_path):
         "  final                   -   0.750        -",
         "  standard_error          -       -        -",
         "  samples                 -      80        -",
+        "  p_value                 -   0.012        -",
     ]
 
 

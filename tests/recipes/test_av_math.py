@@ -174,5 +174,6 @@ def test_the_verdicts_noise_comes_from_all_heads():
     classes, noted = torch.arange(100) % 4, {}
     heads = torch.stack([classes, torch.randint(4, (100,))], dim=1)  # a perfect head, and one that guesses
     run = SimpleNamespace(note_evidence=lambda name, *rest, **more: noted.update({name: Evidence(*rest, **more)}))
-    note_evidence(run, {"label": classes, "both": heads, "video": heads, "audio": heads})
+    run.note_caveat = lambda *_: None
+    note_evidence(run, {"label": classes, "both": heads, "video": heads, "audio": heads}, None)
     assert 0.5 < noted["nmi"].score(noted["nmi"].rows) < 0.55 and 0.002 < noted["nmi"].standard_error() < 0.05

@@ -260,7 +260,8 @@ def test_predicted_masks_have_their_pictures_size_and_give_the_reported_scores(s
     final, verdict = results(segmenter)["final"], results(segmenter)["verdict"]
     assert final["miou"] == pytest.approx(jaccard_score(true, predicted, average="macro"))
     assert final["pixel_accuracy"] == pytest.approx((true == predicted).mean())
-    assert final["miou"] > 0.8 and (verdict["metric"], verdict["outcome"], verdict["samples"]) == ("miou", "better", 5)
+    assert final["miou"] > 0.8 and (verdict["metric"], verdict["samples"]) == ("miou", 5)
+    assert (verdict["outcome"], verdict["p_value"]) == ("unknown", 2 / 2**5), "all five gain, and that is too few"
 
 
 def test_predicted_masks_overwrite_neither_each_other_nor_other_files(segmenter, tmp_path):
@@ -341,4 +342,7 @@ def test_the_model_cards_snippets_run(classifier, segmenter, finetune):
 @pytest.mark.parametrize(("task", "metric", "least"), [("classify", "top1", 0.95), ("segment", "miou", 0.6)])
 def test_the_demo_learns(tmp_path, task, metric, least):
     found = again(tmp_path, "--task", task)
-    assert found["final"][metric] > least and found["verdict"]["outcome"] == "better"
+    assert found["final"][metric] > max(least, found["initial"][metric])
+    # The classifier starts from a probe that leaves only ten errors to mend, which may be too few to show a gain.
+    assert found["verdict"]["outcome"] in (("better", "same") if task == "classify" else ("better",))
+    assert "better than chance" in found["verdict"]["summary"]

@@ -8,6 +8,7 @@ from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
 from sklearn.neighbors import KNeighborsClassifier
 
+from readers.samples import Files, Sample
 from recipes.vision import evaluation
 
 
@@ -73,7 +74,9 @@ def test_unlabelled_rows_are_left_out_and_unseen_classes_are_errors():
     assert evaluation.knn_top1(train, labels, val, val_labels) == 2 / 3
 
     run, splits = Mock(accelerator=Mock(device="cpu")), Mock(labelled=True, classes=[])
+    splits.val = [Sample(f"{i}.jpg", Files("")) for i in range(4)]
     known, queries = {"embedding": train, "label": labels}, {"embedding": val, "label": val_labels}
+    queries["index"] = torch.arange(4)
     scores = evaluation.score_probes(run, splits, known, queries, final=True)
     assert scores == {"knn_top1": 2 / 3, "linear_top1": 2 / 3}
 
