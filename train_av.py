@@ -394,7 +394,7 @@ def evaluate(cfg: Config, run: Run, model: nn.Module, val: ClipSet) -> dict[str,
     sync_buffers(model.eval())
     rows = assign(cfg, run, model, val)
     model.train()
-    return clustering.score(run, rows, cfg.clusters)
+    return clustering.score(run, rows, cfg.clusters, val.samples)
 
 
 def kmeans_baseline(

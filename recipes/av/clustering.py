@@ -16,7 +16,7 @@ from common.run import Run
 from readers.clips import ClipSet
 from readers.samples import Sample
 from recipes.av.videos import Rows
-from recipes.evidence import Identities, identify
+from recipes.evidence import identify
 
 
 class Labels(nn.Module):
@@ -73,7 +73,7 @@ def check_enough(videos: int, clusters: int) -> None:
 # Scores
 
 
-def score(run: Run, rows: Rows, count: int, samples: Sequence[Sample] | None = None) -> dict[str, float]:
+def score(run: Run, rows: Rows, count: int, samples: Sequence[Sample]) -> dict[str, float]:
     """`rows` has each head's cluster, of `count`, by the `video`, by the `audio` and by `both`.
 
     Every score is the mean over the heads. Choosing a head by its score would use the true classes.
@@ -94,7 +94,7 @@ def score(run: Run, rows: Rows, count: int, samples: Sequence[Sample] | None = N
     return metrics
 
 
-def note_evidence(run: Run, rows: Rows, samples: Sequence[Sample] | None) -> None:
+def note_evidence(run: Run, rows: Rows, samples: Sequence[Sample]) -> None:
     """For the verdict. Chance is what the same clusters score against shuffled classes."""
     known = rows["label"] >= 0
     if len(rows["label"][known].unique()) > 1:
@@ -104,7 +104,7 @@ def note_evidence(run: Run, rows: Rows, samples: Sequence[Sample] | None) -> Non
         def mean_nmi(table: Tensor) -> float:  # the class, and then each head's cluster
             return fmean(nmi(head, table[:, 0]) for head in table[:, 1:].T)
 
-        scored: Identities = {} if samples is None else identify(samples, rows["index"][known])
+        scored = identify(samples, rows["index"][known])
         chance = torch.column_stack([shuffled, clusters])
         run.note_evidence("nmi", torch.column_stack([classes, clusters]), mean_nmi, chance, **scored)
     caveat = "Without labels, only the agreement of picture and sound was checked, not what the clusters mean."

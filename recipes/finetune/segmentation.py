@@ -63,7 +63,7 @@ def with_masks(cfg: RunConfig, splits: Splits, class_file: str | None, ignore: S
     legend, shares = on_main(lambda: survey(train, val, file, cfg.encoding, ignore))
     unmasked = (sample for samples in (splits.train, splits.val) for sample in having(samples, "mask", False))
     missing = {sample.file: "it has no mask" for sample in unmasked}
-    return MaskedSplits(train, val, legend.names, splits.unused, legend=legend, shares=shares, missing=missing)
+    return MaskedSplits(train, val, legend.names, splits.unused, splits, legend=legend, shares=shares, missing=missing)
 
 
 @dataclass(frozen=True)
