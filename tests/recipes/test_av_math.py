@@ -169,11 +169,14 @@ def test_the_verdicts_noise_comes_from_all_heads():
     from types import SimpleNamespace
 
     from common.run.verdict import Evidence
+    from readers.samples import Memory, Sample
     from recipes.av.clustering import note_evidence
 
     classes, noted = torch.arange(100) % 4, {}
     heads = torch.stack([classes, torch.randint(4, (100,))], dim=1)  # a perfect head, and one that guesses
     run = SimpleNamespace(note_evidence=lambda name, *rest, **more: noted.update({name: Evidence(*rest, **more)}))
     run.note_caveat = lambda *_: None
-    note_evidence(run, {"label": classes, "both": heads, "video": heads, "audio": heads}, None)
+    store = Memory("videos", [b"x"] * 100)
+    samples = [Sample(f"{i}.mp4", store, str(i % 4), None, 1, i) for i in range(100)]
+    note_evidence(run, {"index": torch.arange(100), "label": classes, "both": heads}, samples)
     assert 0.5 < noted["nmi"].score(noted["nmi"].rows) < 0.55 and 0.002 < noted["nmi"].standard_error() < 0.05
