@@ -20,7 +20,7 @@ import bracex
 from tenacity import RetryError, Retrying, retry_if_exception, stop_after_delay, wait_exponential
 
 from common.data import Unreachable
-from common.errors import UsageError, clipped, first_line, out_of_memory
+from common.errors import UsageError, clipped, first_line, out_of_memory, raise_if_out_of_memory
 from common.logins import with_login, without_login
 
 PATIENCE_S = 120.0  # for a server that has answered before
@@ -102,6 +102,7 @@ def _list(name: str) -> list[Remote]:
                 return system.glob(path, detail=True)
             return {path: system.info(path)} if _is_shard(path) else system.find(path, detail=True)
         except Exception as error:
+            raise_if_out_of_memory(error)
             cause = error.__cause__ or error  # fsspec's HTTP takes every failure for "not found"
             status = getattr(cause, "status", None) or 0
             if isinstance(error.__cause__, OSError) or status >= 429:

@@ -85,11 +85,15 @@ class Saver:
 
     def wait(self) -> None:
         """Until the last save is complete, or raise why it is not. One rank may call this alone."""
+        if failure := self._join():
+            raise failure
+
+    def _join(self) -> Exception | None:
         saving, self._saving = self._saving, None
-        if saving:
-            saving.join()
-            if saving.failure:
-                raise saving.failure
+        if saving is None:
+            return None
+        saving.join()
+        return saving.failure
 
     def check(self) -> None:
         """Between updates, on all ranks: end the run together if a save has failed."""
@@ -102,13 +106,11 @@ class Saver:
 
     def close(self, error: BaseException | None) -> Exception | None:
         """Wait before the lock is given up. Returns a failure, unless the run ends with an `error` already."""
-        try:
-            self.wait()
-        except Exception as failure:
-            if not error:
-                return failure
+        failure = self._join()
+        if failure and error:
             say(f"warning: {failure}")
-        return None
+            return None
+        return failure
 
     def _refuse_nan(self, step: int, entries: Mapping[str, Entry]) -> None:
         for key, entry in entries.items():
