@@ -13,6 +13,7 @@ import json
 import re
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -70,8 +71,8 @@ def list_steps(folder: Path) -> dict[int, Path]:
     return dict(sorted(((int(path.name[5:]), path) for path in paths), reverse=True))
 
 
-def verify(path: Path) -> Checkpoint:
-    """Raises `Damaged` unless the manifest and every file that it lists match their checksums."""
+def verify(path: Path, files: bool = True) -> Checkpoint:
+    """Raises `Damaged` unless the manifest and, with `files`, every file that it lists match their checksums."""
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
         if manifest["format"] > FORMAT_VERSION:  # first, because a newer format may have other checksums
@@ -83,7 +84,7 @@ def verify(path: Path) -> Checkpoint:
             raise Damaged(f"{MANIFEST} does not match its checksum")
         for entry in manifest["entries"].values():
             for name, digest in entry["files"].items():
-                if file_digest(path / name) != digest:
+                if files and file_digest(path / name) != digest:
                     raise Damaged(f"{name} does not match its checksum")
     except OSError as error:
         raise Damaged(f"{Path(error.filename or path).name}: {error.strerror}") from None
@@ -113,6 +114,15 @@ def find_latest(folder: Path) -> Checkpoint | None:
             f"every checkpoint in {folder} is damaged. Restore one from a backup, or start again in a new --output_dir."
         )
     return None
+
+
+def stored_settings(folder: Path, step: int | None = None) -> dict[str, Any]:
+    """Those of the checkpoint of `step` if there is one, or else of the newest. Without any, there are none."""
+    found = list_steps(folder)
+    for number in sorted(found, key=lambda number: number != step):
+        with suppress(Damaged):
+            return verify(found[number], files=False).manifest["settings"]
+    return {}
 
 
 def file_digest(path: Path) -> str:

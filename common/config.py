@@ -1,4 +1,4 @@
-"""Settings as one typed dataclass: defaults < YAML file < flags, all checked alike."""
+"""Settings as one typed dataclass: defaults < the script's choices < a stored run's < YAML file < flags."""
 
 import argparse
 import dataclasses
@@ -7,6 +7,7 @@ import io
 import math
 import os
 import re
+import textwrap
 import types
 from collections.abc import Collection, Mapping, Sequence
 from copy import copy
@@ -16,8 +17,9 @@ from typing import Any, ClassVar, Literal, NoReturn, TypeVar, Union, get_args, g
 
 import yaml
 
+from common.checkpoint import stored_settings
 from common.errors import UsageError, clipped, quoted
-from common.exports import is_model_folder
+from common.exports import is_model_folder, read_results
 from common.files import TextFile
 from common.launcher import accumulation_steps
 from common.logins import take_login
@@ -26,6 +28,7 @@ from common.logs import say
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _NOTHING = ("", "~", "null", "none")
 _MAX_BYTES = 1 << 16  # of a YAML file
+_SEVERAL_TIMES = "(default: a fifth of the run, and at most 500)"
 _HOW = "Write one `name: value` a line."
 
 
@@ -36,8 +39,10 @@ def setting(
     group: str = "",
     low: float | None = None,
     high: float | None = None,
+    was: Any = dataclasses.MISSING,
     harmless: bool = False,
     adjustable: bool = False,
+    per_machine: bool = False,
     per_launch: bool = False,
     export: bool = False,
     converts: bool = False,
@@ -48,8 +53,10 @@ def setting(
 
     group       a heading in --help, for this field and those that follow it
     low, high   inclusive bounds
+    was         its value in runs and exports that were stored without it, if that is not the default
     harmless    it may change on a resume
     adjustable  it may change with --accept_changes: no tensor's shape and no epoch's length depends on it
+    per_machine it is harmless, and a resume does not take it from the stored run
     per_launch  it describes one launch rather than the run, so config.yaml leaves it out
     export      it affects only what is written at the end, so a change exports a finished run again
     converts    it asks for another form of the export, so given alone for a finished run, nothing trains
@@ -62,7 +69,9 @@ def setting(
         "group": group,
         "low": low,
         "high": high,
-        "harmless": harmless or per_launch or export,
+        "was": default if was is dataclasses.MISSING else was,
+        "harmless": harmless or per_machine or per_launch or export,
+        "per_machine": per_machine,
         "adjustable": adjustable,
         "per_launch": per_launch,
         "export": export,
@@ -87,6 +96,12 @@ class RunConfig:
     )
     val_data: str | None = setting(None, "Validation source, if --data has none", harmless=True, path=True)
     val_share: float = setting(0.1, "Share held out when there is no validation split", low=0.001, high=0.5)
+    hold_out: Literal["groups", "files"] = setting(
+        "groups", "files: divide without looking for copies, speakers or a video's frames", was="files"
+    )
+    test_split: Literal["verdict", "val"] = setting(
+        "verdict", "val: without a validation split, the test split serves as one", was="val"
+    )
     file_column: str | None = setting(None, "Column with the files, if it has an unusual name", harmless=True)
     label_column: str | None = setting(None, "Column with the labels, if it has an unusual name", harmless=True)
     split_column: str | None = setting(None, "Column with the splits, if it has an unusual name", harmless=True)
@@ -104,10 +119,10 @@ class RunConfig:
         high=1,
         harmless=True,
     )
-    cache_gb: float = setting(16.0, "Room in TMPDIR for remote shards and Parquet rows", low=1e-6, harmless=True)
+    cache_gb: float = setting(16.0, "Room in TMPDIR for remote shards and Parquet rows", low=1e-6, per_machine=True)
 
     epochs: int = setting(100, "Passes over the training data", group="Training", low=1, harmless=True)
-    max_steps: int | None = setting(None, "Length of the run in updates; wins over --epochs", low=1, harmless=True)
+    max_steps: int | None = setting(None, "Length of the run in updates, in place of --epochs", low=1, harmless=True)
     batch_size: int = setting(64, "Samples per update, over all processes", low=1)
     lr: float = setting(1e-3, "Peak learning rate", low=0, adjustable=True)
     seed: int = setting(0, "Decides initial weights, sample order, augmentation and dropout", low=0, adjustable=True)
@@ -118,16 +133,24 @@ class RunConfig:
         "runs/run", "The run's folder. The same command again resumes it", group="Saving and logging", harmless=True
     )
     log_every: int = setting(20, "Updates between rows of metrics.jsonl", low=1, harmless=True)
-    eval_every: int = setting(500, "Updates between evaluations; 0: only first and last", low=0, harmless=True)
-    save_every: int = setting(500, "Updates between checkpoints; 0: only on stopping", low=0, harmless=True)
+    eval_every: int | None = setting(
+        None, f"Updates between evaluations; 0: only first and last {_SEVERAL_TIMES}", low=0, harmless=True
+    )
+    save_every: int | None = setting(
+        None, f"Updates between checkpoints; 0: only on stopping {_SEVERAL_TIMES}", low=0, harmless=True
+    )
     keep: int = setting(2, "Keep the latest checkpoint and this many best others", low=1, harmless=True)
+    export: Literal["best", "last"] = setting(
+        "best", "The step whose weights are exported: by validation score, or the last", was="last", export=True
+    )
     average_best: int | None = setting(None, "Export the mean of this many best checkpoints", low=1, export=True)
-    log_with: list[str] = setting([], "Accelerate trackers, such as tensorboard or wandb", harmless=True)
+    log_with: list[str] = setting([], "Accelerate trackers, such as tensorboard or wandb", per_machine=True)
 
     stop_at: int | None = setting(
         None, "Save and exit on reaching this step", group="Stopping and resuming", low=1, per_launch=True
     )
     time_limit: str | None = setting(None, "Save and exit after this long: 45s, 90m, 1h30m, 2:00:00", per_launch=True)
+    stop_early: bool = setting(True, "End a run whose model has collapsed", was=False, harmless=True)
     accept_changes: bool = setting(False, "Resume with other data, rates, clipping, decay or seed", per_launch=True)
     rewind: int | None = setting(None, "Go back to the checkpoint of this step, once", low=0, per_launch=True)
 
@@ -136,12 +159,12 @@ class RunConfig:
         "Split each process's batch into this many parts, or as Accelerate is set to",
         group="Speed and memory",
         low=1,
-        harmless=True,
+        per_machine=True,
     )
-    gradient_checkpointing: bool = setting(False, "Save memory by computing each block twice", harmless=True)
-    workers: int | None = setting(None, "Loader processes per rank (default: from the cores)", low=0, harmless=True)
-    compile: bool = setting(False, "Train through torch.compile", harmless=True)
-    deterministic: bool = setting(False, "On GPUs, use only kernels that repeat bit for bit", harmless=True)
+    gradient_checkpointing: bool = setting(False, "Save memory by computing each block twice", per_machine=True)
+    workers: int | None = setting(None, "Loader processes per rank (default: from the cores)", low=0, per_machine=True)
+    compile: bool = setting(False, "Train through torch.compile", per_machine=True)
+    deterministic: bool = setting(False, "On GPUs, use only kernels that repeat bit for bit", per_machine=True)
 
     list_data: str | None = setting(
         None, "Only list the samples, as understood, in this CSV file", group="Other actions", per_launch=True
@@ -157,6 +180,9 @@ class RunConfig:
 
     # No settings: `parse` notes these.
     config_file: ClassVar[str | None] = None  # the --config that it was given
+    unset: ClassVar[frozenset[str]] = (
+        frozenset()
+    )  # what `choose` may set: in a new run on --data, all that is not given
     only_converts: ClassVar[bool] = False
 
     @property
@@ -183,7 +209,7 @@ class RunConfig:
         if (self.eval_only or self.predict) and (self.dry_run or self.push_to_hub or self.rewind is not None):
             actions = "--dry_run, --push_to_hub and --rewind"
             raise UsageError(f"{actions} do not go with --eval_only or --predict. Run them apart.")
-        if (self.average_best or 0) > 1 and not self.eval_every:
+        if (self.average_best or 0) > 1 and self.eval_every == 0:
             raise UsageError("--average_best needs scored checkpoints to choose from. Set --eval_every above 0.")
         if self.grad_accum > self.batch_size:
             raise UsageError(f"--grad_accum {self.grad_accum} exceeds --batch_size {self.batch_size}. Lower it.")
@@ -204,15 +230,51 @@ def to_dict(cfg: RunConfig) -> dict[str, Any]:
     return {name: value for name, value in dataclasses.asdict(cfg).items() if name not in left_out}
 
 
+def completed(cls: type[RunConfig], stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's or an export's settings, where each that is newer than those has the value that it had then."""
+    earlier = {field.name: copy(field.metadata.get("was", _default(field))) for field in dataclasses.fields(cls)}
+    return earlier | dict(stored)
+
+
+def choose(cfg: RunConfig, values: Mapping[str, Any], why: str) -> None:
+    """Give those `values` to the settings that the user has left open, and say so. Call it before `run.start`.
+
+    Only a new run on --data has any: a resume has the choices of its first launch. `why` follows the word "for".
+    """
+    chosen = {name: value for name, value in values.items() if name in cfg.unset and getattr(cfg, name) != value}
+    if not chosen:
+        return
+    for name, value in chosen.items():
+        setattr(cfg, name, value)
+    # Spaces that do not break keep each flag on one line with its value.
+    flags = " ".join(f"--{name} {_spelled(value)}".replace(" ", "\xa0") for name, value in chosen.items())
+    text = textwrap.fill(
+        f"chosen for {why}: {flags}", 110, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+    )
+    say(text.replace("\xa0", " "))
+    cfg.check()
+
+
+def _spelled(value: Any) -> str:
+    if isinstance(value, list):
+        return " ".join(map(_spelled, value)) or "none"
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
 def differences(cfg: RunConfig, saved: Mapping[str, Any]) -> dict[str, str]:
     """By setting, the changes since `saved` that would make a resumed run a different run."""
     found = {}
+    saved = completed(type(cfg), saved)
     for field in dataclasses.fields(cfg):
-        # A setting newer than the checkpoint counts as having had its default.
-        before, now = saved.get(field.name, _default(field)), getattr(cfg, field.name)
+        before, now = saved[field.name], getattr(cfg, field.name)
         if before != now and not field.metadata.get("harmless"):
             found[field.name] = f"--{field.name} was {before}, now {now}"
     return found
+
+
+def interval(every: int | None, total_steps: int) -> int:
+    """The updates between evaluations or checkpoints, for --eval_every or --save_every."""
+    return min(500, math.ceil(total_steps / 5)) if every is None else every
 
 
 def seconds(duration: str) -> float:
@@ -240,12 +302,15 @@ def parse(
     given = vars(flags)
     file = given.pop("config", None)
     values = read_settings(cls, Path(file).expanduser()) if file else {}
-    values |= _typed(cls, given, "--")
+    if file and read_results(Path(file).expanduser().parent):  # it is a run's own
+        values = _inherited(cls, values) | values
+    values = _override(values, _typed(cls, given, "--"))
     if values.get("data") is not None:
         demo = None
     folder = values.get("output_dir") or cls(**(read_settings(cls, demo) if demo else {})).output_dir
     run = Path(folder).expanduser()
 
+    unset = frozenset[str]()
     # A launch that only uses the export takes its other settings from the run.
     others = values.keys() - {"output_dir", "push_to_hub", "public"}
     only_uploads = values.get("push_to_hub") and not others
@@ -254,17 +319,44 @@ def parse(
     if values.get("eval_only") or values.get("predict") or only_uploads or only_converts:
         if not (run / "config.yaml").is_file():
             raise UsageError(f"{folder} holds no run. Point --output_dir at the folder of a finished one.")
-        defaults = read_settings(cls, run / "config.yaml")
-        defaults["output_dir"] = folder
+        settings = completed(cls, read_settings(cls, run / "config.yaml")) | {"output_dir": folder}
         if values.get("predict"):  # where the training files lay says nothing about these
-            defaults["files_dir"] = None
+            settings["files_dir"] = None
+        settings |= values
+    elif stored := stored_settings(run / "checkpoints", values.get("rewind")):
+        settings = _resumed(cls, stored, values) | {"output_dir": folder}
     else:
-        defaults = read_settings(cls, demo) if demo else {}
+        settings = _override(read_settings(cls, demo) if demo else {}, values)
+        if values.get("data") is not None:
+            unset = frozenset(field.name for field in dataclasses.fields(cls) if field.name not in settings)
 
-    cfg = cls(**(defaults | values))
-    cfg.config_file, cfg.only_converts = file, only_converts  # type: ignore[misc]
+    cfg = cls(**settings)
+    cfg.config_file, cfg.only_converts, cfg.unset = file, only_converts, unset  # type: ignore[misc]
     cfg.check()
-    return cfg if "grad_accum" in defaults | values else _with_launchers_accumulation(cfg)
+    return cfg if "grad_accum" in settings else _with_launchers_accumulation(cfg)
+
+
+def _override(lower: Mapping[str, Any], higher: Mapping[str, Any]) -> dict[str, Any]:
+    """A length in epochs also replaces one in steps."""
+    return {**lower, **({"max_steps": None} if "epochs" in higher else {}), **higher}
+
+
+def _inherited(cls: type[RunConfig], stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a run's settings, those that hold wherever it goes on."""
+    names = {field.name for field in dataclasses.fields(cls)} - marked(cls, "per_launch") - marked(cls, "per_machine")
+    kept = {name: value for name, value in completed(cls, stored).items() if name in names}
+    return {name: take_login(value) if isinstance(value, str) else value for name, value in kept.items()}
+
+
+def _resumed(cls: type[RunConfig], stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    inherited = _inherited(cls, stored)
+    settings = _override(inherited, given)
+    if "export" not in stored:  # a run of release f7f1cb1 or before
+        if settings["epochs"] == inherited["epochs"] and settings["max_steps"] is None:
+            settings["max_steps"] = inherited["max_steps"]  # it won over any --epochs
+        if any(settings[name] != inherited[name] for name in ("epochs", "max_steps")):
+            settings["export"] = given.get("export", "best")  # training longer must not replace a better export
+    return settings
 
 
 def _with_launchers_accumulation(cfg: _Config) -> _Config:

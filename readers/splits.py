@@ -38,6 +38,7 @@ class Splits:
     classes: list[str]  # those of `train` first, so that one found only in `val` renumbers nothing
     unused: Index = field(default_factory=lambda: Index.of([]))  # what the source has besides
     whole: "Splits | None" = None  # with the samples that a script has left out, if it lists them by `Run.skip`
+    test: Index = field(default_factory=lambda: Index.of([]))  # it chooses nothing, and gives the verdict
 
     @property
     def has_classes(self) -> bool:

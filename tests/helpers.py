@@ -26,6 +26,8 @@ SOURCE = [
     *ROOT.glob("*.py"),
     *(path for name in ("common", "readers", "recipes") for path in (ROOT / name).rglob("*.py")),
 ]
+# A toy run may well be no better than its start, and equal exports of step 0 would show nothing.
+LAST = ("--export", "last")
 SCRIPT = ROOT / "train_distill.py"
 TINY_VIT = ["--student", "test_vit", "--student_args", "patch_size=8", "embed_dim=32", "depth=2", "qkv_bias=false"]
 TINY_CNN = ["--student", "test_resnet", "--student_args"]
@@ -95,7 +97,7 @@ class Recipe:
     def flags(self, out, *extra):
         flags = ["--data", self.photos, "--output_dir", out, "--teachers", *self.teachers, *TINY_VIT]
         flags += ["--image_size", 32, "--batch_size", 12, "--max_steps", 6, "--lr", 1e-3, "--workers", 0]
-        flags += ["--calibration_samples", 30, "--log_every", 1, "--save_every", 2, "--eval_every", 0, *extra]
+        flags += ["--calibration_samples", 30, "--log_every", 1, "--save_every", 2, "--eval_every", 0, *LAST, *extra]
         return [str(flag) for flag in flags]
 
     def run(self, out, *extra):
@@ -112,7 +114,20 @@ class ContrastRecipe(Recipe):
     def flags(self, out, *extra):
         flags = ["--data", self.photos, "--output_dir", out, "--backbone", "test_resnet", "--small_stem", "false"]
         flags += ["--image_size", 32, "--batch_size", 12, "--max_steps", 6, "--negatives", 25, "--head_width", 48]
-        flags += ["--distortions", 2, "--workers", 0, "--log_every", 1, "--save_every", 2, "--eval_every", 0, *extra]
+        flags += [
+            "--distortions",
+            2,
+            "--workers",
+            0,
+            "--log_every",
+            1,
+            "--save_every",
+            2,
+            "--eval_every",
+            0,
+            *LAST,
+            *extra,
+        ]
         return [str(flag) for flag in flags]
 
 
@@ -129,7 +144,7 @@ class MoeRecipe(Recipe):
     def flags(self, out, *extra):
         flags = ["--data", self.photos, "--output_dir", out, *self.SWIN, "--image_size", 16, "--experts", 4]
         flags += ["--batch_size", 12, "--max_steps", 6, "--lr", 1e-3, "--init_std", 0.2, "--workers", 0]
-        flags += ["--log_every", 1, "--save_every", 2, "--eval_every", 0, *extra]
+        flags += ["--log_every", 1, "--save_every", 2, "--eval_every", 0, *LAST, *extra]
         return [str(flag) for flag in flags]
 
 
@@ -144,7 +159,7 @@ class AvRecipe(Recipe):
         flags += ["--sample_rate", 8000, "--mel_bands", 16, "--clusters", 3, "--heads", 2, "--rounds", 4]
         flags += ["--round_power", 1, "--bn_warmup", 3, "--batch_size", 7, "--max_steps", 6, "--optimizer", "adamw"]
         flags += ["--warmup_epochs", 1, "--audio_mask", 0.1, "--motion_only", "--retrieval_clips", 2, "--workers", 0]
-        flags += ["--log_every", 1, "--save_every", 2, "--eval_every", 0, *extra]
+        flags += ["--log_every", 1, "--save_every", 2, "--eval_every", 0, *LAST, *extra]
         return [str(flag) for flag in flags]
 
 
@@ -156,7 +171,7 @@ class AsrRecipe(Recipe):
     def flags(self, out, *extra):
         flags = ["--data", self.photos, "--output_dir", out, "--model", self.teachers[0], "--batch_seconds", 3]
         flags += ["--max_steps", 6, "--lr", 1e-3, "--workers", 0, "--log_every", 1, "--save_every", 2]
-        return [str(flag) for flag in [*flags, "--eval_every", 0, *extra]]
+        return [str(flag) for flag in [*flags, "--eval_every", 0, *LAST, *extra]]
 
 
 class FinetuneRecipe(Recipe):
@@ -168,7 +183,7 @@ class FinetuneRecipe(Recipe):
     def flags(self, out, *extra):
         flags = ["--data", self.photos, "--output_dir", out, "--model", self.teachers[1], "--image_size", 32]
         flags += ["--batch_size", 12, "--max_steps", 6, "--probe_samples", 60, "--workers", 0, *self.TASK]
-        return [str(flag) for flag in [*flags, "--log_every", 1, "--save_every", 2, "--eval_every", 0, *extra]]
+        return [str(flag) for flag in [*flags, "--log_every", 1, "--save_every", 2, "--eval_every", 0, *LAST, *extra]]
 
 
 class SegmentRecipe(FinetuneRecipe):

@@ -17,7 +17,7 @@ import psutil
 import torch
 from tqdm import tqdm
 
-from common.config import RunConfig, seconds
+from common.config import RunConfig, interval, seconds
 from common.data import Pass, Samples
 from common.errors import RunError
 from common.loader import Loaded
@@ -195,8 +195,9 @@ def print_estimate(
     """`passes` counts the script's own passes over the data between updates."""
     later = timings.updates[len(timings.updates) // 2 :]
     step, waiting = fmean(whole for whole, _ in later), fmean(wait for _, wait in later)
-    evaluations = _multiples(steps, cfg.eval_every) + (2 if steps.start == 0 else 1)
-    saves = 1 + _multiples(steps, cfg.save_every, cfg.eval_every if cfg.average_best else 0)
+    eval_every, save_every = interval(cfg.eval_every, steps.stop), interval(cfg.save_every, steps.stop)
+    evaluations = _multiples(steps, eval_every) + 1 + (steps.start == 0) + (cfg.export == "best")
+    saves = 1 + _multiples(steps, save_every, eval_every if cfg.average_best else 0)
     parts = {
         "start-up": timings.start_up,
         "updates": step * (len(steps) - 1),

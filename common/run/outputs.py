@@ -22,7 +22,7 @@ import yaml
 from markupsafe import Markup
 from torch import Tensor, nn
 
-from common.config import RunConfig, marked, to_dict
+from common.config import RunConfig, completed, marked, to_dict
 from common.data import Samples
 from common.errors import RunError, UsageError, first_line
 from common.exports import EXPORT_VERSION, VERSION_KEY, WEIGHTS, export_folder, read_config, write_part
@@ -144,7 +144,7 @@ def restore_settings(cls: type[_Config], settings: Mapping[str, Any], folder: Pa
             f"{folder} was trained with {', '.join(unknown)}, which this script does not have. "
             "Open it with the script that trained it."
         )
-    return cls(**settings)
+    return cls(**completed(cls, settings))
 
 
 def _shareable(value: Any) -> Any:

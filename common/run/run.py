@@ -35,7 +35,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from common.config import RunConfig
+from common.config import RunConfig, interval
 from common.data import Samples, Splits
 from common.errors import RunError, UsageError, first_line, out_of_memory
 from common.hardware import describe
@@ -308,8 +308,9 @@ class Run:
         self._updates.hold(values, deferred, samples)
         self._journal.note_update(list(values), lr, samples)
 
-    def due(self, every: int) -> bool:
-        """True every `every` updates, and after the last."""
+    def due(self, every: int | None) -> bool:
+        """True every `every` updates, and after the last. None stands for several times in the run."""
+        every = interval(every, self.total_steps)
         return self.step == self.total_steps or (every > 0 and self.step % every == 0)
 
     @property
