@@ -49,6 +49,7 @@ class Splits(Protocol):
     """A run's data as a whole. If it also has a method `ledger()`, changes to it can be named and accepted.
 
     If it has a method `limits()`, which returns a `Limit` for each split, skipped files count against their own split.
+    With a test split it needs a method `facts_about_test()`, which is like `fingerprints`, and empty without one.
     """
 
     @property

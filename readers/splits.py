@@ -1,14 +1,14 @@
-"""From a run's sources to its training and validation samples; choices among them; and the file of --list_data."""
+"""From a run's sources to its splits; choices among them; and the file of --list_data."""
 
 import math
 import os
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +21,7 @@ from common.files import write_csv
 from common.logs import is_main, say
 from readers.folders import METADATA_FILES
 from readers.index import Index, as_column, as_texts, digest, joined, lot, mapped, spelled
+from readers.layout import split_named, stem_of
 from readers.ledger import Ledger, entries, held_before
 from readers.read_ahead import foresee_mixing
 from readers.reading import Reading, check_losses, recording, tell
@@ -63,7 +64,7 @@ class Splits:
 
     @property
     def everything(self) -> Index:
-        return self.train + self.val
+        return self.train + self.val + self.test if self.test else self.train + self.val
 
     def probe_set(self, count: int) -> Index:
         """At most `count` labelled training samples, for a classifier to be fitted on."""
@@ -73,25 +74,34 @@ class Splits:
 
     @property
     def files(self) -> int:
-        return len(self.train) + len(self.val)
+        return len(self.train) + len(self.val) + len(self.test)
 
     def fingerprints(self) -> tuple[dict[str, Any], dict[str, Any]]:
         return fingerprint(self.train), fingerprint(self.val)
 
+    def facts_about_test(self) -> dict[str, Any]:
+        if not self.test:
+            return {}
+        masks = {"masks": facts_about_masks(self.test)} if self.test.count_filled("mask_name") else {}
+        return fingerprint(self.test) | masks
+
     def limits(self) -> list[Limit]:
         if self.whole:
             return self.whole.limits()
-        in_val = among(self.val)
-        return [
+        in_val, in_test = among(self.val), among(self.test)
+        limits = [
             Limit("validation", len(self.val), in_val, _missing(self.val)),
-            Limit("training", len(self.train), lambda file: not in_val(file), _missing(self.train)),
+            Limit("test", len(self.test), in_test, _missing(self.test)),
+            Limit("training", len(self.train), lambda file: not (in_val(file) or in_test(file)), _missing(self.train)),
         ]
+        return [limit for limit in limits if limit.size]
 
     def ledger(self) -> Ledger:
         return Ledger(self.entries)
 
     def entries(self) -> Any:
-        return pa.concat_tables([_entries("val", self.val), _entries("train", self.train)])
+        parts = {"val": self.val, "test": self.test, "train": self.train}
+        return pa.concat_tables(_entries(split, part) for split, part in parts.items() if part)
 
 
 def among(samples: Index) -> Callable[[str], bool]:
@@ -127,25 +137,28 @@ def index_splits(
         say("note: --rating_column has no effect, because this script uses no ratings")
     ratings = rating_column and (cfg.rating_column or rating_column)
     sources = [source for source in (cfg.data, cfg.val_data) if source] if cfg.data else []  # a demo is not saved
-    options = sorted(extensions), ratings, bool(cfg.rating_column), masks, cfg.val_share  # in a saved index's key
+    options: tuple[Any, ...] = sorted(extensions), ratings, bool(cfg.rating_column), masks, cfg.val_share
+    options += rules_of_dividing(cfg)
     read = partial(_read_and_divide, cfg, extensions, demo, ratings, masks)
     parts, classes = saved_listing(cfg, sources, options, read)
-    return Splits(parts["train"], parts["val"], classes, parts["unused"])
+    return Splits(parts["train"], parts["val"], classes, parts["unused"], test=parts.get("test", parts["val"][:0]))
 
 
 def load_validation(
     cfg: RunConfig, extensions: Collection[str], demo: Demo, classes: Collection[str] = (), masks: str | None = None
 ) -> Index:
-    """For scores that need no training samples: with --val_data, --data is not read and may be gone.
+    """The samples of a run's final scores. With --val_data, --data is not read and may be gone.
 
     `classes` are those of the model that is to be scored.
     """
     if not cfg.val_data:
-        return index_splits(cfg, extensions, demo, masks=masks).val
+        splits = index_splits(cfg, extensions, demo, masks=masks)
+        return splits.test or splits.val
     with recording() as record:
         (samples,) = index_sources([(cfg.val_data, _reading(cfg, extensions, None, masks, divides=False))])
     check_losses(cfg, record.losses)
-    return validation_in(samples, classes, cfg.val_data)
+    val, test = given_for_scoring(cfg, samples, classes)
+    return test or val or samples
 
 
 def _reading(
@@ -168,16 +181,17 @@ def _read_and_divide(
         found.insert(0, Index.of(demo()))
     both = Index.join(found) if cfg.val_data else found[0]  # a saved index is one table
     samples, val_data = both[: len(found[0])], both[len(found[0]) :]
-    train, val = divide(cfg, samples, val_data, partial(_hold_out, cfg))
+    train, val, test = partition(cfg, samples, val_data, partial(_hold_out, cfg))
     if cfg.rating_column and ratings and not train.count_filled("rating"):
         raise UsageError(f"{cfg.data} has no values in a column {quoted(ratings)}. Check --rating_column.")
     seen = train.counts("label").keys()
-    unseen = sorted(val.counts("label").keys() - seen)
+    unseen = sorted((val.counts("label").keys() | test.counts("label").keys()) - seen)
     if seen and unseen:
         tell(f"note: classes with no training sample count as errors in the scores: {some(unseen, 10)}")
     classes = sorted(seen) + unseen
-    _describe(Splits(train, val, classes), masks)
-    return Listing({"train": train, "val": val, "unused": samples.without(train, val)}, classes)
+    _describe(Splits(train, val, classes, test=test), masks)
+    parts = {"train": train, "val": val, "unused": samples.without(train, val, test)}
+    return Listing(parts | {"test": test} if test else parts, classes)
 
 
 # Dividing, for all recipes
@@ -185,17 +199,34 @@ def _read_and_divide(
 _MAX_HELD_OUT = 10_000
 
 
-def divide(
-    cfg: RunConfig, samples: Index, val_data: Index | None, hold_out: Callable[[Index], np.ndarray]
-) -> tuple[Index, Index]:
-    """Training and validation samples. Those are from --val_data, the val split, the test split or else `hold_out`."""
-    own = samples.split("train") or samples.split(None)
-    train = own or samples.take(~samples.equal("split", "unused")) or samples  # without one, the others have to serve
-    if val_data:
-        val = validation_in(val_data, train.counts("label"), cfg.val_data or "")
+class Parts(NamedTuple):
+    train: Index
+    val: Index  # it chooses among checkpoints
+    test: Index  # it chooses nothing, and may be empty
+
+
+def rules_of_dividing(cfg: RunConfig) -> tuple[str, ...]:
+    """For a saved index's key. Those of runs that began before there was a choice add nothing."""
+    rules = cfg.test_split, cfg.hold_out
+    return () if rules == ("val", "files") else rules
+
+
+def partition(cfg: RunConfig, samples: Index, val_data: Index | None, hold_out: Callable[[Index], np.ndarray]) -> Parts:
+    """What --val_data has comes before the splits of --data. Without a validation split, `hold_out` picks one."""
+    for_verdict = cfg.test_split == "verdict"
+    train = samples.split("train") or samples.split(None)
+    if not train and for_verdict and samples.split("test"):
+        train = samples.split("val")
+    if not train:  # the other splits have to serve
+        train = samples.take(~samples.equal("split", "unused")) or samples
+    rest, classes = samples.without(train), train.counts("label").keys()
+    val, test = given_for_scoring(cfg, val_data, classes) if val_data else (samples[:0], samples[:0])
+    val = val or _scorable(rest, "val", classes)
+    if for_verdict:
+        test = _comparable(test or _scorable(rest, "test", classes), val or train)
     else:
-        val = _scorable_split(samples, train) if own else samples[:0]
-    if unused := samples.without(train, val):
+        val = val or _scorable(rest, "test", classes)
+    if unused := rest.without(val, test):
         tell(f"note: leaving out {len(unused)} files of neither training nor validation, such as {unused[0].title}")
     if not val:
         held = hold_out(train)
@@ -204,7 +235,27 @@ def divide(
         tell(f"note: no validation split, so {len(val)} of {len(held)} are held out{whole} (--val_share)")
     elif shared := train.counts("group").keys() & val.counts("group").keys():
         tell(f"warning: training and validation share {cfg.group_column} {some(sorted(shared))}")
-    return train, val
+    return Parts(train, val, test)
+
+
+def divide(
+    cfg: RunConfig, samples: Index, val_data: Index | None, hold_out: Callable[[Index], np.ndarray]
+) -> tuple[Index, Index]:
+    """Like `partition`, but a test split takes the place of a missing validation split."""
+    return partition(replace(cfg, test_split="val"), samples, val_data, hold_out)[:2]
+
+
+def given_for_scoring(cfg: RunConfig, samples: Index, classes: Collection[str]) -> tuple[Index, Index]:
+    """The validation and the test samples of --val_data; either may be empty. `classes` are those of training."""
+    source, none = cfg.val_data or "", samples[:0]
+    if cfg.test_split == "val":
+        return validation_in(samples, classes, source), none
+    val, test = samples.split("val"), samples.split("test")
+    if not val and not test and split_named(stem_of(source.replace(os.sep, "/").rstrip("/"))) == "test":
+        test = samples
+    if test and not val:
+        return none, validation_in(test, classes, source)
+    return validation_in(samples, classes, source), _scorable(samples, "test", classes)
 
 
 def validation_in(samples: Index, classes: Collection[str], source: str) -> Index:
@@ -219,18 +270,24 @@ def validation_in(samples: Index, classes: Collection[str], source: str) -> Inde
     return val
 
 
-def _scorable_split(samples: Index, train: Index) -> Index:
-    """The validation or else the test split, unless its score could only be 0."""
-    classes = train.counts("label").keys()
-    for name in ("val", "test"):
-        val = samples.split(name)
-        labels = val.counts("label").keys()
-        if val and (len(classes) < 2 or classes & labels or (val.count_filled("rating") and not labels)):
-            return val
-        if val:
-            has = f"only other classes ({some(sorted(labels), 3)})" if labels else "no labels"
-            tell(f"warning: the {name} split has {has} though the training split has labels, so it is not scored")
+def _scorable(samples: Index, name: str, classes: Collection[str]) -> Index:
+    """That split, unless its score could only be 0."""
+    split = samples.split(name)
+    labels = split.counts("label").keys()
+    if not split or len(set(classes)) < 2 or labels & set(classes) or (split.count_filled("rating") and not labels):
+        return split
+    has = f"only other classes ({some(sorted(labels), 3)})" if labels else "no labels"
+    tell(f"warning: the {name} split has {has} though the training split has labels, so it is not scored")
     return samples[:0]
+
+
+def _comparable(test: Index, val: Index) -> Index:
+    """The test split, unless it lacks what validation is scored by."""
+    for column in ("label", "rating"):
+        if test and val.count_filled(column) and not test.count_filled(column):
+            tell(f"warning: the test split has no {column}s though other samples have, so it is not scored")
+            return test[:0]
+    return test
 
 
 def _hold_out(cfg: RunConfig, samples: Index) -> np.ndarray:
@@ -279,7 +336,10 @@ def _describe(splits: Splits, masks: str | None) -> None:
     train, val = splits.train, splits.val
     labels = f"{len(splits.classes)} classes" if splits.labelled else "no usable labels"
     rated = ", rated" if splits.rated else ""
-    tell(f"data: {len(train)} training and {len(val)} validation samples, {'with masks' if masks else labels}{rated}")
+    sizes = f"{len(train)} training and {len(val)} validation"
+    if splits.test:
+        sizes = f"{len(train)} training, {len(val)} validation and {len(splits.test)} test"
+    tell(f"data: {sizes} samples, {'with masks' if masks else labels}{rated}")
     _describe_classes(train)
     everything = splits.everything
     if missing := everything.take(everything.numbers("size") == 0):
@@ -364,8 +424,11 @@ def with_labels(splits: Splits) -> Splits:
     classes = sorted(train.counts("label"))
     if len(classes) < 2:
         raise UsageError(f"every training sample has the label {quoted(classes[0])}; a classifier needs two classes.")
+    test = labelled(splits.test, "test") if splits.test else splits.test
     unused = having(splits.train, "label", False) + having(splits.val, "label", False) + splits.unused
-    return _LabelledSplits(train, val, classes, unused)
+    if splits.test:
+        unused += having(splits.test, "label", False)
+    return _LabelledSplits(train, val, classes, unused, test=test)
 
 
 # Facts by which a resume tells whether the samples have changed. Checkpoints hold them, so they must stay as they are.
@@ -434,7 +497,8 @@ def list_data(
         say("warning: this script trains a classifier, and would refuse data without labels")
     foresee_limits(cfg, splits.limits())
     foresee_mixing(cfg, splits.train)
-    return write_listing(Path(cfg.list_data or ""), {"train": splits.train, "val": splits.val, "unused": splits.unused})
+    parts = {"train": splits.train, "val": splits.val, "test": splits.test, "unused": splits.unused}
+    return write_listing(Path(cfg.list_data or ""), parts)
 
 
 def foresee_limits(cfg: RunConfig, limits: Sequence[Limit]) -> None:

@@ -20,6 +20,7 @@ _CORRECTED = (
 _BOOKKEEPING = ("reading", "labels as numbers")  # facts that only help to compare the others
 _OUTPUTS = ("class names", "classes or ignored values")  # facts about data on which the model's last layer depends
 _DATA = ("the training data", "the validation data")
+_TEST = "the test data"
 _NAMED_UP_TO = 1_000_000  # samples; naming the files that differ sends two ranks' lists to all
 
 
@@ -57,7 +58,7 @@ class Changes:
 
     def _differing(self, subject: str, facts: Mapping[str, Any]) -> list[str]:
         self.facts[subject] = facts
-        if subject in _DATA:
+        if subject in (*_DATA, _TEST):
             self._compare_ranks(subject, facts)
         return _changed_facts(subject, self.saved_facts.get(subject), facts) if self._saved else []
 
@@ -78,6 +79,12 @@ class Changes:
         self.data = data
         self._ledger = data.ledger() if hasattr(data, "ledger") else None
         now = dict(zip(_DATA, data.fingerprints(), strict=True))
+        test = data.facts_about_test() if hasattr(data, "facts_about_test") else {}
+        if any(gather_objects(bool(test))):
+            now[_TEST] = test or {"files": 0}
+        if self._saved and (_TEST in now) != (_TEST in self.saved_facts):
+            change = "is new" if _TEST in now else "is missing"
+            self._refuse([f"{_TEST} {change}"], cause="The verdict needs the split that was scored at step 0.")
         found = {subject: self._differing(subject, facts) for subject, facts in now.items()}
         texts = [text for each in found.values() for text in each]
         if not texts:
@@ -97,7 +104,7 @@ class Changes:
         if not self._cfg.accept_changes:
             self._refuse(texts, acceptable=True)
         self.samples = difference
-        self.note("validation data" if found[_DATA[1]] else "data", texts[0])
+        self.note("validation data" if found[_DATA[1]] or found.get(_TEST) else "data", texts[0])
 
     @main_only
     def _compare(self) -> Difference | None:

@@ -20,7 +20,7 @@ def test_a_later_release_looks_for_the_index_under_the_first_ones_key(tmp_path, 
         picture(tmp_path / f"data/{number}.jpg", number)
     monkeypatch.setattr(common, "__version__", "7.0.0")
     importlib.reload(saved)
-    cfg = RunConfig(data="data", output_dir="run")
+    cfg = RunConfig(data="data", output_dir="run", test_split="val", hold_out="files")
     with Run(cfg, make_accelerator(cfg)):
         index_splits(cfg, IMAGE_EXTENSIONS, list)
         (index,) = Path("run/.plainloop.samples").glob("index-*")

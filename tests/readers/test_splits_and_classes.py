@@ -162,7 +162,7 @@ def test_val_data_with_other_classes_is_refused(tmp_path):
 def test_rows_that_go_unused_beside_val_data_are_counted(tmp_path, capsys):
     folder(tmp_path, {"all.csv": "file\ntrain/1.jpg\ntest/2.jpg\n", "train.csv": "file\ntrain/1.jpg\ntest/2.jpg\n"})
     other = str(folder(tmp_path / "other", ["3.jpg"]))
-    assert len(splits(tmp_path / "all.csv", val_data=other).train) == 1
+    assert len(splits(tmp_path / "all.csv", val_data=other, test_split="val").train) == 1
     assert "leaving out 1 files" in capsys.readouterr().out
     assert len(splits(tmp_path / "train.csv", val_data=other).train) == 2  # its name says what its rows are
 
