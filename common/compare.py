@@ -12,7 +12,7 @@ from common.errors import UsageError
 from common.logs import aligned, printable
 
 _ABSENT = "-"
-_VERDICT = ("outcome", "metric", "start", "final", "standard_error", "samples", "p_value")
+_VERDICT = ("outcome", "metric", "split", "start", "final", "standard_error", "samples", "p_value")
 
 
 class _Run(NamedTuple):
@@ -103,9 +103,9 @@ def _differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
 
 def _data_flags(runs: Sequence[_Run]) -> list[str]:
     """Those that choose the scored samples, and differ."""
-    names = ["data", "val_data"]
+    names = ["data", "val_data", "test_split"]
     if not any(run.settings.get("val_data") for run in runs):
-        names.append("val_share")
+        names += ["val_share", "hold_out"]
     sources = [{name: run.settings.get(name) for name in names} for run in runs]
     return [f"--{name}" for name in _differing(sources)]
 
@@ -141,7 +141,7 @@ def _scores(scores: Mapping[str, Any] | None) -> dict[str, str]:
 
 
 def _progress(results: Mapping[str, Any]) -> dict[str, str]:
-    steps = {name: _score(results.get(name)) for name in ("step", "total_steps")}
+    steps = {name: _score(results.get(name)) for name in ("step", "total_steps", "exported_step")}
     return {"finished": "yes" if results["finished"] else "no", **steps}
 
 

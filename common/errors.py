@@ -29,6 +29,10 @@ class RunError(Exception):
     """The run cannot go on, although the command was right. Exit status 1."""
 
 
+class Diverged(RunError):
+    """Training has broken the model. What the run had before may still be exported."""
+
+
 class Unreadable(Exception):
     """One sample cannot be used. A data set raises it; the run lists the file and carries on."""
 

@@ -53,5 +53,6 @@ def score_rows(columns: Mapping[str, Mapping[str, float | None]]) -> list[list[s
     return rows
 
 
-def format_table(columns: Mapping[str, Mapping[str, float | None]]) -> str:
-    return aligned(score_rows(columns))
+def format_table(columns: Mapping[str, Mapping[str, float | None]], corner: str = "") -> str:
+    header, *rows = score_rows(columns)
+    return aligned([[corner, *header[1:]], *rows])

@@ -13,11 +13,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 
 from common import __version__
-from common.checkpoint import Checkpoint, find_latest, list_steps, open_chosen, tidy
+from common.checkpoint import Checkpoint, Entry, find_latest, list_steps, open_chosen, tidy
 from common.config import RunConfig, differences, marked, to_dict
 from common.data import Indexes, open_indexes
 from common.errors import Misread, RunError, UsageError
@@ -165,6 +166,13 @@ class Folder:
                 f"or use a new --output_dir (with --init_from {folder / 'model'} if it was exported)."
             )
         return latest
+
+    def read_entry(self, saved: Checkpoint, name: str, thing: Any) -> Entry:
+        """For loading into `thing`, whose rows may have to follow the samples that this launch has."""
+        entry, changed = saved.read(name), self.changes.samples
+        if changed and hasattr(thing, "carry_over"):
+            return entry._replace(tensors=thing.carry_over(entry.tensors, torch.from_numpy(changed.earlier)))
+        return entry
 
     def explained(self, error: BaseException | None) -> UsageError | None:
         """For a run whose data was accepted when it began, and is refused now."""

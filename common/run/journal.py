@@ -32,7 +32,10 @@ from common.run.verdict import START, Evidence, Other, PairedTest, Rows, judge
 if TYPE_CHECKING:
     from common.run.run import Run
 
-_IF_WORSE = "Try a lower --lr, or export the best checkpoint with --average_best 1 and a small --eval_every."
+_IF_WORSE = "Try a lower --lr."
+# A model has collapsed if it keeps less than this share of its best lead over chance, which was of so many standard
+# errors, in all evaluations over this share of the run.
+_LEAD_LEFT, _CLEAR_LEAD, _PATIENCE = 0.2, 4, 0.1
 
 
 class Journal:
@@ -49,13 +52,15 @@ class Journal:
         self._forecast = Forecast(run)
         self._metric = ""  # the one that ranks checkpoints
         self._sign = 1
+        self._trusted = True  # whether that metric may choose the export
+        self.ended_early: dict[str, Any] = {}  # the `step` and the `reason`, once training is given up
         self._if_worse = _IF_WORSE
         self._opened = False
 
     # Starting
 
-    def rank_by(self, metric: str, higher_is_better: bool) -> None:
-        self._metric = metric
+    def rank_by(self, metric: str, higher_is_better: bool, trusted: bool) -> None:
+        self._metric, self._trusted = metric, trusted
         self._sign = 1 if higher_is_better else -1
 
     def advise(self, config: str | None, if_worse: str) -> None:
@@ -113,9 +118,11 @@ class Journal:
     def needs_evaluation(self) -> bool:
         run = self.run
         if run.step == 0:
-            return run.total_steps > 0 and not self.scores["initial"]
-        if run.step == run.total_steps and not self.cfg.average_best:  # it competes for no place in an average
+            return run.total_steps > 0 and not (self.scores["initial"] and 0 in self._metrics.rows)
+        if self.ended_early or (self.updates.non_finite and run.step < run.total_steps):
             return False
+        if run.step == run.total_steps and self.cfg.export == "last" and not self.cfg.average_best:
+            return False  # it competes with no other, and `finish` scores it
         return run.due(self.cfg.eval_every) and self._metric not in self._metrics.rows.get(run.step, {})
 
     def keep(self, model: str, metric: str, evidence: Evidence) -> None:
@@ -126,20 +133,76 @@ class Journal:
         return None if keys is None else Rows(keys, self.kept[f"{model}/{metric}/values"])
 
     def note_evaluation(self, metrics: Mapping[str, float], baselines: Mapping[str, Mapping[str, float]]) -> None:
-        self.scores["baselines"] |= {name: _finite_or_null(scores) for name, scores in baselines.items()}
+        title = f"step {self.run.step}"
         self._log(metrics)
+        if self._split == "test":
+            start = self._metrics.rows.get(0, {})
+            columns = {"step 0": {name: start.get(name) for name in metrics}, title: metrics}
+            say(f"\n{format_table(columns, 'validation')}\n")
+        else:
+            self._note_judged(metrics, baselines)
+            self._show_scores(title, metrics)
+        if self.cfg.stop_early and self.cfg.export == "best" and on_main(self._has_collapsed):
+            self.end_early(f"{self._metric} has fallen to about chance, and has not recovered")
+        self.evidence.clear()
+
+    def note_test(self, metrics: Mapping[str, float], baselines: Mapping[str, Mapping[str, float]]) -> None:
+        if self.run.step == 0:
+            self.scores["split"] = "test"
+            self._note_judged(metrics, baselines)
+            self._show_scores("step 0", metrics)
+        self.evidence.clear()
+
+    @property
+    def _split(self) -> str:
+        """The one that `scores` and the verdict are of."""
+        return self.scores.get("split", "val")
+
+    def _note_judged(self, metrics: Mapping[str, float], baselines: Mapping[str, Mapping[str, float]]) -> None:
+        self.scores["baselines"] |= {name: _finite_or_null(scores) for name, scores in baselines.items()}
         if self.run.step == 0:
             for metric, evidence in self.evidence.items():
                 self.keep(START, metric, evidence)
             self.scores["initial"] = _finite_or_null(metrics)
             self.folder.write_results(self._results())
-        self.evidence.clear()
-        self._show_scores(f"step {self.run.step}", metrics)
+
+    @property
+    def comparable_from(self) -> int:
+        """The first step that was scored on the validation data as it is now."""
+        changes = self.folder.changes.listed
+        return max((change["step"] + 1 for change in changes if change["kind"] == "validation data"), default=0)
 
     def ranking(self) -> dict[int, float]:
-        """Higher is better. Step 0 is left out: only a stopped run has a checkpoint of it."""
-        scores = {step: row.get(self._metric) for step, row in self._metrics.rows.items() if step > 0}
-        return {step: self._sign * score for step, score in scores.items() if score is not None}
+        """The scored steps. Higher is better, and by a metric that cannot be trusted to choose, all are equal."""
+        scores = {
+            step: row[self._metric] for step, row in self._metrics.rows.items() if row.get(self._metric) is not None
+        }
+        if self.cfg.export == "last":
+            return {step: self._sign * score for step, score in scores.items()}
+        weight, first = self._sign if self._trusted else 0, self.comparable_from
+        return {step: weight * score for step, score in scores.items() if step >= first}
+
+    def can_choose(self) -> bool:
+        """A last step that the script has not scored cannot be said to be worse than another."""
+        return bool(self.ended_early) or self._metric in self._metrics.rows.get(self.run.step, {})
+
+    def _has_collapsed(self) -> bool:
+        run, ranking, evidence = self.run, self.ranking(), self.evidence.get(self._metric)
+        chance = evidence.chance_score if evidence else None
+        if not evidence or chance is None or not self._trusted or run.step == run.total_steps or not ranking:
+            return False
+        leads = {step: score - self._sign * chance for step, score in ranking.items()}
+        best = max(leads.values())
+        last_sound = max((step for step, lead in leads.items() if lead >= _LEAD_LEFT * best), default=run.step)
+        since = [step for step in leads if step > last_sound]
+        if len(since) < 2 or since[-1] - since[0] < _PATIENCE * run.total_steps:
+            return False
+        return best > _CLEAR_LEAD * (evidence.standard_error() or math.inf)
+
+    def end_early(self, reason: str) -> None:
+        if not self.ended_early:
+            self.ended_early = {"step": self.run.step, "reason": reason}
+            say(f"training ends at step {self.run.step} of {self.run.total_steps}: {reason}")
 
     @main_only
     def illustrate(self, draw: Callable[[], Figure]) -> None:
@@ -178,7 +241,9 @@ class Journal:
     def finish(self, metrics: Mapping[str, float], skipped: int) -> None:
         folder = self.folder
         folder.drop_conversions()
-        if not self.cfg.average_best:  # a row describes its own step's weights, and ranks them
+        # A row describes its own step's weights on the validation data, and ranks them.
+        tested = self._split == "test" or getattr(folder.changes.data, "test", None)
+        if self.run.exported_steps == [self.run.step] and not tested:
             self._log(metrics)
         final = _finite_or_null(metrics)
         results = self._results() | {"final": final, "verdict": self._verdict(final)}
@@ -202,8 +267,15 @@ class Journal:
 
     def _results(self, **extra: str) -> dict[str, Any]:
         run = self.run
-        step = run.step if run.finished else self.folder.saved_step or 0  # never more than a resume can find
+        complete = run.finished and not self.ended_early
+        step = run.step if complete else self.folder.saved_step or 0  # never more than a resume can find
         position: dict[str, Any] = {"finished": run.finished, "step": step, "total_steps": run.total_steps}
+        if run.finished:
+            position["exported_step"] = run.exported_step
+            if len(run.exported_steps) > 1:
+                position["averaged_steps"] = run.exported_steps
+            if self.ended_early:
+                position["ended_early"] = self.ended_early
         if settings := export_settings(self.cfg):
             position["export_settings"] = settings
         if self.folder.changes.listed:
@@ -229,10 +301,17 @@ class Journal:
         for model, scores in self.scores["baselines"].items():
             if scores.get(metric) is not None:
                 others[model] = other(model, metric, scores[metric])
-        chose_the_export = bool(self.cfg.average_best) and at_start == self._metric
-        choices = max(1, len(self.ranking())) if chose_the_export else 1
+        chose = self._trusted if self.cfg.export == "best" else bool(self.cfg.average_best)
+        on_the_same_samples = self._split == "val" and at_start == self._metric
+        choices = max(1, len(self.ranking().keys() - {0})) if chose and on_the_same_samples else 1
         test = PairedTest(evidence, self._sign, choices) if evidence else None
-        verdict = judge(metric, final[metric], test, others, self._if_worse, self.caveats.get(metric, ""))
+        advice = self._if_worse + (" Or add --export best." if self.cfg.export == "last" else "")
+        untrained = self.run.exported_step == 0 < self.run.total_steps
+        verdict = judge(
+            metric, final[metric], test, others, advice, self.caveats.get(metric, ""), self._split, untrained
+        )
+        if self.ended_early:
+            verdict["summary"] += " Training ended at step {step}: {reason}.".format(**self.ended_early)
         if changed:
             verdict["summary"] += " The validation data has changed since step 0."
         return verdict
@@ -244,10 +323,13 @@ class Journal:
 
     def _show_scores(self, title: str, metrics: Mapping[str, float]) -> None:
         columns = {"step 0": self.scores["initial"], title: metrics}
-        say(f"\n{format_table(columns | self.scores['baselines'])}\n")
+        say(f"\n{format_table(columns | self.scores['baselines'], self.scores.get('split', ''))}\n")
 
     def _show_final_scores(self, metrics: Mapping[str, float]) -> None:
-        self._show_scores("average" if self.cfg.average_best else f"step {self.run.step}", metrics)
+        results = self.folder.results
+        step = results.get("exported_step", self.run.step)
+        title = f"step {step}" if step or not self.scores["initial"] else "export"
+        self._show_scores("average" if "averaged_steps" in results else title, metrics)
 
     def _show_verdict(self) -> None:
         if verdict := self.folder.results.get("verdict"):

@@ -31,6 +31,7 @@ from common.logins import without_login
 from common.logs import format_table, say
 from common.orders import Batch
 from common.ranks import gather_objects, main_only, on_main, sync_buffers
+from common.run.report import name_steps
 from common.state import unwrap
 
 if TYPE_CHECKING:
@@ -180,14 +181,16 @@ def write_model_card(
         header["base_model"] = on_the_hub
     settings = {name: _shareable(value) for name, value in to_dict(run.cfg).items() if name != "output_dir"}
     splits = {"training": run.cfg.data, "validation": run.cfg.val_data or run.cfg.data}
+    scored_on = run.results.get("split", "validation")
     card = _MARKDOWN.from_string(_CARD).render(
         title=title,
         summary=summary,
         snippet=snippet,
-        scores=format_table({"step 0": run.results.get("initial", {}), "validation": scores}),
+        scores=format_table({"step 0": run.results.get("initial", {}), "export": scores}, scored_on),
         models=[(_shareable(name), _origin(name)) for name in models],
         data=[(name, _shareable(data), run.inputs.get(f"the {name} data", {})) for name, data in splits.items()],
         updates=run.total_steps,
+        steps=name_steps(run.exported_steps),
         settings=yaml.safe_dump(settings, sort_keys=False),
     )
     write_text(run.dir / "model" / "README.md", f"---\n{yaml.safe_dump(header)}---\n{card}\n")
@@ -225,7 +228,7 @@ None: it was trained from scratch.
 
 ## Settings
 
-{{ updates }} updates.
+The weights are {{ steps }} of {{ updates }}.
 
 {{ settings | block("yaml") }}
 """

@@ -108,7 +108,9 @@ del { background: #ffd9d4 } ins { background: #d2ecff }
 </style>
 <title>{{ name }}</title>
 <h1>{{ name }}</h1>
-{% if results.finished %}
+{% if results.ended_early is defined %}
+<p>Ended early, at step {{ results.ended_early.step }} of {{ results.total_steps }}.</p>
+{% elif results.finished %}
 <p>Finished at step {{ results.step }} of {{ results.total_steps }}.</p>
 {% elif results.stopped_by is defined %}
 <p>Unfinished: stopped by {{ results.stopped_by }} at step {{ results.step }} of {{ results.total_steps }}.</p>
@@ -135,12 +137,21 @@ del { background: #ffd9d4 } ins { background: #d2ecff }
 
 def _scores(results: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> Figure:
     columns = {"before": results["initial"]}
+    tested = results.get("split") == "test"  # while the rows are of the validation data
+    scored = [row for row in rows if row["step"] and row.keys() & results["initial"].keys()]
+    caption = f"On the {'test split' if tested else 'validation data'}, at step 0 and for the export."
     if results["finished"]:
         columns["after"] = results["final"]
-    elif scored := [row for row in rows if row["step"] and row.keys() & results["initial"].keys()]:
+        caption += f" That is {name_steps(results.get('averaged_steps') or [results['exported_step']])}."
+    elif scored and not tested:
         columns[f"step {scored[-1]['step']}"] = {name: scored[-1].get(name) for name in results["initial"]}
     header, *cells = score_rows(columns | results["baselines"])
-    return Figure("Scores", "At step 0, and for the export.", table(header, cells, "numbers"))
+    return Figure("Scores", caption, table(header, cells, "numbers"))
+
+
+def name_steps(steps: Sequence[int]) -> str:
+    listed = ", ".join(map(str, steps))
+    return f"the mean of steps {listed}" if len(steps) > 1 else f"step {listed}"
 
 
 def _curves(results: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> Figure:

@@ -19,13 +19,13 @@ An early stop saves, then leaves the `with` block from inside `steps` or `batche
 
 Only `Run` changes the position. Its parts read it, and each has a file here: `Folder` (the lock, and what to resume),
 `Changes` (what a resume must match), `Feed` (batches and stops), `Updates` (losses and non-finite steps), `Journal`
-(metrics, results and the report) and `Saver` (checkpoints).
+(metrics, results and the report), `Saver` (checkpoints) and `Best` (the weights to export).
 """
 
 import json
 import re
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import cached_property
 from pathlib import Path
 from types import TracebackType
@@ -37,13 +37,14 @@ from torch import Tensor
 
 from common.config import RunConfig, interval
 from common.data import Samples, Splits
-from common.errors import RunError, UsageError, first_line, out_of_memory
-from common.hardware import describe
+from common.errors import Diverged, RunError, UsageError, first_line, out_of_memory
+from common.hardware import describe, return_freed_memory
 from common.loader import lost_worker, no_shared_memory, seed_host
 from common.logs import say
 from common.orders import Batch, Shuffled, derive_seed
 from common.ranks import begin_together, end_together, gather_rows
 from common.run import outputs, parameters, speed
+from common.run.best import Best
 from common.run.dry_run import DryFeed, DryFolder, DryJournal
 from common.run.feed import Feed, Stopped
 from common.run.folder import Folder
@@ -85,6 +86,7 @@ class Run:
         self._stage = "outside"
         self._folder = DryFolder(cfg, writes) if cfg.dry_run else Folder(cfg, writes)
         self._saver = Saver(self, self._folder)
+        self._best = Best(self, self._folder)
         self._updates = Updates(self, self._saver.diverged)
         if cfg.dry_run:
             journal = DryJournal(self, self._folder, self._updates)
@@ -95,6 +97,7 @@ class Run:
             self._feed = Feed(self, self._folder, self._stop)
         self.dir, self.predictions_dir = self._folder.path, self._folder.predictions
         self._open_steps: Generator[list[Batch], None, None] | None = None
+        self._failure: Diverged | None = None  # raised once the best weights are exported
 
     def __enter__(self) -> Self:
         self._check_order("with", ["outside"], "Make a new Run for each launch.")
@@ -141,6 +144,7 @@ class Run:
         metric: str,
         state: Mapping[str, Any],
         higher_is_better: bool = True,
+        trusted: bool = True,
         passes: int = 0,
     ) -> None:
         """Fix the run's length and resume it, if there is anything to resume. Call after `accelerator.prepare`.
@@ -148,9 +152,10 @@ class Run:
         `splits` must be the same on a resume. `metric` ranks checkpoints, and `state` names what they hold: modules,
         optimizers, or objects with a flat `state_dict` of tensors and JSON values; None stands for a part that this
         run lacks. `passes` tells --dry_run how often the script goes over the training set again between updates.
+        A metric that is not `trusted` to tell the better model, for want of labels, does not choose the export.
         """
         self._check_order("start", ["entered"], _ONCE)
-        self.plan(order, splits, metric=metric, higher_is_better=higher_is_better, passes=passes)
+        self.plan(order, splits, metric=metric, higher_is_better=higher_is_better, trusted=trusted, passes=passes)
         self.restore(**state)
 
     def expect(self, subject: str, facts: Mapping[str, Any]) -> None:
@@ -165,6 +170,7 @@ class Run:
         *,
         metric: str,
         higher_is_better: bool = True,
+        trusted: bool = True,
         passes: int = 0,
     ) -> None:
         """The first half of `start`, for a script that needs `total_steps` before it can build its model."""
@@ -176,7 +182,7 @@ class Run:
         self.steps_per_epoch = self._feed.plan(order, 0 if splits is None else splits.files, passes)
         self.total_steps = self.cfg.max_steps or self.cfg.epochs * self.steps_per_epoch
         self._folder.changes.check_length(self.total_steps)
-        self._journal.rank_by(metric, higher_is_better)
+        self._journal.rank_by(metric, higher_is_better, trusted)
         self._feed.announce()
 
     def restore(self, /, **state: Any) -> None:
@@ -184,6 +190,7 @@ class Run:
         self._check_order("restore", ["planned"], _ONCE)
         self._stage = "started"
         self._saver.track(state)
+        self._best.track(state)
         model = state.get("model")
         if isinstance(model, torch.nn.Module):
             say(parameters.summary(model))
@@ -203,6 +210,8 @@ class Run:
         else:
             self._folder.go_ahead(self.step)
             self._journal.open()
+            if checkpoint:
+                self._best.restore(checkpoint, self._journal.ranking(), self._journal.comparable_from)
             self._folder.prepare(self.step)
             self._feed.open()
 
@@ -237,7 +246,10 @@ class Run:
                 yield micro_batches
                 if self._stage != "started":
                     raise RuntimeError("call run.advance() exactly once in each pass of run.steps()")
+                if self._journal.ended_early:
+                    break
                 window.start_step()
+        self._settle()
 
     def batches(
         self, samples: Samples, batch_size: int | None = None, purpose: Sequence[int | str] = ()
@@ -292,7 +304,9 @@ class Run:
         """In place of `guard`, for a script that has to know at once. It waits for the device."""
         self._check_order("should_update", ["updating", "guarded"], _IN_THE_LOOP)
         self._stage = "guarded"
-        return self._updates.should_update(loss, grad_norm)
+        with self._keeping_the_best():
+            return self._updates.should_update(loss, grad_norm)
+        return False
 
     def advance(
         self, deferred: Callable[[], Mapping[str, float]] = dict, /, *, lr: float, **values: Tensor | float
@@ -306,7 +320,30 @@ class Run:
         samples = self._feed.samples_at(self.step)
         self.step += 1
         self._updates.hold(values, deferred, samples)
-        self._journal.note_update(list(values), lr, samples)
+        with self._keeping_the_best():
+            self._journal.note_update(list(values), lr, samples)
+
+    def collapsed(self, reason: str) -> None:
+        """On all ranks, for a model that has lost what it knew in a way that the score need not show.
+
+        The loop ends, the best weights are exported, and `finish` raises the error.
+        """
+        if not self.cfg.stop_early:
+            say(f"warning: {reason}")
+            return
+        with self._keeping_the_best():
+            raise Diverged(f"{reason.rstrip('.')}. To go on regardless, add --stop_early false.")
+
+    @contextmanager
+    def _keeping_the_best(self) -> Iterator[None]:
+        """Put off the error of a broken model until `finish`, if there is a better one to export."""
+        try:
+            yield
+        except Diverged as error:
+            if self._best.step is None:
+                raise
+            self._failure = self._failure or error
+            self._journal.end_early(str(error).partition(". ")[0])
 
     def due(self, every: int | None) -> bool:
         """True every `every` updates, and after the last. None stands for several times in the run."""
@@ -315,14 +352,23 @@ class Run:
 
     @property
     def needs_evaluation(self) -> bool:
-        """True at step 0 and every --eval_every, until reported. The last step is usually left to `finish`."""
+        """True at step 0, every --eval_every and at the last step, until reported."""
         self._check_order("needs_evaluation")
         return self._journal.needs_evaluation()
 
     def report(self, metrics: Mapping[str, float], baselines: Mapping[str, Mapping[str, float]] | None = None) -> None:
-        """Record an evaluation. `baselines` are other models' scores, shown beside it from now on."""
+        """Record an evaluation on the validation data. `baselines` are other models' scores, shown beside it."""
         self._check_order("report")
         self._journal.note_evaluation(metrics, baselines or {})
+        if not self._journal.ended_early:
+            self._best.consider(self._journal.ranking())
+
+    def report_test(
+        self, metrics: Mapping[str, float], baselines: Mapping[str, Mapping[str, float]] | None = None
+    ) -> None:
+        """At step 0, before `report`: the scores on a test split, which choose nothing. `finish` needs that split's."""
+        self._check_order("report_test")
+        self._journal.note_test(metrics, baselines or {})
 
     def note_evidence(
         self,
@@ -368,32 +414,55 @@ class Run:
     def checkpoint(self) -> None:
         """Save if it is time to. Except at the last step, the writing goes on in the background."""
         self._check_order("checkpoint", ["started", "updating"])
-        self._saver.check()
-        if self._journal.needs_checkpoint():
-            self._save(wait=self.step == self.total_steps)
+        with self._keeping_the_best():
+            self._saver.check()
+            if self._journal.needs_checkpoint():
+                self._save(wait=self.step == self.total_steps)
 
     def _save(self, wait: bool = True) -> None:
+        if self._journal.ended_early:  # so the same command again goes on from before, and ends the same way
+            return
         self._saver.wait()
         self._updates.read()
         # While updates are being skipped, a new checkpoint could only push out a better one.
         if self._folder.saved_step == self.step or (self._updates.non_finite and self.step < self.total_steps):
             return
-        records = self._journal.records() | self._updates.records() | self._feed.records()
-        self._saver.save(records, self._journal.kept, self._journal.ranking(), self._journal.prepare_save())
+        records = self._journal.records() | self._updates.records() | self._feed.records() | self._best.records()
+        ranking = {
+            step: score for step, score in self._journal.ranking().items() if step
+        }  # step 0 is not worth keeping
+        self._saver.save(records, self._journal.kept, self._best.entries(), ranking, self._journal.prepare_save())
         if wait:
             self._saver.wait()
 
+    def _settle(self) -> None:
+        """Once training is over."""
+        with self._keeping_the_best():
+            self._saver.wait()
+        self._best.settle(self._journal.can_choose(), saved=self._folder.saved_step == self.step)
+
+    @property
+    def exported_steps(self) -> list[int]:
+        """After `load_best` or `best_weights`: the step whose weights are exported, or those of a mean."""
+        return self._best.exported or [self.step]
+
+    @property
+    def exported_step(self) -> int:
+        return self.exported_steps[-1]
+
     def best_weights(self, name: str = "model") -> dict[str, Tensor]:
-        """After the last step, the weights to export, with every rank's tensors: the last, or --average_best's mean."""
-        return self._saver.best_weights(name, self._journal.ranking())
+        """After the loop, the weights to export, with every rank's tensors. One rank may call this alone."""
+        self._saver.wait()
+        return_freed_memory()
+        return self._best.weights(name, self._journal.ranking())
 
     def load_best(self, name: str = "model") -> None:
-        """Put `best_weights` into the live module. Without --average_best it has them already."""
+        """After the loop, put the state back to its best step, except for the optimizers. A mean goes into `name`."""
         self._check_order("load_best")
         if not self.total_steps:  # no pass of the loop has saved it
             self._save()
-        if self.cfg.average_best:
-            self._saver.load_weights(name, self.best_weights(name))
+        self._settle()
+        self._best.load(name, self._journal.ranking())
 
     def finish(self, metrics: Mapping[str, float]) -> None:
         """Mark the run as finished, with the scores of its export. Then upload that, if asked to."""
@@ -401,6 +470,8 @@ class Run:
         self._saver.wait()
         self.finished = True
         self._journal.finish(metrics, self._feed.skipped_files())
+        if self._failure:
+            raise Diverged(f"the model of step {self.exported_step} is exported, but {self._failure}")
         self._upload()
 
     def print_scores(self, metrics: Mapping[str, float]) -> None:

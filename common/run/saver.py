@@ -1,4 +1,4 @@
-"""Restoring a run's state, saving it in the background, and choosing the weights to export."""
+"""Restoring a run's state, and saving it in the background."""
 
 import os
 import threading
@@ -6,13 +6,12 @@ from collections.abc import Callable, Mapping
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
 from common import checkpoint
 from common.checkpoint import Checkpoint, Entry, Ranking
 from common.config import to_dict
-from common.errors import RunError
+from common.errors import Diverged
 from common.hardware import return_freed_memory
 from common.logs import is_main, say
 from common.ranks import BACKGROUND, host_group, largest, on_each, on_main, several
@@ -40,14 +39,10 @@ class Saver:
         self.state = {name: thing for name, thing in everything.items() if thing is not None}
 
     def restore(self, saved: Checkpoint) -> None:
-        changed = self._folder.changes.samples
         for name, thing in self.state.items():
             if name == "scaler" and name not in saved.manifest["entries"]:  # precision may change between launches
                 continue
-            entry = saved.read(name)
-            if changed and hasattr(thing, "carry_over"):
-                entry = entry._replace(tensors=thing.carry_over(entry.tensors, torch.from_numpy(changed.earlier)))
-            checkpoint.load_entry(self.state, name, entry)
+            checkpoint.load_entry(self.state, name, self._folder.read_entry(saved, name, thing))
         self._folder.saved_step = saved.manifest["step"]
 
     def evidence_in(self, saved: Checkpoint) -> dict[str, Tensor]:
@@ -59,16 +54,19 @@ class Saver:
         self,
         records: Mapping[str, Any],
         evidence: Mapping[str, Tensor],
+        best: Mapping[str, Entry],
         ranking: Ranking,
         afterwards: Callable[[], None],
     ) -> None:
-        """Call `wait` first. `records` and `evidence` are what the run's other parts need to go on."""
+        """Call `wait` first. `records`, `evidence` and `best` are what the run's other parts need to go on."""
         run, step = self._run, self._run.step
         return_freed_memory()
         entries = checkpoint.own_share(self.state)
         manifest = {"total_steps": run.total_steps, "processes": run.accelerator.num_processes}
         manifest = deepcopy(manifest | {"settings": to_dict(run.cfg), **self._folder.changes.records(), **records})
-        beside = {_EVIDENCE: Entry(dict(evidence), {})} if evidence and is_main() else {}
+        beside = dict(best)
+        if evidence and is_main():
+            beside[_EVIDENCE] = Entry(dict(evidence), {})
         keep = max(run.cfg.keep, run.cfg.average_best or 0)
 
         def write() -> None:
@@ -76,6 +74,7 @@ class Saver:
             self._folder.confirm_lock()
             checkpoint.write(self._path, step, entries | beside, manifest)
             entries.clear()
+            beside.clear()
             self._folder.saved_step = step
             afterwards()
             on_main(lambda: checkpoint.prune(self._path, keep, ranking))
@@ -118,41 +117,20 @@ class Saver:
                 if tensor.isnan().any():
                     raise self._diverged(f"{key}.{name} is non-finite at step {step}", step)
 
-    def diverged(self, what: str, since: int) -> RunError:
+    def diverged(self, what: str, since: int) -> Diverged:
         """The error for a run whose updates have been non-finite from the step `since` on."""
         self.wait()
         return self._diverged(what, since)
 
-    def _diverged(self, what: str, since: int) -> RunError:
+    def _diverged(self, what: str, since: int) -> Diverged:
         # The weights just before that step gave the non-finite loss, so their checkpoint is of no use.
         kept = [step for step in checkpoint.list_steps(self._path) if step < since - 1]
         if not kept:
             remedy = "Lower --lr, or prefer bf16 to fp16, and start in a new --output_dir"
-            return RunError(f"{what}, and no checkpoint is from before that began. {remedy}.")
+            return Diverged(f"{what}, and no checkpoint is from before that began. {remedy}.")
         flags = f"--rewind {kept[0]} --lr {self._run.cfg.lr / 3:.2g} --accept_changes"
         steps = ", ".join(map(str, sorted(kept)))
-        return RunError(f"{what}. Checkpoints from before: {steps}. To go on at a lower rate, add: {flags}")
-
-    def best_weights(self, name: str, ranking: Ranking) -> dict[str, Tensor]:
-        """One rank may call this alone."""
-        self.wait()
-        return_freed_memory()
-        if count := self._run.cfg.average_best:
-            steps, tensors = checkpoint.average(self._path, name, count, ranking)
-            self._announce(steps, count)
-            if tensors:
-                return tensors
-        return checkpoint.read_weights(self._folder.path, name) or {}
-
-    def _announce(self, steps: list[int], wanted: int) -> None:
-        chosen = f"the mean of steps {', '.join(map(str, sorted(steps)))}" if steps else "the last step"
-        shortfall = f": only {len(steps)} scored checkpoints are kept" if len(steps) < wanted else ""
-        if not self._announced:
-            say(f"exporting {chosen}{shortfall}")
-        self._announced = True
-
-    def load_weights(self, name: str, tensors: dict[str, Tensor]) -> None:
-        checkpoint.load_entry(self.state, name, Entry(tensors, {}))
+        return Diverged(f"{what}. Checkpoints from before: {steps}. To go on at a lower rate, add: {flags}")
 
 
 class Background(threading.Thread):

@@ -75,6 +75,11 @@ class Evidence:
     def is_accuracy(self) -> bool:
         return self.score is None and self.rows.dtype == torch.bool and self.rows.ndim == 1
 
+    @property
+    def chance_score(self) -> float | None:
+        chance = self.value(self.chance) if isinstance(self.chance, Tensor) else self.chance
+        return chance if chance is not None and math.isfinite(chance) else None
+
     def kept(self) -> Rows:
         return Rows(torch.from_numpy(self.keys[self.chosen]), self.rows[self.chosen].contiguous())
 
@@ -238,20 +243,20 @@ def judge(
     others: Mapping[str, Other],
     advice: str = "",
     caveat: str = "",
+    split: str = "val",
+    untrained: bool = False,
 ) -> dict[str, Any]:
-    """The `verdict` of results.json. `others` has `START`, and any baselines. `caveat` says why there is no `test`."""
+    """The `verdict` of results.json. `others` has `START`, and any baselines. `caveat` says why there is no `test`.
+
+    An `untrained` export is step 0 itself, which no later step has matched.
+    """
     start = others[START].score
     scores = {name: other.score for name, other in others.items()}
     found = dict.fromkeys(others, Comparison("unknown"))
-    chance = None
-    if test and test.evidence.chance is not None:
-        guesses = test.evidence.chance
-        chance = test.evidence.value(guesses) if isinstance(guesses, Tensor) else guesses
-        if math.isfinite(chance):
-            scores = {"chance": chance} | scores
-            found = {"chance": test.against_chance(guesses)} | found
-        else:
-            chance = None
+    chance = test.evidence.chance_score if test else None
+    if test and chance is not None and test.evidence.chance is not None:
+        scores = {"chance": chance} | scores
+        found = {"chance": test.against_chance(test.evidence.chance)} | found
     for name, other in others.items():
         if test and other.rows:
             found[name] = test.against_rows(other.rows)
@@ -265,20 +270,25 @@ def judge(
         outcome = "unknown" if all(found[name].outcome == "unknown" for name in unbeaten) else "same"
     if final is None:
         outcome, sentences = "worse", [f"The model is worse than at step 0: {metric} went from {start:.3f} to NaN."]
+    elif untrained:
+        outcome = "same" if change.outcome != "unknown" else "unknown"
+        sentences = [f"The export is the model of step 0, where {metric} is {final:.3f}: training made it no better."]
+        sentences += [_beside(name, scores[name], comparison) for name, comparison in found.items()]
+        sentences.append(advice)
     else:
         sentences = [f"{_opening(change.outcome, unbeaten)}: {metric} went from {start:.3f} to {final:.3f}."]
         if test:
-            sentences.append(_describe(test, change, paired=others[START].rows is not None))
+            sentences.append(_describe(test, change, split, paired=others[START].rows is not None))
         else:
             sentences.append(caveat or "The script does not say how each sample scored: see run.note_evidence.")
         sentences += [_beside(name, scores[name], comparison) for name, comparison in found.items()]
     if outcome == "worse":
         sentences.append(f"Training has done harm. {advice}".strip())
-    elif change.outcome == "same":
+    elif change.outcome == "same" and not untrained:
         sentences.append("Any change is within the noise: train for longer, or score on more samples.")
     return {
         "metric": metric,
-        "split": "val",
+        "split": split,
         "start": start,
         "final": final,
         "standard_error": test.evidence.standard_error() if test else None,
@@ -301,14 +311,14 @@ def _opening(change: str, unbeaten: Sequence[str]) -> str:
     return f"The model is {_PHRASES[change]} at step 0"
 
 
-def _describe(test: PairedTest, change: Comparison, paired: bool) -> str:
-    tested = f"{change.samples} sample{'' if change.samples == 1 else 's'}"
+def _describe(test: PairedTest, change: Comparison, split: str, paired: bool) -> str:
+    tested = f"{change.samples} {'test ' if split == 'test' else ''}sample{'' if change.samples == 1 else 's'}"
     if change.groups < change.samples:
         tested += f" in {change.groups} group{'' if change.groups == 1 else 's'}"
     if not change.samples:
         return "The run has no record of how these same samples scored at step 0."
     if change.outcome == "unknown" and change.groups < _ENOUGH_GROUPS:
-        return f"It was scored on only {tested}: give it more validation data."
+        return f"It was scored on only {tested}: give it more {'test' if split == 'test' else 'validation'} data."
     if change.p_value is None:
         return f"The score is undefined on parts of the {tested}."
     p_value = "p < 0.001" if change.p_value < 0.001 else f"p = {change.p_value:.3f}"

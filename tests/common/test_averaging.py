@@ -25,6 +25,7 @@ class Numbers:
 def train(out, scores, higher_is_better=True, **settings):
     """The weight and the counter equal the step. Step n scores `scores[n]`. Returns the exported module."""
     options = {"batch_size": 2, "max_steps": len(scores) - 1, "eval_every": 1, "save_every": 0, "workers": 0}
+    options["export"] = "last"
     cfg, model = RunConfig(output_dir=str(out), **options | settings), torch.nn.BatchNorm1d(1)
     with Run(cfg, make_accelerator(cfg)) as run:
         run.plan(Numbers(), metric="score", higher_is_better=higher_is_better)
