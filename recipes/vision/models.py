@@ -118,6 +118,11 @@ class Blueprint:
         return self.image_size if "img_size" in self.model_args else None
 
 
+def starts_pretrained(name: str, pretrained: bool | None = None) -> bool:
+    """What --pretrained says, or else whether `name` stands for weights: a Hub id, a folder or timm's name.tag."""
+    return bool(re.search(r"[./\\]", name)) if pretrained is None else pretrained
+
+
 def create_backbone(
     name: str, image_size: int, *, pretrained: bool = False, drop_path: float = 0.0, args: Sequence[str] = ()
 ) -> tuple[Any, Normalize, Blueprint]:
