@@ -31,7 +31,7 @@ from common.ranks import on_main, sum_over_ranks, sync_buffers
 from common.run import Reuse, Reused, Run, Shuffled, parameters
 from common.schedules import cosine, set_lr, warmup_cosine
 from readers import augment, images
-from readers.splits import Splits, index_splits, list_data, spread
+from readers.splits import Splits, index_splits, list_data, load_validation, spread
 from recipes import distill, hub
 from recipes.vision import evaluation, figures, models, onnx
 from recipes.vision.models import Features
@@ -43,6 +43,7 @@ from recipes.vision.teachers import Teacher
 @dataclass
 class Config(RunConfig):
     output_dir: str = setting("runs/distill", "The run's folder. The same command again resumes it", harmless=True)
+    epochs: int = setting(100, "Passes over the training data; 0: only fit the projectors", low=0, harmless=True)
 
     teachers: list[str] = setting(
         ["facebook/dinov2-small", "timm/resnet18.a1_in1k"],
@@ -407,15 +408,21 @@ def keep_teachers(losses: Tensor, draws: Tensor, drop: float) -> Tensor:
 # Evaluation
 
 
+def for_verdict(splits: Splits) -> Splits:
+    """With the test split, if there is one, as the samples that are scored."""
+    return replace(splits, val=splits.test or splits.val, test=splits.test[:0])
+
+
 def evaluate(
     cfg: Config, run: Run, model: nn.Module, targets: Targets, splits: Splits, final: bool = False
 ) -> dict[str, float]:
     """How like each teacher the student is, with none dropped; and, given labels, how well its embedding classifies.
 
-    At step 0 the baselines are scored too, in the same passes over the pictures.
+    Probes are fitted on `splits.train` and scored on `splits.val`. If that gives the verdict, the baselines are scored
+    at step 0 too, in the same passes over the pictures.
     """
     size = cfg.image_size
-    with_baselines = splits.labelled and run.step == 0 and not final
+    with_baselines = splits.labelled and run.step == 0 and not final and not splits.test
     download = None
     if with_baselines:
         download = distill.load_download(run, cfg.student, size, cfg.student_args, cfg.pretrained)
@@ -513,10 +520,10 @@ def train(cfg: Config, run: Run) -> None:
     run_teachers = torch.compile(targets.raw) if cfg.compile else targets.raw
     trained = [p for p in model.parameters() if p.requires_grad]
     metric = "knn_top1" if splits.labelled else "similarity"
-    run.start(order, splits, metric=metric, state={"model": model, "optimizer": optimizer, "targets": targets})
+    state = {"model": model, "optimizer": optimizer, "targets": targets}
+    run.start(order, splits, metric=metric, trusted=splits.labelled, state=state)
     if run.finished:
         return
-    distill.advise(run, len(train_set), cfg.pretrained, gentle_start=cfg.ridge_start and cfg.fixed_batch_norm)
 
     if cfg.calibration_samples and not run.resumed:
         pictures = images.ImageSet(spread(splits.train, cfg.calibration_samples), view, min_side=view.min_side)
@@ -528,6 +535,8 @@ def train(cfg: Config, run: Run) -> None:
             targets.calibrate(run.batches(pictures), view)
     if run.needs_evaluation:
         say(f"evaluating at step {run.step}")
+        if splits.test and run.step == 0:
+            run.report_test(*distill.split_off_baselines(evaluate(cfg, run, model, targets, for_verdict(splits))))
         run.report(*distill.split_off_baselines(evaluate(cfg, run, model, targets, splits)))
 
     def teacher_pass(batch: Batch) -> tuple[Tensor, dict[str, Features], Tensor]:
@@ -576,7 +585,7 @@ def train(cfg: Config, run: Run) -> None:
 
     run.load_best()
     distill.export_model(run, model, network, targets, splits.val)
-    metrics = score_export(cfg, run, targets, splits)
+    metrics = score_export(cfg, run, targets, for_verdict(splits))
     distill.compare_costs(run, targets.teachers, metrics)
     distill.write_model_card(run, network, metrics, sources=[*cfg.teachers, cfg.student if cfg.pretrained else None])
     run.finish(metrics)
@@ -592,7 +601,9 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
                 train(cfg, run)
             case "score":
                 splits = load_data(cfg)
-                run.print_scores(score_export(cfg, run, Targets(cfg, run), splits))
+                if cfg.val_data and splits.test:  # which may be that of --data
+                    splits = replace(splits, test=load_validation(cfg, images.IMAGE_EXTENSIONS, images.digits))
+                run.print_scores(score_export(cfg, run, Targets(cfg, run), for_verdict(splits)))
             case "predict":
                 distill.predict(run, str(cfg.predict))
         if cfg.onnx:  # after any of those, or alone

@@ -338,8 +338,6 @@ def train(cfg: Config, run: Run) -> None:
     run.start(order, splits, metric="miou" if legend else "top1", state={"model": model, "optimizer": optimizer})
     if run.finished:
         return
-    config = "configs/finetune/cpu_segment.yaml" if legend else "configs/finetune/cpu.yaml"
-    run.advise(config=config, if_worse="Step 0 is the probe: --epochs 0 exports that.")
     if legend:
         run.skip(splits.missing)
     if not (run.resumed or has_head) and (cfg.pretrained or cfg.init_from or network.frozen):
@@ -348,6 +346,8 @@ def train(cfg: Config, run: Run) -> None:
         models.start_from_probe(run, model, network, splits.train, class_weights, most, cfg.crop_size, source)
     if run.needs_evaluation:
         say(f"evaluating at step {run.step}")
+        if splits.test and run.step == 0:
+            run.report_test(evaluate(run, model, network, splits.test))
         run.report(evaluate(run, model, network, splits.val))
 
     passes = accelerator.num_processes * accelerator.gradient_accumulation_steps  # Accelerate averages over these
@@ -376,7 +376,7 @@ def train(cfg: Config, run: Run) -> None:
 
     run.load_best()
     exported = models.export_model(run, model, network.card, splits.val, read=open_export)
-    metrics = evaluate(run, exported, exported, splits.val, final=True)
+    metrics = evaluate(run, exported, exported, splits.test or splits.val, final=True)
     models.write_model_card(run, network.card, network.frozen, metrics, cfg.model if cfg.pretrained else None)
     run.finish(metrics)
 

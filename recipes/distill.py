@@ -68,19 +68,6 @@ def warm_start(network: Any, source: str | Path) -> None:
             say(f"note: {source} has no matching projector for {name}; it starts afresh")
 
 
-_SMALL_DATA = 20_000  # pictures: with fewer, no student from scratch catches up with a pretrained one
-
-
-def advise(run: Run, pictures: int, pretrained: bool, gentle_start: bool) -> None:
-    config = "unic" if run.accelerator.device.type == "cuda" else "cpu"
-    if pictures < _SMALL_DATA:
-        config = "adapt"
-    hint = ""
-    if pretrained and not gentle_start:
-        hint = "A pretrained student needs the gentle start of --config configs/distill/adapt.yaml."
-    run.advise(config=f"configs/distill/{config}.yaml", if_worse=hint)
-
-
 # The matrix with which PHI-S spreads variance evenly over the channels
 
 

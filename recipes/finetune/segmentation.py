@@ -10,7 +10,7 @@ import random
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -55,15 +55,19 @@ class MaskedSplits(Splits):
 
 def with_masks(cfg: RunConfig, splits: Splits, class_file: str | None, ignore: Sequence[str]) -> MaskedSplits:
     """For training a segmenter: only the pictures that have a mask, and what the masks mean."""
-    train, val = (having(samples, "mask") for samples in (splits.train, splits.val))
+    if splits.test and not having(splits.test, "mask"):  # as in most competitions
+        splits = replace(splits, test=splits.test[:0], unused=splits.unused + splits.test)
+    train, val, test = (having(samples, "mask") for samples in (splits.train, splits.val, splits.test))
     for name, kept, samples in [("training", train, splits.train), ("validation", val, splits.val)]:
         if not kept:
             raise UsageError(f"no {name} picture has a mask, such as {samples[0].file}. Check the names, or --masks.")
     file = Path(class_file) if class_file else on_main(lambda: find_class_file(cfg.data))
     legend, shares = on_main(lambda: survey(train, val, file, cfg.encoding, ignore))
-    unmasked = (sample for samples in (splits.train, splits.val) for sample in having(samples, "mask", False))
-    missing = {sample.file: "it has no mask" for sample in unmasked}
-    return MaskedSplits(train, val, legend.names, splits.unused, splits, legend=legend, shares=shares, missing=missing)
+    unmasked = (having(samples, "mask", False) for samples in (splits.train, splits.val, splits.test))
+    missing = {sample.file: "it has no mask" for samples in unmasked for sample in samples}
+    return MaskedSplits(
+        train, val, legend.names, splits.unused, splits, test, legend=legend, shares=shares, missing=missing
+    )
 
 
 @dataclass(frozen=True)
@@ -310,7 +314,7 @@ def _overlays(
                 cells.append(picture(Image.blend(photo.convert("L").convert("RGB"), tint, 0.7), side=_WIDTH))
             rows.append(cells)
     body = report.tag("div", report.legend(names), report.table(["picture", "its mask", "predicted"], rows, "pictures"))
-    return report.Figure("Masks", "Validation pictures as the model sees them. Ignored pixels are dark.", body)
+    return report.Figure("Masks", "Scored pictures as the model sees them. Ignored pixels are dark.", body)
 
 
 def _class_table(legend: Legend, counts: Tensor) -> report.Figure:
@@ -320,5 +324,5 @@ def _class_table(legend: Legend, counts: Tensor) -> report.Figure:
         shares = [(right, predicted + true - right), (right, predicted), (right, true), (true, pixels)]
         rows.append([name, number, *(f"{part / whole:.3f}" if whole else "" for part, whole in shares)])
     header = ["class", "number", "IoU", "precision", "recall", "share of the pixels"]
-    caption = "Over all validation pixels. The number is that in predicted masks."
+    caption = "Over all scored pixels. The number is that in predicted masks."
     return report.Figure("Classes", caption, report.table(header, rows))
