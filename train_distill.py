@@ -5,12 +5,13 @@ prediction of that teacher's standardised class vector and patches. Each picture
 worst, and from the others by chance. DUNE's transformer projector and RADIO's PHI-S are options.
 
     accelerate launch train_distill.py                      # a two-minute demo on digits
-    accelerate launch train_distill.py --config configs/distill/adapt.yaml --data photos --output_dir runs/photos
+    accelerate launch train_distill.py --data photos --output_dir runs/photos
 
 The same command again resumes the run. See docs/distill.md and docs/runs.md.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,7 +23,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from common.config import RunConfig, parse, setting
+from common.config import RunConfig, choose, parse, read_settings, setting
 from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
 from common.logs import say
@@ -35,6 +36,7 @@ from readers.splits import Splits, index_splits, list_data, load_validation, spr
 from recipes import distill, hub
 from recipes.vision import evaluation, figures, models, onnx
 from recipes.vision.models import Features
+from recipes.vision.optimizer import RelativeAdamW
 from recipes.vision.teachers import Teacher
 
 # Settings
@@ -62,7 +64,9 @@ class Config(RunConfig):
 
     student: str = setting("resnet18", "A timm ViT or CNN: name, Hub id or folder", group="Student", model=True)
     student_args: list[str] = setting([], "Arguments for the timm model, such as patch_size=8 depth=6")
-    pretrained: bool = setting(False, "Start from the student's pretrained weights")
+    pretrained: bool | None = setting(
+        None, "Start from its weights (default: if it is a Hub id, a folder or name.tag)", was=False
+    )
     fixed_batch_norm: bool = setting(False, "Keep the batch-norm statistics that the student starts with")
     image_size: int = setting(224, "The student's picture size", low=8)
     drop_path: float = setting(0.0, "Stochastic depth of the student's last block", low=0, high=0.9)
@@ -75,6 +79,7 @@ class Config(RunConfig):
     color_augment: float = setting(1.0, "Scales the chances of jitter, grey, blur and solarising", low=0, high=1)
 
     lr: float = setting(5e-4, "Peak learning rate", group="Optimizer", low=0, adjustable=True)
+    relative_steps: bool = setting(False, "Multiply the student's steps by each channel's starting size")
     lr_batch_size: int | None = setting(None, "Scale --lr as if meant for this batch size", low=1, adjustable=True)
     min_lr: float = setting(1e-6, "Learning rate at the end", low=0, adjustable=True)
     warmup: float = setting(0.05, "Share of the run spent warming up", low=0, high=1, adjustable=True)
@@ -84,6 +89,10 @@ class Config(RunConfig):
     embedding: Literal["backbone", "projector"] = setting("backbone", "Whose output the export gives", group="Export")
     probe_samples: int = setting(50_000, "Most training pictures for the kNN and linear probes", low=1, harmless=True)
     onnx: bool = setting(False, "Also write model/model.onnx", converts=True)
+
+    @property
+    def starts_pretrained(self) -> bool:
+        return models.starts_pretrained(self.student, self.pretrained)
 
     def check(self) -> None:
         super().check()
@@ -98,11 +107,49 @@ class Config(RunConfig):
             raise UsageError("PHI-S and --ridge_start are fitted before training. Raise --calibration_samples.")
         if (self.ridge_start or self.embedding == "projector") and self.projector != "linear":
             raise UsageError("--ridge_start and --embedding projector need --projector linear. Add that.")
-        if self.fixed_batch_norm and not (self.pretrained or self.init_from):
+        if self.fixed_batch_norm and not (self.starts_pretrained or self.init_from):
             raise UsageError("--fixed_batch_norm needs statistics to keep. Add --pretrained or --init_from.")
 
 
-DEMO = Path(__file__).parent / "configs/distill/demo.yaml"
+CONFIGS = Path(__file__).parent / "configs/distill"
+DEMO = CONFIGS / "demo.yaml"
+RELATIVE_LR = 3e-3
+
+
+def choose_settings(cfg: Config, pictures: int, on_cpu: bool) -> None:
+    """For what the user has left open: adapt.yaml, or from scratch cpu.yaml, as far as it fits what is given."""
+    any_student = "student" in cfg.unset and not cfg.student_args
+    pretrained = cfg.starts_pretrained or (any_student and cfg.pretrained is None)
+    values = read_settings(Config, CONFIGS / ("adapt.yaml" if pretrained else "cpu.yaml"))
+    values["relative_steps"] = pretrained if "relative_steps" in cfg.unset else cfg.relative_steps
+    if values["relative_steps"]:
+        values["lr"] = RELATIVE_LR
+
+    unfit = []
+    if not pretrained and (cfg.init_from or "teachers" not in cfg.unset or not on_cpu):
+        unfit += values.keys() - {"batch_size", "max_steps"}  # the rest suits only those teachers, in a short run
+    if not on_cpu:
+        unfit += ["image_size", "teacher_sizes", "reuse", "batch_size", "calibration_samples", "probe_samples"]
+    if not any_student:
+        unfit += ["student", "image_size"] if models.has_fixed_size(cfg.student) else ["student"]
+    if not {"teachers", "image_size"} & cfg.unset:
+        unfit += ["teacher_sizes", "reuse"]
+    if len(cfg.teacher_sizes) > 1:
+        unfit += ["teachers"]
+    if cfg.ladder_width or ("projector" not in cfg.unset and cfg.projector != "linear"):
+        unfit += ["projector", "ridge_start", "embedding"]
+    if cfg.calibration_samples < 2:
+        unfit += ["ridge_start", "stats_momentum"]
+    if cfg.standardize == "phi_s":
+        unfit += ["calibration_samples"]
+    values = {name: value for name, value in values.items() if name not in unfit}
+
+    batch_size = values.get("batch_size", cfg.batch_size) if "batch_size" in cfg.unset else cfg.batch_size
+    epochs = 1 if on_cpu else cfg.epochs
+    values["max_steps"] = max(values["max_steps"], epochs * (pictures // batch_size))
+    student = "a pretrained student" if pretrained else "a student from scratch"
+    choose(cfg, values, f"{student} and {pictures} pictures on {'a CPU' if on_cpu else 'an accelerator'}")
+
 
 # Data
 
@@ -326,7 +373,11 @@ class Distiller(nn.Module):
     def __init__(self, cfg: Config, teachers: Mapping[str, Teacher]) -> None:
         super().__init__()
         self.student, self.normalize, self.blueprint = models.create_backbone(
-            cfg.student, cfg.image_size, pretrained=cfg.pretrained, drop_path=cfg.drop_path, args=cfg.student_args
+            cfg.student,
+            cfg.image_size,
+            pretrained=cfg.starts_pretrained,
+            drop_path=cfg.drop_path,
+            args=cfg.student_args,
         )
         self.read = models.BlockReader(self.student, cfg.image_size)
         self.embeds_through_projector = cfg.embedding == "projector"
@@ -359,11 +410,15 @@ class Distiller(nn.Module):
 def build_model(cfg: Config, run: Run, teachers: Mapping[str, Teacher]) -> Distiller:
     model = Distiller(cfg, teachers)
     if model.embeds_through_projector:
-        distill.find_head(model)  # refuses now what the export could not hold
+        try:
+            distill.find_head(model)  # refuses now what the export could not hold
+        except UsageError:
+            if "embedding" not in cfg.unset:
+                raise
+            choose(cfg, {"embedding": "backbone"}, "a student that does not end in one linear layer")
+            model.embeds_through_projector = False
     if cfg.init_from and not run.resumed:
         distill.warm_start(model, cfg.init_from)
-    elif not (cfg.pretrained or run.resumed):
-        hub.note_random_start(cfg.student)
     if model.read.raw_class_token:
         # The final norm is applied to embeddings but gets no gradient, so pretrained values would go stale.
         for norm in (model.student.norm, getattr(model.student, "fc_norm", None)):
@@ -375,7 +430,8 @@ def build_model(cfg: Config, run: Run, teachers: Mapping[str, Teacher]) -> Disti
     fixed = model.student if cfg.fixed_batch_norm else None
     parameters.set_up(model, cfg, run.accelerator, within="student", output=output, fixed_batch_norm=fixed)
     student, projectors = parameters.millions(model.student), parameters.millions(model.projectors)
-    say(f"student {cfg.student}: {student} parameters, and {projectors} in projectors")
+    start = "" if cfg.starts_pretrained or cfg.init_from else ", from random weights"
+    say(f"student {cfg.student}{start}: {student} parameters, and {projectors} in projectors")
     return model.train()
 
 
@@ -425,7 +481,7 @@ def evaluate(
     with_baselines = splits.labelled and run.step == 0 and not final and not splits.test
     download = None
     if with_baselines:
-        download = distill.load_download(run, cfg.student, size, cfg.student_args, cfg.pretrained)
+        download = distill.load_download(run, cfg.student, size, cfg.student_args, cfg.starts_pretrained)
 
     def embed(batch: Batch) -> dict[str, Tensor]:
         rows = {"embedding": model(batch["pixels"][size], project=False)[0]}
@@ -485,14 +541,14 @@ GOLDEN_FRACTION = (5**0.5 - 1) / 2  # its multiples spread evenly over 0 to 1
 
 
 def make_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
-    decayed, spared = [], []
+    groups = defaultdict(list)
     for name, p in model.named_parameters():
-        if p.requires_grad and p.ndim > 1 and not name.endswith("bias"):
-            decayed.append(p)
-        elif p.requires_grad:
-            spared.append(p)
-    groups = [{"params": decayed, "weight_decay": cfg.weight_decay}, {"params": spared, "weight_decay": 0.0}]
-    return torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=1e-8, fused=True)
+        if p.requires_grad:
+            decay = cfg.weight_decay if p.ndim > 1 and not name.endswith("bias") else 0.0
+            is_random = name.startswith("projectors.") and not cfg.ridge_start  # so its size means nothing
+            groups[decay, cfg.relative_steps and not is_random].append(p)
+    options = [{"params": ps, "weight_decay": decay, "relative": relative} for (decay, relative), ps in groups.items()]
+    return RelativeAdamW(options, betas=(0.9, 0.99), eps=1e-8, fused=True)
 
 
 def learning_rate(cfg: Config, step: int, total: int) -> float:
@@ -503,6 +559,7 @@ def learning_rate(cfg: Config, step: int, total: int) -> float:
 def train(cfg: Config, run: Run) -> None:
     accelerator = run.accelerator
     splits = load_data(cfg)
+    choose_settings(cfg, len(splits.train), on_cpu=accelerator.device.type == "cpu")
     hub.check_model_names(cfg.student, *cfg.teachers)
     targets = Targets(cfg, run)
     view = TrainingView(cfg, [cfg.image_size, *targets.sizes])
@@ -587,7 +644,8 @@ def train(cfg: Config, run: Run) -> None:
     distill.export_model(run, model, network, targets, splits.val)
     metrics = score_export(cfg, run, targets, for_verdict(splits))
     distill.compare_costs(run, targets.teachers, metrics)
-    distill.write_model_card(run, network, metrics, sources=[*cfg.teachers, cfg.student if cfg.pretrained else None])
+    sources = [*cfg.teachers, cfg.student if cfg.starts_pretrained else None]
+    distill.write_model_card(run, network, metrics, sources)
     run.finish(metrics)
 
 

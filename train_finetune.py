@@ -4,7 +4,7 @@ Training starts from a linear probe on the frozen features (Kumar et al., "Fine-
 Features", 2022). Then it trains that layer alone, or the whole model with layer-wise learning rates.
 
     accelerate launch train_finetune.py                     # a one-minute demo on digits
-    accelerate launch train_finetune.py --config configs/finetune/cpu.yaml --data photos --output_dir runs/photos
+    accelerate launch train_finetune.py --data photos --output_dir runs/photos
 
 The same command again resumes the run. See docs/finetune.md and docs/runs.md.
 """
@@ -20,7 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.config import RunConfig, parse, setting
+from common.config import RunConfig, choose, parse, read_settings, setting
 from common.data import Samples
 from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
@@ -57,6 +57,7 @@ class Config(RunConfig):
 
     lr: float = setting(1e-3, "Peak learning rate of the new layers", group="Fine-tuning", low=0, adjustable=True)
     backbone_rate: float = setting(0.1, "The top backbone layer's rate, as a multiple of --lr", low=0, adjustable=True)
+    relative_steps: bool = setting(False, "Multiply the backbone's steps by each channel's starting size")
     layer_decay: float = setting(0.85, "Each layer's rate, as a multiple of the next's", low=0, high=1, adjustable=True)
     class_weights: float = setting(0.0, "A class weighs its frequency to minus this power; 1 evens them", low=0, high=1)
     smoothing: float = setting(0.0, "Label smoothing", low=0, high=1)
@@ -66,7 +67,7 @@ class Config(RunConfig):
     drop_path: float = setting(0.0, "Stochastic depth of the last block", low=0, high=0.9)
     fixed_batch_norm: bool = setting(True, "Keep pretrained batch-norm statistics, on which the probe was fitted")
     probe_samples: int = setting(10_000, "Most pictures or patches for the probe at the start", low=2, harmless=True)
-    flip: bool = setting(True, "Mirror half of the pictures")
+    flip: bool = setting(False, "Mirror half of the pictures, if no class depends on left and right", was=True)
 
     min_crop: float = setting(0.3, "Smallest share of the area in a crop", group="Classifying", low=0.01, high=1)
     rand_augment: str | None = setting(None, "timm's RandAugment, such as rand-m7-mstd0.5")
@@ -97,8 +98,39 @@ class Config(RunConfig):
             raise UsageError(f"--{idle[0]} has no effect with --task {self.task}. Drop it, or change the task.")
 
 
-DEMO = Path(__file__).parent / "configs/finetune/demo.yaml"
-SEGMENT_DEMO = Path(__file__).parent / "configs/finetune/demo_segment.yaml"
+BACKBONE_SETTINGS = ("backbone_rate", "relative_steps", "layer_decay", "drop_path", "decoder_width", "fixed_batch_norm")
+CONFIGS = Path(__file__).parent / "configs/finetune"
+DEMO, SEGMENT_DEMO = CONFIGS / "demo.yaml", CONFIGS / "demo_segment.yaml"
+RELATIVE_RATES = {"classify": 6.0, "segment": 1.2}  # --backbone_rate: either gives 0.006 at its config's --lr
+
+
+def choose_settings(cfg: Config, pictures: int, on_cpu: bool) -> None:
+    """For what the user has left open: the task's packaged config, as far as it fits what is given."""
+    values = read_settings(Config, CONFIGS / ("cpu_segment.yaml" if cfg.task == "segment" else "cpu.yaml"))
+    values["relative_steps"] = cfg.pretrained or bool(cfg.init_from)
+    if "relative_steps" not in cfg.unset:
+        values["relative_steps"] = cfg.relative_steps
+    if values["relative_steps"]:
+        values["backbone_rate"] = RELATIVE_RATES[cfg.task]
+    elif not (cfg.pretrained or cfg.init_from):
+        values["backbone_rate"] = 1.0
+
+    unfit = []
+    if not on_cpu:
+        unfit += ["image_size", "freeze", "batch_size", "probe_samples"]
+    if "model" not in cfg.unset:  # it keeps its own size, and is trained
+        unfit += ["image_size", "freeze"]
+    if not cfg.pretrained or not {"backbone_rate", "layer_decay", "drop_path"} <= cfg.unset:
+        unfit += ["freeze"]
+    if cfg.mode == "probe":
+        unfit += [*BACKBONE_SETTINGS, "freeze"]
+    values = {name: value for name, value in values.items() if name not in unfit}
+
+    batch_size = values.get("batch_size", cfg.batch_size) if "batch_size" in cfg.unset else cfg.batch_size
+    epochs = 1 if on_cpu else cfg.epochs
+    values["max_steps"] = max(values["max_steps"], epochs * (pictures // batch_size))
+    choose(cfg, values, f"{pictures} pictures on {'a CPU' if on_cpu else 'an accelerator'}")
+
 
 # Data
 
@@ -220,7 +252,7 @@ def build_model(cfg: Config, run: Run, labels: Sequence[str], legend: Legend | N
         say(f"note: --crop_size has no effect, because this model takes only squares of {card.blueprint.tile} px")
     model = (Segmenter if legend else Classifier)(cfg, net, card)
     if model.frozen:
-        for name in cfg.changed("backbone_rate", "layer_decay", "drop_path", "decoder_width", "fixed_batch_norm"):
+        for name in cfg.changed(*BACKBONE_SETTINGS):
             say(f"note: --{name} has no effect with --mode probe")
         model.requires_grad_(False)
         for layer in model.last_layers:
@@ -316,10 +348,10 @@ def make_optimizer(cfg: Config, model: Classifier) -> torch.optim.Optimizer:
             rate = cfg.backbone_rate * cfg.layer_decay ** depths[name] if name in depths else 1.0
             decay = cfg.weight_decay if p.ndim > 1 and name not in spared else 0.0
             orthogonal = p.ndim > 1 and name.startswith("decoder.") and name != "decoder.out.weight"
-            groups[rate, decay, orthogonal].append(p)
+            groups[rate, cfg.relative_steps and name in depths, decay, orthogonal].append(p)
     options = [
-        {"params": ps, "rate": rate, "weight_decay": decay, "orthogonal": orthogonal}
-        for (rate, decay, orthogonal), ps in groups.items()
+        {"params": ps, "rate": rate, "relative": relative, "weight_decay": decay, "orthogonal": orthogonal}
+        for (rate, relative, decay, orthogonal), ps in groups.items()
     ]
     return models.Muon(options, fused=True)
 
@@ -327,6 +359,7 @@ def make_optimizer(cfg: Config, model: Classifier) -> torch.optim.Optimizer:
 def train(cfg: Config, run: Run) -> None:
     accelerator = run.accelerator
     splits, legend, shares = load_data(cfg)
+    choose_settings(cfg, len(splits.train), on_cpu=accelerator.device.type == "cpu")
     class_weights = weigh_classes(shares, cfg.class_weights).to(accelerator.device)
 
     run.reseed()

@@ -22,8 +22,4 @@ color_augment: 0
 
 batch_size: 32
 max_steps: 600
-lr: 1.5e-3
 warmup: 0.15
-
-eval_every: 0
-save_every: 200

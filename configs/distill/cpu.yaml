@@ -18,6 +18,3 @@ color_augment: 0
 batch_size: 32
 max_steps: 900
 lr: 2.0e-3
-
-eval_every: 450
-save_every: 450

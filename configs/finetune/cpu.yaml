@@ -2,8 +2,6 @@
 model: timm/resnet18.a1_in1k
 image_size: 128
 
-# This model was trained at a high rate, and barely moves at the default one. Lower it for another model.
-backbone_rate: 2.5
 layer_decay: 0.75
 warmup: 0.1
 
@@ -14,6 +12,3 @@ probe_samples: 2000
 
 batch_size: 32
 max_steps: 500
-
-eval_every: 0
-save_every: 250

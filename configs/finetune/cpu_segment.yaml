@@ -4,10 +4,9 @@ model: timm/resnet18.a1_in1k
 image_size: 128
 
 # In so short a run, more updates of a wider decoder gain as much as training the backbone does.
-# To train that too, remove the next line and halve --max_steps.
+# To train that too, add --freeze none and halve --max_steps.
 freeze: [net]
 decoder_width: 96
-backbone_rate: 0.06
 
 class_weights: 0.4
 dice: 2
@@ -16,6 +15,3 @@ probe_samples: 2000
 batch_size: 8
 max_steps: 2000
 lr: 5.0e-3
-
-eval_every: 0
-save_every: 500

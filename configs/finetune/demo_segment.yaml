@@ -1,7 +1,6 @@
 # What train_finetune.py --task segment runs without --data.
 output_dir: runs/segment-demo
 image_size: 64
-flip: false
 epochs: 6
 backbone_rate: 1.0
 batch_size: 8

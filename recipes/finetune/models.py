@@ -29,6 +29,7 @@ from recipes.vision import classifier, export, mixtures
 from recipes.vision.evaluation import fit_probe
 from recipes.vision.export import Card, Stored
 from recipes.vision.models import build_timm, source_crop
+from recipes.vision.optimizer import RelativeAdamW
 
 # Where it starts
 
@@ -173,7 +174,7 @@ def layer_depths(network: Any) -> dict[str, int]:
     return depths
 
 
-class Muon(torch.optim.AdamW):
+class Muon(RelativeAdamW):
     """AdamW, except in the groups marked `orthogonal`. Their layers learn equally fast in every direction.
 
     Muon (Jordan et al., 2024) for convolutions too. PyTorch's takes only matrices, and timm's computes in bf16.

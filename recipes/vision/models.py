@@ -65,12 +65,24 @@ def source_crop(name: str) -> tuple[int, Crop]:
     with explained(f"cannot tell how {name} prepares its pictures", "Choose another model."):
         if not hub.is_timm(config):
             return _processor_crop(name)
-        if config.keys() == {"architecture"} and timm.is_model(name):
-            stated = vars(timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg())
-        else:
-            stated = config.get("pretrained_cfg", config)
-        pixels = timm.data.resolve_data_config(pretrained_cfg={"input_size": (3, 224, 224)} | stated)
+        stated = {"input_size": (3, 224, 224)} | _stated_pixels(name, config)
+        pixels = timm.data.resolve_data_config(pretrained_cfg=stated)
         return pixels["input_size"][-1], Crop(*(pixels[field] for field in Crop._fields))
+
+
+def has_fixed_size(name: str) -> bool:
+    """Whether a timm model is built for one picture size, as a ViT is."""
+    config = hub.model_config(name)
+    with explained(f"cannot tell how {name} prepares its pictures", "Choose another model."):
+        return bool(_stated_pixels(name, config).get("fixed_input_size"))
+
+
+def _stated_pixels(name: str, config: dict[str, Any]) -> dict[str, Any]:
+    import timm
+
+    if config.keys() == {"architecture"} and timm.is_model(name):
+        return vars(timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg())
+    return config.get("pretrained_cfg", config)
 
 
 def _processor_crop(name: str) -> tuple[int, Crop]:
@@ -133,6 +145,8 @@ def create_backbone(
     if not hub.is_timm(config):
         raise UsageError(f"{name} is a transformers model, and the trained model must be timm's. Use its timm twin.")
     remedy = "Check the size, drop path and model arguments."
+    if pretrained:
+        remedy += " To do without its weights, add --pretrained false."
     model, normalize, blueprint = build_timm(name, image_size, 0, pretrained, drop_path, args, remedy)
     normalize.channels_last = not any(map(crashes_channels_last, model.modules()))
     return model, normalize, blueprint
