@@ -302,8 +302,9 @@ def parse(
     given = vars(flags)
     file = given.pop("config", None)
     values = read_settings(cls, Path(file).expanduser()) if file else {}
-    if file and read_results(Path(file).expanduser().parent):  # it is a run's own
-        values = _inherited(cls, values) | values
+    if file and read_results(Path(file).expanduser().parent):  # a run's own, which may predate some of the recipe's
+        shared = RunConfig.__dataclass_fields__
+        values = {name: value for name, value in _inherited(cls, values).items() if name not in shared} | values
     values = _override(values, _typed(cls, given, "--"))
     if values.get("data") is not None:
         demo = None

@@ -59,9 +59,7 @@ class Feed:
     def __init__(self, run: "Run", folder: Folder, stop: Callable[[str], NoReturn]) -> None:
         cfg, accelerator = run.cfg, run.accelerator
         self._run, self._folder, self._stop = run, folder, stop
-        self._layout = Layout(
-            cfg.batch_size, cfg.seed, accelerator.process_index, accelerator.num_processes, cfg.grad_accum
-        )
+        self._rank, self._ranks = accelerator.process_index, accelerator.num_processes
         self._workers = loader_workers(cfg, accelerator)
         self._loaders = Workers(self._workers, pin=accelerator.device.type == "cuda")
         self._skipped = Skipped(folder.predictions / "skipped.csv", 1.0 if cfg.predict else cfg.max_skipped)
@@ -72,6 +70,12 @@ class Feed:
         self._pooled = False  # whether the run began under one limit for all splits together, which it then keeps
         self._limits_passes = True  # where the splits are not known, each pass counts as one
         self._left_out: set[str] = set()  # of the next pass, by a launch that does not train
+
+    @property
+    def _layout(self) -> Layout:
+        """Not fixed when the run is made, because a script may choose its batch size after it has seen the data."""
+        cfg = self._run.cfg
+        return Layout(cfg.batch_size, cfg.seed, self._rank, self._ranks, cfg.grad_accum)
 
     def close(self) -> None:
         self._loaders.close()
