@@ -5,7 +5,7 @@ Re-IQA's quality-aware training with its rating regressor. Each makes two views 
 from a memory or from the batch. They differ only in the six `Parts` below, each of which has a flag.
 
     accelerate launch train_contrast.py                     # a one-minute demo on digits
-    accelerate launch train_contrast.py --config configs/contrast/cpu.yaml --data photos --output_dir runs/photos
+    accelerate launch train_contrast.py --data photos --output_dir runs/photos
 
 The same command again resumes the run. See docs/contrast.md and docs/runs.md.
 """
@@ -24,7 +24,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from common.config import RunConfig, parse, setting
+from common.config import RunConfig, choose, parse, read_settings, setting
 from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
 from common.logs import say
@@ -38,6 +38,7 @@ from readers.augment import Augment, Blur, Grey, Jitter, RandAugment, Solarize, 
 from readers.splits import Splits, index_splits, list_data
 from recipes import contrast, hub, reiqa
 from recipes.vision import models, onnx
+from recipes.vision.optimizer import RelativeAdamW
 
 # Settings
 
@@ -92,7 +93,7 @@ class Config(RunConfig):
 
     backbone: str = setting("resnet18", "A timm model: name, Hub id or folder", group="Model", model=True)
     backbone_args: list[str] = setting([], "Arguments for the timm model, such as depth=6")
-    pretrained: bool = setting(False, "Start from the backbone's pretrained weights")
+    pretrained: bool | None = setting(None, "Start from its weights (default: a Hub id, folder or name.tag)", was=False)
     fixed_batch_norm: bool = setting(False, "Keep the batch-norm statistics that the backbone starts with")
     bn_splits: int | None = setting(None, "Batch-norm groups per process (default: 4 for a queue on one)", low=1)
     small_stem: bool | None = setting(None, "Keep more detail in the stem (default: below 64 px, from scratch)")
@@ -107,6 +108,7 @@ class Config(RunConfig):
 
     optimizer: Literal["sgd", "adamw", "lars"] = setting("sgd", "SGD and LARS have momentum 0.9", group="Optimizer")
     lr: float = setting(0.03, "Peak learning rate", low=0, adjustable=True)
+    relative_steps: bool = setting(False, "With AdamW: multiply the backbone's steps by each channel's starting size")
     lr_batch_size: int | None = setting(None, "Scale --lr as if meant for this batch size", low=1, adjustable=True)
     schedule: Schedule = setting("cosine", "The last two are PyContrast's", adjustable=True)
     warmup: float = setting(0.05, "Share of the run spent warming up", low=0, high=1, adjustable=True)
@@ -115,6 +117,11 @@ class Config(RunConfig):
     onnx: bool = setting(False, "Also write model/model.onnx", group="Export", converts=True)
     probe_samples: int = setting(50_000, "Most training pictures for the probes and ridge", low=2, harmless=True)
     content_model: str | None = setting(None, "With ratings: a pretrained model that joins in", model=True, export=True)
+    content_levels: bool = setting(True, "Read it at four depths, rather than only at its output", was=False)
+
+    @property
+    def starts_pretrained(self) -> bool:
+        return models.starts_pretrained(self.backbone, self.pretrained)
 
     @property
     def parts(self) -> Parts:
@@ -128,7 +135,9 @@ class Config(RunConfig):
         parts = self.parts
         if parts.augment == "reiqa" and (parts.memory == "bank" or parts.jigsaw):
             raise UsageError("Re-IQA's pairs have no bank row and no jigsaw. Use --memory queue and --jigsaw false.")
-        if self.fixed_batch_norm and not (self.pretrained or self.init_from):
+        if self.relative_steps and self.optimizer != "adamw":
+            raise UsageError(f"--relative_steps does not go with --optimizer {self.optimizer}. Use --optimizer adamw.")
+        if self.fixed_batch_norm and not (self.starts_pretrained or self.init_from):
             raise UsageError("--fixed_batch_norm needs statistics to keep. Add --pretrained or --init_from.")
         if parts.memory in ("batch", "momentum") and (self.grad_accum > 1 or self.batch_size < 2):
             raise UsageError(
@@ -137,7 +146,68 @@ class Config(RunConfig):
             )
 
 
-DEMO = Path(__file__).parent / "configs/contrast/demo.yaml"
+CONFIGS = Path(__file__).parent / "configs/contrast"
+DEMO = CONFIGS / "demo.yaml"
+
+
+def choose_settings(cfg: Config, splits: Splits, run: Run) -> None:
+    """For what the user has left open: cpu.yaml, or with ratings cpu_reiqa.yaml, as far as it fits what is given."""
+
+    def left_open(*names: str) -> bool:
+        return cfg.unset.issuperset(names)
+
+    pictures, on_cpu = len(splits.train), run.accelerator.device.type == "cpu"
+    any_method = left_open("method", *asdict(cfg.parts))
+    for_quality = cfg.parts.augment == "reiqa" or (splits.rated and any_method)
+    advised = read_settings(Config, CONFIGS / ("cpu_reiqa.yaml" if for_quality else "cpu.yaml"))
+    values: dict[str, Any] = {"method": "reiqa"} if for_quality and any_method else {}
+    if splits.rated:
+        values["content_model"] = reiqa.CONTENT_MODEL
+
+    def take(*names: str) -> None:
+        values.update({name: advised[name] for name in names if name in advised})
+
+    # On an accelerator, the defaults above are the advice: they are MoCo v2's. But Re-IQA's would need many of them.
+    any_backbone = left_open("backbone", "backbone_args", "init_from") and not cfg.pretrained
+    small = any_backbone and (on_cpu or for_quality)
+    if on_cpu or for_quality:
+        take("batch_size")
+        if any_method and left_open("negatives", "ema", "bn_splits") and cfg.grad_accum == 1 and cfg.batch_size > 1:
+            take("method", "memory", "augment", "head", "temperature", "min_crop", "distortions", "mix_distortions")
+            take("head_width")
+    if small:
+        take("backbone", "backbone_args", "log_every")
+        if left_open("image_size"):
+            take("image_size", "small_stem")
+        if left_open("optimizer", "lr"):
+            take("optimizer", "lr", "weight_decay")
+    elif cfg.init_from and left_open("backbone", "backbone_args"):
+        stored = contrast.backbone_of(cfg.init_from)
+        values |= {name: value for name, value in stored.items() if name != "small_stem" or left_open("image_size")}
+    if cfg.starts_pretrained:  # a gentle start
+        values["fixed_batch_norm"] = True
+        if left_open("lr") and (cfg.optimizer == "adamw" or left_open("optimizer")):
+            if cfg.relative_steps or left_open("relative_steps"):
+                values |= {"optimizer": "adamw", "relative_steps": True, "lr": 3e-3}
+
+    least = max(2, run.accelerator.num_processes * cfg.grad_accum)
+    values["batch_size"] = max(least, min(pictures, values.get("batch_size", cfg.batch_size)))
+    per_epoch = max(1, pictures // (values["batch_size"] if left_open("batch_size") else cfg.batch_size))
+    steps = cfg.max_steps or cfg.epochs * per_epoch
+    if left_open("max_steps"):
+        if not on_cpu:
+            steps = max(steps, advised["max_steps"])
+        elif small and left_open("image_size"):
+            steps = max(per_epoch, advised["max_steps"])
+        else:  # a step may take any time
+            steps = max(per_epoch, min(steps, advised["max_steps"]))
+        values["max_steps"] = steps
+    memory = values.get("memory") or replace(cfg, method=values.get("method", cfg.method)).parts.memory
+    if memory in ("queue", "momentum") and 0 < steps < 5000:
+        values["ema"] = 0.95  # or the momentum encoder would hardly move
+    rated = "rated " if splits.rated else ""
+    choose(cfg, values, f"{pictures} {rated}pictures on {'a CPU' if on_cpu else 'an accelerator'}")
+
 
 # Data
 
@@ -221,10 +291,10 @@ class Encoder(nn.Module):
     def __init__(self, cfg: Config) -> None:
         super().__init__()
         parts, size, args = cfg.parts, cfg.image_size, cfg.backbone_args
-        if cfg.small_stem or (cfg.small_stem is None and size < 64 and not cfg.pretrained):
+        if cfg.small_stem or (cfg.small_stem is None and size < 64 and not cfg.starts_pretrained):
             size, args = models.small_image_stem(cfg.backbone, size, args, enlarge=parts.augment != "reiqa")
         self.backbone, self.normalize, self.blueprint = models.create_backbone(
-            cfg.backbone, size, pretrained=cfg.pretrained, args=args
+            cfg.backbone, size, pretrained=cfg.starts_pretrained, args=args
         )
         self.enlarge = size / cfg.image_size
         self.splits = 1  # batch-norm groups
@@ -236,7 +306,7 @@ class Encoder(nn.Module):
         if self.halves:
             self.normalize = self.halves.normalize()
             width //= 2
-        elif parts.augment == "reiqa" and not cfg.pretrained:
+        elif parts.augment == "reiqa" and not cfg.starts_pretrained:
             self.normalize = models.Normalize([0, 0, 0], [1, 1, 1], self.normalize.channels_last)
 
         vit = self.blueprint.tile is not None
@@ -288,8 +358,6 @@ def build_model(cfg: Config, run: Run, pairs: int) -> Encoder:
     model = Encoder(cfg)
     if cfg.init_from and not run.resumed:
         contrast.warm_start(model, cfg.init_from)
-    elif not (cfg.pretrained or run.resumed):
-        hub.note_random_start(cfg.backbone)
     # A trial pass shows which parameters the loss can reach.
     blank = torch.zeros(2, 9, 3, cfg.image_size, cfg.image_size, dtype=torch.uint8)
     output = torch.stack(model.eval()([blank[:, 0]], blank if parts.jigsaw else None)).sum()
@@ -312,7 +380,8 @@ def build_model(cfg: Config, run: Run, pairs: int) -> Encoder:
     )
     say(f"{cfg.method}: " + ", ".join(f"{name} {value}" for name, value in asdict(parts).items()))
     count = parameters.millions(model.backbone)
-    say(f"backbone {cfg.backbone}: {count} parameters, {model.blueprint.image_size} px input")
+    start = "" if cfg.starts_pretrained or cfg.init_from else ", from random weights"
+    say(f"backbone {cfg.backbone}{start}: {count} parameters, {model.blueprint.image_size} px input")
     return model.train()
 
 
@@ -474,21 +543,31 @@ def contrastive_loss(cfg: Config, queries: list[Tensor], keys: list[Tensor], mem
 # Evaluation
 
 
-def evaluate(cfg: Config, run: Run, model: nn.Module, blueprint: models.Blueprint, splits: Splits) -> dict[str, float]:
+def evaluate(
+    cfg: Config, run: Run, model: nn.Module, blueprint: models.Blueprint, splits: Splits, quality: reiqa.QualityModel
+) -> dict[str, float]:
+    """Probes and the regressor are fitted afresh on `splits.train`, and scored on `splits.val`."""
     sync_buffers(model.eval())
-    quality = reiqa.QualityModel()  # fitted afresh, and without --content_model
     metrics = contrast.score(run, contrast.embedder_of(model), blueprint, splits, quality, cfg.probe_samples)
     model.train()
     return metrics
 
 
+def load_regressor(cfg: Config, run: Run) -> reiqa.QualityModel:
+    return reiqa.QualityModel.load(run.dir / "model", cfg.content_model, cfg.content_levels)
+
+
 # Training
 
 
-def make_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
+def make_optimizer(cfg: Config, model: Encoder) -> torch.optim.Optimizer:
     trained = [p for p in model.parameters() if p.requires_grad]
     if cfg.optimizer == "lars":
         return contrast.LARS(trained, cfg.weight_decay)
+    if cfg.relative_steps:  # the heads are new, so their size means nothing
+        backbone = set(model.backbone.parameters())
+        groups = [{"params": [p for p in trained if (p in backbone) == old], "relative": old} for old in (True, False)]
+        return RelativeAdamW(groups, weight_decay=cfg.weight_decay, fused=True)
     if cfg.optimizer == "adamw":
         return torch.optim.AdamW(trained, weight_decay=cfg.weight_decay, fused=True)
     return torch.optim.SGD(trained, momentum=0.9, weight_decay=cfg.weight_decay, fused=True)
@@ -518,10 +597,12 @@ def key_momentum(cfg: Config, step: int, total: int) -> float:
 
 
 def train(cfg: Config, run: Run) -> None:
-    accelerator, kind = run.accelerator, cfg.parts.memory
     splits = load_data(cfg)
+    choose_settings(cfg, splits, run)
+    accelerator, kind = run.accelerator, cfg.parts.memory
     hub.check_model_names(cfg.backbone)
-    quality = reiqa.QualityModel(cfg.content_model)  # only needed at the end, so find out now whether it loads
+    quality = reiqa.QualityModel(cfg.content_model, cfg.content_levels)
+    judge = quality.for_steps(run.results.get("initial", {}) if run.resumed else {})
     view = make_views(cfg)
     train_set = images.ImageSet(splits.train, view, min_side=view.min_side)
     cfg = replace(cfg, negatives=cap_negatives(cfg, len(train_set), view.pairs))
@@ -536,16 +617,17 @@ def train(cfg: Config, run: Run) -> None:
         memory = Queue(len(network.heads), cfg.negatives, network.width).to(accelerator.device)
     model, optimizer = accelerator.prepare(network, make_optimizer(cfg, network))
     forward = torch.compile(model) if cfg.compile else model  # evaluation stays uncompiled
-    metric = "knn_top1" if splits.labelled else "effective_rank"
+    metric = judge.metric if splits.rated else "knn_top1" if splits.labelled else "effective_rank"
     state = {"model": model, "optimizer": optimizer, "key_encoder": key_encoder, "memory": memory}
-    run.start(Shuffled(train_set), splits, metric="srcc" if splits.rated else metric, state=state)
+    run.start(Shuffled(train_set), splits, metric=metric, trusted=splits.rated or splits.labelled, state=state)
     if run.finished:
         return
-    contrast.advise(run, cfg.method, splits.rated, cfg.pretrained, cfg.fixed_batch_norm)
     encode_keys = speed.WorkingCopy(key_encoder, accelerator, cfg.compile) if key_encoder else None
     if run.needs_evaluation:
         say(f"evaluating at step {run.step}")
-        run.report(evaluate(cfg, run, model, network.blueprint, splits))
+        if splits.test and run.step == 0:
+            run.report_test(evaluate(cfg, run, model, network.blueprint, contrast.for_verdict(splits), judge))
+        run.report(evaluate(cfg, run, model, network.blueprint, splits, judge))
 
     passes = accelerator.num_processes * accelerator.gradient_accumulation_steps  # Accelerate averages over these
     for micro_batches in run.steps():
@@ -584,15 +666,18 @@ def train(cfg: Config, run: Run) -> None:
 
         run.advance(loss=total, lr=lr)
         if run.needs_evaluation:
-            run.report(evaluate(cfg, run, model, network.blueprint, splits))
+            metrics = evaluate(cfg, run, model, network.blueprint, splits, judge)
+            contrast.stop_if_collapsed(run, metrics, len(splits.val), queries[0])
+            run.report(metrics)
         run.checkpoint()
 
     run.load_best()
     run.illustrate(lambda: contrast.pairs_figure(splits.train, view))
     exported = contrast.export_model(run, model, network, splits.val)
-    metrics = contrast.score(run, exported, network.blueprint, splits, quality, cfg.probe_samples, final=True)
+    scored = contrast.for_verdict(splits)
+    metrics = contrast.score(run, exported, network.blueprint, scored, quality, cfg.probe_samples, final=True)
     on_main(lambda: quality.save(run.dir / "model"))  # the regressor, which that has fitted
-    sources = [cfg.backbone if cfg.pretrained else None, cfg.content_model]
+    sources = [cfg.backbone if cfg.starts_pretrained else None, cfg.content_model]
     contrast.write_model_card(run, network.blueprint, cfg.method, metrics, sources)
     run.finish(metrics)
 
@@ -606,9 +691,11 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
             case "train":
                 train(cfg, run)
             case "score":
-                run.print_scores(contrast.score_export(run, load_data(cfg), cfg.content_model, cfg.probe_samples))
+                run.print_scores(
+                    contrast.score_export(run, load_data(cfg), load_regressor(cfg, run), cfg.probe_samples)
+                )
             case "predict":
-                contrast.predict(run, str(cfg.predict), cfg.content_model)
+                contrast.predict(run, str(cfg.predict), load_regressor(cfg, run))
         if cfg.onnx:  # after any of those, or alone
             onnx.export_onnx(run)
     return run.results

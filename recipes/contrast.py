@@ -3,6 +3,7 @@
 `network` is the script's `Encoder`, and `model` the same as Accelerate has prepared it.
 """
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,15 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from common.checkpoint import Checkpoint
 from common.errors import UsageError
+from common.exports import find_start
 from common.logs import say
+from common.ranks import concatenate, on_main
 from common.run import Run, outputs
 from common.run.report import Figure, chart, table, tag
 from common.state import fits, load_weights, subset, unsharded, weights
 from readers.images import IMAGE_EXTENSIONS
 from readers.samples import Sample
 from readers.sources import read_source
-from readers.splits import Splits
+from readers.splits import Splits, load_validation
 from recipes.reiqa import QualityModel, Viewer
 from recipes.vision import evaluation, export, figures
 from recipes.vision.models import Blueprint, Normalize
@@ -156,22 +160,23 @@ def warm_start(network: Any, source: str | Path) -> None:
         say(note)
 
 
-def advise(run: Run, method: str, rated: bool, pretrained: bool, fixed_batch_norm: bool) -> None:
-    if run.accelerator.device.type == "cuda":
-        config = "reiqa" if rated else method
-    else:
-        config = "cpu_reiqa" if rated else "cpu"
-    hint = ""
-    if pretrained:
-        hint = "To improve a pretrained model on few pictures, prefer train_distill.py with configs/distill/adapt.yaml."
-        if not fixed_batch_norm:
-            hint = f"Add --fixed_batch_norm. {hint}"
-    run.advise(config=f"configs/contrast/{config}.yaml", if_worse=hint)
+def backbone_of(source: str | Path) -> dict[str, Any]:
+    """The settings that build the backbone which --init_from names, as far as it tells."""
+    start = find_start(source)
+    if isinstance(start, Checkpoint):
+        stored = start.manifest["settings"]
+        names = ("backbone", "backbone_args", "image_size", "small_stem") if "backbone" in stored else ()
+        return {name: stored[name] for name in names}
+    built = export.read(start)[0].blueprint
+    args = [f"{key}={json.dumps(value)}" for key, value in built.model_args.items() if key != "img_size"]
+    return {"backbone": built.architecture, "backbone_args": args, "image_size": built.image_size, "small_stem": False}
 
 
 # Scores and figures
 
 _MOST_POINTS = 2000
+_COLLAPSED = {"spread": 0.01, "effective_rank": 2}  # less than that
+_SETTLED = 100  # updates, after which batch norm's running statistics no longer lag behind the weights
 
 
 def score(
@@ -183,7 +188,7 @@ def score(
     most: int,
     final: bool = False,
 ) -> dict[str, float]:
-    """By whatever the data has: ratings, labels or neither. Probes are fitted on at `most` so many pictures."""
+    """By whatever the data has: ratings, labels or neither. Probes are fitted on at `most` so many of `train`."""
     val = evaluation.embed(run, embedder, blueprint.image_size, splits.val, splits.classes)
     metrics = quality.score(run, Viewer(embedder, blueprint.tile), splits, most) if splits.rated else {}
     if evaluation.needs_probes(splits, final):
@@ -197,9 +202,27 @@ def score(
     metrics |= evaluation.collapse_measures(val["embedding"])
     caveat = "Without labels or ratings, only collapse was checked, not how useful the embedding is."
     run.note_caveat("effective_rank", caveat)
-    if run.step and len(val["embedding"]) >= 8 and (metrics["spread"] < 0.01 or metrics["effective_rank"] < 2):
-        say("warning: the features have collapsed: pictures get much the same embedding. Lower --lr or augment less.")
     return metrics
+
+
+def for_verdict(splits: Splits) -> Splits:
+    """With the test split, if there is one, as the samples that are scored."""
+    return replace(splits, val=splits.test or splits.val, test=splits.test[:0])
+
+
+def stop_if_collapsed(run: Run, metrics: Mapping[str, float], pictures: int, queries: Tensor) -> None:
+    """`metrics` are of so many validation `pictures`, and `queries` this rank's latest: [modalities, images, width].
+
+    Low measures alone prove nothing. The pictures may be alike, and a young network's batch norm may hide their
+    differences in evaluation. So the measures must have halved since step 0, or the queries must be alike too.
+    """
+    everyone = concatenate(queries.detach(), dim=1)[0][0]
+    low = [name for name, limit in _COLLAPSED.items() if pictures >= 8 and metrics[name] < limit]
+    initial = run.results["initial"]
+    fallen = run.step >= _SETTLED and any(metrics[name] < (initial.get(name) or 0) / 2 for name in low)
+    alike = len(everyone) > 1 and evaluation.collapse_measures(everyone.cpu())["spread"] < 1e-3
+    if on_main(lambda: fallen or bool(low and alike)):
+        run.collapsed("the features have collapsed: pictures get much the same embedding. Lower --lr or augment less.")
 
 
 def pairs_figure(samples: Sequence[Sample], view: Any) -> Figure:
@@ -220,7 +243,7 @@ def _ratings_figure(true: Sequence[float], predicted: Sequence[float]) -> Figure
     points = list(zip(true, predicted, strict=True))[:: 1 + len(true) // _MOST_POINTS]
     scatter = chart("predicted (up) against true (across)", {"true, predicted": points}, lines=False)
     body = tag("div", scatter, style="max-width:560px")
-    return Figure("Predicted and true quality", "One point for each rated validation picture.", body)
+    return Figure("Predicted and true quality", "One point for each rated picture that was scored.", body)
 
 
 # The export
@@ -239,10 +262,15 @@ def embedder_of(model: nn.Module) -> export.Embedder:
     return lambda pixels: model([pixels], output="features")[0]
 
 
-def score_export(run: Run, splits: Splits, content_model: str | None, most: int) -> dict[str, float]:
-    """For --eval_only, with the export's own regressor."""
-    quality = QualityModel.load(run.dir / "model", content_model)
-    return score(run, *export.open_encoder(run), splits, quality, most, final=True)
+def score_export(run: Run, splits: Splits, quality: QualityModel, most: int) -> dict[str, float]:
+    """For --eval_only: on --val_data, or else on what the run's final scores were of."""
+    if (
+        run.cfg.val_data
+        and splits.test
+        and splits.test[0].file != load_validation(run.cfg, IMAGE_EXTENSIONS, list)[0].file
+    ):
+        splits = replace(splits, test=splits.test[:0])  # it is that of --data
+    return score(run, *export.open_encoder(run), for_verdict(splits), quality, most, final=True)
 
 
 def write_model_card(
@@ -252,13 +280,12 @@ def write_model_card(
     outputs.write_model_card(run, blueprint.architecture, summary, metrics, export.ENCODER_SNIPPET, sources=sources)
 
 
-def predict(run: Run, source: str, content_model: str | None) -> None:
+def predict(run: Run, source: str, quality: QualityModel) -> None:
     samples = read_source(source, IMAGE_EXTENSIONS, cfg=run.cfg)
     embedder, blueprint = export.open_encoder(run)
-    quality = QualityModel.load(run.dir / "model", content_model)
     rows = evaluation.embed(run, embedder, blueprint.image_size, samples)
     columns = {}
-    if quality.fitted:
+    if quality.loaded:
         readable = [samples[i] for i in rows["index"].tolist()]
         columns["score"] = quality.predict(run, Viewer(embedder, blueprint.tile), readable)
     evaluation.write_predictions(run, samples, rows, **columns)

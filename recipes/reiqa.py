@@ -3,7 +3,7 @@
 import io
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -25,6 +25,7 @@ from readers.samples import Sample
 from readers.splits import Splits, having, spread
 from recipes.evidence import Identities, identify
 from recipes.vision.export import Embedder
+from recipes.vision.models import BlockReader
 from recipes.vision.teachers import load_teacher
 
 # 26 kinds of damage to a picture, each at five levels
@@ -329,6 +330,8 @@ class QualityPairs:
 
 _MAX_SIDE = 1024  # larger photos are cropped to their centre: shrinking them would hide noise and blur
 _MIN_SIDE = 64
+_CONTENT_SIZE = 224
+CONTENT_MODEL = "facebook/dinov2-small"
 _FILE = "regressor.safetensors"
 
 
@@ -349,31 +352,91 @@ class Viewer:
         return self.embedder(picture).float().mean(dim=0, keepdim=True)
 
 
-def _two_scales(image: Image.Image) -> dict[str, Any]:
-    left, top = (max(0, side - _MAX_SIDE) // 2 for side in image.size)
-    image = image.crop((left, top, min(image.width, left + _MAX_SIDE), min(image.height, top + _MAX_SIDE)))
-    half = image.resize((max(1, image.width // 2), max(1, image.height // 2)), Image.Resampling.BICUBIC)
-    return {"scales": [to_tensor(image), to_tensor(half)]}
+class Content:
+    """A pretrained model's features of a photo. With `levels` they come from four depths, and else from its output.
+
+    A model learns to ignore blur and noise, so its early layers know more about them than its last.
+    """
+
+    def __init__(self, name: str, levels: bool) -> None:
+        self.model = load_teacher(name, _CONTENT_SIZE)
+        tile = None if self.model.any_shape else self.model.size
+        self.square = tile if levels else None  # two views of that size cost a ViT far less than all the tiles
+        self.viewer = Viewer(self._levels if levels else lambda pixels: self.model(pixels).cls, tile)
+        self._inner: Any = getattr(self.model, "model", None)
+        self._read: BlockReader | None = None
+        self._hidden: list[Tensor] = []
+        if levels and hasattr(self._inner, "forward_features"):  # timm's
+            self._read = BlockReader(self._inner, self.model.size)
+        elif levels and self._inner is not None:
+            self._inner.register_forward_pre_hook(self._ask_for_hidden_states, with_kwargs=True)
+            self._inner.register_forward_hook(lambda _, __, output: self._hidden.extend(output.hidden_states or ()))
+
+    @staticmethod
+    def _ask_for_hidden_states(_model: Any, args: Any, options: dict[str, Any]) -> Any:
+        return args, options | {"output_hidden_states": True}
+
+    def _levels(self, pixels: Tensor) -> Tensor:
+        if self._read:
+            blocks = self._read(self._inner, self.model.normalize(pixels))[1]
+            levels = [block.cls if self._read.raw_class_token else _moments(block.patch) for block in blocks]
+        else:
+            self._hidden.clear()
+            output = self.model(pixels).cls
+            levels = [*map(_summary, self._hidden[:-1]), output]
+        chosen = {len(levels) * quarter // 4 for quarter in (1, 2, 3)} | {len(levels) - 1}
+        return torch.cat([levels[i] for i in sorted(chosen)], dim=1)
+
+
+def _summary(state: Tensor) -> Tensor:
+    """Of one of transformers' hidden states, the class token, or without one the moments of its patches."""
+    if state.ndim == 4:
+        return _moments(state.movedim(1, -1))
+    only_patches = math.isqrt(state.shape[1]) ** 2 == state.shape[1]
+    return _moments(state) if only_patches else state[:, 0]
+
+
+def _moments(patches: Tensor) -> Tensor:
+    """The mean and the deviation of each channel, which come last."""
+    x = patches.flatten(1, -2).float()
+    mean = x.mean(dim=1, keepdim=True)
+    return torch.cat([mean[:, 0], (x - mean).square().mean(dim=1).sqrt()], dim=1)
+
+
+def _centre(image: Image.Image, side: int) -> Image.Image:
+    left, top = (max(0, length - side) // 2 for length in image.size)
+    return image.crop((left, top, min(image.width, left + side), min(image.height, top + side)))
+
+
+def _views(image: Image.Image, square: int | None) -> dict[str, Any]:
+    """The photo at full and at half size. For a content model that takes a `square`, its centre and all of it."""
+    full = _centre(image, _MAX_SIDE)
+    half = full.resize((max(1, full.width // 2), max(1, full.height // 2)), Image.Resampling.BICUBIC)
+    views = {"scales": [to_tensor(full), to_tensor(half)]}
+    if square:
+        whole = image.resize((square, square), Image.Resampling.BICUBIC)
+        views["squares"] = [to_tensor(_centre(image, square)), to_tensor(whole)]
+    return views
 
 
 class QualityModel:
     """A linear score on an encoder's features, joined by those of a pretrained content model if one is named."""
 
-    def __init__(self, content_model: str | None = None) -> None:
-        self._content = load_teacher(content_model, 224) if content_model else None
+    def __init__(self, content_model: str | None = None, levels: bool = True) -> None:
+        self._content = Content(content_model, levels) if content_model else None
+        self._known: dict[str, Tensor] = {}  # the content model's features by file: they are the same at every step
         self._fit: dict[str, Tensor] = {}
+        self.loaded = False  # then `score` keeps its regressor
+        # The score of the encoder alone. It compares steps, as the joined score hardly depends on them.
+        self.metric = "encoder_srcc" if content_model else "srcc"
         self.scored: tuple[list[float], list[float]] = [], []  # the ratings and predictions of the last `score`
 
-    @property
-    def fitted(self) -> bool:
-        return bool(self._fit)
-
     @classmethod
-    def load(cls, folder: Path, content_model: str | None) -> "QualityModel":
+    def load(cls, folder: Path, content_model: str | None, levels: bool) -> "QualityModel":
         """With the export's regressor, if it has one."""
-        model = cls(content_model)
+        model = cls(content_model, levels)
         if (folder / _FILE).is_file():
-            model._fit = read_part(folder / _FILE)
+            model._fit, model.loaded = read_part(folder / _FILE), True
             stored, now = model._fit["content_response"], model._response()
             if stored.shape != now.shape or not torch.allclose(stored, now, atol=0.02):
                 raise UsageError(
@@ -386,24 +449,30 @@ class QualityModel:
         if self._fit:
             write_part(folder / _FILE, self._fit)
 
+    def for_steps(self, initial: Mapping[str, Any]) -> "QualityModel":
+        """What scores a run's steps. --content_model may have come or gone since step 0 got its `initial` scores."""
+        if "encoder_srcc" in initial:
+            self.metric = "encoder_srcc"
+        elif initial:
+            return QualityModel()
+        return self
+
     def score(self, run: Run, viewer: Viewer, splits: Splits, limit: int) -> dict[str, float]:
-        """Correlations with the validation ratings. Unless it was loaded, first fit on `limit` training samples."""
-        if not self._fit:
+        """Correlations with the ratings of `splits.val`. Unless it was loaded, first fit on `limit` of `train`."""
+        if not self.loaded:
             parts, ratings, _ = self._features(run, viewer, spread(having(splits.train, "rating"), limit))
             self._fit = _ridge(torch.cat(parts, dim=1), ratings) | {"content_response": self._response()}
             if self._content:
                 self._fit |= {f"encoder_{name}": x for name, x in _ridge(parts[0], ratings).items()}
         rated = having(splits.val, "rating")
         parts, ratings, positions = self._features(run, viewer, rated)
-        scored = identify(rated, positions)
-        predictions = self._apply(parts)
+        alone = predictions = self._apply(parts)
         metrics, self.scored = _correlations(predictions, ratings), (ratings, predictions.tolist())
         if self._content:
             alone = parts[0] @ self._fit["encoder_weight"] + self._fit["encoder_bias"]
+        if self.metric == "encoder_srcc":
             metrics |= {f"encoder_{name}": value for name, value in _correlations(alone, ratings).items()}
-            _note_evidence(run, "encoder_srcc", alone, ratings, scored)  # step 0 was scored without the content model
-        else:
-            _note_evidence(run, "srcc", predictions, ratings, scored)
+        _note_evidence(run, self.metric, alone, ratings, identify(rated, positions))
         return metrics
 
     def predict(self, run: Run, viewer: Viewer, samples: Sequence[Sample]) -> list[float]:
@@ -413,21 +482,29 @@ class QualityModel:
         return torch.cat(parts, dim=1) @ self._fit["weight"] + self._fit["bias"]
 
     def _response(self) -> Tensor:
-        return torch.tensor(self._content.response if self._content else [])
+        return torch.tensor(self._content.model.response if self._content else [])
 
     def _features(self, run: Run, viewer: Viewer, samples: Sequence[Sample]) -> tuple[list[Tensor], list[Any], Tensor]:
-        """For the readable samples: each model's native and half-size features side by side, ratings, positions."""
-        viewers = [viewer]
-        if content := self._content:
-            content.to(run.accelerator.device)
-            viewers.append(Viewer(lambda pixels: content(pixels).cls, None if content.any_shape else content.size))
+        """For the readable samples: each model's features of its two views side by side, ratings, positions."""
+        content = self._content
+        if content:
+            content.model.to(run.accelerator.device)
 
         def view(batch: Batch) -> dict[str, Tensor]:
-            return {str(i): torch.cat([each(x) for x in batch["scales"]], dim=1) for i, each in enumerate(viewers)}
+            rows = {"encoder": torch.cat([viewer(x) for x in batch["scales"]], dim=1)}
+            if content:
+                position = int(batch["index"])
+                key = f"{samples[position].file} {samples[position].key}" if position >= 0 else "a stand-in"
+                if key not in self._known:
+                    pictures = batch.get("squares", batch["scales"])
+                    self._known[key] = torch.cat([content.viewer(x) for x in pictures], dim=1).cpu()
+                rows["content"] = self._known[key]
+            return rows
 
-        rows = run.collect(ImageSet(samples, _two_scales), view, batch_size=1)  # photos differ in size
+        pictures = ImageSet(samples, partial(_views, square=content.square if content else None))
+        rows = run.collect(pictures, view, batch_size=1)  # photos differ in size
         ratings = [samples[i].rating for i in rows["index"].tolist()]
-        return [rows[str(i)].double() for i in range(len(viewers))], ratings, rows["index"]
+        return [rows[name].double() for name in ("encoder", "content") if name in rows], ratings, rows["index"]
 
 
 def _note_evidence(run: Run, metric: str, predictions: Tensor, ratings: Sequence[float], scored: Identities) -> None:

@@ -15,4 +15,3 @@ weight_decay: 0.1
 batch_size: 96
 max_steps: 3600
 log_every: 100
-eval_every: 1800

@@ -16,4 +16,3 @@ weight_decay: 0.1
 batch_size: 6
 max_steps: 2400
 log_every: 100
-eval_every: 0
