@@ -3,7 +3,7 @@
 Swin-MoE (Hwang et al., "Tutel: Adaptive Mixture-of-Experts at Scale", 2023), for any timm Swin or ViT.
 
     accelerate launch train_moe.py                          # a one-minute demo on digits
-    accelerate launch train_moe.py --config configs/moe/cpu.yaml --data photos --output_dir runs/photos
+    accelerate launch train_moe.py --data photos --output_dir runs/photos
 
 The same command again resumes the run. See docs/moe.md and docs/runs.md.
 """
@@ -24,7 +24,7 @@ import torch.nn.functional as F
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from common.config import RunConfig, parse, setting
+from common.config import RunConfig, choose, parse, read_settings, setting
 from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
 from common.logs import say
@@ -39,6 +39,7 @@ from readers.splits import Splits, index_splits, labelled, list_data, load_valid
 from recipes import moe
 from recipes.moe import Placement
 from recipes.vision import classifier, export, mixtures, models, onnx
+from recipes.vision.optimizer import RelativeAdamW
 
 # Settings
 
@@ -80,7 +81,7 @@ class Config(RunConfig):
         0.08, "Smallest share of the area in a crop, above 32 px", group="Augmentation", low=0.01, high=1
     )
     shift: int = setting(4, "Up to 32 px, pictures are not cropped but shifted by up to this many pixels", low=0)
-    flip: bool = setting(True, "Mirror half of the pictures")
+    flip: bool = setting(False, "Mirror half of the pictures, if left and right do not matter", was=True)
     rand_augment: str | None = setting("rand-m9-mstd0.5-inc1", "timm's RandAugment, or none")
     erasing: float = setting(0.25, "Chance of random erasing", low=0, high=1)
     mixup: float = setting(0.8, "Mixup's alpha; 0: off", low=0)
@@ -88,6 +89,7 @@ class Config(RunConfig):
     smoothing: float = setting(0.1, "Label smoothing", low=0, high=1)
 
     lr: float = setting(5e-4, "Peak learning rate", group="Optimizer", low=0, adjustable=True)
+    relative_steps: bool = setting(False, "Multiply the steps by each channel's starting size")
     lr_batch_size: int | None = setting(None, "Scale --lr as if meant for this batch size", low=1, adjustable=True)
     warmup: float = setting(0.1, "Share of the run spent warming up", low=0, high=1, adjustable=True)
     weight_decay: float = setting(0.1, "None on biases, norms, positions and cosine routers", low=0, adjustable=True)
@@ -97,7 +99,7 @@ class Config(RunConfig):
 
     @property
     def starts_pretrained(self) -> bool:
-        return bool(re.search(r"[./\\]", self.model)) if self.pretrained is None else self.pretrained
+        return models.starts_pretrained(self.model, self.pretrained)
 
     def check(self) -> None:
         super().check()
@@ -118,7 +120,30 @@ class Config(RunConfig):
 # How the model departs from timm's, for config.json to say. Loading uses all settings, so add nothing here.
 LAYER_SETTINGS = ("position_bias", "mlp_out_bias", "experts", "moe_blocks", "top_k", "router", "normalize_gates")
 
-DEMO = Path(__file__).parent / "configs/moe/demo.yaml"
+CONFIGS = Path(__file__).parent / "configs/moe"
+DEMO = CONFIGS / "demo.yaml"
+
+
+def choose_settings(cfg: Config, pictures: int, accelerator: Accelerator) -> None:
+    """For what the user has left open: a gentle start from trained weights, or else on a CPU, cpu.yaml."""
+    on_cpu = accelerator.device.type == "cpu"
+    any_model = cfg.unset >= {"model", "model_args"}
+    values: dict[str, Any] = {}
+    if cfg.starts_pretrained or cfg.init_from:
+        if cfg.init_from and any_model:
+            values = moe.model_of(cfg.init_from, LAYER_SETTINGS)
+        if not cfg.init_from:
+            values["source_preprocessing"] = True
+        if "lr" in cfg.unset and (cfg.relative_steps or "relative_steps" in cfg.unset):
+            values |= {"relative_steps": True, "lr": 3e-3}
+    elif on_cpu and any_model and cfg.unset >= {"image_size", "moe_blocks"}:
+        values = read_settings(Config, CONFIGS / "cpu.yaml")
+        values["batch_size"] = max(values["batch_size"], accelerator.num_processes * cfg.grad_accum)
+        batch_size = values["batch_size"] if "batch_size" in cfg.unset else cfg.batch_size
+        per_epoch = max(1, pictures // batch_size)
+        values["max_steps"] = max(per_epoch, min(values["max_steps"], 500 * per_epoch))  # it knows few by heart sooner
+    choose(cfg, values, f"{pictures} pictures on {'a CPU' if on_cpu else 'an accelerator'}")
+
 
 # Data
 
@@ -353,6 +378,7 @@ def evaluate(run: Run, model: Any, network: Classifier, val: Sequence[Sample], f
 
 def measure_throughput(cfg: Config, accelerator: Accelerator) -> dict[str, float]:
     splits = load_data(cfg)
+    choose_settings(cfg, len(splits.train), accelerator)
     torch.manual_seed(cfg.seed)
     placement = Placement(cfg.experts, accelerator.process_index, accelerator.num_processes)
     model = build_model(cfg, splits.classes, placement)
@@ -395,7 +421,8 @@ def make_optimizer(cfg: Config, model: Classifier) -> torch.optim.Optimizer:
         if p.requires_grad:
             decayed = p.ndim > 1 and not any(f".{part}." in f".{name}." for part in spared)
             groups.setdefault(cfg.weight_decay if decayed else 0.0, []).append(p)
-    return torch.optim.AdamW([{"params": ps, "weight_decay": decay} for decay, ps in groups.items()], fused=True)
+    options = [{"params": ps, "weight_decay": decay, "relative": cfg.relative_steps} for decay, ps in groups.items()]
+    return RelativeAdamW(options, fused=True)
 
 
 def learning_rate(cfg: Config, step: int, total: int) -> float:
@@ -433,6 +460,7 @@ def finish_gradients(cfg: Config, accelerator: Accelerator, model: Classifier, p
 def train(cfg: Config, run: Run) -> None:
     accelerator = run.accelerator
     splits = load_data(cfg)
+    choose_settings(cfg, len(splits.train), accelerator)
     view = augment.TrainingView(cfg.image_size, cfg.min_crop, cfg.shift, cfg.flip, cfg.rand_augment)
     mix = augment.Mixer(len(splits.classes), cfg.mixup, cfg.cutmix, cfg.smoothing, cfg.erasing)
     train_set = images.ImageSet(splits.train, view, splits.classes, view.min_side)
@@ -451,9 +479,10 @@ def train(cfg: Config, run: Run) -> None:
     run.start(Shuffled(train_set), splits, metric="top1", state={"model": model, "optimizer": optimizer})
     if run.finished:
         return
-    run.advise(config=None if accelerator.device.type == "cuda" else "configs/moe/cpu.yaml")
     if run.needs_evaluation:
         say(f"evaluating at step {run.step}")
+        if splits.test and run.step == 0:
+            run.report_test(evaluate(run, model, network, splits.test))
         run.report(evaluate(run, model, network, splits.val))
 
     passes = accelerator.num_processes * accelerator.gradient_accumulation_steps  # Accelerate averages over these
@@ -490,7 +519,7 @@ def train(cfg: Config, run: Run) -> None:
 
     run.load_best()
     exported = moe.export_model(run, model, network.card, splits.val, read=open_export)
-    metrics = evaluate(run, exported, exported, splits.val, final=True)
+    metrics = evaluate(run, exported, exported, splits.test or splits.val, final=True)
     moe.write_model_card(run, exported, cfg.experts, metrics, cfg.model if cfg.starts_pretrained else None)
     run.finish(metrics)
 

@@ -23,7 +23,9 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from common.checkpoint import Checkpoint
 from common.errors import Unreadable, UsageError
+from common.exports import find_start
 from common.logs import say
 from common.orders import Batch
 from common.ranks import end_together, on_main, sum_over_ranks
@@ -47,16 +49,55 @@ from recipes.vision.models import Crop, build_timm
 def create_dense(
     name: str, image_size: int, labels: Sequence[str], pretrained: bool, drop_path: float, args: Sequence[str]
 ) -> tuple[Any, Card]:
-    """By timm name, Hub id or folder. A plain transformers ViT is converted. `args` are `key=value`."""
-    if model_config(name).get("plainloop"):
+    """By timm name, Hub id or folder. A plain transformers ViT is converted. `args` are `key=value`.
+
+    A row of a pretrained head is kept for a class of the same name. The other classes start at zero.
+    """
+    config = model_config(name)
+    if config.get("plainloop"):
         raise UsageError(f"{name} has layers that timm cannot build. Give it as --init_from, with its run's settings.")
     remedy = "It must be a Swin or a ViT that suits the size and --model_args."
-    net, normalize, blueprint = build_timm(name, image_size, len(labels), pretrained, drop_path, args, remedy)
+    known = _head_labels(name, config, labels) if pretrained else []
+    net, normalize, blueprint = build_timm(name, image_size, len(known or labels), pretrained, drop_path, args, remedy)
     if blueprint.tile is None or not transformer_blocks(net):
         raise UsageError(f"{name} has no transformer blocks with an MLP. It must be a Swin or a ViT.")
     if not isinstance(net.get_classifier(), nn.Linear):
         raise UsageError(f"{name} does not end in one linear head. Choose a model without a distillation token.")
+    if pretrained:
+        weights = net.state_dict()
+        net.reset_classifier(len(labels))
+        load_weights(net, _with_head_for(labels, net, weights, known, name))
     return net, Card(blueprint, normalize, Crop(crop_pct=1.0 if image_size <= TINY else 0.875), labels)
+
+
+def _head_labels(name: str, config: Mapping[str, Any], labels: Sequence[str]) -> list[str]:
+    """The classes of a pretrained model's head, if any of them is among `labels`. ImageNet's go by WordNet id too."""
+    import timm
+
+    known = config.get("label_names") or [
+        x for _, x in sorted((int(i), x) for i, x in config.get("id2label", {}).items())
+    ]
+    if "label_names" not in config and set(known).isdisjoint(labels):
+        registered = timm.models.get_pretrained_cfg(name) if timm.is_model(name) else None
+        count = len(known) or config.get("num_classes") or (registered and registered.num_classes)
+        if imagenet := timm.data.infer_imagenet_subset({"num_classes": count}):
+            known = timm.data.ImageNetInfo(imagenet).label_names()
+    return [] if set(known).isdisjoint(labels) else list(known)
+
+
+def _with_head_for(
+    labels: Sequence[str], net: Any, stored: Mapping[str, Tensor], known: Sequence[str], source: str
+) -> dict[str, Tensor]:
+    """The `stored` weights, whose head is for the `known` classes, with that which `net` needs for `labels`."""
+    if set(known).isdisjoint(labels):
+        say(f"note: {source} has no head for these classes, so only its backbone is taken")
+    weights, head = dict(stored), net.get_classifier()
+    head_name = next(name for name, layer in net.named_modules() if layer is head)
+    for name, fresh in head.named_parameters(prefix=head_name):
+        old = weights.get(name, torch.zeros_like(fresh))  # an encoder has no head
+        rows = dict(zip(known, old, strict=False))
+        weights[name] = torch.stack([rows.get(label, torch.zeros_like(old[0])) for label in labels])
+    return weights
 
 
 def transformer_blocks(net: nn.Module) -> dict[str, Any]:
@@ -89,22 +130,26 @@ def use_fused_attention(net: Any) -> None:
 
 
 def starting_weights(source: str, net: Any, card: Card) -> dict[str, Tensor]:
-    """What --init_from holds for `net`, with or without experts. `card` takes over its pixel statistics.
-
-    A row of the head is kept for a class of the same name. The other classes start at zero.
-    """
+    """What --init_from holds for `net`, with or without experts. `card` takes over its pixel statistics."""
     stored = export.read_start(source)
     load_weights(card.normalize, stored.normalize)
-    known, head = stored.head_labels(card.labels), net.get_classifier()
-    if set(known).isdisjoint(card.labels):
-        say(f"note: {source} has no head for these classes, so only its backbone is taken")
-    weights = dict(stored.net)
-    head_name = next(name for name, layer in net.named_modules() if layer is head)
-    for name, fresh in head.named_parameters(prefix=head_name):
-        old = weights.get(name, torch.zeros_like(fresh))  # an encoder has no head
-        rows = dict(zip(known, old, strict=False))
-        weights[name] = torch.stack([rows.get(label, torch.zeros_like(old[0])) for label in card.labels])
-    return weights
+    return _with_head_for(card.labels, net, stored.net, stored.head_labels(card.labels), source)
+
+
+def model_of(source: str, layer_settings: Sequence[str]) -> dict[str, Any]:
+    """The settings that build the model which --init_from names, as far as it tells. A dense one leaves the experts open."""
+    start = find_start(source)
+    if isinstance(start, Checkpoint):
+        stored = start.manifest["settings"] if "experts" in start.manifest["settings"] else {}
+    else:
+        card = export.read(start)[0]
+        args = [f"{key}={json.dumps(value)}" for key, value in card.blueprint.model_args.items() if key != "img_size"]
+        stored = {"model": card.blueprint.architecture, "model_args": args}
+        stored |= {"image_size": card.blueprint.image_size, **card.changes}
+    names = ["model", "model_args", "image_size", "position_bias", "mlp_out_bias"]
+    if stored.get("experts", 1) > 1:
+        names += layer_settings
+    return {name: stored[name] for name in names if name in stored}
 
 
 # Which rank stores which expert, and how rows travel to their experts and back

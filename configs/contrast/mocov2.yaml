@@ -2,6 +2,10 @@
 method: mocov2
 backbone: resnet50
 negatives: 65536
+fixed_batch_norm: false
+image_size: 224
+flip: true
+ema: none  # 0.999, however short the run
 
 optimizer: sgd
 lr: 0.03

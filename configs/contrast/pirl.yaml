@@ -2,6 +2,9 @@
 method: pirl
 backbone: resnet50
 negatives: 65536
+fixed_batch_norm: false
+image_size: 224
+flip: true
 
 optimizer: sgd
 lr: 0.03

@@ -6,6 +6,8 @@ image_size: 160
 distortions: 11
 scales: 2
 negatives: 65536
+fixed_batch_norm: false
+ema: none  # 0.999, however short the run
 
 optimizer: lars
 lr: 12

@@ -16,4 +16,3 @@ max_steps: 5600
 lr: 1.5e-3
 warmup: 0.05
 log_every: 200
-eval_every: 2000

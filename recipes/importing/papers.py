@@ -312,7 +312,7 @@ def swin_moe(stored: Stored) -> Imported:
     what = f"{blueprint.architecture} at {blueprint.image_size} px"
     what += f", with {changes['experts']} experts in each of {len(mlps)} blocks" if mlps else ", without experts"
     note = f"The file does not name its {classes} classes, so they are called by their numbers."
-    return Imported(_SWIN_MOE, what, "moe", settings, card.to_config(), weights, note=note)
+    return Imported(_SWIN_MOE, what, "moe", settings | {"flip": False}, card.to_config(), weights, note=note)
 
 
 def _shared_name(name: str) -> str:
