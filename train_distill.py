@@ -416,7 +416,7 @@ def build_model(cfg: Config, run: Run, teachers: Mapping[str, Teacher]) -> Disti
             if "embedding" not in cfg.unset:
                 raise
             choose(cfg, {"embedding": "backbone"}, "a student that does not end in one linear layer")
-            model.embeds_through_projector = False
+            model = Distiller(cfg, teachers)
     if cfg.init_from and not run.resumed:
         distill.warm_start(model, cfg.init_from)
     if model.read.raw_class_token:
