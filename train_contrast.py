@@ -21,6 +21,7 @@ from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
+from accelerate import Accelerator
 from PIL import Image
 from torch import Tensor, nn
 
@@ -117,7 +118,7 @@ class Config(RunConfig):
     onnx: bool = setting(False, "Also write model/model.onnx", group="Export", converts=True)
     probe_samples: int = setting(50_000, "Most training pictures for the probes and ridge", low=2, harmless=True)
     content_model: str | None = setting(None, "With ratings: a pretrained model that joins in", model=True, export=True)
-    content_levels: bool = setting(True, "Read it at four depths, rather than only at its output", was=False)
+    content_levels: bool = setting(False, "Read it at four depths, rather than only at its output")
 
     @property
     def starts_pretrained(self) -> bool:
@@ -150,19 +151,19 @@ CONFIGS = Path(__file__).parent / "configs/contrast"
 DEMO = CONFIGS / "demo.yaml"
 
 
-def choose_settings(cfg: Config, splits: Splits, run: Run) -> None:
+def choose_settings(cfg: Config, splits: Splits, accelerator: Accelerator) -> None:
     """For what the user has left open: cpu.yaml, or with ratings cpu_reiqa.yaml, as far as it fits what is given."""
 
     def left_open(*names: str) -> bool:
         return cfg.unset.issuperset(names)
 
-    pictures, on_cpu = len(splits.train), run.accelerator.device.type == "cpu"
+    pictures, on_cpu = len(splits.train), accelerator.device.type == "cpu"
     any_method = left_open("method", *asdict(cfg.parts))
     for_quality = cfg.parts.augment == "reiqa" or (splits.rated and any_method)
     advised = read_settings(Config, CONFIGS / ("cpu_reiqa.yaml" if for_quality else "cpu.yaml"))
     values: dict[str, Any] = {"method": "reiqa"} if for_quality and any_method else {}
-    if splits.rated:
-        values["content_model"] = reiqa.CONTENT_MODEL
+    if splits.rated and (left_open("content_model") or cfg.content_model == reiqa.CONTENT_MODEL):
+        values |= {"content_model": reiqa.CONTENT_MODEL, "content_levels": True}
 
     def take(*names: str) -> None:
         values.update({name: advised[name] for name in names if name in advised})
@@ -186,11 +187,11 @@ def choose_settings(cfg: Config, splits: Splits, run: Run) -> None:
         values |= {name: value for name, value in stored.items() if name != "small_stem" or left_open("image_size")}
     if cfg.starts_pretrained:  # a gentle start
         values["fixed_batch_norm"] = True
-        if left_open("lr") and (cfg.optimizer == "adamw" or left_open("optimizer")):
-            if cfg.relative_steps or left_open("relative_steps"):
-                values |= {"optimizer": "adamw", "relative_steps": True, "lr": 3e-3}
+        adamw = cfg.optimizer == "adamw" or left_open("optimizer")
+        if adamw and left_open("lr") and (cfg.relative_steps or left_open("relative_steps")):
+            values |= {"optimizer": "adamw", "relative_steps": True, "lr": 3e-3}
 
-    least = max(2, run.accelerator.num_processes * cfg.grad_accum)
+    least = max(2, accelerator.num_processes * cfg.grad_accum)
     values["batch_size"] = max(least, min(pictures, values.get("batch_size", cfg.batch_size)))
     per_epoch = max(1, pictures // (values["batch_size"] if left_open("batch_size") else cfg.batch_size))
     steps = cfg.max_steps or cfg.epochs * per_epoch
@@ -598,7 +599,7 @@ def key_momentum(cfg: Config, step: int, total: int) -> float:
 
 def train(cfg: Config, run: Run) -> None:
     splits = load_data(cfg)
-    choose_settings(cfg, splits, run)
+    choose_settings(cfg, splits, run.accelerator)
     accelerator, kind = run.accelerator, cfg.parts.memory
     hub.check_model_names(cfg.backbone)
     quality = reiqa.QualityModel(cfg.content_model, cfg.content_levels)

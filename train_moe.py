@@ -141,7 +141,7 @@ def choose_settings(cfg: Config, pictures: int, accelerator: Accelerator) -> Non
         values["batch_size"] = max(values["batch_size"], accelerator.num_processes * cfg.grad_accum)
         batch_size = values["batch_size"] if "batch_size" in cfg.unset else cfg.batch_size
         per_epoch = max(1, pictures // batch_size)
-        values["max_steps"] = max(per_epoch, min(values["max_steps"], 500 * per_epoch))  # it knows few by heart sooner
+        values["max_steps"] = min(max(values["max_steps"], per_epoch), 500 * per_epoch)  # from 1 to 500 epochs
     choose(cfg, values, f"{pictures} pictures on {'a CPU' if on_cpu else 'an accelerator'}")
 
 

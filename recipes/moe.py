@@ -137,7 +137,7 @@ def starting_weights(source: str, net: Any, card: Card) -> dict[str, Tensor]:
 
 
 def model_of(source: str, layer_settings: Sequence[str]) -> dict[str, Any]:
-    """The settings that build the model which --init_from names, as far as it tells. A dense one leaves the experts open."""
+    """The settings that build what --init_from names, as far as it tells. A dense model may get any experts."""
     start = find_start(source)
     if isinstance(start, Checkpoint):
         stored = start.manifest["settings"] if "experts" in start.manifest["settings"] else {}

@@ -422,7 +422,7 @@ def _views(image: Image.Image, square: int | None) -> dict[str, Any]:
 class QualityModel:
     """A linear score on an encoder's features, joined by those of a pretrained content model if one is named."""
 
-    def __init__(self, content_model: str | None = None, levels: bool = True) -> None:
+    def __init__(self, content_model: str | None = None, levels: bool = False) -> None:
         self._content = Content(content_model, levels) if content_model else None
         self._known: dict[str, Tensor] = {}  # the content model's features by file: they are the same at every step
         self._fit: dict[str, Tensor] = {}

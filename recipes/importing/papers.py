@@ -423,7 +423,7 @@ def plain_state_dict(stored: Stored, name: str) -> Imported:
         config = Card(blueprint, normalize).to_config()
         return Imported(_UNKNOWN, what, "distill", settings, config, _checked(stored, blueprint, kept), note=note)
     classes = len(head)
-    settings = {"model": name, "pretrained": False, "image_size": size}
+    settings = {"model": name, "pretrained": False, "image_size": size, "flip": False}
     config = Card(blueprint, normalize, crop, list(map(str, range(classes)))).to_config()
     weights = _checked(stored, blueprint, kept, classes)
     return Imported(_UNKNOWN, f"{what}, with {classes} classes", "finetune", settings, config, weights, note=note)

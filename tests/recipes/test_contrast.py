@@ -3,11 +3,13 @@
 import json
 import math
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_weights, call, exported, picture, results, rows, snapshot, table
+import yaml
+from helpers import ROOT, assert_same_weights, call, exported, picture, results, rows, snapshot, table
 from PIL import Image, ImageFilter
 from safetensors.torch import load_file
 from scipy.stats import spearmanr
@@ -15,9 +17,12 @@ from transformers import AutoImageProcessor, AutoModel
 
 import train_contrast
 from common.checkpoint import read_weights
-from common.errors import UsageError
+from common.config import parse, to_dict
+from common.errors import RunError, UsageError
+from common.run import Run
 from common.state import subset
-from recipes.contrast import warm_start
+from recipes import reiqa
+from recipes.contrast import stop_if_collapsed, warm_start
 from recipes.vision.export import centre_crop
 
 
@@ -140,12 +145,94 @@ def test_awkward_queues_on_a_flat_unlabelled_folder(contrast, tmp_path, capsys, 
     assert set(results(out)["final"]) == {"spread", "effective_rank"}
 
 
-def test_collapse_is_called_out(contrast, tmp_path, capsys, monkeypatch):
-    contrast.run(tmp_path / "sound")
-    assert "collapsed" not in capsys.readouterr().out
-    monkeypatch.setattr(train_contrast.Encoder, "features", lambda self, x: self.backbone(self.normalize(x * 0)))
-    contrast.run(tmp_path / "blind", "--eval_every", 3, "--stop_at", 4)
+def test_a_collapse_ends_the_run_and_leaves_the_last_sound_model(contrast, tmp_path, capsys, monkeypatch):
+    steps, features, rate = [], train_contrast.Encoder.features, train_contrast.learning_rate
+    monkeypatch.setattr(train_contrast, "learning_rate", lambda *args: steps.append(args[1]) or rate(*args))
+    monkeypatch.setattr(train_contrast.Encoder, "features", lambda self, x: features(self, x * (steps[-1:] != [2])))
+    collapsed = Run.collapsed
+    monkeypatch.setattr(Run, "collapsed", lambda *args: steps.append(None) or collapsed(*args))  # it sees again
+    flags = ["--labels", "none", "--eval_every", 1, "--max_steps", 4, "--export", "best"]
+    with pytest.raises(RunError, match="step 2 is exported, but the features have collapsed"):
+        contrast.run(tmp_path / "stopped", *flags)
+    assert results(tmp_path / "stopped")["ended_early"]["step"] == 3
+    first, second = (row["effective_rank"] for row in rows(tmp_path / "stopped")[1:3])
+    assert first > second  # which is no score to choose by
+    assert results(contrast.run(tmp_path / "regardless", *flags, "--stop_early", "false"))["exported_step"] == 4
     assert "warning: the features have collapsed" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("step", "start", "now", "queries_alike", "collapsed"),
+    [
+        (5, (0.2, 6), (1e-5, 3), False, False),  # batch norm's statistics lag behind
+        (5, (0.2, 6), (1e-5, 3), True, True),
+        (5, (0.2, 6), (0.2, 6), True, False),
+        (500, (0.2, 6), (1e-5, 3), False, True),
+        (500, (0.2, 6), (0.5, 1.2), False, True),
+        (500, (0.004, 1.8), (0.005, 1.5), False, False),  # the validation pictures are alike
+    ],
+)
+def test_what_counts_as_a_collapse(step, start, now, queries_alike, collapsed):
+    seen, (start, now) = [], (dict(zip(("spread", "effective_rank"), x, strict=True)) for x in (start, now))
+    run = SimpleNamespace(step=step, results={"initial": start}, collapsed=seen.append)
+    stop_if_collapsed(run, now, 20, torch.ones(1, 6, 8) if queries_alike else torch.randn(1, 6, 8))
+    assert bool(seen) == collapsed
+
+
+def chosen(*flags, pictures=5000, rated=False, device="cpu"):
+    cfg = parse(train_contrast.Config, ["--data", "photos", *map(str, flags)])
+    accelerator = SimpleNamespace(device=torch.device(device), num_processes=1)
+    train_contrast.choose_settings(cfg, SimpleNamespace(train=range(pictures), rated=rated), accelerator)
+    return cfg
+
+
+@pytest.mark.parametrize(("rated", "config"), [(False, "cpu"), (True, "cpu_reiqa")])
+def test_data_alone_gets_the_config_for_a_cpu(rated, config, capsys):
+    cfg, file = chosen(rated=rated), ROOT / f"configs/contrast/{config}.yaml"
+    assert "--backbone resnet14t" in capsys.readouterr().out
+    assert yaml.safe_load(file.read_text()).items() <= to_dict(cfg).items()
+    assert cfg == chosen("--config", file, rated=rated)
+    assert cfg.content_model == ("facebook/dinov2-small" if rated else None)
+
+
+def test_choices_fit_what_is_given():
+    own = chosen("--backbone", "resnet50")
+    assert (own.backbone_args, own.image_size, own.optimizer, own.starts_pretrained) == ([], 224, "sgd", False)
+    assert chosen("--method", "moco").parts == train_contrast.PRESETS["moco"]
+    assert chosen("--grad_accum", 2).parts.memory == chosen("--grad_accum", 2, rated=True).parts.memory == "queue"
+    assert (chosen("--lr", 0.1).optimizer, chosen("--epochs", 3).max_steps) == ("sgd", None)
+    assert (chosen(pictures=30).batch_size, chosen(pictures=960_000).max_steps) == (30, 10_000)
+    assert (chosen("--method", "moco").ema, chosen("--method", "moco", "--max_steps", 10**5).ema) == (0.95, None)
+    assert chosen("--content_model", "none", rated=True).content_model is None
+    gpu = chosen(device="cuda", pictures=256_000)
+    assert (gpu.backbone, gpu.image_size, gpu.max_steps) == ("resnet18", 224, 100_000)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [path for path in sorted(ROOT.glob("configs/contrast/*")) if "cpu" not in path.stem and path.stem != "demo"],
+    ids=lambda path: path.stem,
+)
+def test_nothing_is_chosen_for_a_paper_config(config):
+    stated = parse(train_contrast.Config, ["--data", "photos", "--config", str(config)])
+    for pictures, device in [(50, "cpu"), (10**6, "cuda")]:
+        assert chosen("--config", config, pictures=pictures, device=device) == stated
+        assert chosen("--config", config, "--content_model", "none", pictures=pictures, rated=True) == stated
+    assert (stated.flip, stated.ema, stated.starts_pretrained, stated.relative_steps) == (True, None, False, False)
+
+
+def test_named_weights_are_loaded_and_move_gently(contrast, tiny_teachers, tmp_path):
+    source, flags = load_file(f"{tiny_teachers[1]}/model.safetensors"), ["--backbone", tiny_teachers[1]]
+    trained = exported(contrast.run(tmp_path / "run", *flags, "--max_steps", 2))
+    for name, x in source.items():
+        if "running" in name:
+            assert trained[name].equal(x)
+        elif x.ndim == 4:
+            assert 0 < (trained[name] - x).norm() < 0.01 * x.norm()
+    fresh = train_contrast.Encoder(chosen(*flags, "--pretrained", "false", "--image_size", 64))
+    assert (fresh.backbone.conv1[0].weight - source["conv1.0.weight"]).norm() > source["conv1.0.weight"].norm()
+    for start in (tmp_path / "run", tmp_path / "run/checkpoints/step-2"):
+        warm_start(train_contrast.Encoder(chosen("--init_from", start)), start)  # whose backbone it builds
 
 
 @pytest.mark.parametrize("method", ["pirl", "cmcv2", "mocov3", "reiqa"])
@@ -206,7 +293,7 @@ def scores(contrast, out, source):
 @pytest.mark.parametrize("backbone", ["cnn", "vit"])
 def test_ratings_give_a_regressor_that_scores_new_photos(contrast, rated, tiny_teachers, tmp_path, capsys, backbone):
     flags = ["--data", rated, "--method", "reiqa", "--batch_size", 5, *(contrast.VIT if backbone == "vit" else [])]
-    out = contrast.run(tmp_path / "run", *flags)
+    out = contrast.run(tmp_path / "run", *flags, "--content_model", "none")
     alone, predicted = results(out)["final"], scores(contrast, out, rated / "test")
     assert alone["srcc"] == pytest.approx(spearmanr(predicted, ratings(rated / "test"))[0]) and alone["srcc"] > 0.6
     assert alone["plcc"] == pytest.approx(np.corrcoef(predicted, ratings(rated / "test"))[0, 1])
@@ -214,6 +301,7 @@ def test_ratings_give_a_regressor_that_scores_new_photos(contrast, rated, tiny_t
     # A content model joins a finished run without more training.
     content, weights, before = tiny_teachers[backbone == "cnn"], exported(out), snapshot(out / "checkpoints")
     joined = results(contrast.run(out, *flags, "--content_model", content))["final"]
+    assert results(out)["verdict"]["final"] == pytest.approx(alone["srcc"])  # as step 0 had no content model
     assert joined["encoder_plcc"] == pytest.approx(alone["plcc"]) and joined["plcc"] != alone["plcc"]
     torch.testing.assert_close(exported(out), weights, atol=0, rtol=0)
     assert snapshot(out / "checkpoints") == before
@@ -227,8 +315,48 @@ def test_ratings_give_a_regressor_that_scores_new_photos(contrast, rated, tiny_t
         call("--output_dir", out, "--eval_only", "--content_model", "none", script=contrast.script)
 
 
-def test_the_validation_ratings_have_no_say_in_the_regressor(contrast, rated, tmp_path):
+def test_the_test_ratings_choose_nothing(contrast, rated, tiny_teachers, tmp_path, monkeypatch):
+    monkeypatch.setattr(reiqa, "CONTENT_MODEL", tiny_teachers[0])
     other = shutil.copytree(rated, tmp_path / "other")
     (other / "test/metadata.csv").write_text("file,mos\n" + "".join(f"{i}.png,{math.sin(i)}\n" for i in range(12)))
-    runs = [contrast.run(tmp_path / f"run {data.name}", "--data", data, "--max_steps", 1) for data in (rated, other)]
+    flags = ["--max_steps", 1, "--export", "best", "--val_share", 0.2]
+    runs = [contrast.run(tmp_path / f"run {data.name}", "--data", data, *flags) for data in (rated, other)]
     torch.testing.assert_close(*(load_file(out / "model/regressor.safetensors") for out in runs), atol=0, rtol=0)
+    assert rows(runs[0]) == rows(runs[1]) and results(runs[0])["verdict"]["split"] == "test"
+
+
+def test_step_0_is_scored_as_the_export_is(contrast, rated, tiny_teachers, tmp_path, monkeypatch):
+    """With an encoder that cannot change, no score may: not even by the content model, which ratings bring in."""
+    monkeypatch.setattr(reiqa, "CONTENT_MODEL", tiny_teachers[1])
+    flags = ["--data", rated, *contrast.VIT, "--max_steps", 1, "--lr", 0]
+    found = results(out := contrast.run(tmp_path, *flags))
+    assert found["initial"] == pytest.approx(found["final"], abs=1e-4)
+    assert found["final"]["plcc"] != found["final"]["encoder_plcc"]
+    assert found["final"]["srcc"] == pytest.approx(
+        spearmanr(scores(contrast, out, rated / "test"), ratings(rated / "test"))[0]
+    )
+    verdict = results(contrast.run(out, *flags, "--content_model", "none"))["verdict"]
+    assert (verdict["start"], verdict["final"]) == pytest.approx([found["final"]["encoder_srcc"]] * 2)
+
+
+@torch.no_grad()
+def test_a_content_model_is_read_at_four_depths(tiny_teachers, tmp_path):
+    import timm
+    from transformers import BitImageProcessor, Dinov2Config, Dinov2Model
+
+    pixels = torch.randint(256, (1, 3, 224, 224), dtype=torch.uint8)
+    vit = Dinov2Model(Dinov2Config(hidden_size=8, num_attention_heads=1, initializer_range=0.3, patch_size=56)).eval()
+    vit.save_pretrained(tmp_path)
+    BitImageProcessor(image_mean=[0.5] * 3, image_std=[0.5] * 3).save_pretrained(tmp_path)
+    output = vit(pixels / 127.5 - 1, output_hidden_states=True)
+    tokens = [*(output.hidden_states[block][:, 0] for block in (3, 6, 9)), output.pooler_output]
+    torch.testing.assert_close(
+        reiqa.Content(str(tmp_path), True).viewer(pixels), torch.cat(tokens, 1), atol=1e-4, rtol=1e-4
+    )
+
+    cnn = timm.create_model(f"local-dir:{tiny_teachers[1]}", pretrained=True).eval()
+    stages = cnn.forward_intermediates((pixels / 255 - torch.tensor([0.5, 0.4, 0.3])[:, None, None]) / 0.3)[1][1:]
+    moments = [x for stage in stages for x in (stage.mean(dim=(2, 3)), stage.std(dim=(2, 3), correction=0))]
+    torch.testing.assert_close(
+        reiqa.Content(tiny_teachers[1], True).viewer(pixels), torch.cat(moments, 1), atol=1e-4, rtol=1e-4
+    )

@@ -145,6 +145,7 @@ def test_swin_moes_rank_files_become_one_model(moe, tmp_path, capsys, router, sl
     assert {row["label"] for row in table(tmp_path / "run/predictions.csv")} <= set("01234")
     flags = ["--config", tmp_path / "run/config.yaml", "--init_from", tmp_path / "run", "--data", moe.photos]
     assert call(*flags, "--output_dir", tmp_path / "on", "--max_steps", 1, script=moe.script)["finished"]
+    assert not yaml.safe_load((tmp_path / "on/config.yaml").read_text())["flip"]
 
     master.with_suffix(f".rank{4 * slices - 1}").unlink()
     assert f"{4 * slices - 1} rank files hold {4 - 1 / slices:g} of its 4 experts" in refusal(

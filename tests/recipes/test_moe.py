@@ -3,17 +3,22 @@
 import json
 import re
 import shutil
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_weights, call, exported, make_photos, picture, results, rows, save_timm, table
+from helpers import ROOT, assert_same_weights, call, exported, make_photos, picture, results, rows, save_timm, table
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 import train_moe
 from common.checkpoint import read_weights
-from common.config import parse
+from common.config import parse, read_settings, to_dict
 from common.errors import UsageError
+from common.schedules import set_lr
 from recipes.vision import export
 from train_moe import Config, Placement, build_model, load_classifier
 
@@ -150,13 +155,81 @@ def test_upcycling_a_transformers_vit(tmp_path):
     from transformers import ViTConfig, ViTForImageClassification, ViTImageProcessor
 
     sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
+    sizes["id2label"] = {0: "b", 1: "a"}
     original = ViTForImageClassification(ViTConfig(**sizes, image_size=32, patch_size=8, initializer_range=0.3)).eval()
     original.save_pretrained(tmp_path)
     ViTImageProcessor(image_mean=[0.1, 0.2, 0.3]).save_pretrained(tmp_path)
     model = build_model(Config(model=str(tmp_path), image_size=32), "ab", Placement(8)).eval()
     x = torch.randn(3, 3, 32, 32)
-    torch.testing.assert_close(model(x).logits, original(x).logits, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(model(x).logits, original(x).logits.flip(1), atol=1e-4, rtol=1e-4)
     assert model.normalize.mean.tolist() == pytest.approx([0.1, 0.2, 0.3], abs=1e-6)
+
+
+def test_upcycling_keeps_a_heads_rows_only_for_classes_of_the_same_names(moe, dense, tmp_path):
+    cfg, old = parse(Config, moe.flags(tmp_path, "--model", dense / "model")), exported(dense)["head.fc.weight"]
+    assert not build_model(cfg, ["cat", "dog", "fox"], Placement(4)).net.head.fc.weight.any()
+    new = build_model(cfg, ["amber", "red"], Placement(4)).net.head.fc.weight
+    assert not new[0].any() and new[1].equal(old[2])
+
+
+def test_an_imagenet_head_is_known_by_its_wordnet_ids(tmp_path):
+    folder = Path(save_timm(tmp_path / "model", "test_vit", 32, img_size=32, embed_dim=16, depth=1))
+    config, head = json.loads((folder / "config.json").read_text()), torch.randn(1000, 16)
+    (folder / "config.json").write_text(json.dumps(config | {"num_classes": 1000}))
+    weights = load_file(folder / "model.safetensors") | {"head.weight": head, "head.bias": torch.zeros(1000)}
+    save_file({name: x.clone() for name, x in weights.items()}, folder / "model.safetensors")
+    goldfish_and_tench = ["n01443537", "n01440764"]
+    model = build_model(Config(model=str(folder), image_size=32), goldfish_and_tench, Placement(8))
+    assert model.net.head.weight.equal(head[[1, 0]])
+
+
+def chosen(*flags, pictures=5000, device="cpu"):
+    cfg = parse(Config, ["--data", "photos", *map(str, flags)])
+    train_moe.choose_settings(cfg, pictures, SimpleNamespace(device=torch.device(device), num_processes=1))
+    return cfg
+
+
+def test_data_alone_gets_the_config_for_a_cpu_and_no_mirroring(capsys):
+    cfg = chosen()
+    assert read_settings(Config, ROOT / "configs/moe/cpu.yaml").items() <= to_dict(cfg).items() and not cfg.flip
+    assert "--image_size 32" in capsys.readouterr().out
+    assert (chosen(pictures=100).max_steps, chosen(pictures=640_000).max_steps) == (500, 10_000)
+    for other in (chosen("--model", "vit_tiny_patch16_224"), chosen("--image_size", 224), chosen(device="cuda")):
+        assert (other.model_args, other.image_size, other.max_steps) == ([], 224, None)
+
+
+@pytest.mark.parametrize("size", ["small", "base"])
+def test_nothing_is_chosen_for_a_paper_config(size):
+    flags = ["--config", str(ROOT / f"configs/moe/swin_moe_{size}.yaml")]
+    stated = parse(Config, ["--data", "photos", *flags])
+    assert chosen(*flags, pictures=50) == chosen(*flags, pictures=10**7, device="cuda") == stated and stated.flip
+
+
+def test_a_warm_start_builds_its_sources_model_and_takes_relative_steps(dense, trained):
+    for source, experts in [(dense, 8), (trained, 4), (trained / "checkpoints/step-30", 4)]:
+        cfg = chosen("--init_from", source)
+        model = build_model(cfg, ["blue", "green", "red"], Placement(cfg.experts))
+        assert (cfg.image_size, cfg.experts) == (16, experts)
+    weight = model.net.patch_embed.proj.weight
+    start, weight.grad = weight.detach().clone(), torch.ones_like(weight)
+    optimizer = train_moe.make_optimizer(replace(cfg, weight_decay=0), model)
+    set_lr(optimizer, 0.01)
+    optimizer.step()
+    sizes = start.square().mean(dim=(1, 2, 3), keepdim=True).sqrt()
+    torch.testing.assert_close(weight.detach(), start - 0.01 * sizes)
+    assert not chosen("--init_from", dense, "--lr", 5e-5).relative_steps  # a rate that was meant for plain steps
+
+
+def test_a_test_split_gives_the_verdict_and_chooses_nothing(moe, tmp_path):
+    data = tmp_path / "data"
+    make_photos(data / "train", 8)
+    make_photos(data / "test", 3, seed=1)
+    out = moe.run(tmp_path / "run", *QUIET, "--data", data, "--export", "best", "--max_steps", 2, "--eval_every", 1)
+    call("--output_dir", out, "--predict", data / "test", script=moe.script)
+    right = [row["file"].split("/")[-2] == row["label"] for row in table(out / "predictions.csv")]
+    verdict = results(out)["verdict"]
+    assert (verdict["split"], verdict["samples"], verdict["final"]) == ("test", 9, pytest.approx(np.mean(right)))
+    assert results(out)["initial"]["val_loss"] != rows(out)[0]["val_loss"]
 
 
 def test_a_warm_start_matches_classes_by_name(moe, trained, tmp_path):

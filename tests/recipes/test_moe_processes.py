@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import ROOT, assert_same_weights, fork, kill_and_resume, make_photos, results, rows, table
+from helpers import ROOT, assert_same_weights, exported, fork, kill_and_resume, make_photos, results, rows, table
 
 from common.checkpoint import read_weights
 
@@ -83,6 +83,24 @@ def test_a_checkpoint_moves_between_process_counts(train):
         moved = train("moved", processes, "--max_steps", 5, "--stop_at", step)
         assert results(moved)["step"] == step
     assert_same_state(moved, train("one", 1, "--max_steps", 5))
+
+
+def test_the_best_steps_experts_are_exported_from_every_rank(moe, tmp_path):
+    """Validation has other labels, so that learning can only harm. The run is resumed on the way."""
+    val = make_photos(tmp_path / "val", 3, seed=1)
+    for old, new in [("red", "spare"), ("green", "red"), ("blue", "green"), ("spare", "blue")]:
+        (val / old).rename(val / new)
+    out = tmp_path / "run"
+    flags = moe.flags(out, *moe.EXACT, "--val_data", val, "--export", "best", "--eval_every", 1, "--lr", 1e-2)
+    flags += ["--max_steps", 12, "--rand_augment", "none"]
+    fork([*flags, "--stop_at", 10], 2, script=ROOT / "tests/programs/experts.py")
+    ranks = seen(out)
+    fork(flags, 2, script=moe.script)
+    step = max(rows(out), key=lambda row: (row["top1"], row["step"]))["step"]
+    assert 0 < results(out)["exported_step"] == step < 10
+    best = {name.removeprefix("net."): x for rank in ranks for name, x in rank["weights"][step - 1].items()}
+    assert len({name.split(".")[6] for name in best if ".experts." in name}) == 4
+    assert all(exported(out)[name].equal(x) for name, x in best.items())
 
 
 def test_each_of_33_validation_pictures_counts_once(moe, train, tmp_path):
