@@ -168,7 +168,7 @@ def choose_settings(cfg: Config, splits: Splits, accelerator: Accelerator) -> No
     def take(*names: str) -> None:
         values.update({name: advised[name] for name in names if name in advised})
 
-    # On an accelerator, the defaults above are the advice: they are MoCo v2's. But Re-IQA's would need many of them.
+    # One accelerator can afford the defaults above, which are MoCo v2's, but not with Re-IQA's many pairs.
     any_backbone = left_open("backbone", "backbone_args", "init_from") and not cfg.pretrained
     small = any_backbone and (on_cpu or for_quality)
     if on_cpu or for_quality:
@@ -185,11 +185,11 @@ def choose_settings(cfg: Config, splits: Splits, accelerator: Accelerator) -> No
     elif cfg.init_from and left_open("backbone", "backbone_args"):
         stored = contrast.backbone_of(cfg.init_from)
         values |= {name: value for name, value in stored.items() if name != "small_stem" or left_open("image_size")}
-    if cfg.starts_pretrained:  # a gentle start
+    if cfg.starts_pretrained:
         values["fixed_batch_norm"] = True
-        adamw = cfg.optimizer == "adamw" or left_open("optimizer")
-        if adamw and left_open("lr") and (cfg.relative_steps or left_open("relative_steps")):
-            values |= {"optimizer": "adamw", "relative_steps": True, "lr": 3e-3}
+    any_steps = left_open("lr", "relative_steps") and (left_open("optimizer") or cfg.optimizer == "adamw")
+    if cfg.relative_steps or (any_steps and (cfg.starts_pretrained or cfg.init_from)):
+        values |= {"optimizer": "adamw", "relative_steps": True, "lr": 3e-3}
 
     least = max(2, accelerator.num_processes * cfg.grad_accum)
     values["batch_size"] = max(least, min(pictures, values.get("batch_size", cfg.batch_size)))

@@ -134,7 +134,7 @@ def choose_settings(cfg: Config, pictures: int, accelerator: Accelerator) -> Non
             values = moe.model_of(cfg.init_from, LAYER_SETTINGS)
         if not cfg.init_from:
             values["source_preprocessing"] = True
-        if "lr" in cfg.unset and (cfg.relative_steps or "relative_steps" in cfg.unset):
+        if cfg.relative_steps or cfg.unset >= {"lr", "relative_steps"}:
             values |= {"relative_steps": True, "lr": 3e-3}
     elif on_cpu and any_model and cfg.unset >= {"image_size", "moe_blocks"}:
         values = read_settings(Config, CONFIGS / "cpu.yaml")
