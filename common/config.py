@@ -241,6 +241,9 @@ def choose(cfg: RunConfig, values: Mapping[str, Any], why: str) -> None:
 
     Only a new run on --data has any: a resume has the choices of its first launch. `why` follows the word "for".
     """
+    if "batch_size" in values:  # each process needs a sample for each of its passes
+        least = int(os.environ.get("WORLD_SIZE", 1)) * cfg.grad_accum
+        values = {**values, "batch_size": max(values["batch_size"], least)}
     chosen = {name: value for name, value in values.items() if name in cfg.unset and getattr(cfg, name) != value}
     if not chosen:
         return

@@ -97,6 +97,10 @@ def test_choices_give_way_to_the_user_and_are_said_and_stored(tmp_path, capsys):
     assert results(tmp_path / "run")["total_steps"] == 4
 
 
+def test_a_chosen_batch_is_large_enough_to_be_split(tmp_path):
+    assert train(Later, tmp_path, "--grad_accum", 4, "--max_steps", 1, chosen={"batch_size": 2}).batch_size == 4
+
+
 def test_epochs_replace_a_length_in_steps_from_a_config_or_a_stored_run(tmp_path):
     (tmp_path / "mine.yaml").write_text("max_steps: 3\nbatch_size: 4")
     for epochs, steps in [([], 3), (["--epochs", 3], 6), (["--epochs", 9, "--max_steps", 7], 7)]:
