@@ -40,7 +40,7 @@ def cells(text):
 
 def test_the_table(compare, tmp_path):
     verdict = {"metric": "top1", "start": 0.25, "final": 0.75, "standard_error": None, "samples": 80, "p_value": 0.012}
-    new = {"final": {"top1": 0.75, "loss": None}, "verdict": verdict | {"outcome": "better"}}
+    new = {"final": {"top1": 0.75, "loss": None}, "exported_step": 6, "verdict": verdict | {"outcome": "better"}}
     runs = [
         write_run(tmp_path / "old", freeze=[]),
         write_run(tmp_path / "new", new, lr=1e-5, freeze=["a", "b"], lora=None),
@@ -56,6 +56,7 @@ def test_the_table(compare, tmp_path):
         "  finished              yes     yes       no",
         "  step                   10      10        4",
         "  total_steps            10      10       10",
+        "  exported_step           -       6        -",
         "initial",
         "  top1                0.250   0.250    0.250",
         "final",

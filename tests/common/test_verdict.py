@@ -235,12 +235,12 @@ def seven_gains(run, order=range(200)):
 
 
 def test_rows_outlast_a_stop_and_are_paired_by_name(tmp_path):
-    whole = launch(tmp_path / "whole", seven_gains)
+    whole = launch(tmp_path / "whole", seven_gains, export="last")
     assert (whole["verdict"]["outcome"], whole["verdict"]["p_value"]) == ("better", 2 / 2**7)
     for name in ("resumed", "changed"):
-        launch(tmp_path / name, seven_gains, stop_at=2)
-    assert launch(tmp_path / "resumed", seven_gains) == whole
-    changed = launch(tmp_path / "changed", lambda run: seven_gains(run, range(209, 19, -1)))["verdict"]
+        launch(tmp_path / name, seven_gains, export="last", stop_at=2)
+    assert launch(tmp_path / "resumed", seven_gains, export="last") == whole
+    changed = launch(tmp_path / "changed", lambda run: seven_gains(run, range(209, 19, -1)), export="last")["verdict"]
     assert changed["p_value"] == 2 / 2**7 and "A paired test on 180 samples" in changed["summary"]
 
 
@@ -248,8 +248,8 @@ def test_an_export_that_was_chosen_on_the_same_samples_needs_more(tmp_path):
     def with_dev(run):
         return seven_gains(run) | {"dev_top1": 0.5}
 
-    assert launch(tmp_path / "dev", with_dev, "dev_top1", average_best=1)["verdict"]["outcome"] == "better"
-    verdict = launch(tmp_path / "val", seven_gains, average_best=1)["verdict"]
+    assert launch(tmp_path / "dev", with_dev, "dev_top1")["verdict"]["outcome"] == "better"
+    verdict = launch(tmp_path / "val", seven_gains)["verdict"]
     assert (verdict["outcome"], verdict["p_value"]) == ("same", 4 * 2 / 2**7) and "among 4 steps" in verdict["summary"]
 
 
