@@ -21,7 +21,7 @@ from common.run.report import name_steps
 if TYPE_CHECKING:
     from common.run.run import Run
 
-_PREFIX = "best."  # of its entries in a checkpoint of a later step
+_PREFIX = "best."  # of its entries in a checkpoint
 
 
 class Best:
@@ -60,8 +60,10 @@ class Best:
         return {} if self.step is None else {"best": {"step": self.step, "score": self.score}}
 
     def entries(self) -> dict[str, Entry]:
-        """For the checkpoint of this step, which needs none if it is the best itself."""
-        return {} if self.step == self._run.step else {_PREFIX + name: entry for name, entry in self._share.items()}
+        """A last step that is the best needs none. Earlier, the script may have changed its state since the score."""
+        if self.step == self._run.step == self._run.total_steps:
+            return {}
+        return {_PREFIX + name: entry for name, entry in self._share.items()}
 
     def restore(self, saved: Checkpoint, ranking: Ranking, comparable_from: int) -> None:
         """Scores of steps before `comparable_from` are of other validation data."""
@@ -74,7 +76,7 @@ class Best:
         record = saved.manifest.get("best")
         if record and record["step"] >= comparable_from:
             self.step, self.score = record["step"], record["score"]
-            prefix = "" if self.step == saved.manifest["step"] else _PREFIX
+            prefix = _PREFIX if any(name.startswith(_PREFIX) for name in saved.manifest["entries"]) else ""
         for step, path in checkpoint.list_steps(self._checkpoints).items():
             if step in ranking and step != self.step and self._is_beaten_by(step, ranking[step]):
                 with suppress(Damaged):

@@ -34,7 +34,7 @@ class Counter:
 
 
 def train(out, scores, tests=None, event=None, trusted=True, higher=True, **settings):
-    """The weight equals the step. Step n is right on the share `scores[n]` of 200 samples. Returns the exported step."""
+    """The weight equals the step. Step n gets the share `scores[n]` of 200 right. Returns the exported step."""
     options = {"batch_size": 2, "max_steps": len(scores) - 1, "eval_every": 1, "save_every": 3, "workers": 0}
     cfg = RunConfig(output_dir=str(out), **options | settings)
     model, counter = torch.nn.Linear(1, 1), Counter()
