@@ -98,6 +98,9 @@ class Columns:
         self._rating = find_column([reading.rating_column], rest) if reading.rating_column else None
         self._group = self._named(reading.group_column, "group")
         self._split = self._named(reading.split_column, "split")
+        if not self._group:
+            others = [name for name in rest if name not in (self._text, self._label, self._rating, self._split)]
+            self._group = find_column(reading.group_names, [name for name in others if not _holds_splits(table, name)])
         self._free = [name for name in rest if name not in (self._text, self._label, self._rating, self._group)]
         cutting = self._free if cuts and reading.kind != "picture" else []
         self._times = _Times(cutting, table.name)
@@ -207,6 +210,11 @@ class Columns:
         if split := split_named(clipped(name)):
             return split
         raise UsageError(f"{where}: split {quoted(name.lower())} is not train, val, test or unused. Rename it.")
+
+
+def _holds_splits(table: Table, column: str) -> bool:
+    """A column called `group` may."""
+    return column_key(column) == "group" and not _without_splits(table, [column])
 
 
 def _without_splits(table: Table, columns: list[str]) -> list[str]:

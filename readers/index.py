@@ -31,11 +31,16 @@ _COLUMNS = {
     **{"name": TEXT, "store": pa.int32(), "size": pa.int64(), "key": pa.int64(), "lot": pa.uint64()},
     **dict.fromkeys(["label", "split", "text", "group", "language", "problem"], TEXT),
     **dict.fromkeys(["rating", "start", "end", "seconds"], pa.float64()),
-    **{"channel": pa.int64(), "unit": pa.uint32(), "content": pa.uint32()},  # the last two are speech's
+    **{
+        "channel": pa.int64(),
+        "mark": pa.int64(),
+        "unit": pa.uint32(),
+        "content": pa.uint32(),
+    },  # the last two are speech's
     **{"mask_name": TEXT, "mask_store": pa.int32(), "mask_size": pa.int64(), "mask_key": pa.int64()},
 }
 # The columns that are just as a sample has them.
-_PLAIN = ("label", "split", "text", "group", "language", "rating", "channel", "seconds", "problem")
+_PLAIN = ("label", "split", "text", "group", "language", "rating", "channel", "seconds", "problem", "mark")
 
 
 class Index(Sequence[Sample]):
@@ -193,6 +198,14 @@ class Index(Sequence[Sample]):
         table = self._own_table()
         table = table.drop_columns([name] if self.has(name) else [])
         return Index(table.append_column(name, column) if _is_kept(name, column) else table, self.stores)
+
+    def with_cells(self, name: str, column: Any) -> "Index":
+        """The same rows of a new table, in memory, whose other rows are as they were."""
+        whole = Index(self.table, self.stores)
+        sources = np.arange(len(whole))
+        sources[self.positions] = len(whole) + np.arange(len(self))
+        cells = pa.concat_arrays([whole.column(name), column]).take(sources)
+        return Index(whole.with_column(name, cells).table, self.stores, self.rows)
 
     def take(self, chosen: np.ndarray) -> "Index":
         """By positions, or by a boolean for each row."""

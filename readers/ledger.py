@@ -5,7 +5,10 @@
 Unlike an index it outlasts the data, so it is compressed and has only what `entries` gives. The schema is frozen.
 """
 
-from collections.abc import Callable
+import csv
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +19,11 @@ import pyarrow.compute as pc
 from common.config import RunConfig
 from common.data import SAMPLES_FOLDER, Difference
 from common.errors import RunError, some
-from common.files import replacing
+from common.files import replacing, write_csv
 from readers.index import TEXT, as_texts, canonical, joined, spelled
 
 _AT_ONCE = 1 << 18
+COPIES_FILE, _COPY_COLUMNS = "copies.csv", ["file", "split", "copy_of"]
 
 
 def entries(split: str, names: Any, sizes: Any, contents: Any, groups: Any = None) -> Any:
@@ -41,10 +45,13 @@ def entries(split: str, names: Any, sizes: Any, contents: Any, groups: Any = Non
 
 
 class Ledger:
-    """What `common.data.Ledger` describes, for splits whose samples `entries` lists."""
+    """What `common.data.Ledger` describes, for splits whose samples `entries` lists.
 
-    def __init__(self, entries: Callable[[], Any]) -> None:
-        self.entries = entries
+    `copies` are those that do not count: each one's file, its split, and the file that it is a copy of.
+    """
+
+    def __init__(self, entries: Callable[[], Any], copies: Sequence[Sequence[str]] = ()) -> None:
+        self.entries, self._copies = entries, copies
 
     def read(self, run: Path, step: int) -> Any | None:
         earlier = [path for first, path in _files(run).items() if first <= step]
@@ -59,6 +66,10 @@ class Ledger:
             _write(run, step + 1, val_share, pa.concat_tables([accepted.gone, self.entries()]))
         elif not _files(run):
             _write(run, step, val_share, self.entries())
+        if self._copies:
+            write_csv(run / COPIES_FILE, _COPY_COLUMNS, self._copies)
+        elif listed_copies(run):
+            (run / COPIES_FILE).unlink()
 
     def compare(self, before: Any, now: Any) -> Difference:
         old = before.filter(before["present"])
@@ -85,6 +96,15 @@ class Ledger:
         return Difference(
             named or "the same files in another order", as_texts(leaked), positions[places[_trains(now)]], gone
         )
+
+
+def listed_copies(run: Path) -> set[str]:
+    """The absolute paths of the samples that the run has left out as copies."""
+    with suppress(OSError, ValueError, csv.Error), (run / COPIES_FILE).open(encoding="utf-8", newline="") as file:
+        rows = csv.reader(file)
+        if next(rows, None) == _COPY_COLUMNS:
+            return {os.path.abspath(row[0]) for row in rows if row}
+    return set()
 
 
 def _files(run: Path) -> dict[int, Path]:
@@ -117,18 +137,36 @@ def _read(path: Path, split: str | None = None) -> Any:
 
 def held_before(cfg: RunConfig, split: str, units: Any) -> np.ndarray | None:
     """Which of `units` the run has ever held out as `split`. None, if most are gone: then this is other data."""
-    run = Path(cfg.output_dir)
-    newest = next(iter(_files(run).values()), None)
-    if not newest or not (any(run.glob("checkpoints/step-*")) or (run / "model").is_dir()):
-        return None
-    held = _read(newest, split)
-    if not held or held.schema.metadata[b"val_share"] != str(cfg.val_share).encode():
+    if not (held := _ever_held(cfg, split)):
         return None
     units, before = canonical(units), pc.coalesce(held["unit"], held["name"])
     found = pc.is_in(units, before.combine_chunks())
     enough = 2 * len(units.filter(found).unique()) >= len(before.filter(held["present"]).unique())
     chosen = found.to_numpy(zero_copy_only=False)
     return chosen if enough and chosen.any() and not chosen.all() else None
+
+
+def held_by_name(cfg: RunConfig, names: Any, groupings: Sequence[Any]) -> np.ndarray | None:
+    """Like `held_before`, where more data may bring other groups: those of a held-out name, or in a held-out group."""
+    if not (held := _ever_held(cfg, "val")):
+        return None
+    units, present = held["unit"].drop_null().combine_chunks(), held.filter(held["present"])
+    found, remain = pc.is_in(canonical(names), held["name"]), pc.is_in(present["name"], canonical(names))
+    for groups in map(canonical, groupings):
+        found = pc.or_(found, pc.is_in(groups, units))
+        remain = pc.or_(remain, pc.is_in(present["unit"], groups.drop_null()))
+    chosen = found.to_numpy(zero_copy_only=False)
+    enough = 2 * len(present.filter(remain)) >= len(present)
+    return chosen if enough and chosen.any() and not chosen.all() else None
+
+
+def _ever_held(cfg: RunConfig, split: str) -> Any | None:
+    run = Path(cfg.output_dir)
+    newest = next(iter(_files(run).values()), None)
+    if not newest or not (any(run.glob("checkpoints/step-*")) or (run / "model").is_dir()):
+        return None
+    held = _read(newest, split)
+    return held if held and held.schema.metadata[b"val_share"] == str(cfg.val_share).encode() else None
 
 
 # For comparing two tables of entries

@@ -15,6 +15,7 @@ import pyarrow as pa
 from common.errors import UsageError, quoted
 from readers.cache import RowGroups
 from readers.columns import Columns, file_columns, mask_column, text_and_label_columns
+from readers.copies import mark_of
 from readers.layout import split_of_shard
 from readers.manifests import Manifest
 from readers.reading import Notes, Reading, stamp, watch
@@ -33,7 +34,7 @@ def read_parquet(root: str, name: str, reading: Reading, remote: Remote | None, 
     path = os.path.join(root, name)
     version = remote.version if remote else str(stamp(path))
     with open_parquet(path, partial(pa.OSFile, copy or path)) as parquet:
-        table = parquet_table(path, parquet, text_and_label_columns(reading))
+        table = parquet_table(path, parquet, text_and_label_columns(reading), mark_of if reading.marks else None)
         groups = [parquet.metadata.row_group(number) for number in range(parquet.num_row_groups)]
         file_size = os.path.getsize(copy or path)
 
@@ -108,6 +109,8 @@ def _read_rows(table: ArrowTable, root: str, name: str, reading: Reading, make_s
     mask_sizes = table.sizes.get(mask or "") or [None] * len(sizes)
     for (number, row), size, mask_size in zip(table.rows(), sizes, mask_sizes, strict=True):
         sample = in_cell(number, row.get(column), size, side=0)
+        if size and table.marks[column]:
+            sample.mark = table.marks[column][number]
         if mask and (mask_size or row.get(mask)):
             sample.mask = in_cell(number, row.get(mask), mask_size, side=1)
         samples.append(columns.fill(sample, number, row))

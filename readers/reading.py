@@ -28,6 +28,11 @@ if TYPE_CHECKING:  # the processes that index shards should not have to import P
 T = TypeVar("T")
 # A saved index's key holds their values in this order.
 FLAGS = ("file_column", "label_column", "split_column", "group_column", "files_dir", "labels", "encoding")
+_WHO = ("speaker", "spk", "patient", "subject", "participant", "group")
+GROUP_NAMES = (
+    *(who + ending for who in _WHO for ending in ("_id", "id", "", "_name")),
+    *("client_id", "person_id", "lesion_id", "video_id", "recording_id"),
+)
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,8 @@ class Reading:
     predicting: bool = False  # then train.csv and val.csv in a folder do not choose its files
     masks: str | None = None  # if the recipe needs them: "auto", or their column, folder or file ending
     cache_gb: float = math.inf  # what downloads may take up
+    group_names: Sequence[str] = ()  # of a column of groups, which need not be there
+    marks: bool = False  # whether copies will be looked for
 
     def __post_init__(self) -> None:
         try:
@@ -63,6 +70,8 @@ class Reading:
         flags = {name: getattr(cfg, name) for name in FLAGS} | options
         if not divides:
             flags |= {"split_column": None, "group_column": None}
+        if cfg.hold_out == "groups":
+            flags |= {"group_names": [cfg.group_column] if cfg.group_column else GROUP_NAMES, "marks": True}
         portable = not began_with_absolute_names(Path(cfg.output_dir))
         return cls(extensions, **flags, portable=portable, cache_gb=cfg.cache_gb)
 

@@ -7,7 +7,7 @@ import posixpath
 import unicodedata
 import zipfile
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Any, BinaryIO, NamedTuple, Protocol, cast
@@ -46,6 +46,7 @@ class Sample:
     mask: "Sample | None" = None  # a picture of each pixel's class
     language: str | None = None  # as its source writes it
     problem: str | None = None  # why it cannot be used, if listing it has shown that
+    mark: int | None = field(default=None, compare=False)  # of its bytes, if listing has seen them: see copies.py
 
     @property
     def file(self) -> str:

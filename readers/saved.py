@@ -65,6 +65,8 @@ def saved_listing(
         return listing
     found = [expanded(source) for source in sources]
     flags = [*(getattr(cfg, name) for name in FLAGS), began_with_absolute_names(indexes.output_dir)]
+    if (cfg.test_split, cfg.hold_out) != ("val", "files"):  # runs that began before there was a choice keep their key
+        flags += [cfg.test_split, cfg.hold_out]
     key = _digest([_LAYOUT, READING_VERSION, _FIRST_RELEASE, sources, found, flags, options])
     trusted = partial(_is_trusted, cfg, leaves_out)
     saved = _find(indexes, key, trusted)

@@ -21,6 +21,7 @@ from joblib import Parallel, cpu_count, delayed
 from common.errors import UsageError, some
 from common.files import appearing
 from readers.cache import WHOLE, RemoteTar, RowGroups, cache_folder, make_cache
+from readers.copies import with_marks
 from readers.folders import Group, group_by_folder, judge_folders, label_flat_splits, list_tree, read_tree
 from readers.index import Index, as_column
 from readers.layout import shared_folders, split_of_shard
@@ -152,6 +153,8 @@ def _index_one(shard: Shard, reading: Reading, alone: bool, downloads: Path | No
                 copy = Path(folder, "shard")
                 retrying(remote.address, lambda: remote.download(copy))
                 found = _index_file(shard, reading, alone, str(copy))
+                if reading.marks and not shard.is_parquet:
+                    found.index = with_marks(found.index, str(copy))
                 index = found.index
                 index.stores = [RemoteTar(s.root, *remote) if isinstance(s, Tar) else s for s in index.stores]
                 if keep and downloads:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,13 +16,22 @@ import pyarrow.compute as pc
 
 from common.config import RunConfig
 from common.data import READING_VERSION, Limit
-from common.errors import Misread, UsageError, clipped, quoted, some
+from common.errors import UsageError, clipped, quoted, some
 from common.files import write_csv
 from common.logs import is_main, say
+from readers.dividing import (
+    check_sources,
+    given_for_scoring,
+    hold_out_files,
+    partition,
+    spread_positions,
+    units,
+    without_listed_copies,
+)
+from readers.dividing import validation_in as validation_in
 from readers.folders import METADATA_FILES
-from readers.index import Index, as_column, as_texts, digest, joined, lot, mapped, spelled
-from readers.layout import split_named, stem_of
-from readers.ledger import Ledger, entries, held_before
+from readers.index import Index, as_column, digest, joined, mapped, spelled
+from readers.ledger import Ledger, entries
 from readers.read_ahead import foresee_mixing
 from readers.reading import Reading, check_losses, recording, tell
 from readers.samples import Sample
@@ -40,6 +49,7 @@ class Splits:
     unused: Index = field(default_factory=lambda: Index.of([]))  # what the source has besides
     whole: "Splits | None" = None  # with the samples that a script has left out, if it lists them by `Run.skip`
     test: Index = field(default_factory=lambda: Index.of([]))  # it chooses nothing, and gives the verdict
+    copies: Sequence[Sequence[str]] = ()  # see `Parts`
 
     @property
     def has_classes(self) -> bool:
@@ -97,7 +107,7 @@ class Splits:
         return [limit for limit in limits if limit.size]
 
     def ledger(self) -> Ledger:
-        return Ledger(self.entries)
+        return Ledger(self.entries, (self.whole or self).copies)
 
     def entries(self) -> Any:
         parts = {"val": self.val, "test": self.test, "train": self.train}
@@ -133,15 +143,17 @@ def index_splits(
     The splits are read-only sequences. Within a run they are views of one file, which later launches reuse.
     A recipe that uses ratings gives their usual `rating_column`. One that uses `masks` gives their name, or "auto".
     """
+    check_sources(cfg)
     if cfg.rating_column and not rating_column:
         say("note: --rating_column has no effect, because this script uses no ratings")
     ratings = rating_column and (cfg.rating_column or rating_column)
     sources = [source for source in (cfg.data, cfg.val_data) if source] if cfg.data else []  # a demo is not saved
-    options: tuple[Any, ...] = sorted(extensions), ratings, bool(cfg.rating_column), masks, cfg.val_share
-    options += rules_of_dividing(cfg)
+    options = sorted(extensions), ratings, bool(cfg.rating_column), masks, cfg.val_share  # in a saved index's key
     read = partial(_read_and_divide, cfg, extensions, demo, ratings, masks)
-    parts, classes = saved_listing(cfg, sources, options, read)
-    return Splits(parts["train"], parts["val"], classes, parts["unused"], test=parts.get("test", parts["val"][:0]))
+    parts, extra = saved_listing(cfg, sources, options, read)
+    classes, copies = (extra["classes"], extra["copies"]) if isinstance(extra, dict) else (extra, ())
+    test = parts.get("test", parts["val"][:0])
+    return Splits(parts["train"], parts["val"], classes, parts["unused"], test=test, copies=copies)
 
 
 def load_validation(
@@ -158,7 +170,7 @@ def load_validation(
         (samples,) = index_sources([(cfg.val_data, _reading(cfg, extensions, None, masks, divides=False))])
     check_losses(cfg, record.losses)
     val, test = given_for_scoring(cfg, samples, classes)
-    return test or val or samples
+    return without_listed_copies(cfg, test) or without_listed_copies(cfg, val) or test or val
 
 
 def _reading(
@@ -181,7 +193,7 @@ def _read_and_divide(
         found.insert(0, Index.of(demo()))
     both = Index.join(found) if cfg.val_data else found[0]  # a saved index is one table
     samples, val_data = both[: len(found[0])], both[len(found[0]) :]
-    train, val, test = partition(cfg, samples, val_data, partial(_hold_out, cfg))
+    train, val, test, unused, copies = partition(cfg, samples, val_data, partial(hold_out_files, cfg))
     if cfg.rating_column and ratings and not train.count_filled("rating"):
         raise UsageError(f"{cfg.data} has no values in a column {quoted(ratings)}. Check --rating_column.")
     seen = train.counts("label").keys()
@@ -190,146 +202,16 @@ def _read_and_divide(
         tell(f"note: classes with no training sample count as errors in the scores: {some(unseen, 10)}")
     classes = sorted(seen) + unseen
     _describe(Splits(train, val, classes, test=test), masks)
-    parts = {"train": train, "val": val, "unused": samples.without(train, val, test)}
-    return Listing(parts | {"test": test} if test else parts, classes)
-
-
-# Dividing, for all recipes
-
-_MAX_HELD_OUT = 10_000
-
-
-class Parts(NamedTuple):
-    train: Index
-    val: Index  # it chooses among checkpoints
-    test: Index  # it chooses nothing, and may be empty
-
-
-def rules_of_dividing(cfg: RunConfig) -> tuple[str, ...]:
-    """For a saved index's key. Those of runs that began before there was a choice add nothing."""
-    rules = cfg.test_split, cfg.hold_out
-    return () if rules == ("val", "files") else rules
-
-
-def partition(cfg: RunConfig, samples: Index, val_data: Index | None, hold_out: Callable[[Index], np.ndarray]) -> Parts:
-    """What --val_data has comes before the splits of --data. Without a validation split, `hold_out` picks one."""
-    for_verdict = cfg.test_split == "verdict"
-    train = samples.split("train") or samples.split(None)
-    if not train and for_verdict and samples.split("test"):
-        train = samples.split("val")
-    if not train:  # the other splits have to serve
-        train = samples.take(~samples.equal("split", "unused")) or samples
-    rest, classes = samples.without(train), train.counts("label").keys()
-    val, test = given_for_scoring(cfg, val_data, classes) if val_data else (samples[:0], samples[:0])
-    val = val or _scorable(rest, "val", classes)
-    if for_verdict:
-        test = _comparable(test or _scorable(rest, "test", classes), val or train)
-    else:
-        val = val or _scorable(rest, "test", classes)
-    if unused := rest.without(val, test):
-        tell(f"note: leaving out {len(unused)} files of neither training nor validation, such as {unused[0].title}")
-    if not val:
-        held = hold_out(train)
-        train, val = train.take(~held), train.take(held)
-        whole = f", in whole groups of {cfg.group_column}" if cfg.group_column else ""
-        tell(f"note: no validation split, so {len(val)} of {len(held)} are held out{whole} (--val_share)")
-    elif shared := train.counts("group").keys() & val.counts("group").keys():
-        tell(f"warning: training and validation share {cfg.group_column} {some(sorted(shared))}")
-    return Parts(train, val, test)
+    parts = {"train": train, "val": val, "unused": unused}
+    extra = {"classes": classes, "copies": copies} if copies else classes
+    return Listing(parts | {"test": test} if test else parts, extra)
 
 
 def divide(
     cfg: RunConfig, samples: Index, val_data: Index | None, hold_out: Callable[[Index], np.ndarray]
 ) -> tuple[Index, Index]:
-    """Like `partition`, but a test split takes the place of a missing validation split."""
-    return partition(replace(cfg, test_split="val"), samples, val_data, hold_out)[:2]
-
-
-def given_for_scoring(cfg: RunConfig, samples: Index, classes: Collection[str]) -> tuple[Index, Index]:
-    """The validation and the test samples of --val_data; either may be empty. `classes` are those of training."""
-    source, none = cfg.val_data or "", samples[:0]
-    if cfg.test_split == "val":
-        return validation_in(samples, classes, source), none
-    val, test = samples.split("val"), samples.split("test")
-    if not val and not test and split_named(stem_of(source.replace(os.sep, "/").rstrip("/"))) == "test":
-        test = samples
-    if test and not val:
-        return none, validation_in(test, classes, source)
-    return validation_in(samples, classes, source), _scorable(samples, "test", classes)
-
-
-def validation_in(samples: Index, classes: Collection[str], source: str) -> Index:
-    """What counts of --val_data. `classes` are those of training."""
-    val = samples.split("val") or samples.split("test") or samples
-    labels = val.counts("label").keys()
-    if len(set(classes)) > 1 and labels and labels.isdisjoint(classes):
-        raise Misread(
-            f"{source} has the classes {some(sorted(labels), 3)}, and training has {some(sorted(classes), 3)}, "
-            "so every score would be 0. Make the names agree, drop --val_data, or add --labels none."
-        )
-    return val
-
-
-def _scorable(samples: Index, name: str, classes: Collection[str]) -> Index:
-    """That split, unless its score could only be 0."""
-    split = samples.split(name)
-    labels = split.counts("label").keys()
-    if not split or len(set(classes)) < 2 or labels & set(classes) or (split.count_filled("rating") and not labels):
-        return split
-    has = f"only other classes ({some(sorted(labels), 3)})" if labels else "no labels"
-    tell(f"warning: the {name} split has {has} though the training split has labels, so it is not scored")
-    return samples[:0]
-
-
-def _comparable(test: Index, val: Index) -> Index:
-    """The test split, unless it lacks what validation is scored by."""
-    for column in ("label", "rating"):
-        if test and val.count_filled(column) and not test.count_filled(column):
-            tell(f"warning: the test split has no {column}s though other samples have, so it is not scored")
-            return test[:0]
-    return test
-
-
-def _hold_out(cfg: RunConfig, samples: Index) -> np.ndarray:
-    """For each sample. By name, so that a file listed twice lands on one side. Empty files cannot be scored."""
-    if (held := held_before(cfg, "val", _units(samples))) is not None:
-        return held
-    names = np.arange(len(samples))
-    distinct = np.flatnonzero(samples.numbers("size") > 0)
-    if samples.may_repeat().any():
-        names = pc.dictionary_encode(samples.column("name")).indices.to_numpy()
-        distinct = distinct[::-1][np.unique(names[distinct][::-1], return_index=True)[1]]  # the last of each name
-    if (masked := samples.filled("mask_name")[distinct]).any():
-        distinct = distinct[masked]
-    if len(distinct) < 2:
-        raise UsageError(
-            f"{len(distinct)} of {len(samples)} files (such as {clipped(samples[0].file, 200)}) exist and are not "
-            "empty, and a run needs two: one to train on and one to hold out. "
-            "Check the paths, or give --files_dir or --val_data."
-        )
-    count = min(max(1, round(cfg.val_share * len(distinct))), _MAX_HELD_OUT)
-    if samples.count_filled("group"):
-        return _hold_out_groups(as_texts(_units(samples)), count)
-    return np.isin(names, names[distinct[_spread_positions(samples.take(distinct), count)]])
-
-
-def _hold_out_groups(groups: list[str], count: int) -> np.ndarray:
-    """Whole groups, in an order that their names decide, while that brings the total nearer to `count`."""
-    sizes = Counter(groups)
-    if len(sizes) < 2:
-        raise UsageError(f"every sample is in the group {quoted(groups[0])}, so none can be held out. Give --val_data.")
-    held, total = set[str](), 0
-    for group in sorted(sizes, key=lot):
-        if abs(total + sizes[group] - count) < abs(total - count) and len(held) + 1 < len(sizes):
-            held.add(group)
-            total += sizes[group]
-    held = held or {min(sorted(sizes), key=sizes.__getitem__)}
-    return np.array([group in held for group in groups])
-
-
-def _units(index: Index) -> Any:
-    """What is held out as a whole."""
-    return pc.coalesce(index.column("group"), index.column("name"))
+    """Like `partition`, with a test split in place of a missing validation split, and without looking for copies."""
+    return partition(replace(cfg, test_split="val", hold_out="files"), samples, val_data, hold_out)[:2]
 
 
 def _describe(splits: Splits, masks: str | None) -> None:
@@ -387,18 +269,7 @@ def spread(samples: Sequence[Sample], count: int) -> Index:
     index = Index.of(samples)
     if count >= len(index):
         return index
-    return index.remember_rows(f"spread {count}", lambda: _spread_positions(index, count))
-
-
-def _spread_positions(index: Index, count: int) -> np.ndarray:
-    """Evenly through the samples, when they are sorted by class and then by lot."""
-    if count >= len(index):
-        return np.arange(len(index))
-    codes = pc.dictionary_encode(index.column("label").fill_null(b""))
-    names = as_texts(codes.dictionary)
-    classes = np.argsort(sorted(range(len(names)), key=names.__getitem__)).astype(np.min_scalar_type(len(names)))
-    ranked = np.lexsort((index.numbers("lot"), classes[codes.indices.to_numpy()]))
-    return ranked[(2 * np.arange(count) + 1) * len(index) // (2 * count)]
+    return index.remember_rows(f"spread {count}", lambda: spread_positions(index, count))
 
 
 def labelled(samples: Sequence[Sample], split: str) -> Index:
@@ -428,7 +299,7 @@ def with_labels(splits: Splits) -> Splits:
     unused = having(splits.train, "label", False) + having(splits.val, "label", False) + splits.unused
     if splits.test:
         unused += having(splits.test, "label", False)
-    return _LabelledSplits(train, val, classes, unused, test=test)
+    return _LabelledSplits(train, val, classes, unused, test=test, copies=splits.copies)
 
 
 # Facts by which a resume tells whether the samples have changed. Checkpoints hold them, so they must stay as they are.
@@ -472,7 +343,7 @@ def facts_about_masks(samples: Sequence[Sample]) -> str:
 
 def _entries(split: str, index: Index) -> Any:
     contents = joined(index.column("label"), spelled(index.column("rating")), spelled(index.column("mask_size")))
-    groups = _units(index) if index.has("group") or index.has("start") else None
+    groups = units(index) if index.has("group") or index.has("start") else None
     return entries(split, index.titles(), index.column("size"), contents, groups)
 
 
@@ -498,7 +369,7 @@ def list_data(
     foresee_limits(cfg, splits.limits())
     foresee_mixing(cfg, splits.train)
     parts = {"train": splits.train, "val": splits.val, "test": splits.test, "unused": splits.unused}
-    return write_listing(Path(cfg.list_data or ""), parts)
+    return write_listing(Path(cfg.list_data or ""), parts, splits.copies)
 
 
 def foresee_limits(cfg: RunConfig, limits: Sequence[Limit]) -> None:
@@ -520,18 +391,23 @@ def check_listing(cfg: RunConfig) -> None:
     raise UsageError(f"--list_data would overwrite {path}, which is not an earlier listing. Give another file.")
 
 
-def write_listing(path: Path, parts: Mapping[str, Index]) -> dict[str, int]:
+def write_listing(path: Path, parts: Mapping[str, Index], copies: Sequence[Sequence[str]] = ()) -> dict[str, int]:
     """A row for each sample of each split, with the columns that apply. Returns the size of each split."""
     columns = {name: "mask_name" if name == "mask" else name for name in _LISTED}
     filled = {name for name in _LISTED if any(part.count_filled(columns[name]) for part in parts.values())}
     if not filled & {"text", "mask"}:
         filled.add("label")
     header = [name for name in _LISTED if name in filled]
+    originals = {file: original for file, _, original in copies}
+    if originals:
+        header.append("copy_of")
 
     def rows() -> Iterator[list[object]]:
         for split, part in parts.items():
             for sample in part:
                 cells = _cells(sample)
+                if originals:
+                    cells["copy_of"] = originals.get(sample.title) if split == "unused" else None
                 yield [sample.file, split, *(cells[name] for name in header)]
 
     if is_main():

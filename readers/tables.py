@@ -4,6 +4,7 @@ Text is read as programs write it and as spreadsheets save it. What the columns 
 """
 
 import csv
+import io
 import json
 import posixpath
 import re
@@ -246,6 +247,9 @@ def _follows_quoting(file: TextFile, skipped: int, delimiter: str) -> bool:
 _BATCH_BYTES = 1 << 25
 
 
+Mark = Callable[[Any, int], int]  # from a file and its size
+
+
 @dataclass(frozen=True, kw_only=True)
 class ArrowTable(Table):
     """Its rows have only the paths of media. The dictionaries have a list for each `packed` column."""
@@ -253,6 +257,7 @@ class ArrowTable(Table):
     schema: Any
     sizes: dict[str, list[int | None]]  # in bytes or, for decoded sound, in values; None for an empty cell
     room: dict[str, list[int]]  # at least the length of each cell's `cell_bytes`
+    marks: dict[str, list[int]]  # empty, unless they were asked for
 
 
 @contextmanager
@@ -264,7 +269,7 @@ def open_parquet(where: str, opener: Callable[[], Any]) -> Iterator[Any]:
         yield pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
 
 
-def parquet_table(where: str, parquet: Any, wanted: Sequence[str]) -> ArrowTable:
+def parquet_table(where: str, parquet: Any, wanted: Sequence[str], mark: Mark | None = None) -> ArrowTable:
     """It is read a batch at a time, so that its media are never all in memory."""
     schema, metadata = parquet.schema_arrow, parquet.metadata
     size = sum(metadata.row_group(number).total_byte_size for number in range(parquet.num_row_groups))
@@ -272,16 +277,22 @@ def parquet_table(where: str, parquet: Any, wanted: Sequence[str]) -> ArrowTable
     # The names of ClassLabels, as `datasets` notes them.
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
     classes = {name: kind.get("names") for name, kind in features.items() if isinstance(kind, dict)}
-    return arrow_table(where, schema, parquet.iter_batches(rows, use_threads=False), classes, wanted)
+    return arrow_table(where, schema, parquet.iter_batches(rows, use_threads=False), classes, wanted, mark)
 
 
 def arrow_table(
-    where: str, schema: Any, batches: Iterable[Any], classes: Mapping[str, Any], wanted: Sequence[str]
+    where: str,
+    schema: Any,
+    batches: Iterable[Any],
+    classes: Mapping[str, Any],
+    wanted: Sequence[str],
+    mark: Mark | None = None,
 ) -> ArrowTable:
     """`classes` has the names of each ClassLabel column. Columns of arrays are left out, unless they are `wanted`."""
     packed = packed_columns(schema)
     sizes: dict[str, list[int | None]] = {name: [] for name in packed}
     room: dict[str, list[int]] = {name: [] for name in packed}
+    marks: dict[str, list[int]] = {name: [] for name in packed}
     parts = [_without_media(schema.empty_table(), packed, wanted)]
     for batch in batches:
         parts.append(_without_media(batch, packed, wanted))
@@ -289,6 +300,8 @@ def arrow_table(
             batch_sizes, batch_room = _measure(batch.column(name))
             sizes[name] += batch_sizes
             room[name] += batch_room
+            if mark:
+                marks[name] += [mark(io.BytesIO(cell), len(cell)) for cell in _raw(batch.column(name))]
     light = pa.concat_tables(parts)
     numbered = {name: names for name, names in classes.items() if names and name in light.schema.names}
 
@@ -299,7 +312,9 @@ def arrow_table(
             yield number, row
 
     form = "Parquet or Arrow"
-    return ArrowTable(where, schema.names, rows, form, unit="row", packed=packed, schema=schema, sizes=sizes, room=room)
+    return ArrowTable(
+        where, schema.names, rows, form, unit="row", packed=packed, schema=schema, sizes=sizes, room=room, marks=marks
+    )
 
 
 def _without_media(batch: Any, packed: Sequence[str], wanted: Sequence[str]) -> Any:
@@ -354,6 +369,16 @@ def _measure(cells: Any) -> tuple[list[int | None], list[int]]:
         values, rows = pc.list_flatten(values), rows[pc.list_parent_indices(values).to_numpy()]
     room = _WAV_HEADER + 4 * np.bincount(rows, minlength=len(media))
     return pc.list_value_length(media).to_pylist(), room.tolist()
+
+
+def _raw(cells: Any) -> list[bytes]:
+    """Each cell's file, or the values of its decoded sound."""
+    field = _media_field(cells.type)
+    media = pc.struct_field(cells, field) if field else cells
+    if not pa.types.is_nested(media.type):
+        return [cell or b"" for cell in media.to_pylist()]
+    waves = (pc.list_flatten(media[row : row + 1], recursive=True) for row in range(len(media)))
+    return [wave.to_numpy(zero_copy_only=False).tobytes() for wave in waves]
 
 
 def cell_bytes(table: Any, column: str, row: int) -> bytes:
