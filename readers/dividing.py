@@ -255,7 +255,7 @@ def _scored_groups(
 ) -> tuple[Any, Any]:
     """For the verdict on a split that was given. `equal` is the grouping of the copies among `val` and `test`.
 
-    If training has all of its speakers, its score is about those very speakers, and they are no sample of others.
+    If training has most of its speakers, its score is about those very speakers, and they are no sample of others.
     """
     kinds = groupings(val, test, train) if test or not is_share else {}
     found = []
@@ -266,7 +266,7 @@ def _scored_groups(
             shared = as_texts(_in_both(own, column[len(equal) :]).sort())
             if shared and not (is_share and name == "validation"):
                 tell(f"warning: training and {name} share the {kind} {some(shared)}, so new ones may score lower")
-            is_known = len(shared) == len(own.drop_null().unique())
+            is_known = 2 * len(shared) > len(own.drop_null().unique())
             if not is_known or kind == VIDEO or (kind == COLUMN and cfg.group_column):
                 kept.append(own)
         found.append(merged([*kept, equal[start : start + count]]))

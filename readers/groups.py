@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from readers.copies import firsts
 from readers.index import TEXT, Index, as_texts, canonical, joined, lot
+from readers.layout import split_named
 
 COLUMN, VIDEO, RECORDING, COPIES = "groups", "videos", "recordings", "equal files"  # as messages call them
 
@@ -63,55 +64,53 @@ def merged(columns: Sequence[Any]) -> Any:
 # A video's frames. Cameras and exports number their photos too, so a number at the end of a name says nothing alone.
 
 _NAMED = r"(?:(?:[^/]*[^a-z/])?(?:video|vid|clip|seq|sequence|movie)[-_ ]?\d+[a-z]*|[^/]+[._](?:mp4|avi|mov|mkv|webm))"
-_END = r"(?P<number>\d+)\.(?:jpe?g|png|webp|bmp|tiff?|p[pg]m)$"
-# clip3_frame_0012.jpg, video7_0012.jpg and walk.mp4-12.jpg
-_BY_NAME = rf"(?i)^(?P<folder>.*/)?(?:(?P<video>[^/]*[^-_. /])[-_. ]*frame[-_. ]?|(?P<named>{_NAMED})[-_. ]+f?){_END}"
-# walk/frame12.jpg, vid7/img_12.jpg and walk/000012.jpg
-_BY_FOLDER = rf"(?i)^(?P<folder>(?:.*/)?(?P<last>[^/]+))/(?P<word>frame|img|image|)[-_. ]?{_END}"
-_NO_VIDEO = (
-    r"(?i)\.(tar|zip|parquet)$|"
-    r"^(images?|imgs?|jpegimages|photos|pictures|pics|frames|rgb|data|part|shard|batch|chunk|fold|"
-    r"train|training|val|valid|validation|dev|test|testing|unlabell?ed|unsorted)[-_ ]?\d*$"
-)
+_NUMBER = r"(?P<number>\d+)\.(?:jpe?g|png|webp|bmp|tiff?|p[pg]m)$"
+# clip3_frame_0012.jpg, drive_f0012.jpg, video7_0012.jpg and walk.mp4-12.jpg
+_BY_NAME = rf"(?i)^(?:(?P<video>.*[^-_. ])(?:[-_. ]*frame[-_. ]?|_f)|(?P<named>{_NAMED})[-_. ]+){_NUMBER}"
+# walk/frame12.jpg, vid7/img_12.jpg and walk/000012.jpg, perhaps with a wrapper in between
+_BY_FOLDER = rf"(?i)^(?P<word>frame|img|image|)[-_. ]?{_NUMBER}"
+_WRAPPERS = "images?|imgs?|jpegimages|photos|pictures|pics|frames|rgb|data"
+_NO_VIDEO = rf"(?i)^$|\.(tar|zip|parquet)$|^({_WRAPPERS}|part|shard|batch|chunk|fold|unlabell?ed|unsorted)[-_ ]?\d*$"
 
 
 def _videos(names: Any, labels: Any, masked: bool) -> Any:
-    paths = names
     if pc.any(pc.match_substring(names, "#")).as_py():  # rows of Parquet
-        paths = pc.replace_substring_regex(names, r"(?s)^.*?#\d+:", "")
-    labels = labels.fill_null(b"")
-    by_name = _videos_by_name(paths, labels)
-    videos = pc.coalesce(by_name, _videos_by_folder(paths, labels, masked))
+        names = pc.replace_substring_regex(names, r"(?s)^.*?#\d+:", "")
+    paths = joined(_text(b""), names, between=b"/")
+    parts = pc.split_pattern(paths, "/", max_splits=1, reverse=True)
+    folders, files, labels = pc.list_element(parts, 0), pc.list_element(parts, 1), labels.fill_null(b"")
+    videos = pc.coalesce(_videos_by_name(folders, files, labels), _videos_by_folder(folders, files, labels, masked))
     if videos.null_count == len(videos):
         return videos
-    return where_shared(firsts(videos), videos)
+    return where_shared(firsts(videos), pc.replace_substring_regex(videos, "^/", ""))
 
 
-def _videos_by_name(paths: Any, labels: Any) -> Any:
-    likely = pc.match_substring_regex(paths, r"(?i)(frame|vid|clip|seq|movie|mp4|avi|mov|mkv|webm)[^/]*$")
+def _videos_by_name(folders: Any, files: Any, labels: Any) -> Any:
+    likely = pc.match_substring_regex(files, _BY_NAME)  # which is much faster than extracting
     if not pc.any(likely).as_py():
-        return pa.nulls(len(paths), TEXT)
-    folder, video, named, number = pc.extract_regex(pc.if_else(likely, paths, None), _BY_NAME).flatten()
-    video = pc.if_else(video.is_valid(), joined(video, named, between=b""), None)
-    is_class = pc.or_(*(pc.equal(labels, joined(video, _text(end), between=b"")) for end in (b"_frame", b" frame")))
-    video = pc.if_else(is_class, None, video)
+        return pa.nulls(len(files), TEXT)
+    video, named, number = pc.extract_regex(pc.if_else(likely, files, None), _BY_NAME).flatten()
+    video = pc.if_else(likely, joined(video, named, between=b""), None)
+    is_class = pc.or_(pc.equal(labels, video), pc.equal(labels, joined(video, _text(b"frame"), between=b"_")))
+    video = pc.if_else(is_class, None, video)  # as with picture_frame_12.jpg
     frames = joined(video, number).filter(video.is_valid())
     if len(frames.unique()) == len(frames):  # so a video's frames may lie in the folders of several classes
         return video
-    return pc.if_else(video.is_valid(), joined(folder, video, between=b""), None)
+    return pc.if_else(video.is_valid(), joined(folders, video, between=b"/"), None)
 
 
-def _videos_by_folder(paths: Any, labels: Any, masked: bool) -> Any:
-    folders = pc.dictionary_encode(pc.replace_substring_regex(paths, r"/[^/]*$", "/", max_replacements=1))
-    last = pc.replace_substring_regex(folders.dictionary, r"(?s)^(.*/)?([^/]*)/$", r"\2")
-    may_be = pc.and_not(pc.ends_with(folders.dictionary, "/"), pc.match_substring_regex(last, _NO_VIDEO))
-    likely = pc.and_(may_be.take(folders.indices), pc.not_equal(last.take(folders.indices), labels))
+def _videos_by_folder(folders: Any, files: Any, labels: Any, masked: bool) -> Any:
+    codes = pc.dictionary_encode(folders)
+    last = pc.replace_substring_regex(codes.dictionary, rf"(?i)/({_WRAPPERS})\d*$", "")
+    last = pc.replace_substring_regex(last, r"(?s)^.*/", "")
+    is_split = pa.array([bool(split_named(name)) for name in as_texts(last)], pa.bool_())
+    likely = pc.invert(pc.or_(is_split, pc.match_substring_regex(last, _NO_VIDEO))).take(codes.indices)
+    likely = pc.and_(likely, pc.not_equal(last.take(codes.indices), labels))
     if not pc.any(likely).as_py():
-        return pa.nulls(len(paths), TEXT)
-    folder, last, word, number = pc.extract_regex(pc.if_else(likely, paths, None), _BY_FOLDER).flatten()
-    shown = pc.or_(
-        pc.match_substring_regex(last, f"(?i)^{_NAMED}"), pc.match_substring(word, "frame", ignore_case=True)
-    )
+        return pa.nulls(len(files), TEXT)
+    word, number = pc.extract_regex(pc.if_else(likely, files, None), _BY_FOLDER).flatten()
+    named = pc.match_substring_regex(last, f"(?i)^{_NAMED}").take(codes.indices)
+    shown = pc.or_(named, pc.match_substring(word, "frame", ignore_case=True))
     # Bare numbers are frames if they start again in each folder, and the folders are known not to be the classes.
     bare = pc.and_(pc.equal(word, b""), pc.greater_equal(pc.binary_length(number), 4))
     if not masked:
@@ -119,7 +118,7 @@ def _videos_by_folder(paths: Any, labels: Any, masked: bool) -> Any:
     numbers = number.filter(bare)
     if len(numbers.unique()) <= 0.75 * len(numbers):
         shown = pc.or_(shown, bare)
-    return pc.if_else(shown, folder, None)
+    return pc.if_else(shown, folders, None)
 
 
 def _text(value: bytes) -> Any:

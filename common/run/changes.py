@@ -104,7 +104,8 @@ class Changes:
         if not self._cfg.accept_changes:
             self._refuse(texts, acceptable=True)
         self.samples = difference
-        self.note("validation data" if found[_DATA[1]] or found.get(_TEST) else "data", texts[0])
+        kind = "test data" if found.get(_TEST) else "data"
+        self.note("validation data" if found[_DATA[1]] else kind, texts[0])
 
     @main_only
     def _compare(self) -> Difference | None:

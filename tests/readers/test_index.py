@@ -172,7 +172,7 @@ def test_shards_are_indexed_once_and_again_when_they_change(tmp_path, launches, 
 
 
 def test_manifests_sidecars_flags_and_damage_all_count(tmp_path, launches):
-    data = folder(tmp_path / "data", {"0.jpg": "x", "1.jpg": "x", "0.cls": "a", "1.cls": "b"})
+    data = folder(tmp_path / "data", {"0.jpg": "x", "1.jpg": "y", "0.cls": "a", "1.cls": "b"})
     manifest = (
         folder(tmp_path / "lists", {"a.csv": "file,label,other\n../data/0.jpg,a,y\n../data/1.jpg,b,z\n"}) / "a.csv"
     )

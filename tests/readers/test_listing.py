@@ -18,13 +18,14 @@ from readers.splits import fingerprint, spread
 
 FILES = [f"Training/{name}/{i}.jpg" for name, count in [("cat", 9), ("dog", 1)] for i in range(count)]
 FILES += ["Training/unlabelled/0.jpg", "Validation/cat/0.jpg", "Testing/cat/0.jpg"]
+AS_RELEASED = ("--test_split", "val", "--hold_out", "files")
 
 
 def test_a_run_says_what_it_understood(tmp_path, capsys):
     splits(folder(tmp_path, FILES))
     said = capsys.readouterr().out
     assert "layout: 13 files" in said and "Testing (test), Training (train), Validation (val)" in said
-    assert "11 training and 1 validation" in said and "cat (9), dog (1); 1 samples have none" in said
+    assert "11 training, 1 validation and 1 test" in said and "cat (9), dog (1); 1 samples have none" in said
     assert "warning: the class 'cat' dominates, with 90%" in said
     splits(folder(tmp_path, {"metadata.csv": f"path,Class,note\n{FILES[0]},a,\n{FILES[1]},b,\n"}))
     assert "columns used: path (file), class (label); ignored: note" in capsys.readouterr().out
@@ -40,7 +41,7 @@ def test_one_row_for_each_sample(tmp_path, script):
     }
     assert len(rows) == 13 and not (tmp_path / "run").exists()
     assert rows[f"{data}/Training/dog/0"] == ("train", "dog") and rows[f"{data}/Validation/cat/0"] == ("val", "cat")
-    assert rows[f"{data}/Testing/cat/0"] == ("unused", "cat")
+    assert rows[f"{data}/Testing/cat/0"] == ("test", "cat")
     assert rows[f"{data}/Training/unlabelled/0"] == ("unused" if script is train_moe else "train", "")
 
 
@@ -93,7 +94,7 @@ def test_a_run_on_misread_data_predicts_and_says_why_it_cannot_resume(moe, photo
     data = tmp_path / "data"
     for old, new in [("train", "Training"), ("val", "Testing")]:
         shutil.copytree(photos / old, data / new)
-    out = moe.run(tmp_path / "run", "--data", data, "--max_steps", 2)
+    out = moe.run(tmp_path / "run", "--data", data, "--max_steps", 2, *AS_RELEASED)
     samples = samples_of(data)
     for sample in samples:
         sample.label = sample.name.split("/")[0]

@@ -124,7 +124,10 @@ def test_unreadable_labels_count_in_their_own_split(tmp_path, pack, ending, brok
         files, good = {}, '{"label": "x"}' if ending == "json" else "x"
         for split, count in {"train": 100, "val": 10}.items():
             for i in range(count):
-                files |= {f"{split}/{i}.jpg": "a", f"{split}/{i}.{ending}": broken if i < bad[split] else good}
+                files |= {
+                    f"{split}/{i}.jpg": f"{split} {i}",
+                    f"{split}/{i}.{ending}": broken if i < bad[split] else good,
+                }
         return pack(tmp_path / f"{name}{'.tar' * (pack is tar)}", files)
 
     column = "label" if ending == "json" else None

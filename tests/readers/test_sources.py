@@ -116,7 +116,7 @@ def test_parquet(tmp_path, packed):
     pairs, table = packed
     table.select(TRAIN).to_parquet(tmp_path / "set/data/train-00000-of-00001.parquet")
     table.select(VAL).to_parquet(tmp_path / "set/data/test-00000-of-00001.parquet")
-    found = splits(tmp_path / "set")
+    found = splits(tmp_path / "set", test_split="val")
     assert (contents(found.train), contents(found.val)) == divided(pairs)
     alone = splits(tmp_path / "set/data/test-00000-of-00001.parquet")
     assert (len(alone.train), len(alone.val)) == (1, 1)
@@ -166,7 +166,7 @@ def test_wrong_sources_are_named(tmp_path):
 def test_real_flowers_and_cifar(real_data):
     flowers, cifar = splits(real_data / "flowers"), splits(real_data / "cifar10")
     assert (len(flowers.train), len(flowers.val), len(flowers.classes)) == (800, 200, 5)
-    assert (len(cifar.train), len(cifar.val), len(cifar.classes)) == (20_000, 2_000, 10)
-    assert ImageSet(cifar.val, lambda image: {"size": image.size})[1999]["size"] == (32, 32)
+    assert (len(cifar.train), len(cifar.val), len(cifar.test), len(cifar.classes)) == (18_000, 2_000, 2_000, 10)
+    assert ImageSet(cifar.test, lambda image: {"size": image.size})[1999]["size"] == (32, 32)
     photos = splits(real_data / "biq2021")
-    assert (len(photos.train), len(photos.val), photos.labelled) == (400, 150, False)
+    assert (len(photos.train), len(photos.val), len(photos.test), photos.labelled) == (360, 40, 150, False)
