@@ -81,8 +81,8 @@ def with_marks(members: Index, tar: str) -> Index:
 
 
 def _with_sizes(samples: Index) -> Index:
-    unknown = np.count_nonzero(samples.numbers("size") == 0)
-    if not samples.has("text") or not 0 < unknown <= _MOST_LOCATED:  # only speech is listed without a look
+    """Only speech is listed without a look at its files."""
+    if not samples.has("text") or len(samples) > _MOST_LOCATED or samples.numbers("size").all():
         return samples
     return Index.of(map(located, samples))
 

@@ -183,20 +183,23 @@ def _share(cfg: RunConfig, samples: Index, test: Index, hold_out: HoldOut, most:
 
     Copies are looked for among all samples only if the first choice has some, which spares most sets that search.
     """
+
+    def search(held: np.ndarray) -> tuple[Copies, np.ndarray]:
+        """Also for each held-out sample whether it has a copy in training."""
+        found, count = find_copies(_both(samples.take(held), test), samples.take(~held)), int(held.sum())
+        return found, np.isin(found.first[:count], found.first[count + len(test) :])
+
     kinds = groupings(samples)
-    earlier = held_by_name(cfg, _ledger_names(samples), list(kinds.values()))
-
-    def attempt() -> tuple[np.ndarray, Any, Copies]:
-        held, groups = _choose(cfg, samples, kinds, hold_out, most)
-        if earlier is not None:
-            held = earlier
-        return held, groups, find_copies(_both(samples.take(held), test), samples.take(~held))
-
-    held, groups, found = attempt()
-    first, count = found.first, int(held.sum())
-    if np.isin(first[:count], first[count + len(test) :]).any() or len(np.unique(first[:count])) < count:
+    held, groups = _choose(cfg, samples, kinds, hold_out, most)
+    found, copied = search(held)
+    if copied.any() or len(np.unique(found.first[: len(copied)])) < len(copied):
         kinds[COPIES] = where_shared(find_copies(samples, samples[:0]).first, canonical(samples.titles()))
-        held, groups, found = attempt()
+        held, groups = _choose(cfg, samples, kinds, hold_out, most)
+        found, copied = search(held)
+    # On unchanged data all that comes out as it did, which a bounded search from another start need not.
+    earlier = held_by_name(cfg, _ledger_names(samples), list(kinds.values()))
+    if earlier is not None and (earlier[~held].any() or not earlier[held][~copied].all()):
+        held, (found, _) = earlier, search(earlier)
 
     divided = [kind for kind, column in kinds.items() if len(_in_both(column.filter(held), column.filter(~held)))]
     whole = [kind for kind in kinds if kind not in divided]

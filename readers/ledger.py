@@ -137,6 +137,8 @@ def _read(path: Path, split: str | None = None) -> Any:
 
 def held_before(cfg: RunConfig, split: str, units: Any) -> np.ndarray | None:
     """Which of `units` the run has ever held out as `split`. None, if most are gone: then this is other data."""
+    if cfg.hold_out == "groups" and split == "val":  # `held_by_name` keeps that share
+        return None
     if not (held := _ever_held(cfg, split)):
         return None
     units, before = canonical(units), pc.coalesce(held["unit"], held["name"])

@@ -331,6 +331,14 @@ def test_of_many_files_of_one_size_only_some_are_read_and_namesakes_first(tmp_pa
     assert len(opened) == 20 and "left 281 files of equal sizes unread" in capsys.readouterr().out
 
 
+def test_moved_data_is_divided_alike_where_the_search_was_cut_short(tmp_path, monkeypatch, launch):
+    monkeypatch.setattr(copies, "MOST_FILES", 20)
+    data = folder(tmp_path / "data", {f"{i}{copy}.jpg": "x" * i for i in range(1, 99) for copy in "ab"})
+    before = launch()
+    after = launch(data=str(data.rename(tmp_path / "moved")))
+    assert before.copies and (names(before.train), names(before.val)) == (names(after.train), names(after.val))
+
+
 def test_parquet_and_remote_shards_are_searched_whole_as_they_are_indexed(tmp_path, monkeypatch):
     monkeypatch.setattr(copies, "MOST_FILES", 0)
     files, _ = with_copies()
