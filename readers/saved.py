@@ -15,7 +15,7 @@ import json
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -73,7 +73,9 @@ def saved_listing(
     if not saved:
         indexes.folder.mkdir(exist_ok=True)
         copy = _digest([stamp(str(names[0])) for names in found if names])  # machines with their own need not wait
-        with taking_turns(indexes.folder / f"{key}-{copy}"):
+        with ExitStack() as turn:
+            with suppress(FileNotFoundError):  # rank 0 has refused the data and tidied up. This rank will refuse it too
+                turn.enter_context(taking_turns(indexes.folder / f"{key}-{copy}"))
             saved = _find(indexes, key, trusted) or _make(indexes, key, read)
     listing, about = saved
     check_losses(cfg, about.get("losses", {}))

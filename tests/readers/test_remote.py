@@ -310,7 +310,7 @@ def test_a_shard_that_is_replaced_is_not_read(server, packed, contrast, tmp_path
 
 def test_two_ranks_share_each_download_and_survive_a_kill(server, packed, moe, tmp_path, temporary):
     flags = ["--data", f"{upload(server, packed)}/tar", "--cache_gb", room_for(packed / "tar", 9), *moe.EXACT]
-    flags += ["--val_data", packed / "tar/00.tar", "--max_steps", 18, "--workers", 1]
+    flags += ["--val_data", packed / "tar/00.tar", "--hold_out", "files", "--max_steps", 18, "--workers", 1]
     fork(moe.flags(tmp_path / "two", *flags), 2, script=moe.script)
     assert server.bytes_sent() < 4.6 * disk_use(packed / "tar")  # the index and three epochs
     with Launch(moe.flags(tmp_path / "killed", *flags), 2, script=moe.script, forked=True) as job:
@@ -323,10 +323,14 @@ def test_two_ranks_share_each_download_and_survive_a_kill(server, packed, moe, t
     assert not list(temporary.glob("plainloop-*/*/whole"))
 
 
+def distinct(jpeg, shard, count):
+    return {f"{i}.jpg": jpeg + bytes([shard, i]) for i in range(count)}
+
+
 def test_shards_of_one_class_each_stop_a_new_run(moe, tmp_path, capsys):
     data = picture(tmp_path / "a.jpg").read_bytes()
     for shard in range(6):
-        write_shard(tmp_path / f"data/{shard}.parquet", {f"{i}.jpg": data for i in range(30)}, [str(shard)] * 30)
+        write_shard(tmp_path / f"data/{shard}.parquet", distinct(data, shard, 30), [str(shard)] * 30)
     flags = ["--data", tmp_path / "data", "--cache_gb", room_for(tmp_path / "data", 3)]
     with pytest.raises(UsageError, match=r"have only 1 of 6 classes.*--cache_gb.*--max_skipped 1"):
         moe.run(tmp_path / "run", *flags)
@@ -341,7 +345,7 @@ def test_rare_classes_do_not_make_shards_look_sorted(moe, tmp_path, capsys):
     data = picture(tmp_path / "a.jpg").read_bytes()
     for shard in range(6):
         labels = ["a", "b"] * 49 + [f"rare {shard}", f"rarer {shard}"]
-        write_shard(tmp_path / f"data/{shard}.parquet", {f"{i}.jpg": data for i in range(100)}, labels)
+        write_shard(tmp_path / f"data/{shard}.parquet", distinct(data, shard, 100), labels)
     moe.run(tmp_path / "run", "--data", tmp_path / "data", "--cache_gb", room_for(tmp_path / "data", 3), "--stop_at", 1)
     said = capsys.readouterr().out
     assert "mixed at most 1 at a time" in said and "have only" not in said
