@@ -1,11 +1,11 @@
-"""From a run's sources to its training and validation samples; choices among them; and the file of --list_data."""
+"""From a run's sources to its splits; choices among them; and the file of --list_data."""
 
 import math
 import os
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,22 @@ import pyarrow.compute as pc
 
 from common.config import RunConfig
 from common.data import READING_VERSION, Limit
-from common.errors import Misread, UsageError, clipped, quoted, some
+from common.errors import UsageError, clipped, quoted, some
 from common.files import write_csv
 from common.logs import is_main, say
+from readers.dividing import (
+    check_sources,
+    given_for_scoring,
+    hold_out_files,
+    partition,
+    spread_positions,
+    units,
+    without_listed_copies,
+)
+from readers.dividing import validation_in as validation_in
 from readers.folders import METADATA_FILES
-from readers.index import Index, as_column, as_texts, digest, joined, lot, mapped, spelled
-from readers.ledger import Ledger, entries, held_before
+from readers.index import Index, as_column, digest, joined, mapped, spelled
+from readers.ledger import Ledger, entries
 from readers.read_ahead import foresee_mixing
 from readers.reading import Reading, check_losses, recording, tell
 from readers.samples import Sample
@@ -39,6 +49,7 @@ class Splits:
     unused: Index = field(default_factory=lambda: Index.of([]))  # what the source has besides
     whole: "Splits | None" = None  # with the samples that a script has left out, if it lists them by `Run.skip`
     test: Index = field(default_factory=lambda: Index.of([]))  # it chooses nothing, and gives the verdict
+    copies: Sequence[Sequence[str]] = ()  # see `Parts`
 
     @property
     def has_classes(self) -> bool:
@@ -63,7 +74,7 @@ class Splits:
 
     @property
     def everything(self) -> Index:
-        return self.train + self.val
+        return self.train + self.val + self.test if self.test else self.train + self.val
 
     def probe_set(self, count: int) -> Index:
         """At most `count` labelled training samples, for a classifier to be fitted on."""
@@ -73,25 +84,34 @@ class Splits:
 
     @property
     def files(self) -> int:
-        return len(self.train) + len(self.val)
+        return len(self.train) + len(self.val) + len(self.test)
 
     def fingerprints(self) -> tuple[dict[str, Any], dict[str, Any]]:
         return fingerprint(self.train), fingerprint(self.val)
 
+    def facts_about_test(self) -> dict[str, Any]:
+        if not self.test:
+            return {}
+        masks = {"masks": facts_about_masks(self.test)} if self.test.count_filled("mask_name") else {}
+        return fingerprint(self.test) | masks
+
     def limits(self) -> list[Limit]:
         if self.whole:
             return self.whole.limits()
-        in_val = among(self.val)
-        return [
+        in_val, in_test = among(self.val), among(self.test)
+        limits = [
             Limit("validation", len(self.val), in_val, _missing(self.val)),
-            Limit("training", len(self.train), lambda file: not in_val(file), _missing(self.train)),
+            Limit("test", len(self.test), in_test, _missing(self.test)),
+            Limit("training", len(self.train), lambda file: not (in_val(file) or in_test(file)), _missing(self.train)),
         ]
+        return [limit for limit in limits if limit.size]
 
     def ledger(self) -> Ledger:
-        return Ledger(self.entries)
+        return Ledger(self.entries, (self.whole or self).copies)
 
     def entries(self) -> Any:
-        return pa.concat_tables([_entries("val", self.val), _entries("train", self.train)])
+        parts = {"val": self.val, "test": self.test, "train": self.train}
+        return pa.concat_tables(_entries(split, part) for split, part in parts.items() if part)
 
 
 def among(samples: Index) -> Callable[[str], bool]:
@@ -123,29 +143,34 @@ def index_splits(
     The splits are read-only sequences. Within a run they are views of one file, which later launches reuse.
     A recipe that uses ratings gives their usual `rating_column`. One that uses `masks` gives their name, or "auto".
     """
+    check_sources(cfg)
     if cfg.rating_column and not rating_column:
         say("note: --rating_column has no effect, because this script uses no ratings")
     ratings = rating_column and (cfg.rating_column or rating_column)
     sources = [source for source in (cfg.data, cfg.val_data) if source] if cfg.data else []  # a demo is not saved
     options = sorted(extensions), ratings, bool(cfg.rating_column), masks, cfg.val_share  # in a saved index's key
     read = partial(_read_and_divide, cfg, extensions, demo, ratings, masks)
-    parts, classes = saved_listing(cfg, sources, options, read)
-    return Splits(parts["train"], parts["val"], classes, parts["unused"])
+    parts, extra = saved_listing(cfg, sources, options, read)
+    classes, copies = (extra["classes"], extra["copies"]) if isinstance(extra, dict) else (extra, ())
+    test = parts.get("test", parts["val"][:0])
+    return Splits(parts["train"], parts["val"], classes, parts["unused"], test=test, copies=copies)
 
 
 def load_validation(
     cfg: RunConfig, extensions: Collection[str], demo: Demo, classes: Collection[str] = (), masks: str | None = None
 ) -> Index:
-    """For scores that need no training samples: with --val_data, --data is not read and may be gone.
+    """The samples of a run's final scores. With --val_data, --data is not read and may be gone.
 
     `classes` are those of the model that is to be scored.
     """
     if not cfg.val_data:
-        return index_splits(cfg, extensions, demo, masks=masks).val
+        splits = index_splits(cfg, extensions, demo, masks=masks)
+        return splits.test or splits.val
     with recording() as record:
         (samples,) = index_sources([(cfg.val_data, _reading(cfg, extensions, None, masks, divides=False))])
     check_losses(cfg, record.losses)
-    return validation_in(samples, classes, cfg.val_data)
+    val, test = given_for_scoring(cfg, samples, classes)
+    return without_listed_copies(cfg, test) or without_listed_copies(cfg, val) or test or val
 
 
 def _reading(
@@ -168,118 +193,35 @@ def _read_and_divide(
         found.insert(0, Index.of(demo()))
     both = Index.join(found) if cfg.val_data else found[0]  # a saved index is one table
     samples, val_data = both[: len(found[0])], both[len(found[0]) :]
-    train, val = divide(cfg, samples, val_data, partial(_hold_out, cfg))
+    train, val, test, unused, copies = partition(cfg, samples, val_data, partial(hold_out_files, cfg))
     if cfg.rating_column and ratings and not train.count_filled("rating"):
         raise UsageError(f"{cfg.data} has no values in a column {quoted(ratings)}. Check --rating_column.")
     seen = train.counts("label").keys()
-    unseen = sorted(val.counts("label").keys() - seen)
+    unseen = sorted((val.counts("label").keys() | test.counts("label").keys()) - seen)
     if seen and unseen:
         tell(f"note: classes with no training sample count as errors in the scores: {some(unseen, 10)}")
     classes = sorted(seen) + unseen
-    _describe(Splits(train, val, classes), masks)
-    return Listing({"train": train, "val": val, "unused": samples.without(train, val)}, classes)
-
-
-# Dividing, for all recipes
-
-_MAX_HELD_OUT = 10_000
+    _describe(Splits(train, val, classes, test=test), masks)
+    parts = {"train": train, "val": val, "unused": unused}
+    extra = {"classes": classes, "copies": copies} if copies else classes
+    return Listing(parts | {"test": test} if test else parts, extra)
 
 
 def divide(
     cfg: RunConfig, samples: Index, val_data: Index | None, hold_out: Callable[[Index], np.ndarray]
 ) -> tuple[Index, Index]:
-    """Training and validation samples. Those are from --val_data, the val split, the test split or else `hold_out`."""
-    own = samples.split("train") or samples.split(None)
-    train = own or samples.take(~samples.equal("split", "unused")) or samples  # without one, the others have to serve
-    if val_data:
-        val = validation_in(val_data, train.counts("label"), cfg.val_data or "")
-    else:
-        val = _scorable_split(samples, train) if own else samples[:0]
-    if unused := samples.without(train, val):
-        tell(f"note: leaving out {len(unused)} files of neither training nor validation, such as {unused[0].title}")
-    if not val:
-        held = hold_out(train)
-        train, val = train.take(~held), train.take(held)
-        whole = f", in whole groups of {cfg.group_column}" if cfg.group_column else ""
-        tell(f"note: no validation split, so {len(val)} of {len(held)} are held out{whole} (--val_share)")
-    elif shared := train.counts("group").keys() & val.counts("group").keys():
-        tell(f"warning: training and validation share {cfg.group_column} {some(sorted(shared))}")
-    return train, val
-
-
-def validation_in(samples: Index, classes: Collection[str], source: str) -> Index:
-    """What counts of --val_data. `classes` are those of training."""
-    val = samples.split("val") or samples.split("test") or samples
-    labels = val.counts("label").keys()
-    if len(set(classes)) > 1 and labels and labels.isdisjoint(classes):
-        raise Misread(
-            f"{source} has the classes {some(sorted(labels), 3)}, and training has {some(sorted(classes), 3)}, "
-            "so every score would be 0. Make the names agree, drop --val_data, or add --labels none."
-        )
-    return val
-
-
-def _scorable_split(samples: Index, train: Index) -> Index:
-    """The validation or else the test split, unless its score could only be 0."""
-    classes = train.counts("label").keys()
-    for name in ("val", "test"):
-        val = samples.split(name)
-        labels = val.counts("label").keys()
-        if val and (len(classes) < 2 or classes & labels or (val.count_filled("rating") and not labels)):
-            return val
-        if val:
-            has = f"only other classes ({some(sorted(labels), 3)})" if labels else "no labels"
-            tell(f"warning: the {name} split has {has} though the training split has labels, so it is not scored")
-    return samples[:0]
-
-
-def _hold_out(cfg: RunConfig, samples: Index) -> np.ndarray:
-    """For each sample. By name, so that a file listed twice lands on one side. Empty files cannot be scored."""
-    if (held := held_before(cfg, "val", _units(samples))) is not None:
-        return held
-    names = np.arange(len(samples))
-    distinct = np.flatnonzero(samples.numbers("size") > 0)
-    if samples.may_repeat().any():
-        names = pc.dictionary_encode(samples.column("name")).indices.to_numpy()
-        distinct = distinct[::-1][np.unique(names[distinct][::-1], return_index=True)[1]]  # the last of each name
-    if (masked := samples.filled("mask_name")[distinct]).any():
-        distinct = distinct[masked]
-    if len(distinct) < 2:
-        raise UsageError(
-            f"{len(distinct)} of {len(samples)} files (such as {clipped(samples[0].file, 200)}) exist and are not "
-            "empty, and a run needs two: one to train on and one to hold out. "
-            "Check the paths, or give --files_dir or --val_data."
-        )
-    count = min(max(1, round(cfg.val_share * len(distinct))), _MAX_HELD_OUT)
-    if samples.count_filled("group"):
-        return _hold_out_groups(as_texts(_units(samples)), count)
-    return np.isin(names, names[distinct[_spread_positions(samples.take(distinct), count)]])
-
-
-def _hold_out_groups(groups: list[str], count: int) -> np.ndarray:
-    """Whole groups, in an order that their names decide, while that brings the total nearer to `count`."""
-    sizes = Counter(groups)
-    if len(sizes) < 2:
-        raise UsageError(f"every sample is in the group {quoted(groups[0])}, so none can be held out. Give --val_data.")
-    held, total = set[str](), 0
-    for group in sorted(sizes, key=lot):
-        if abs(total + sizes[group] - count) < abs(total - count) and len(held) + 1 < len(sizes):
-            held.add(group)
-            total += sizes[group]
-    held = held or {min(sorted(sizes), key=sizes.__getitem__)}
-    return np.array([group in held for group in groups])
-
-
-def _units(index: Index) -> Any:
-    """What is held out as a whole."""
-    return pc.coalesce(index.column("group"), index.column("name"))
+    """Like `partition`, with a test split in place of a missing validation split, and without looking for copies."""
+    return partition(replace(cfg, test_split="val", hold_out="files"), samples, val_data, hold_out)[:2]
 
 
 def _describe(splits: Splits, masks: str | None) -> None:
     train, val = splits.train, splits.val
     labels = f"{len(splits.classes)} classes" if splits.labelled else "no usable labels"
     rated = ", rated" if splits.rated else ""
-    tell(f"data: {len(train)} training and {len(val)} validation samples, {'with masks' if masks else labels}{rated}")
+    sizes = f"{len(train)} training and {len(val)} validation"
+    if splits.test:
+        sizes = f"{len(train)} training, {len(val)} validation and {len(splits.test)} test"
+    tell(f"data: {sizes} samples, {'with masks' if masks else labels}{rated}")
     _describe_classes(train)
     everything = splits.everything
     if missing := everything.take(everything.numbers("size") == 0):
@@ -327,18 +269,7 @@ def spread(samples: Sequence[Sample], count: int) -> Index:
     index = Index.of(samples)
     if count >= len(index):
         return index
-    return index.remember_rows(f"spread {count}", lambda: _spread_positions(index, count))
-
-
-def _spread_positions(index: Index, count: int) -> np.ndarray:
-    """Evenly through the samples, when they are sorted by class and then by lot."""
-    if count >= len(index):
-        return np.arange(len(index))
-    codes = pc.dictionary_encode(index.column("label").fill_null(b""))
-    names = as_texts(codes.dictionary)
-    classes = np.argsort(sorted(range(len(names)), key=names.__getitem__)).astype(np.min_scalar_type(len(names)))
-    ranked = np.lexsort((index.numbers("lot"), classes[codes.indices.to_numpy()]))
-    return ranked[(2 * np.arange(count) + 1) * len(index) // (2 * count)]
+    return index.remember_rows(f"spread {count}", lambda: spread_positions(index, count))
 
 
 def labelled(samples: Sequence[Sample], split: str) -> Index:
@@ -364,8 +295,11 @@ def with_labels(splits: Splits) -> Splits:
     classes = sorted(train.counts("label"))
     if len(classes) < 2:
         raise UsageError(f"every training sample has the label {quoted(classes[0])}; a classifier needs two classes.")
+    test = labelled(splits.test, "test") if splits.test else splits.test
     unused = having(splits.train, "label", False) + having(splits.val, "label", False) + splits.unused
-    return _LabelledSplits(train, val, classes, unused)
+    if splits.test:
+        unused += having(splits.test, "label", False)
+    return _LabelledSplits(train, val, classes, unused, test=test, copies=splits.copies)
 
 
 # Facts by which a resume tells whether the samples have changed. Checkpoints hold them, so they must stay as they are.
@@ -409,7 +343,7 @@ def facts_about_masks(samples: Sequence[Sample]) -> str:
 
 def _entries(split: str, index: Index) -> Any:
     contents = joined(index.column("label"), spelled(index.column("rating")), spelled(index.column("mask_size")))
-    groups = _units(index) if index.has("group") or index.has("start") else None
+    groups = units(index) if index.has("group") or index.has("start") else None
     return entries(split, index.titles(), index.column("size"), contents, groups)
 
 
@@ -434,7 +368,8 @@ def list_data(
         say("warning: this script trains a classifier, and would refuse data without labels")
     foresee_limits(cfg, splits.limits())
     foresee_mixing(cfg, splits.train)
-    return write_listing(Path(cfg.list_data or ""), {"train": splits.train, "val": splits.val, "unused": splits.unused})
+    parts = {"train": splits.train, "val": splits.val, "test": splits.test, "unused": splits.unused}
+    return write_listing(Path(cfg.list_data or ""), parts, splits.copies)
 
 
 def foresee_limits(cfg: RunConfig, limits: Sequence[Limit]) -> None:
@@ -456,18 +391,23 @@ def check_listing(cfg: RunConfig) -> None:
     raise UsageError(f"--list_data would overwrite {path}, which is not an earlier listing. Give another file.")
 
 
-def write_listing(path: Path, parts: Mapping[str, Index]) -> dict[str, int]:
+def write_listing(path: Path, parts: Mapping[str, Index], copies: Sequence[Sequence[str]] = ()) -> dict[str, int]:
     """A row for each sample of each split, with the columns that apply. Returns the size of each split."""
     columns = {name: "mask_name" if name == "mask" else name for name in _LISTED}
     filled = {name for name in _LISTED if any(part.count_filled(columns[name]) for part in parts.values())}
     if not filled & {"text", "mask"}:
         filled.add("label")
     header = [name for name in _LISTED if name in filled]
+    originals = {file: original for file, _, original in copies}
+    if originals:
+        header.append("copy_of")
 
     def rows() -> Iterator[list[object]]:
         for split, part in parts.items():
             for sample in part:
                 cells = _cells(sample)
+                if originals:
+                    cells["copy_of"] = originals.get(sample.title) if split == "unused" else None
                 yield [sample.file, split, *(cells[name] for name in header)]
 
     if is_main():
