@@ -3,7 +3,7 @@
 With the features of FunASR's trainer: length buckets, data splits, SpecAugment, and averaging of the best checkpoints.
 
     accelerate launch train_asr.py                          # a one-minute demo on generated audio
-    accelerate launch train_asr.py --config configs/asr/cpu.yaml --data recordings --output_dir runs/mine
+    accelerate launch train_asr.py --data recordings --output_dir runs/mine
 
 The same command again resumes the run. See docs/asr.md and docs/runs.md.
 """
@@ -23,7 +23,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from common.config import RunConfig, parse, setting
+from common.config import RunConfig, choose, parse, read_settings, setting
 from common.errors import Unreadable, UsageError, exit_on_error
 from common.hardware import make_accelerator
 from common.logs import say
@@ -45,8 +45,8 @@ class Config(RunConfig):
     epochs: int = setting(10, "Passes over the training data", low=1, harmless=True)
 
     model: str = setting("facebook/wav2vec2-base-960h", "A recogniser's Hub id or folder", group="Model", model=True)
-    language: str | None = setting(None, "A name, a code or auto (default: the data's column, or English)")
-    lora: int | None = setting(None, "Train only LoRA adapters of this rank; they need a higher --lr", low=1)
+    language: str | None = setting(None, "A name, a code or auto (default: the data's column, or what Whisper hears)")
+    lora: int | None = setting(None, "Train only LoRA adapters of this rank, by default at --lr 1e-3", low=1)
     freeze_feature_encoder: bool = setting(True, "Keep a CTC model's convolutions over the waveform fixed")
 
     batch_size: int = setting(200, "Most utterances per update, over all processes", group="Utterances", low=1)
@@ -56,10 +56,10 @@ class Config(RunConfig):
     label_column: str | None = setting(None, "The same as --text_column", harmless=True)
     data_splits: int = setting(1, "Walk the training data in this many consecutive parts", low=1)
     dev_share: float | None = setting(
-        None, "Rank checkpoints on this share of the training split (default: only beside a `test`)", low=0, high=0.5
+        None, "Choose the export on this share of training, even beside a validation split", low=0, high=0.5
     )
 
-    pack: bool = setting(False, "Fill Whisper's 30 s with consecutive cues or short utterances", group="Timed cues")
+    pack: bool = setting(False, "Fill 30 s with several cues or utterances; chosen for Whisper", group="Timed cues")
     timestamps: float = setting(0.5, "With --pack: share of the windows that have timestamp tokens", low=0, high=1)
     subtitles: Literal["srt", "vtt"] | None = setting(None, "--predict also writes timed cues", harmless=True)
 
@@ -85,15 +85,48 @@ class Config(RunConfig):
             raise UsageError("--warmup and --hold add up to more than the run. Lower one.")
         if self.subtitles and not self.predict:
             raise UsageError("--subtitles only says what --predict writes. Add --predict SOURCE.")
-        if (self.pack and self.data_splits > 1) or (not self.pack and self.timestamps != Config().timestamps):
-            raise UsageError("--timestamps needs --pack, and --data_splits does not go with it. Drop one.")
+        if self.pack and self.data_splits > 1:
+            raise UsageError("--data_splits does not go with --pack. Drop one.")
 
     @property
     def transcript_column(self) -> str | None:
         return self.text_column or self.label_column
 
 
-DEMO = Path(__file__).parent / "configs/asr/demo.yaml"
+CONFIGS = Path(__file__).parent / "configs/asr"
+DEMO = CONFIGS / "demo.yaml"
+
+
+def choose_model(cfg: Config, corpus: speech.Corpus) -> None:
+    """The default model knows only English. --init_from brings its own, and --freeze names the default's layers."""
+    if cfg.init_from or cfg.freeze:
+        return
+    whisper_tiny = {"model": read_settings(Config, CONFIGS / "cpu_whisper.yaml")["model"]}
+    if models.is_for_whisper(cfg.language, corpus):
+        choose(cfg, whisper_tiny, "another language than English")
+    elif cfg.pack or corpus.samples.count_filled("start"):
+        choose(cfg, whisper_tiny, "timed cues")
+
+
+def choose_training(cfg: Config, family: Family, corpus: speech.Corpus, on_gpu: bool) -> None:
+    """The defaults are for a GPU. Elsewhere, a packaged config gives all its settings to the model that it is for."""
+    is_whisper = isinstance(family, whisper.Whisper)
+    values: dict[str, Any] = {}
+    if not on_gpu:
+        preset = read_settings(Config, CONFIGS / ("cpu_whisper.yaml" if is_whisper else "cpu.yaml"))
+        values = {"batch_seconds": preset["batch_seconds"]}
+        if cfg.model == preset["model"] and not cfg.init_from:
+            values = preset
+            if corpus.seconds.sum() > preset["max_steps"] * preset["batch_seconds"]:  # or some would go unheard
+                values |= {"max_steps": None, "epochs": 1}
+    # Unpacked, Whisper forgets its timestamps.
+    values["pack"] = (is_whisper and cfg.data_splits == 1) if "pack" in cfg.unset else cfg.pack
+    if not values["pack"]:
+        values.pop("timestamps", None)
+    if cfg.lora:
+        values["lr"] = 1e-3
+    choose(cfg, values, f"{corpus.seconds.sum() / 60:.0f} min of speech {'on' if on_gpu else 'without'} a GPU")
+
 
 # Data
 
@@ -137,6 +170,8 @@ def training_order(cfg: Config, family: Family, corpus: speech.Corpus, limit: fl
         budget = cfg.batch_seconds * min([1, *cfg.speeds])  # so that it holds at the slowest speed
         most = cfg.batch_size
     if not cfg.pack:
+        if cfg.timestamps != Config().timestamps:
+            raise UsageError("--timestamps needs Whisper and --pack. Drop it.")
         buckets = data.Buckets(seconds, budget, most, cfg.seed, cfg.data_splits)
         return Bucketed(TrainingSpeech(corpus, family, limit, cfg.speeds), buckets)
     if not isinstance(family, whisper.Whisper):
@@ -178,7 +213,9 @@ def spec_augment(cfg: Config, x: Tensor, lengths: Tensor) -> Tensor:
 
 def build_model(cfg: Config, run: Run, corpus: speech.Corpus) -> tuple[Any, Family]:
     """What differs between kinds of model, apart from the loss, is in their `Family`."""
+    choose_model(cfg, corpus)
     model, family = models.open_to_train(run, cfg.model, cfg.language, corpus, cfg.max_seconds, bool(cfg.lora))
+    choose_training(cfg, family, corpus, on_gpu=run.accelerator.device.type == "cuda")
     if cfg.freeze_feature_encoder and hasattr(model, "freeze_feature_encoder"):
         model.freeze_feature_encoder()
     parameters.freeze(model, cfg.freeze, within=model.base_model_prefix)
@@ -243,21 +280,18 @@ def evaluate(
     run: Run,
     network: Any,
     family: Family,
-    corpus: speech.Corpus | None,
+    corpus: speech.Corpus,
     prefix: str = "",
     judged_by: str | None = None,
     final: bool = False,
 ) -> dict[str, float]:
-    """`wer` and `cer`, after the `prefix`. The one that the run is `judged_by` gives the verdict."""
-    if not corpus:
-        return {}
+    """`wer` and `cer`, after the `prefix`. The run gets evidence for the one that it is `judged_by`."""
     heard = transcripts.transcribe(run, network, family, corpus, cfg.batch_seconds)
-    rates = transcripts.score(run, family, corpus, heard, judged_by, final)
-    return {prefix + name: rate for name, rate in rates.items()}
+    return transcripts.score(run, family, corpus, heard, prefix, judged_by, final)
 
 
 def score_export(cfg: Config, run: Run) -> dict[str, float]:
-    val = speech.load_validation(cfg, cfg.transcript_column) if cfg.val_data else load_data(cfg, run).val
+    val = speech.load_validation(cfg, cfg.transcript_column) if cfg.val_data else load_data(cfg, run).judged
     run.skip(val.left_out, len(val))
     network, family = models.open_export(run, cfg.language, cfg.max_seconds)
     return evaluate(cfg, run, network, family, val)
@@ -271,8 +305,7 @@ def export_model(
 ) -> dict[str, float]:
     """Write the model, read it back, check it against the live one, and score it."""
     device = run.accelerator.device
-    if cfg.average_best or run.accelerator.is_fsdp2:  # otherwise `network` has these weights already
-        load_weights(network.to(device), run.best_weights())
+    load_weights(network.to(device), run.best_weights())
 
     def write(folder: Path) -> None:
         trained = run.best_weights()
@@ -292,9 +325,11 @@ def export_model(
         batch_size=1,
     )
     its_family.spare_frozen(exported, twin=(family, network))
-    metrics = evaluate(cfg, run, exported, its_family, splits.dev, "dev_")
-    metrics |= evaluate(cfg, run, exported, its_family, splits.val, judged_by=judged_by, final=True)
-    summary = f"A speech recogniser, fine-tuned with plainloop from {Path(cfg.model).name}."
+    metrics = evaluate(cfg, run, exported, its_family, splits.ranking, splits.prefix) if splits.prefix else {}
+    metrics |= evaluate(cfg, run, exported, its_family, splits.judged, judged_by=judged_by, final=True)
+    if style := transcripts.change_of_style(judged_by, run.results["initial"], metrics):
+        run.note_caveat(judged_by, style)
+    summary = f"A speech recogniser, fine-tuned with plainloop from {Path(cfg.model).name}. {style}".strip()
     sources = [] if cfg.model == models.SCRATCH else [cfg.model]
     outputs.write_model_card(run, family.config.model_type, summary, metrics, family.snippet, family.library, sources)
     return metrics
@@ -349,7 +384,7 @@ def learning_rate(cfg: Config, step: int, total: int) -> float:
 
 def train(cfg: Config, run: Run, splits: speech.Corpora) -> None:
     accelerator = run.accelerator
-    corpus, dev, val = splits
+    corpus = splits.train
     run.reseed()
     network, family = build_model(cfg, run, corpus)
     limit = min(cfg.max_seconds, family.window or math.inf)
@@ -366,22 +401,24 @@ def train(cfg: Config, run: Run, splits: speech.Corpora) -> None:
         for each in {network, whole}:
             models.save_only_trained(each)
     rate = transcripts.main_metric(family, corpus)
-    metric = f"dev_{rate}" if dev else rate
+    metric = splits.prefix + rate
     run.start(order, splits, metric=metric, higher_is_better=False, state={"model": model, "optimizer": optimizer})
     if run.finished:
         return
-    run.advise(config=None if accelerator.device.type == "cuda" else "configs/asr/cpu.yaml")
-    run.skip(usable.left_out | val.left_out)
+    run.skip(usable.left_out | splits.left_out)
 
     def score() -> None:
         sync_buffers(model)
         if whole is not network:
             load_weights(whole.to(accelerator.device), weights(model))
         whole.eval()
-        metrics = evaluate(cfg, run, whole, family, dev, "dev_")
-        if dev is None or run.step == 0:  # beside it, `val` is for the first and the final score
-            metrics |= evaluate(cfg, run, whole, family, val, judged_by=rate)
-        run.report(metrics)
+        first = {}
+        if run.step == 0 and splits.judged is not splits.ranking:  # it is scored only now and for the export
+            first = evaluate(cfg, run, whole, family, splits.judged, judged_by=rate)
+            if splits.is_tested:
+                run.report_test(first)
+                first = {}
+        run.report(first | evaluate(cfg, run, whole, family, splits.ranking, splits.prefix, rate))
         model.train()
 
     if run.needs_evaluation:

@@ -8,7 +8,4 @@ speeds: [1.0]
 masks: 1
 max_steps: 120
 lr: 1.5e-4
-dev_share: 0.08
 log_every: 10
-eval_every: 30
-average_best: 2

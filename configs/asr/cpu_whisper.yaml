@@ -8,6 +8,4 @@ speeds: [1.0]
 masks: 0
 max_steps: 64
 lr: 1.5e-4
-dev_share: 0
 log_every: 10
-eval_every: 0

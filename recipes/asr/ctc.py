@@ -25,6 +25,7 @@ from recipes.asr.family import (
     Items,
     language_code,
     lower,
+    styles_of,
     upper,
 )
 
@@ -44,6 +45,7 @@ class Ctc(Family):
     def __init__(self, model: Any, extractor: Any, tokenizer: Any, flag: str | None, limit: float) -> None:
         super().__init__(model, extractor, tokenizer, flag)
         self.case = letter_case(tokenizer.get_vocab())
+        self.styles = styles_of("".join(tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)))
         shrink = getattr(model, "_get_feat_extract_output_lengths", None) or model._get_subsampling_output_length
         longest = int(max(2 * limit, _LONGEST_S) + 1) * self.rate  # at half speed
         self.frames = shrink(torch.arange(longest)).int()  # for each input length

@@ -4,6 +4,7 @@ import math
 import random
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, groupby
@@ -29,10 +30,19 @@ from recipes.asr.whisper import Whisper
 PIECE_SECONDS = 30  # a longer recording is transcribed in pieces
 _LONGEST_RECORDING = 6 * 3600
 _LOOKED_AT = 2000  # transcripts, to judge their script
+_LISTENED_TO = 12  # utterances, to judge their language
 
 
 def some_texts(corpus: Corpus) -> list[str]:
     return as_texts(corpus.samples[:: len(corpus) // _LOOKED_AT + 1].column("text"))
+
+
+def some_waves(corpus: Corpus, rate: int) -> Iterator[np.ndarray]:
+    """The longest that fits a piece, from each of a few stretches of the corpus."""
+    seconds = np.where(corpus.seconds <= PIECE_SECONDS, corpus.seconds, 0)
+    for stretch in np.array_split(np.arange(len(corpus)), min(len(corpus), _LISTENED_TO)):
+        with suppress(Unreadable):  # training will list it
+            yield corpus.wave(int(stretch[seconds[stretch].argmax()]), rate, PIECE_SECONDS)
 
 
 @dataclass(frozen=True)

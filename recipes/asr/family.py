@@ -23,6 +23,7 @@ from common.run.speed import send
 AUTO = "auto"
 # In a model's config: a code, AUTO, or "" for none. A model without it is used as release 0dc087b would.
 LANGUAGE_KEY = "plainloop_language"
+CASED, PUNCTUATED = "cased", "punctuated"  # the styles that a text can have
 _SHORTEST_S = 0.1  # a shorter sound is padded, so that the convolutions give a frame
 
 Inputs = dict[str, Tensor]
@@ -50,6 +51,7 @@ class Family:
     window: float | None = None  # the seconds to which every input is padded
     timed = False  # whether `decode` can give cues
     least_budget = 0.0  # the padded seconds that are decoded at once, however small a training pass is
+    styles = frozenset({CASED, PUNCTUATED})  # that its vocabulary allows
     library = "transformers"
     snippet = """\
 from transformers import pipeline
@@ -201,6 +203,13 @@ def is_unspaced(texts: Sequence[str]) -> bool:
     """For most of them. A Latin word counts as much as a Chinese character."""
     text = " ".join(texts)
     return len(re.findall(f"[{UNSPACED}]", text)) > len(re.findall(rf"[^\W{UNSPACED}]+", text))
+
+
+def styles_of(text: str) -> frozenset[str]:
+    """A cased text has both capitals and small letters. Apostrophes and hyphens are spelling, and no punctuation."""
+    cased = any(map(str.isupper, text)) and any(map(str.islower, text))
+    punctuated = any(unicodedata.category(c).startswith("P") and c not in "'\u2019-_" for c in text)
+    return frozenset(style for style, found in [(CASED, cased), (PUNCTUATED, punctuated)] if found)
 
 
 def normalise(text: str, language: str | None = None) -> str:

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,11 +13,12 @@ from common.errors import UsageError, explained, some
 from common.exports import export_folder, find_start, is_model_folder
 from common.hardware import return_freed_memory
 from common.logs import say
+from common.ranks import on_main
 from common.run import Run, parameters
 from common.state import load_weights, plain_name
 from readers.speech import Corpus
 from recipes.asr import ctc, funasr, whisper
-from recipes.asr.data import some_texts
+from recipes.asr.data import some_texts, some_waves
 from recipes.asr.family import AUTO, DOTLESS_I, DOTTED_I, LANGUAGE_KEY, Family, is_known, language_code, looks_turkish
 from recipes.hub import model_config
 
@@ -37,11 +38,18 @@ def open_to_train(
     name, checkpoint = _starting_point(run, name)
     if run.resumed and not lora:  # its own checkpoint has every weight
         checkpoint = None
+
+    def heard(model: Any, extractor: Any) -> str:
+        if run.resumed:
+            return str(saved["the language"]["code"])
+        waves = some_waves(corpus, extractor.sampling_rate)
+        return on_main(lambda: whisper.detect_language(model, extractor, waves, run.accelerator.device))
+
     if run.resumed and "the language" not in saved:  # begun by release 0dc087b
         model, extractor, tokenizer = load_recogniser(name, corpus.characters, language)
     else:
         earlier = saved.get("the vocabulary", {}).get(_PLACES, "")
-        model, extractor, tokenizer = open_recogniser(name, language, corpus, checkpoint, earlier)
+        model, extractor, tokenizer = open_recogniser(name, language, corpus, checkpoint, earlier, heard)
     family = family_of(model, extractor, tokenizer, language, limit)
     if family.language is not None and (not run.resumed or "the language" in saved):
         run.expect("the language", {"code": family.language})
@@ -76,11 +84,13 @@ def open_recogniser(
     corpus: Corpus | None = None,
     checkpoint: Checkpoint | None = None,
     earlier: str = "",
+    heard: Callable[[Any, Any], str] | None = None,
 ) -> Parts:
     """Set to `language`, and with the weights of a `checkpoint` that was trained from it.
 
     To train on a `corpus`, it is set to the languages of that, and a CTC vocabulary gains the characters that it lacks:
     first those of an `earlier` launch, so that each row of the head stays with its character.
+    If nothing states a Whisper's language, `heard(model, extractor)` gives it.
     """
     model, extractor, tokenizer = _load(name, to_train=bool(corpus))
     stated = sorted(corpus.samples.counts("language")) if corpus else []
@@ -88,6 +98,8 @@ def open_recogniser(
         say(f"note: --language {language} overrules the data's languages, {some(stated)}")
     chosen = language or _language_of_all(corpus, stated)
     if model.config.model_type == "whisper":
+        if heard and not chosen and whisper.lacks_language(model, tokenizer):
+            chosen = heard(model, extractor)
         code = whisper.settle_language(model, tokenizer, chosen, language, stated, training=bool(corpus))
     elif corpus and getattr(model.config, "adapter_attn_dim", None) and hasattr(tokenizer, "set_target_lang"):
         code, tokenizer = ctc.load_adapter(model, tokenizer, language, chosen)
@@ -143,6 +155,13 @@ def _freeze_unused(model: Any, family: Family, corpus: Corpus) -> None:
 
 
 # Languages
+
+
+def is_for_whisper(flag: str | None, corpus: Corpus) -> bool:
+    """Whether --language, or else the data, states languages beyond English, and Whisper has them all."""
+    stated = [flag] if flag and flag.lower() != AUTO else corpus.samples.counts("language")
+    codes = set(map(language_code, stated))
+    return bool(codes - {"en"}) and codes <= whisper.all_languages()
 
 
 def _language_of_all(corpus: Corpus | None, stated: Sequence[str]) -> str | None:

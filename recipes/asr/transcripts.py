@@ -4,6 +4,7 @@ import html
 import math
 import re
 import tempfile
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -25,7 +26,18 @@ from readers.samples import Sample, located, unreadable
 from readers.sound import cut_at_pauses, stream_sound
 from readers.speech import Corpus
 from recipes.asr.data import PIECE_SECONDS, Utterances, passes, some_texts
-from recipes.asr.family import DOTLESS_I, UNSPACED, Cue, Family, Heard, is_unspaced, normalise
+from recipes.asr.family import (
+    CASED,
+    DOTLESS_I,
+    PUNCTUATED,
+    UNSPACED,
+    Cue,
+    Family,
+    Heard,
+    is_unspaced,
+    normalise,
+    styles_of,
+)
 from recipes.evidence import identify
 
 
@@ -66,6 +78,7 @@ def write_predictions(run: Run, corpus: Corpus, heard: Mapping[int, Heard], **mo
 Languages = Sequence[str | None]  # of each transcript
 _GREEK_ACCENTS = str.maketrans("\u03ac\u03ad\u03ae\u03af\u03cc\u03cd\u03ce\u0390\u03b0", "αεηιουωϊϋ")
 _MOST_SHOWN = 20
+_USUAL = 0.1  # texts have a style if this share of them does
 
 
 def main_metric(family: Family, corpus: Corpus) -> str:
@@ -74,7 +87,13 @@ def main_metric(family: Family, corpus: Corpus) -> str:
 
 
 def score(
-    run: Run, family: Family, corpus: Corpus, heard: Mapping[int, Heard], judged_by: str | None, final: bool
+    run: Run,
+    family: Family,
+    corpus: Corpus,
+    heard: Mapping[int, Heard],
+    prefix: str,
+    judged_by: str | None,
+    final: bool,
 ) -> dict[str, float]:
     """The verdict gets evidence for the rate `judged_by`. The `final` score gives the report its worst transcripts."""
     samples = [corpus.samples[index] for index in heard]
@@ -82,17 +101,47 @@ def score(
     written = [each.text for each in heard.values()]
     languages = [family.language_of(sample.language) for sample in samples]
     rates = error_rates(said, written, languages)
+    wanted = {style for style, share in _style_shares(said).items() if share >= _USUAL}
+    if wanted:
+        rates |= {f"{name}_as_written": rate for name, rate in error_rates(said, written, None).items()}
+    # No error rate can show whether the model still writes what the references lack.
+    rates |= {style: share for style, share in _style_shares(written).items() if style in family.styles - wanted}
     if judged_by:
         counts = _count_errors(judged_by, said, written, languages)
         silence = counts[:, [1, 1]]  # saying nothing gets every word wrong
-        run.note_evidence(judged_by, counts, _rate, silence, counts=True, **identify(corpus.samples, list(heard)))
+        identities = identify(corpus.samples, list(heard))
+        run.note_evidence(prefix + judged_by, counts, _rate, silence, counts=True, **identities)
     if final:
-        run.illustrate(lambda: worst_transcripts([sample.name for sample in samples], said, written, languages))
-    return rates
+        files = [sample.name for sample in samples]
+        run.illustrate(lambda: worst_transcripts(files, said, written, languages))
+        if wanted:
+            run.illustrate(lambda: worst_transcripts(files, said, written, None))
+    return {prefix + name: rate for name, rate in rates.items()}
 
 
-def error_rates(references: Sequence[str], predictions: Sequence[str], languages: Languages) -> dict[str, float]:
-    """All edits over all reference words (or characters, spaces among them), after `normalise`."""
+def _style_shares(texts: Sequence[str]) -> dict[str, float]:
+    counts = Counter(style for text in texts for style in styles_of(text))
+    return {style: counts[style] / max(1, len(texts)) for style in (CASED, PUNCTUATED)}
+
+
+def change_of_style(rate: str, initial: Mapping[str, float | None], final: Mapping[str, float]) -> str:
+    """What the `rate` hides of the change since step 0, as it ignores letter case and punctuation."""
+    sentences = []
+    name = f"{rate}_as_written"
+    if name in final and (before := initial.get(name)) is not None:
+        sentences.append(f"With letter case and punctuation, {rate} went from {before:.3f} to {final[name]:.3f}.")
+    for style, what in {CASED: "letter case", PUNCTUATED: "punctuation"}.items():
+        before = initial.get(style) or 0
+        if style in final and before - final[style] >= _USUAL:
+            sentences.append(
+                f"The model has lost {what}, which the data lacks and {rate} ignores: "
+                f"{before:.0%} of its transcripts had it, and now {final[style]:.0%}."
+            )
+    return " ".join(sentences)
+
+
+def error_rates(references: Sequence[str], predictions: Sequence[str], languages: Languages | None) -> dict[str, float]:
+    """All edits over all reference words (or characters, spaces among them), once they are `_comparable`."""
     import datasets
     import evaluate  # it takes seconds, which --predict and the loader's workers are spared
 
@@ -128,7 +177,7 @@ def _rate(counts: Tensor) -> float:
 
 
 def worst_transcripts(
-    files: Sequence[str], references: Sequence[str], predictions: Sequence[str], languages: Languages
+    files: Sequence[str], references: Sequence[str], predictions: Sequence[str], languages: Languages | None
 ) -> Figure:
     references, predictions = _comparable(references, predictions, languages)
     words = jiwer.process_words(_as_words(references), _as_words(predictions))
@@ -145,15 +194,18 @@ def worst_transcripts(
         if errors:
             rows.append((errors / max(1, len(said)), [file, f"{errors} in {len(said)}", Markup(" ").join(parts)]))
     worst = [cells for _, cells in sorted(rows, key=lambda row: -row[0])[:_MOST_SHOWN]]
-    caption = f"{len(rows)} of {len(files)} validation transcripts have errors. "
+    caption = f"{len(rows)} of {len(files)} scored transcripts have errors. "
     caption += "Struck-out words are in the reference only, underlined ones in the model's text only."
-    return Figure("Worst transcripts", caption, table(["file", "word errors", "text"], worst) if worst else "")
+    title = "Worst transcripts, as written" if languages is None else "Worst transcripts"
+    return Figure(title, caption, table(["file", "word errors", "text"], worst) if worst else "")
 
 
 def _comparable(
-    references: Sequence[str], predictions: Sequence[str], languages: Languages
+    references: Sequence[str], predictions: Sequence[str], languages: Languages | None
 ) -> tuple[list[str], list[str]]:
-    """Both, normalised pair by pair."""
+    """Both, normalised pair by pair. Without `languages`, they keep their letter case and punctuation."""
+    if languages is None:
+        return list(map(_as_written, references)), list(map(_as_written, predictions))
     said, written = [], []
     for reference, prediction, language in zip(references, predictions, languages, strict=True):
         if not language and DOTLESS_I in reference:
@@ -162,6 +214,10 @@ def _comparable(
         said.append(normalise(reference, language).translate(accents))
         written.append(normalise(prediction, language).translate(accents))
     return said, written
+
+
+def _as_written(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).replace("\u2019", "'").split())
 
 
 def _as_words(texts: Sequence[str]) -> list[str]:

@@ -1,7 +1,7 @@
 """transformers' encoder-decoder recognisers: Moonshine and its like, and Whisper with its languages and timestamps."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ _DECODED_AT_ONCE = 8 * 384 * 4  # windows times width times layers: 150 MB of ke
 _KEPT_BYTES = 1 << 29  # of a frozen encoder's outputs
 _TICK_S = 0.02  # between two timestamp tokens
 _MULTILINGUAL_TOKENS = 51865  # an English Whisper has fewer
+_SURE = 0.9  # the probability from which an utterance's language counts as known
 
 
 class EncoderDecoder(Family):
@@ -182,6 +183,41 @@ class Whisper(EncoderDecoder):
 # Whisper's languages
 
 
+def all_languages() -> set[str]:
+    from transformers.models.whisper.tokenization_whisper import LANGUAGES
+
+    return set(LANGUAGES)
+
+
+def lacks_language(model: Any, tokenizer: Any) -> bool:
+    """Whether it knows several, and remembers none from its training."""
+    _complete_generation_config(model, tokenizer)
+    return model.generation_config.is_multilingual and not _remembered_language(model)
+
+
+def _remembered_language(model: Any) -> str | None:
+    return getattr(model.generation_config, "language", None) or getattr(model.config, LANGUAGE_KEY, None)
+
+
+@torch.no_grad()
+def detect_language(model: Any, extractor: Any, waves: Iterable[np.ndarray], device: torch.device) -> str:
+    """The likeliest over all `waves`, or AUTO if the model is sure of different ones."""
+    tokens = _language_tokens(model.generation_config)
+    start = torch.tensor([[model.generation_config.decoder_start_token_id]], device=device)
+    model.to(device)
+    rows = []
+    for wave in waves:
+        x = extractor(wave, sampling_rate=extractor.sampling_rate, return_tensors="pt").input_features
+        logits = model(x.to(device), decoder_input_ids=start, use_cache=False).logits
+        rows.append(logits[0, 0, list(tokens.values())].softmax(dim=0).cpu())
+    model.cpu()
+    sure = {int(row.argmax()) for row in rows if row.max() >= _SURE}
+    say(f"note: the data states no language, so Whisper has listened to {len(rows)} utterances (see --language)")
+    if not rows or len(sure) > 1:
+        return AUTO
+    return list(tokens)[int(torch.stack(rows).sum(dim=0).argmax())]
+
+
 def settle_language(
     model: Any, tokenizer: Any, chosen: str | None, flag: str | None, stated: Sequence[str], training: bool
 ) -> str | None:
@@ -229,7 +265,7 @@ def set_language(model: Any, tokenizer: Any, language: str | None) -> str:
     generation.forced_decoder_ids = model.config.forced_decoder_ids = None
     if not (tokens := _language_tokens(generation)):
         return "en"
-    chosen = language or getattr(generation, "language", None) or getattr(model.config, LANGUAGE_KEY, None) or "en"
+    chosen = language or _remembered_language(model) or "en"
     if (code := language_code(chosen)) not in (AUTO, *tokens):
         raise UsageError(
             f"this Whisper has no --language {chosen.lower()}. Give a name or a code, such as german or de."
