@@ -412,13 +412,14 @@ def train(cfg: Config, run: Run, splits: speech.Corpora) -> None:
         if whole is not network:
             load_weights(whole.to(accelerator.device), weights(model))
         whole.eval()
-        first = {}
+        metrics = evaluate(cfg, run, whole, family, splits.ranking, splits.prefix, rate)
         if run.step == 0 and splits.judged is not splits.ranking:  # it is scored only now and for the export
-            first = evaluate(cfg, run, whole, family, splits.judged, judged_by=rate)
+            initial = (metrics if splits.prefix else {}) | evaluate(cfg, run, whole, family, splits.judged, "", rate)
             if splits.is_tested:
-                run.report_test(first)
-                first = {}
-        run.report(first | evaluate(cfg, run, whole, family, splits.ranking, splits.prefix, rate))
+                run.report_test(initial)
+            else:
+                metrics = initial
+        run.report(metrics)
         model.train()
 
     if run.needs_evaluation:

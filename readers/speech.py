@@ -9,24 +9,28 @@ import math
 import os
 import zlib
 from array import array
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from common.config import RunConfig
+from common.config import RunConfig, choose
 from common.data import READING_VERSION, Limit
 from common.errors import UsageError, clipped, quoted, some
 from common.logs import say
-from readers import splits
+from readers import dividing, splits
 from readers.columns import TEXT_NAMES, as_channel, as_number, as_transcript
+from readers.copies import find_copies
 from readers.folders import find_tables
-from readers.index import Index, as_column, digest, joined, spelled
+from readers.groups import COPIES, groupings, where_shared
+from readers.index import Index, as_column, as_texts, canonical, digest, joined, spelled
 from readers.layout import splits_among
 from readers.ledger import Ledger, entries, held_before
 from readers.manifests import Locator, Manifest
@@ -40,6 +44,8 @@ from readers.trees import Folder
 
 MEASURED = 20_000  # up to this many utterances have their length read from their files
 _MAX_HELD_OUT = 500  # some thousands of words, and quick to transcribe
+_FEW_FOLDERS = 3
+_PACKED = (".tar", ".zip", ".parquet")
 _Lengths = dict[tuple[str, int], float]  # in seconds, of the files that have been measured, by their `_file_of`
 
 
@@ -97,57 +103,95 @@ class Corpus:
         digests |= {"languages": digest(self.samples.column("language"))}
         return {"files": len(self), **digests, "reading": 1 if self.absolute else READING_VERSION}
 
-    def entries(self, split: str) -> Any:
+    def entries(self, split: str, by_groups: bool) -> Any:
         """For the run's ledger. A length in milliseconds stands for the size, which may be unknown."""
-        rows, names = self.samples, self.samples.titles()
-        if rows.has("channel"):
-            names = as_column(sample.name + part_of_file(sample.span, sample.channel) for sample in rows)
+        rows = self.samples
         lengths = np.rint(1000 * np.nan_to_num(self.seconds.astype(float))).astype(np.int64)
         contents = joined(spelled(rows.column("content")), rows.column("language"))
-        return entries(split, names, lengths, contents, spelled(rows.column("unit")))
+        units = rows.column("group") if by_groups else spelled(rows.column("unit"))
+        return entries(split, _ledger_names(rows), lengths, contents, units)
 
 
-class Corpora(NamedTuple):
-    """A run's splits. `dev` is the slice of the training split that ranks checkpoints, if there is one."""
+def _ledger_names(rows: Index) -> Any:
+    if not rows.has("channel"):
+        return rows.titles()
+    return as_column(sample.name + part_of_file(sample.span, sample.channel) for sample in rows)
+
+
+@dataclass(frozen=True)
+class Corpora:
+    """A run's splits. `dev` is a slice of the training split that ranks checkpoints in place of `val`."""
 
     train: Corpus
     dev: Corpus | None
     val: Corpus
+    test: Corpus | None
+    prefix: str  # of the scores that rank: "dev_" for a share of training, when another split gives the verdict
+    by_groups: bool  # whether the column `group` is what was held out as a whole, and not `unit`
+    unused: Index
+    copies: Sequence[Sequence[str]]  # see `dividing.Parts`
+
+    @property
+    def ranking(self) -> Corpus:
+        return self.dev or self.val
+
+    @property
+    def judged(self) -> Corpus:
+        """It gives the verdict."""
+        return self.test or self.val
+
+    @property
+    def is_tested(self) -> bool:
+        """Whether the verdict is from a test split that chooses nothing."""
+        return bool(self.test or (self.dev and self.val.samples[0].split == "test"))
+
+    @property
+    def parts(self) -> dict[str, Corpus]:
+        parts = {"train": self.train, "dev": self.dev, "val": self.val, "test": self.test}
+        return {name: corpus for name, corpus in parts.items() if corpus}
+
+    @property
+    def left_out(self) -> dict[str, str]:
+        return {title: why for corpus in self.parts.values() for title, why in corpus.left_out.items()}
+
+    # For `Run.start`
 
     @property
     def files(self) -> int:
-        return len(self.train) + len(self.dev or ()) + len(self.val) + len(self.train.left_out | self.val.left_out)
+        return sum(map(len, self.parts.values())) + len(self.left_out)
 
     def fingerprints(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Of the training and of the validation data, for `Run.start`."""
         return self.train.fingerprint(), self.val.fingerprint()
+
+    def facts_about_test(self) -> dict[str, Any]:
+        return self.test.fingerprint() if self.test else {}
 
     def limits(self) -> list[Limit]:
         """What is left out of a split that the run does not use counts against none."""
-        train, dev, val = self
-        in_val, in_dev = splits.among(val.samples), splits.among(dev.samples if dev else Index.of([]))
+        train, val = self.train, self.val
+        limits = []
+        for name, corpus in {"validation": val, "test": self.test, "dev": self.dev}.items():
+            if corpus:
+                size = len(corpus) + len(corpus.left_out)
+                limits.append(Limit(name, size, splits.among(corpus.samples), corpus.left_out))
         left_out = train.with_left_out_of({"train", None, *train.samples.counts("split")}).left_out
-        others = (train.left_out.keys() - left_out.keys()) | val.left_out.keys()
+        others = (self.left_out.keys() - left_out.keys()) | val.left_out.keys()
+        scored = [splits.among(corpus.samples) for corpus in self.parts.values() if corpus is not train]
 
         def in_train(file: str) -> bool:
-            return not (file in others or in_val(file) or in_dev(file))
+            return not (file in others or any(holds(file) for holds in scored))
 
-        limits = [
-            Limit("validation", len(val) + len(val.left_out), in_val, val.left_out),
-            Limit("dev", len(dev or ()), in_dev),
-            Limit("training", len(train) + len(left_out), in_train, left_out),
-        ]
+        limits.append(Limit("training", len(train) + len(left_out), in_train, left_out))
         if "val" not in val.samples.counts("split"):  # a stand-in must not hide that a whole val split is lost
             lost = val.with_left_out_of({"val"}).left_out
             limits.insert(0, Limit("validation", len(lost), lost.__contains__, lost))
         return limits
 
     def ledger(self) -> Ledger:
-        return Ledger(self.entries)
+        return Ledger(self.entries, self.copies)
 
     def entries(self) -> Any:
-        parts = {"val": self.val, "dev": self.dev, "train": self.train}
-        return pa.concat_tables(corpus.entries(split) for split, corpus in parts.items() if corpus)
+        return pa.concat_tables(corpus.entries(split, self.by_groups) for split, corpus in reversed(self.parts.items()))
 
 
 # Splits
@@ -155,43 +199,74 @@ class Corpora(NamedTuple):
 
 def index_splits(cfg: RunConfig, source: str, text_column: str | None, dev_share: float | None) -> Corpora:
     """Read `source`, which is --data or the demo, and --val_data."""
-    return _divide(cfg, index_corpus(cfg, source, text_column), text_column, dev_share)
+    if cfg.rating_column or cfg.labels != "auto":
+        say("note: --rating_column and --labels have no effect on speech")
+    dividing.check_sources(cfg)
+    corpus = index_corpus(cfg, source, text_column)
+    given = index_corpus(cfg, cfg.val_data, text_column) if cfg.val_data else None
+    given_val, given_test = dividing.given_for_scoring(cfg, given.samples, ()) if given else (None, None)
+    only_test = bool(given_test or corpus.samples.split("test")) and not (given_val or corpus.samples.split("val"))
+    if dev_share and only_test and cfg.test_split == "verdict":
+        choose(cfg, {"val_share": dev_share}, "--dev_share")  # one share of training is enough
+
+    def hold_out(samples: Index, split: str = "val", share: float = cfg.val_share) -> np.ndarray:
+        held = held_before(cfg, split, spelled(samples.column("unit"))) if cfg.hold_out == "files" else None
+        return hold_out_by_checksum(samples, share, corpus.grouped) if held is None else held
+
+    parts = dividing.partition(cfg, corpus.samples, given.samples if given else None, hold_out, _MAX_HELD_OUT)
+    train, val, test = parts.train, parts.val, parts.test
+    is_slice = only_test and bool(test) and dev_share in (None, cfg.val_share)
+    if dev_share is None and not given and val[0].split == "test" and train[0].split in ("train", None):
+        dev_share = cfg.val_share  # with --test_split val
+    dev = None
+    if dev_share and not is_slice:
+        if cfg.hold_out == "groups":
+            train, held = _slice_of_groups(cfg, train, dev_share, partial(hold_out, share=dev_share))
+        else:
+            held = hold_out(train, "dev", dev_share)
+        dev = replace(corpus, samples=train.take(held), left_out={})
+        train = train.take(~held)
+
+    # A held-out share has only usable utterances.
+    own = {"val", val[0].split} - {None, "train", *train.counts("split")}
+    corpora = Corpora(
+        replace(corpus, samples=train),
+        dev,
+        _scored(given, val) if given and given_val else replace(corpus, samples=val).with_left_out_of(own),
+        _scored(given if given and given_test else corpus, test, {"test"}) if test else None,
+        prefix="dev_" if dev or is_slice else "",
+        by_groups=cfg.hold_out == "groups",
+        unused=parts.unused,
+        copies=parts.copies,
+    )
+    words = {"train": "training", "val": "validation"}
+    sizes = (f"{len(c)} {words.get(name, name)} ({c.seconds.sum() / 60:.1f} min)" for name, c in corpora.parts.items())
+    say("data: " + ", ".join(sizes))
+    return corpora
 
 
 def load_validation(cfg: RunConfig, text_column: str | None) -> Corpus:
     """--val_data alone."""
-    source = cfg.val_data or ""
-    corpus = index_corpus(cfg, source, text_column)
-    val = replace(corpus, samples=splits.validation_in(corpus.samples, (), source))
-    split = val.samples[0].split
-    return val.with_left_out_of({"val", split}) if split in ("val", "test") else val
+    corpus = index_corpus(cfg, cfg.val_data or "", text_column)
+    val, test = dividing.given_for_scoring(cfg, corpus.samples, ())
+    return _scored(corpus, dividing.without_listed_copies(cfg, test or val) or test or val)
 
 
-def _divide(cfg: RunConfig, corpus: Corpus, text_column: str | None, dev_share: float | None) -> Corpora:
-    val_data = load_validation(cfg, text_column) if cfg.val_data else None
-    if cfg.rating_column or cfg.labels != "auto":
-        say("note: --rating_column and --labels have no effect on speech")
+def _scored(corpus: Corpus, samples: Index, lost: Collection[str] = ("val",)) -> Corpus:
+    """With what is left out of their own split, and of those that it stands in for."""
+    split, scored = samples[0].split, replace(corpus, samples=samples)
+    return scored.with_left_out_of({*lost, split}) if split in ("val", "test") else scored
 
-    def hold_out(samples: Index, split: str = "val", share: float = cfg.val_share) -> np.ndarray:
-        held = held_before(cfg, split, spelled(samples.column("unit")))
-        return hold_out_by_checksum(samples, share, corpus.grouped) if held is None else held
 
-    train, val = splits.divide(cfg, corpus.samples, val_data.samples if val_data else None, hold_out)
-    # A test split is for the final score. Choosing checkpoints by it would flatter that score.
-    if dev_share is None and not val_data and val[0].split == "test" and train[0].split in ("train", None):
-        dev_share = cfg.val_share
-    dev = None
-    if dev_share:
-        held = hold_out(train, "dev", dev_share)
-        dev = replace(corpus, samples=train.take(held))
-        train = train.take(~held)
-    # A held-out share has only usable utterances.
-    own = {"val", val[0].split} - {None, "train", *train.counts("split")}
-    validation = val_data or replace(corpus, samples=val).with_left_out_of(own)
-    corpora = Corpora(replace(corpus, samples=train), dev, validation)
-    parts = zip(("training", "dev", "validation"), corpora, strict=True)
-    say("data: " + ", ".join(f"{len(c)} {name} ({c.seconds.sum() / 60:.1f} min)" for name, c in parts if c))
-    return corpora
+def _slice_of_groups(
+    cfg: RunConfig, train: Index, share: float, hold_out: dividing.HoldOut
+) -> tuple[Index, np.ndarray]:
+    """`train` with the groups that the dev slice keeps whole, and for each utterance whether that has it."""
+    kinds = groupings(train)
+    kinds[COPIES] = where_shared(find_copies(train, train[:0]).first, canonical(train.titles()))
+    held, groups = dividing._choose(replace(cfg, val_share=share), train, kinds, hold_out, _MAX_HELD_OUT)
+    earlier = held_before(cfg, "dev", pc.coalesce(groups, _ledger_names(train)))
+    return train.with_cells("group", groups), held if earlier is None else earlier
 
 
 def hold_out_by_checksum(samples: Index, share: float, grouped: bool) -> np.ndarray:
@@ -211,19 +286,18 @@ def hold_out_by_checksum(samples: Index, share: float, grouped: bool) -> np.ndar
 def list_data(cfg: RunConfig, text_column: str | None, dev_share: float | None, longest: float) -> dict[str, int]:
     """For --list_data. Utterances that cannot be used, or are too long to train on, are `unused`."""
     splits.check_listing(cfg)
-    corpus = index_corpus(cfg, cfg.data or "", text_column)
-    train, dev, val = _divide(cfg, corpus, text_column, dev_share)
-    train = train.without_longer(longest)
-    unusable = corpus.left_out | val.left_out
-    if problems := train.left_out | unusable:
+    corpora = index_splits(cfg, cfg.data or "", text_column, dev_share)
+    unusable, all_lengths = corpora.left_out, corpora.train.samples
+    corpora = replace(corpora, train=corpora.train.without_longer(longest))
+    if problems := corpora.left_out:
         file, why = next(iter(problems.items()))
         say(f"warning: {len(problems)} utterances are left out, such as {clipped(file, 200)}: {why}")
-    splits.foresee_limits(cfg, Corpora(train, dev, val).limits())
-    parts = {name: part.samples for name, part in {"train": train, "dev": dev, "val": val}.items() if part}
-    parts["unused"] = corpus.samples.without(*parts.values())
-    parts = {name: Index.of(map(located, part)) for name, part in parts.items()}
-    parts["unused"] += Index.of(Sample(title, WORKING_DIRECTORY, problem=why) for title, why in unusable.items())
-    return splits.write_listing(Path(cfg.list_data or ""), parts)
+    splits.foresee_limits(cfg, corpora.limits())
+    parts = {name: Index.of(map(located, part.samples)) for name, part in corpora.parts.items()}
+    unused = map(located, chain(corpora.unused, all_lengths.without(corpora.train.samples)))
+    lost = (Sample(title, WORKING_DIRECTORY, problem=why) for title, why in unusable.items())
+    parts["unused"] = Index.of(chain(unused, lost))
+    return splits.write_listing(Path(cfg.list_data or ""), parts, corpora.copies)
 
 
 # From utterances to a corpus
@@ -234,13 +308,16 @@ def index_corpus(cfg: RunConfig, source: str, text_column: str | None, transcrib
 
     def read() -> Listing:
         known: _Lengths = {}
-        corpus = build_corpus(read_utterances(cfg, source, text_column, transcribed, known), transcribed)
+        utterances = read_utterances(cfg, source, text_column, transcribed, known)
+        corpus = build_corpus(utterances, transcribed, named_groups=bool(cfg.group_column))
         if transcribed:
             corpus = _measured(corpus, known)
         if not corpus:
             example = next((f": {clipped(file, 200)}: {why}" for file, why in corpus.left_out.items()), "")
             needs = "It needs sound files with transcripts, in a table or in a .txt beside each. See also --files_dir."
             raise UsageError(f"{source} has no usable utterance{example}. {needs}")
+        if transcribed and cfg.hold_out == "groups" and not corpus.samples.count_filled("group"):
+            corpus = replace(corpus, samples=_with_speaker_folders(corpus.samples))
         extra = [sorted(corpus.characters), corpus.left_out, corpus.grouped, corpus.absolute, corpus.left_out_of]
         return Listing({"all": corpus.samples}, extra)
 
@@ -253,8 +330,35 @@ def _is_only_for_validation(cfg: RunConfig, source: str) -> bool:
     return source == cfg.val_data != cfg.data
 
 
-def build_corpus(utterances: Iterable[Sample], transcribed: bool) -> Corpus:
-    """No file is opened, so lengths that are not stated are NaN."""
+def _with_speaker_folders(samples: Index) -> Index:
+    """Each split's folders become its groups, unless they sort the utterances by their text or their language."""
+    folders = pc.replace_substring_regex(samples.column("name"), r"(?s)(^|/)[^/]*$", "", max_replacements=1)
+    groups = pa.nulls(len(samples), folders.type)
+    for split in [None, *samples.counts("split")]:
+        rows = pa.array(samples.equal("split", split))
+        distinct = folders.filter(rows).unique()
+        if not (speakers := _speakers_in(as_texts(distinct))):
+            continue
+        own = as_column(speakers).take(pc.index_in(folders.filter(rows), distinct))
+        if not any(_sorts_by(own, samples.column(name).filter(rows)) for name in ("text", "language")):
+            groups = pc.replace_with_mask(groups, rows, own)
+    return samples.with_column("group", groups)
+
+
+def _speakers_in(folders: Sequence[str]) -> list[str]:
+    """For each, its part on the outermost level that has several. A few may be subsets, as in LibriSpeech."""
+    paths = [[part for part in folder.split("/") if not part.endswith(_PACKED)] for folder in folders]
+    levels = [list(level) for level in zip(*paths, strict=False) if len(set(level)) >= _FEW_FOLDERS]
+    return next((level for level in levels if len(set(level)) > _FEW_FOLDERS), levels[-1] if levels else [])
+
+
+def _sorts_by(groups: Any, column: Any) -> bool:
+    """Whether the column has several values, and each group just one of them."""
+    return len(column.unique()) > 1 and len(joined(groups, column).unique()) == len(groups.unique())
+
+
+def build_corpus(utterances: Iterable[Sample], transcribed: bool, named_groups: bool = True) -> Corpus:
+    """No file is opened, so lengths that are not stated are NaN. Only `named_groups` become units."""
     characters: set[str] = set()
     left_out, left_out_of = {}, {}
     seconds, units, contents = array("f"), array("I"), array("I")
@@ -272,9 +376,10 @@ def build_corpus(utterances: Iterable[Sample], transcribed: bool) -> Corpus:
             characters.update(text)
             name = zlib.crc32(f"{sample.name}{sample.span}".encode("utf-8", "replace"))
             contents.append(zlib.crc32(f"{text}{sample.channel or ''}".encode("utf-8", "replace"), name))
-            units.append(zlib.crc32(sample.group.encode("utf-8", "replace")) if sample.group else name)
+            group = sample.group if named_groups else None
+            units.append(zlib.crc32(group.encode("utf-8", "replace")) if group else name)
             seconds.append(sample.seconds or math.nan)
-            grouped = grouped or bool(sample.group)
+            grouped = grouped or bool(group)
             absolute = absolute or os.path.isabs(sample.name)
             yield sample
 
@@ -451,6 +556,8 @@ def _read_kaldi_folder(tree: Folder, split: str | None, reading: Reading) -> Row
     transcribed = bool(reading.text_columns)
     has_segments = os.path.isfile(tree.where("segments"))
     by_speaker = (reading.group_column or "").lower() in ("speaker", "spk", "utt2spk")
+    if reading.group_names and not reading.group_column:
+        by_speaker = os.path.isfile(tree.where("utt2spk"))
     recordings = _keyed(tree, "wav.scp", reading)
     texts = _keyed(tree, "text", reading) if transcribed else {}
     utterances = _keyed(tree, "segments", reading) if has_segments else recordings
