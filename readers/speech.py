@@ -69,7 +69,7 @@ class Corpus:
 
     @property
     def seconds(self) -> np.ndarray:
-        return self.samples.numbers("seconds")
+        return self.samples.numbers("seconds").astype(np.float32)  # stored runs depend on this precision
 
     def wave(self, index: int, rate: int, limit: float, longer: float = 0.0) -> np.ndarray:
         """A part of a recording can be read `longer` by some seconds."""
@@ -96,10 +96,9 @@ class Corpus:
         return replace(self, left_out={title: why for title, why in self.left_out.items() if known.get(title) in names})
 
     def fingerprint(self) -> dict[str, Any]:
-        columns = {"file names or order": "unit", "transcripts": "content", "lengths": "seconds"}
-        digests = {
-            what: hashlib.sha256(self.samples.numbers(column).data).hexdigest()[:16] for what, column in columns.items()
-        }
+        numbers = self.samples.numbers
+        columns = {"file names or order": numbers("unit"), "transcripts": numbers("content"), "lengths": self.seconds}
+        digests = {what: hashlib.sha256(column.data).hexdigest()[:16] for what, column in columns.items()}
         digests |= {"languages": digest(self.samples.column("language"))}
         return {"files": len(self), **digests, "reading": 1 if self.absolute else READING_VERSION}
 
@@ -397,7 +396,7 @@ def _measured(corpus: Corpus, known: _Lengths) -> Corpus:
     and otherwise estimated from the files' sizes. A wrong length costs padding, and nothing else.
     """
     samples = corpus.samples
-    lengths = corpus.seconds.copy()
+    lengths = corpus.seconds
     left_out, left_out_of = dict(corpus.left_out), dict(corpus.left_out_of or {})
     unknown = np.flatnonzero(~(lengths > 0.011) | (len(samples) <= MEASURED))  # FunASR's "missing" is 10 ms
     probed = unknown if len(unknown) <= MEASURED else unknown[:: len(unknown) // 200]
@@ -421,7 +420,7 @@ def _measured(corpus: Corpus, known: _Lengths) -> Corpus:
         lengths[unknown] = np.maximum(sizes * rate, 0.1)
     if not usable.all():  # taking rows copies all columns
         samples, lengths = samples.take(usable), lengths[usable]
-    samples = samples.with_column("seconds", pa.array(lengths))
+    samples = samples.with_column("seconds", pa.array(lengths, pa.float64()))
     return replace(corpus, samples=samples, left_out=left_out, left_out_of=left_out_of)
 
 

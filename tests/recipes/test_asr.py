@@ -31,7 +31,8 @@ CPU = torch.device("cpu")
 def corpus(folder, clips):
     """From {name: (seconds, transcript)}."""
     for name, (seconds, _) in clips.items():
-        write_wav(folder / f"{name}.wav", 0.1 * np.random.RandomState(0).randn(round(16_000 * seconds)))
+        rng = np.random.RandomState(list(f"{folder.name}/{name}".encode()))  # no file is a copy of another
+        write_wav(folder / f"{name}.wav", 0.1 * rng.randn(round(16_000 * seconds)))
     write_csv(folder / "metadata.csv", ["file_name", "text"], [(f"{n}.wav", text) for n, (_, text) in clips.items()])
     return folder
 
@@ -122,6 +123,17 @@ def learned(asr, tmp_path_factory):
     ]
     flags += ["--freeze_feature_encoder", "false", "--speeds", 1, "--data", tmp_path / "data", "--log_every", 50]
     return asr.run(tmp_path / "run", *flags, "--max_steps", 300, "--save_every", 0)
+
+
+@pytest.mark.parametrize("lora", ["none", 2])
+def test_a_model_that_training_harms_is_exported_as_it_came(asr, learned, tmp_path, lora):
+    if lora != "none":
+        pytest.importorskip("peft")
+    flags = ["--model", learned, "--lora", lora, "--lr", 0.5, "--max_steps", 2, "--eval_every", 1, "--export", "best"]
+    out = asr.run(tmp_path / "run", *flags)
+    assert results(out)["exported_step"] == 0 and results(out)["final"] == results(out)["initial"]
+    assert rows(out)[-1]["wer"] > 0.5 > results(out)["final"]["wer"]
+    assert_same_weights(out, learned)
 
 
 def test_a_ctc_models_cues_follow_its_frames(tmp_path):
@@ -273,7 +285,7 @@ def test_wrong_stated_lengths_only_split_the_pass(asr, tmp_path, monkeypatch):
     monkeypatch.setattr(Objective, "__call__", noted)
     # Nothing is held out: which absolute paths those are would depend on the temporary folder's name.
     manifest = tmp_path / "a.jsonl"
-    out = asr.run(tmp_path / "run", "--data", manifest, "--val_data", manifest, "--max_steps", 1)
+    out = asr.run(tmp_path / "run", "--data", manifest, "--val_data", manifest, "--hold_out", "files", "--max_steps", 1)
     assert rows(out)[1]["audio_seconds"] > 15 and max(padded) <= 3.3
 
 
@@ -281,7 +293,7 @@ def test_a_test_split_never_ranks_checkpoints(asr, tmp_path):
     data = shutil.copytree(asr.photos, tmp_path / "data")
     (data / "val").rename(data / "test")
     out = asr.run(tmp_path / "run", "--data", data, "--eval_every", 2, "--average_best", 2)
-    assert [row["step"] for row in rows(out) if "wer" in row] == [0]
+    assert [row["step"] for row in rows(out) if "wer" in row] == [] and results(out)["initial"]["wer"] > 0
     assert [row["step"] for row in rows(out) if "dev_wer" in row] == [0, 2, 4, 6]
     assert results(out)["final"].keys() == {"wer", "cer", "dev_wer", "dev_cer"}
 
@@ -325,6 +337,7 @@ def test_whisper(asr, tmp_path):
     clips = {"a": (1, "do re"), "b": (29.5, "007"), "c": (2, "mi"), "wordy": (5, "zq " * 300), "long": (31, "do")}
     flags = ["--model", save_whisper(tmp_path / "model"), "--data", corpus(tmp_path / "data", clips), "--lr", 0.05]
     flags += ["--val_data", corpus(tmp_path / "val", {"a": (1, "do re"), "long": (40, "do")}), "--language", "German"]
+    flags += ["--pack", "false"]
     out = asr.run(tmp_path / "run", *flags, "--batch_seconds", 120, "--speeds", 0.9, "--max_steps", 4, "--warmup", 0)
     assert skipped(out).keys() == {"wordy", "long"} and "over the limit of 448" in skipped(out)["wordy"]
     assert rows(out)[-1]["loss"] < rows(out)[1]["loss"] and rows(out)[1]["audio_seconds"] == pytest.approx(

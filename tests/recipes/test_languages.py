@@ -4,7 +4,9 @@
 import json
 import shutil
 from functools import wraps
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 from helpers import call, results, rows, table
@@ -18,6 +20,7 @@ from common.errors import UsageError
 from common.files import write_csv
 from recipes.asr.models import open_recogniser
 from recipes.asr.transcripts import error_rates
+from recipes.asr.whisper import detect_language
 
 
 @pytest.mark.parametrize(
@@ -48,7 +51,7 @@ def texts_in(folder, texts, languages=None):
     if languages:
         lines = [(f"{i}.wav", *pair) for i, pair in enumerate(zip(texts, languages, strict=True))]
         write_csv(folder / "metadata.csv", ["file_name", "text", "Language"], lines)
-    return ["--data", folder, "--val_data", folder, "--max_steps", 1]
+    return ["--data", folder, "--val_data", folder, "--hold_out", "files", "--pack", "false", "--max_steps", 1]
 
 
 @pytest.mark.parametrize(
@@ -106,7 +109,7 @@ EN, DE, FR = 50259, 50261, 50265
 
 def test_whisper_follows_a_column_and_its_export_detects(asr, whisper, tmp_path, given):
     flags = [*texts_in(tmp_path / "data", ["a", "b", "c"], ["German", "fr-CA", "en"]), "--model", whisper]
-    assert [row["language"] for row in listed(train_asr, tmp_path, *flags[:4])][:3] == ["German", "fr-CA", "en"]
+    assert [row["language"] for row in listed(train_asr, tmp_path, *flags[:6])][:3] == ["German", "fr-CA", "en"]
     out = asr.run(tmp_path / "mixed", *flags, "--batch_seconds", 90)
     assert sorted(given["training"]) == [EN, DE, FR] and given["decoding"] == ["de", "fr", "en"] * 2
     assert json.loads((out / "model/generation_config.json").read_text()).get("language") is None
@@ -123,6 +126,30 @@ def test_whisper_follows_a_column_and_its_export_detects(asr, whisper, tmp_path,
     given["training"].clear()
     asr.run(tmp_path / "overruled", *flags, "--batch_seconds", 90, "--language", "de")
     assert given["training"] == [DE] * 3
+
+
+def test_whisper_packs_and_hears_the_language_that_nothing_states(asr, tmp_path, given):
+    torch.manual_seed(0)
+    folder = save_whisper(tmp_path / "model")
+    data = corpus(tmp_path / "data", dict.fromkeys("abc", (1, "do")))
+    flags = ["--model", folder, "--data", data, "--max_steps", 2, "--timestamps", 1]
+    asr.run(tmp_path / "run", *flags, "--stop_at", 1)
+    out = asr.run(tmp_path / "run", *flags)
+    model, extractor, _ = open_recogniser(folder)
+    x = extractor(heard(data / "a.wav"), sampling_rate=16_000, return_tensors="pt").input_features
+    token = model.detect_language(x).item()
+    assert given["training"] == [token, token] and token != EN and rows(out)[1]["audio_seconds"] > 2
+    code = json.loads((out / "model/generation_config.json").read_text())["language"]
+    assert model.generation_config.lang_to_id[f"<|{code}|>"] == token
+
+
+@pytest.mark.parametrize(
+    ("english", "code"), [([0.01, 0.3, 0.7], "de"), ([0.99, 0.95, 0.2], "en"), ([0.99, 0.99, 0.05], "auto")]
+)
+def test_whisper_goes_on_detecting_only_if_it_is_sure_of_several_languages(english, code):
+    model = Mock(side_effect=[Mock(logits=torch.tensor([[[p, 1 - p]]]).log()) for p in english])
+    model.generation_config = Mock(lang_to_id={"<|en|>": 0, "<|de|>": 1}, decoder_start_token_id=2)
+    assert detect_language(model, Mock(), np.zeros((3, 1)), torch.device("cpu")) == code
 
 
 def test_an_utterance_of_unknown_language_gets_the_detected_one_and_no_loss_for_it(whisper):
