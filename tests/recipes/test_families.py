@@ -118,7 +118,8 @@ def test_funasr_models_learn_digits(asr, real_data, tmp_path, kind):
     """docs/asr.md quotes these scores."""
     flags = ["--model", save_funasr(tmp_path / "model", kind, DIGITS, 64, 2), "--data", real_data / "fsdd"]
     flags += ["--language", "en", "--lr", 3e-3, "--batch_seconds", 8, "--max_steps", 800, "--speeds", 1, "--masks", 0]
-    out = asr.run(tmp_path / "run", *flags, "--save_every", 0, "--log_every", 100, "--dev_share", 0)
+    flags += ["--test_split", "val", "--hold_out", "files", "--dev_share", 0]  # it trains on all, and exports the last
+    out = asr.run(tmp_path / "run", *flags, "--save_every", 0, "--log_every", 100)
     print(results(out)["initial"], results(out)["final"])
     assert results(out)["final"]["wer"] < 0.15
     for row in predicted(asr, out, real_data / "fsdd/test/*_theo_0.wav")[:4]:
