@@ -228,9 +228,12 @@ def test_a_held_out_share_keeps_each_speaker_whole(tmp_path):
 
 def test_rows_marked_unused_are_never_trained_on(tmp_path):
     rows = "".join(f"{i}.wav,a,{'unused' if i < 2 else 'test'}\n" for i in range(6))
-    folder(tmp_path, {f"{i}.wav": wav(tmp_path) for i in range(6)} | {"metadata.csv": f"file,text,split\n{rows}"})
-    train, dev, val = index_splits(RunConfig(output_dir="nowhere"), str(tmp_path), None, None)
-    assert dev is None and sorted(s.name for s in train.samples + val.samples) == [f"{i}.wav" for i in range(2, 6)]
+    folder(tmp_path, {"metadata.csv": f"file,text,split\n{rows}"})
+    for i in range(6):
+        write_wav(tmp_path / f"{i}.wav", np.full(1600, i / 10))
+    parts = index_splits(RunConfig(output_dir="nowhere"), str(tmp_path), None, None).parts
+    assert list(parts) == ["train", "val"]
+    assert sorted(s.name for part in parts.values() for s in part.samples) == [f"{i}.wav" for i in range(2, 6)]
 
 
 def test_a_videos_rows_are_cut_too(tmp_path):
