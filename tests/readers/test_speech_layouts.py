@@ -19,6 +19,7 @@ from readers.samples import Sample
 from readers.sound import decode_sound
 from readers.speech import build_corpus, hold_out_by_checksum, index_corpus, index_splits
 from readers.video import VIDEO_EXTENSIONS, Recording
+from recipes.asr.data import write_wav
 
 RATE = 8000
 
