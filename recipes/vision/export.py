@@ -14,12 +14,14 @@ from PIL import Image
 from torch import Tensor, nn
 
 from common.checkpoint import Checkpoint
+from common.config import choose, marked
 from common.errors import UsageError, explained
 from common.exports import find_start, read_config, read_export, read_part, write_part
+from common.ranks import on_main
 from common.run import Run, outputs
 from common.state import load_weights, subset, weights
-from readers.images import ImageSet
-from readers.index import as_column, digest
+from readers.images import ImageConfig, ImageSet, current_range, training_values
+from readers.index import Index, as_column, digest
 from readers.samples import Sample
 from recipes import hub
 from recipes.vision.models import Blueprint, Crop, Normalize
@@ -37,6 +39,28 @@ model = AutoModel.from_pretrained(folder).eval()
 processor = AutoImageProcessor.from_pretrained(folder)
 embedding = model(**processor(Image.open(photo).convert("RGB"))).pooler_output
 """
+
+_RANGE_KEY = "plainloop_pixel_range"  # in config.json, if the training pictures had more than 8 bits
+_RANGE_SNIPPET = """\
+import numpy as np
+from PIL import Image
+
+black, white = {black!r}, {white!r}  # the training pictures had more than 8 bits, and this scale
+photo = Image.open(photo)
+if photo.mode.startswith(("I", "F")):  # one band; of 16-bit colour, Pillow would drop the low bytes
+    values = np.nan_to_num(np.asarray(photo, np.float32), nan=black).clip(black, white)
+    photo = Image.fromarray(np.rint((values - black) * (255 / (white - black))).astype(np.uint8))
+
+"""
+
+
+def with_scale(snippet: str) -> str:
+    """For a model card: the snippet, after lines that bring its `photo` to 8 bits if the run had to."""
+    if not (pixel_range := current_range()):
+        return snippet
+    rest = snippet.replace("from PIL import Image\n", "").replace("Image.open(photo)", "photo")
+    return _RANGE_SNIPPET.format(black=pixel_range[0], white=pixel_range[1]) + rest
+
 
 # What an export is
 
@@ -167,7 +191,8 @@ def write(folder: Path, card: Card, net: Mapping[str, Tensor], others: Mapping[s
     if others:
         folder.mkdir(exist_ok=True)
         write_part(folder / (SEGMENTER if card.masks else PROJECTORS), others)
-    outputs.write_export(folder, card.to_config(), net)
+    scale = {_RANGE_KEY: current_range()} if current_range() else {}
+    outputs.write_export(folder, card.to_config() | scale, net)
 
 
 def read(folder: Path) -> tuple[Card, Stored]:
@@ -238,6 +263,32 @@ def read_start(source: str | Path) -> Stored:
     others = {key: x for key, x in model.items() if not key.startswith((f"{name}.", "normalize."))}
     facts = start.manifest.get("facts", {}).get("the training data", {})
     return Stored(subset(model, name), subset(model, "normalize"), others, facts=facts)
+
+
+def choose_scale(cfg: ImageConfig, train: Index) -> None:
+    """--pixel_range, for pictures of more than 8 bits: that of a model that the run builds on, or else their own."""
+    if "pixel_range" not in cfg.unset or not (values := training_values(train)):
+        return
+    why = f"pictures with values from {values.low:g} to {values.high:g}"
+    earlier = on_main(lambda: _earlier_range(cfg))
+    if earlier and values.fit_into(*earlier):
+        choose(cfg, {"pixel_range": earlier}, f"{why}, as the model that this run builds on had it")
+    else:
+        choose(cfg, {"pixel_range": values.pixel_range}, why)
+
+
+def _earlier_range(cfg: ImageConfig) -> list[float] | None:
+    if cfg.init_from:
+        start = find_start(cfg.init_from)
+        if isinstance(start, Checkpoint):
+            return start.manifest["settings"].get("pixel_range")
+        return read_config(start).get(_RANGE_KEY)
+    for setting in sorted(marked(type(cfg), "model")):
+        names = getattr(cfg, setting) or []
+        for name in [names] if isinstance(names, str) else names:
+            if "/" in name and (found := hub.model_config(name).get(_RANGE_KEY)):  # a folder or a Hub id
+                return found
+    return None
 
 
 def load_backbone(stored: Stored, net: nn.Module, normalize: nn.Module, head: Sequence[nn.Module] = ()) -> None:

@@ -1,6 +1,7 @@
 """Pictures read as a viewer shows them."""
 
 import io
+import pickle
 import struct
 import zlib
 from pathlib import Path
@@ -10,9 +11,10 @@ import pytest
 from helpers import ROOT, picture
 from PIL import Image
 
-from common.errors import Unreadable
+from common.config import parse
+from common.errors import Unreadable, UsageError
 from readers import images
-from readers.images import IMAGE_EXTENSIONS, ImageSet, decode_image
+from readers.images import IMAGE_EXTENSIONS, ImageConfig, ImageSet, decode_image, one_scale, training_values
 from readers.sources import read_source
 
 
@@ -45,7 +47,7 @@ def deep_png(values):
     def chunk(kind, data):
         return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
 
-    head = struct.pack(">IIBBBBB", values.shape[1], len(values), 16, 2, 0, 0, 0)
+    head = struct.pack(">IIBBBBB", values.shape[1], len(values), 16, 2 if values.shape[2] == 3 else 6, 0, 0, 0)
     rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
     return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", head) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
 
@@ -61,7 +63,7 @@ def band_tiff(values, deflate=False):
 
 
 @pytest.mark.parametrize("write", [grey_png, deep_png, band_tiff, lambda values: band_tiff(values, deflate=True)])
-def test_a_set_of_12_bit_pictures_spans_the_range_and_a_dark_one_among_16_bits_stays_dark(tmp_path, write):
+def test_a_run_that_was_stored_without_a_range_judges_each_set(tmp_path, write):
     def first_picture():
         pictures = ImageSet(read_source(str(tmp_path), IMAGE_EXTENSIONS), lambda image: {"x": np.asarray(image)})
         return pictures[0]["x"].reshape(2, 3, -1)[..., 0].tolist()
@@ -73,13 +75,71 @@ def test_a_set_of_12_bit_pictures_spans_the_range_and_a_dark_one_among_16_bits_s
     np.testing.assert_allclose(first_picture(), values[0] / 257, atol=1)
 
 
-@pytest.mark.parametrize(("peak", "warning"), [(4000, "read as 12-bit"), (16_000, "will be dark"), (60_000, None)])
-def test_a_run_mentions_such_depths_once(tmp_path, capsys, peak, warning):
-    for name in "ab":
-        Image.fromarray(np.array([[1, peak]], np.uint16)).save(tmp_path / f"{name}.png")
-    for _ in range(2):
-        ImageSet(read_source(str(tmp_path), IMAGE_EXTENSIONS), lambda image: {})
-    assert capsys.readouterr().out.count(warning or "warning") == bool(warning)
+def stored(folder, write, *pictures):
+    folder.mkdir()
+    for number, values in enumerate(pictures):
+        (folder / f"{number:02}.tif").write_bytes(write(values))
+    return read_source(str(folder), IMAGE_EXTENSIONS)
+
+
+def shown(samples, pixel_range):
+    """The first band of each. The set is read outside the block, from a copy, as a loader worker does it."""
+    with one_scale(ImageConfig(pixel_range=pixel_range)):
+        pictures = pickle.loads(pickle.dumps(ImageSet(samples, as_pixels)))
+    return [pictures[i]["x"][0, :, 0].tolist() for i in range(len(samples))]
+
+
+def as_pixels(image):
+    return {"x": np.asarray(image)}
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 13, 14, 16])
+@pytest.mark.parametrize("write", [grey_png, deep_png, band_tiff])
+def test_the_bits_in_use_span_the_range_and_a_dark_picture_stays_dark_wherever_it_is(tmp_path, write, bits):
+    white = 2**bits - 1
+    bright, dark = (np.rint(white * np.array([[[0, 0.2, 0.8]]]) / by).astype("<u2") for by in (1, 17))
+    if write is not grey_png:  # three pixels, and not three bands
+        bright, dark = (np.repeat(values.reshape(1, 3, 1), 3, axis=2) for values in (bright, dark))
+    train = stored(tmp_path / "train", write, *[dark] * 29, bright)  # a first look misses the last
+    assert training_values(train).pixel_range == [0, white]
+    assert shown(train, [0, white])[-2:] == [[0, 3, 12], [0, 51, 204]]
+    assert shown(stored(tmp_path / "new", write, dark), [0, white]) == [[0, 3, 12]]
+
+
+def test_deep_colour_keeps_its_alpha(tmp_path):
+    samples = stored(tmp_path / "a", deep_png, np.array([[[341, 0, 1023, 65535], [0, 0, 0, 0]]], "<u2"))
+    assert training_values(samples).pixel_range == [0, 1023] and shown(samples, [0, 1023]) == [[85, 255]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "first", "second", "expected"),
+    [
+        ("<f4", [-100, 0, np.nan], [0, 400, -3.4e38], [[0, 51, 0], [51, 255, 0]]),
+        ("<f4", [0.2, 0.2, 0.4], [0.2, 0.6, 0.8], [[51, 51, 102], [51, 153, 204]]),
+        ("<f4", [0, 0.002, 0.004], [0, 0.01, np.inf], [[0, 51, 102], [0, 255, 255]]),
+        ("<i4", [-1000, -200, -200], [-200, 600, 3000], [[0, 51, 51], [51, 102, 255]]),
+    ],
+)
+def test_measurements_share_one_scale(tmp_path, kind, first, second, expected):
+    for name, values in [("a", first), ("b", second)]:
+        Image.fromarray(np.array([values], kind)).save(tmp_path / f"{name}.tif")
+    samples = read_source(str(tmp_path), IMAGE_EXTENSIONS)
+    assert shown(samples, training_values(samples).pixel_range) == expected
+
+
+def test_pictures_that_do_not_suit_the_scale_keep_it_and_are_named_once(tmp_path, capsys):
+    samples = stored(tmp_path / "a", grey_png, np.array([[[0, 341, 4095]]], "<u2"))
+    assert shown(samples, [0, 4095]) == [[0, 21, 255]] and "warning" not in capsys.readouterr().out
+    assert shown(samples, [0, 1023]) == shown(samples, [0, 1023]) == [[0, 85, 255]]
+    assert capsys.readouterr().out.count("give it as --pixel_range") == 1
+    assert shown(stored(tmp_path / "b", grey_png, np.array([[[0, 4095]]], "<u2")), []) == [[0, 16]]
+    assert "values from 0 to 4095, where 0 is black and 65535 white" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("wrong", [["4095"], ["9", "1"], ["0", "1", "2"]])
+def test_a_range_has_two_rising_values(wrong):
+    with pytest.raises(UsageError, match="such as 0 4095"):
+        parse(ImageConfig, ["--pixel_range", *wrong])
 
 
 def test_infrared_that_is_tagged_as_alpha_is_dropped():
@@ -95,7 +155,7 @@ def test_other_tiffs_name_their_bands_and_depth():
             decode_image(io.BytesIO(band_tiff(np.ones((4, 4, bands), kind))))
 
 
-def test_floats_span_0_to_1_or_are_stretched():
+def test_without_a_range_floats_span_0_to_1_or_are_stretched():
     for values in ([0, 0.2, 1], [-100, -60, 100]):
         assert through(Image.fromarray(np.array([values], dtype=np.float32)), "TIFF")[0, :, 0].tolist() == [0, 51, 255]
 
