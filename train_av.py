@@ -5,8 +5,9 @@ self-supervision", 2020). Two encoders learn to predict one label for each video
 recomputes the labels from time to time.
 
     accelerate launch train_av.py                           # a one-minute demo on generated videos
-    accelerate launch train_av.py --config configs/av/everyday.yaml --data videos --output_dir runs/videos
+    accelerate launch train_av.py --data videos --output_dir runs/videos
 
+The defaults below are the paper's; a new run replaces those that do not suit its videos and machine, and says so.
 The same command again resumes the run. See docs/av.md and docs/runs.md.
 """
 
@@ -23,7 +24,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.config import RunConfig, parse, setting
+from common.config import RunConfig, choose, parse, read_settings, setting
 from common.errors import RunError, UsageError, exit_on_error
 from common.hardware import make_accelerator
 from common.logs import say
@@ -35,7 +36,7 @@ from common.state import load_weights, subset, weights
 from readers.augment import Grey, Jitter
 from readers.clips import ClipAugment, ClipCache, ClipFormat, ClipSet
 from readers.sources import read_source
-from readers.splits import Splits, index_splits, list_data
+from readers.splits import Splits, index_splits, list_data, spread
 from readers.video import VIDEO_EXTENSIONS
 from recipes.av import clustering, encoders, export, videos
 
@@ -92,9 +93,9 @@ class Config(RunConfig):
     warmup_epochs: int = setting(10, "Epochs over which the learning rate rises", low=0, adjustable=True)
 
     scan_seconds: float = setting(
-        0.0, "A video's cluster comes from a clip this often; 0: from its middle", group="Labelling and scoring", low=0
+        1.0, "Judge a video by a clip this often; 0: by its middle", group="Labelling and scoring", low=0, was=0.0
     )
-    needs_sound: bool = setting(True, "Skip videos that have no audio track; false: the picture labels them")
+    needs_sound: bool = setting(False, "Skip videos that have no audio track, or else go by their picture", was=True)
     segments: bool = setting(False, "--predict also writes segments.csv, with a row for each scene", harmless=True)
     retrieval_clips: int = setting(10, "Clips of each video in the retrieval score; 0: none", low=0, harmless=True)
     probe_samples: int = setting(10_000, "Most training videos in the retrieval gallery", low=1, harmless=True)
@@ -126,7 +127,8 @@ class Config(RunConfig):
         return ClipAugment(zoom, self.flip, steps, self.volume_jitter, self.audio_shift, self.audio_mask)
 
 
-DEMO = Path(__file__).parent / "configs/av/demo.yaml"
+CONFIGS = Path(__file__).parent / "configs/av"
+DEMO = CONFIGS / "demo.yaml"
 PIXELS = {"video_mean": 0.45, "video_std": 0.225}
 
 # Data
@@ -134,6 +136,33 @@ PIXELS = {"video_mean": 0.45, "video_std": 0.225}
 
 def load_data(cfg: Config, run: Run) -> Splits:
     return index_splits(cfg, VIDEO_EXTENSIONS, demo=lambda: videos.demo_videos(run.dir / "generated"))
+
+
+def choose_settings(cfg: Config, splits: Splits, device: torch.device) -> None:
+    """Fill in what the user has left open, from the packaged config that suits the encoders, videos and machine."""
+    if not cfg.unset:
+        return
+    count, classes = len(splits.train), len(splits.train.counts("label"))
+    start = export.architecture(cfg.init_from) if cfg.init_from else {}
+    both = {"video_model": cfg.video_model, "audio_model": cfg.audio_model}
+    named = {name: both[name] for name in both.keys() - cfg.unset}
+    models = {name: start[name] for name in both.keys() & start.keys()} | named
+    frozen = [name.removesuffix("_model") for name in encoders.pretrained_names(**both | models)]
+    if models and len(frozen) == len(models):
+        config, why = "everyday", "pretrained encoders"
+    elif not named and set(models.values()) == {"small"}:
+        config, why = "cpu", "small encoders"
+    elif models:
+        config, why = None, "these encoders and videos"
+    elif count >= 10_000 and device.type == "cuda":
+        config, why = None, f"{count} videos on a GPU"
+    elif 200 <= count < 10_000 and on_main(lambda: videos.are_short_events(splits.train)):
+        config, why = "cpu", f"{count} short clips with sound"
+    else:
+        config, why = "everyday", f"{count} videos"
+    values = read_settings(Config, CONFIGS / f"{config}.yaml") if config else {"freeze": frozen}
+    values["clusters"] = max(2, min(classes if classes > 1 else cfg.clusters, count // 2))
+    choose(cfg, values | start, f"{why}, as in configs/av/{config}.yaml" if config else why)
 
 
 def validation_set(cfg: Config, splits: Splits) -> ClipSet:
@@ -397,6 +426,21 @@ def evaluate(cfg: Config, run: Run, model: nn.Module, val: ClipSet) -> dict[str,
     return clustering.score(run, rows, cfg.clusters, val.samples)
 
 
+def has_collapsed(cfg: Config, run: Run, model: nn.Module, train_set: ClipSet) -> bool:
+    """Whether every head puts all videos into one cluster. Validation cannot tell: its videos may be of one kind."""
+    rows = assign(cfg, run, model.eval(), replace(train_set, samples=spread(train_set.samples, 200), augment=None))
+    model.train()
+    return bool((rows["both"] == rows["both"][0]).all())
+
+
+def report(cfg: Config, run: Run, model: nn.Module, train_set: ClipSet, val: ClipSet) -> None:
+    metrics = evaluate(cfg, run, model, val)
+    # Untrained heads often favour one cluster.
+    if run.step >= 100 and not metrics["balance"] > 0 and has_collapsed(cfg, run, model, train_set):
+        run.collapsed("all videos fall into one cluster")
+    run.report(metrics)
+
+
 def kmeans_baseline(
     cfg: Config, run: Run, model: nn.Module, labels: clustering.Labels, train_set: ClipSet, val: ClipSet
 ) -> dict[str, float]:
@@ -413,10 +457,11 @@ def kmeans_baseline(
 
 
 def score_export(cfg: Config, run: Run, model: SeLaVi, splits: Splits, val: ClipSet) -> dict[str, float]:
-    """With retrieval, where the gallery is of augmented training clips."""
-    metrics = evaluate(cfg, run, model, val)
+    """On the test split, if there is one. With retrieval, where the gallery is of augmented training clips."""
+    judged = replace(val, samples=splits.test or splits.val)
+    metrics = evaluate(cfg, run, model, judged)
     if splits.labelled and cfg.retrieval_clips:
-        queries = videos.plain(val)
+        queries = videos.plain(judged)
         gallery = replace(queries, samples=splits.probe_set(cfg.probe_samples), augment=cfg.augment)
         metrics |= clustering.retrieval(run, model.eval(), gallery, queries, cfg.retrieval_clips)
     return metrics
@@ -456,7 +501,7 @@ def export_model(cfg: Config, run: Run, model: nn.Module, splits: Splits, val: C
 def predict(cfg: Config, run: Run) -> None:
     samples = read_source(str(cfg.predict), VIDEO_EXTENSIONS, cfg=cfg)
     model = open_export(run)
-    clips = ClipSet(samples, model.cfg.clip, needs_sound=False)
+    clips = ClipSet(samples, model.cfg.clip)
     export.write_predictions(run, clips, assign(cfg, run, model, clips))
 
 
@@ -479,6 +524,7 @@ def learning_rate(cfg: Config, epoch: int) -> float:
 
 def train(cfg: Config, run: Run, splits: Splits) -> None:
     accelerator = run.accelerator
+    choose_settings(cfg, splits, accelerator.device)
     clustering.check_enough(len(splits.train), cfg.clusters)
     run.reseed()
     labels = clustering.Labels(len(splits.train), cluster_sizes(cfg, len(splits.train))).to(accelerator.device)
@@ -491,23 +537,24 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
     forward = torch.compile(model) if cfg.compile else model  # evaluation stays uncompiled
     metric = "nmi" if splits.labelled else "agreement"
     state = {"model": model, "optimizer": optimizer, "labels": labels}
-    relabelling_passes = (cfg.rounds - 1) * min(cfg.head_groups, cfg.heads)
-    run.start(Shuffled(train_set), splits, metric=metric, state=state, passes=relabelling_passes)
+    relabellings = (cfg.rounds - 1) * min(cfg.head_groups, cfg.heads)
+    run.start(Shuffled(train_set), splits, metric=metric, trusted=splits.labelled, state=state, passes=relabellings)
     if run.finished:
         return
-    run.advise(config=None if accelerator.device.type == "cuda" else "configs/av/everyday.yaml")
 
     due = set(relabelling_steps(run.total_steps, 1 if cfg.dry_run else cfg.rounds, cfg.round_power))
     if isinstance(val, videos.EncodedClips):
         replace(val, samples=splits.everything).encode(run, partial(features, model), cfg.scan_seconds)
-    baselines = {}
+    judged, baselines = replace(val, samples=splits.test or splits.val), {}
     if not labels.rounds:
         warm_batch_norm(cfg, run, model, train_set)
         if cfg.pretrained and not cfg.dry_run:
-            baselines["k-means"] = kmeans_baseline(cfg, run, model, labels, train_set, val)
+            baselines["k-means"] = kmeans_baseline(cfg, run, model, labels, train_set, judged)
     if run.needs_evaluation:
         say(f"evaluating at step {run.step}")
-        run.report(evaluate(cfg, run, model, val), baselines)
+        if splits.test:
+            run.report_test(evaluate(cfg, run, model, judged), baselines)
+        run.report(evaluate(cfg, run, model, val), None if splits.test else baselines)
     if run.step in due and labels.last_step != run.step:
         relabel(cfg, run, model, labels, train_set)
     stability = labels.report()
@@ -534,14 +581,14 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
 
         run.advance(loss=total, lr=lr, **stability)
         if run.needs_evaluation:
-            run.report(evaluate(cfg, run, model, val))
+            report(cfg, run, model, train_set, val)
         run.checkpoint()
         if run.step in due:
             relabel(cfg, run, model, labels, train_set)
             stability = labels.report()
 
-    run.load_best()
-    run.finish(export_model(cfg, run, model, splits, val) | stability)
+    run.load_best()  # the labels too
+    run.finish(export_model(cfg, run, model, splits, val) | labels.report())
 
 
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:

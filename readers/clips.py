@@ -97,7 +97,7 @@ class ClipSet:
     augment: ClipAugment | None = None
     classes: Sequence[str] = ()
     place: float = 0.5
-    needs_sound: bool = True
+    needs_sound: bool = False
     cache: ClipCache | None = None
 
     def __len__(self) -> int:

@@ -26,4 +26,3 @@ batch_size: 32
 epochs: 60
 retrieval_clips: 3
 log_every: 100
-eval_every: 200

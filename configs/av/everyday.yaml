@@ -7,8 +7,6 @@ fps: 2
 image_size: 168
 audio_seconds: 1
 sample_rate: 16000
-scan_seconds: 1
-needs_sound: false
 clusters: 10
 heads: 2
 head_groups: 1
@@ -24,5 +22,3 @@ batch_size: 32
 max_steps: 600
 retrieval_clips: 0
 log_every: 100
-eval_every: 0
-save_every: 0

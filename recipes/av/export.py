@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.checkpoint import Checkpoint
-from common.config import RunConfig, read_settings
-from common.errors import Unreadable
+from common.config import RunConfig
+from common.errors import Unreadable, UsageError
 from common.exports import export_folder, find_start, is_model_folder, read_config, read_export
 from common.files import write_csv
 from common.logs import say
@@ -46,9 +46,12 @@ from torch.utils.data import default_collate
 from train_av import load_model  # `plainloop copy av .` puts it here
 
 model = load_model(folder)
-clip = ClipSet(read_source(video, VIDEO_EXTENSIONS), model.cfg.clip)[0]
-out = model(default_collate([clip]))
-cluster = (out["video_logits"] + out["audio_logits"])[0, :, 0].argmax()
+samples = read_source(video, VIDEO_EXTENSIONS)
+count = 8 if model.cfg.scan_seconds else 1  # clips, spread over the video
+clips = default_collate([ClipSet(samples, model.cfg.clip, place=(i + 0.5) / count)[0] for i in range(count)])
+out = model(clips)
+logits = out["video_logits"] + out["audio_logits"] * clips["audible"][:, None, None]
+cluster = logits[:, :, 0].softmax(dim=1).mean(dim=0).argmax()
 """
 
 
@@ -82,13 +85,21 @@ def _describe(name: str, folder: Path) -> None:
 
 def read(folder: Path, settings: type[_Config]) -> tuple[_Config, dict[str, Tensor]]:
     """The settings that build its model, and the weights."""
-    config, weights = read_export(folder)
+    return outputs.restore_settings(settings, _settings(folder), folder), read_export(folder)[1]
+
+
+def _settings(folder: Path, by_hub_id: bool = False) -> dict[str, Any]:
+    """A pretrained model is named by its description in the export, or `by_hub_id` if it has one."""
+    config = read_config(folder)
+    if not {"model", "preprocessing"} <= config.keys():
+        raise UsageError(f"{folder} holds no model of train_av.py. Give a run of that script.")
     described = config["model"] | {name: config["preprocessing"][name] for name in _INPUT_SETTINGS}
     values = config.get("plainloop_settings", described)  # the earliest exports have only the description
-    for setting in pretrained_names(values["video_model"], values["audio_model"]):
-        if (path := folder.absolute() / f"{setting}{DESCRIPTION}").is_dir():
+    for setting, name in pretrained_names(values["video_model"], values["audio_model"]).items():
+        path = folder.absolute() / f"{setting}{DESCRIPTION}"
+        if path.is_dir() and not (by_hub_id and "/" in name):
             values[setting] = str(path)
-    return outputs.restore_settings(settings, values, folder), weights
+    return values
 
 
 def write_card(run: Run, clusters: int, metrics: Mapping[str, float], pretrained: Mapping[str, str]) -> None:
@@ -110,26 +121,21 @@ def warm_start(model: nn.Module, source: str) -> None:
             load_weights(part, subset(stored, name))
 
 
-def with_stored_statistics(cfg: _Config) -> _Config:
-    """The log-mels' statistics have to stay with the weights that were trained on them.
+def architecture(source: str) -> dict[str, Any]:
+    """The settings that its weights depend on."""
+    start = find_start(source)
+    settings = start.manifest["settings"] if isinstance(start, Checkpoint) else _settings(start, by_hub_id=True)
+    return {name: settings[name] for name in _MODEL_SETTINGS + _INPUT_SETTINGS + _SOUND_STATISTICS if name in settings}
 
-    Unless flags give others, they are those that the run began with or, for a new one, those of --init_from.
-    """
-    if cfg.action != "train" or any(getattr(cfg, name) != getattr(type(cfg)(), name) for name in _SOUND_STATISTICS):
-        return cfg
-    run = Path(cfg.output_dir)
-    stored: Mapping[str, Any] = {}
-    if any(run.glob("checkpoints/step-*")):
-        if (run / "config.yaml").is_file():
-            stored = read_settings(type(cfg), run / "config.yaml")
-    elif cfg.init_from:
-        start = find_start(cfg.init_from)
-        if isinstance(start, Checkpoint):
-            stored = start.manifest["settings"]
-        else:
-            stored = read_config(start).get("preprocessing", {})
-    for name in stored.keys() & set(_SOUND_STATISTICS):
-        setattr(cfg, name, float(stored[name]))
+
+def with_stored_statistics(cfg: _Config) -> _Config:
+    """The log-mels' statistics have to stay with the weights that were trained on them, unless flags give others."""
+    resumes = any(Path(cfg.output_dir).glob("checkpoints/step-*"))
+    given = any(getattr(cfg, name) != getattr(type(cfg)(), name) for name in _SOUND_STATISTICS)
+    if cfg.action == "train" and cfg.init_from and not resumes and not given:
+        stored = architecture(cfg.init_from)
+        for name in stored.keys() & set(_SOUND_STATISTICS):
+            setattr(cfg, name, float(stored[name]))
     return cfg
 
 

@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -18,9 +19,10 @@ from common.logs import say
 from common.orders import Batch
 from common.ranks import on_main
 from common.run import Run
-from readers.clips import ClipSet
+from readers.clips import ClipFormat, ClipSet
 from readers.samples import Sample, unreadable
 from readers.sources import read_source
+from readers.splits import spread
 from readers.video import VIDEO_EXTENSIONS, Recording
 
 Rows = dict[str, Tensor]  # each has a row for each video, or for each clip
@@ -139,6 +141,17 @@ def _scan(run: Run, clips: ClipSet, read: Read, every: float, most: float) -> Ro
         "times": torch.tensor(times, dtype=torch.float64),
     }
     return rows | {name: x[rows["index"]] for name, x in known.items()}
+
+
+def are_short_events(samples: Sequence[Sample]) -> bool:
+    """Whether most of a few videos have sound, and last less than a second."""
+    lengths = _Lengths(ClipSet(spread(samples, 15), ClipFormat(1, 1, 16, 1, 8000), needs_sound=True))
+    short = 0
+    for index in range(len(lengths)):
+        with suppress(Unreadable):
+            start, end = lengths[index]["host"].tolist()
+            short += end - start < 0.95
+    return 2 * short > len(lengths)
 
 
 # What frozen encoders have made of the videos

@@ -112,8 +112,8 @@ def test_a_truncated_file_is_unreadable_wherever_the_clip_lies(tmp_path, name, o
 
 def test_files_that_are_no_use_say_why(tmp_path):
     with pytest.raises(Unreadable, match="no audio track"):
-        clip(mute := write_video(tmp_path / "mute.mp4", audio=None))
-    assert frame_numbers(clip(mute, needs_sound=False)) == list(range(25))
+        clip(mute := write_video(tmp_path / "mute.mp4", audio=None), needs_sound=True)
+    assert frame_numbers(clip(mute)) == list(range(25))
     with pytest.raises(Unreadable, match="thinner than the limit"):
         clip(write_video(tmp_path / "strip.mp4", size=(400, 16)))
     (tmp_path / "empty.mp4").touch()
@@ -121,7 +121,7 @@ def test_files_that_are_no_use_say_why(tmp_path):
         clip(tmp_path / "empty.mp4")
     (tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile mute.mp4\n")  # must not open its neighbour
     with pytest.raises(Unreadable):
-        clip(tmp_path / "list.mp4", needs_sound=False)
+        clip(tmp_path / "list.mp4")
 
 
 def test_work_and_memory_do_not_grow_with_the_length(tmp_path):
