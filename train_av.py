@@ -25,7 +25,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.config import RunConfig, choose, parse, read_settings, setting
-from common.errors import RunError, UsageError, exit_on_error
+from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
 from common.logs import say
 from common.orders import Batch, derive_seed
@@ -340,18 +340,18 @@ def relabel(cfg: Config, run: Run, model: nn.Module, labels: clustering.Labels, 
         heads[name] = make_heads(cfg, next(x.shape[1] for x in own.values() if x.ndim == 2)).eval().to(device)
         load_weights(heads[name], own)
     aligning = cfg.align and not labels.rounds
-    solved: dict[int, tuple[Tensor, Tensor, bool]] = {}
+    solved: dict[int, tuple[Tensor, Tensor, bool] | None] = {}
 
     def log_probabilities(head: nn.Module, x: Tensor) -> Tensor:
         logits = torch.cat([head(chunk.to(device)) for chunk in x.split(8192)])
         return (logits.cpu() if logits.is_mps else logits).double().log_softmax(dim=1)  # Apple's GPUs lack float64
 
-    def solve(head: int, rows: dict[str, Tensor]) -> tuple[Tensor, Tensor, bool]:
+    def solve(head: int, rows: dict[str, Tensor]) -> tuple[Tensor, Tensor, bool] | None:
         """Each video's label, the order of the sound's clusters, and whether the solver converged."""
         video = log_probabilities(heads["video"][head], rows["video"])
         audio = log_probabilities(heads["audio"][head], rows["audio"])
         if not (video + audio).isfinite().all():
-            raise RunError(f"the model's outputs are not finite at step {run.step}. Use --rewind and a lower --lr.")
+            return None
         heard = (rows["audible"] | cfg.needs_sound).to(audio.device)
         order = alignment(video[heard].exp(), audio[heard].exp()) if aligning else torch.arange(cfg.clusters)
         log_p = video + audio[:, order] * heard[:, None]
@@ -369,7 +369,12 @@ def relabel(cfg: Config, run: Run, model: nn.Module, labels: clustering.Labels, 
         for part in on_each(lambda: {head: solve(head, rows) for head in mine}):  # noqa: B023
             solved |= part
 
-    columns, orders, converged = zip(*(solved[head] for head in range(cfg.heads)), strict=True)
+    model.train()
+    solutions = [solution for head in range(cfg.heads) if (solution := solved[head])]
+    if len(solutions) < cfg.heads:
+        run.collapsed(f"the model's outputs are not finite at step {run.step}. Lower --lr")
+        return
+    columns, orders, converged = zip(*solutions, strict=True)
     if not all(converged):
         say(f"warning: Sinkhorn-Knopp did not converge at step {run.step}; cluster sizes may be uneven")
     if aligning:  # the last layer of each of the sound's heads takes on the picture's order
@@ -379,7 +384,6 @@ def relabel(cfg: Config, run: Run, model: nn.Module, labels: clustering.Labels, 
                 stored[key] = stored[key][order]
         load_weights(model, stored)
     labels.update(torch.stack(columns, dim=1), run.step)
-    model.train()
 
 
 # Loss
@@ -437,7 +441,7 @@ def report(cfg: Config, run: Run, model: nn.Module, train_set: ClipSet, val: Cli
     metrics = evaluate(cfg, run, model, val)
     # Untrained heads often favour one cluster.
     if run.step >= 100 and not metrics["balance"] > 0 and has_collapsed(cfg, run, model, train_set):
-        run.collapsed("all videos fall into one cluster")
+        run.collapsed(f"all videos fall into one cluster at step {run.step}. Lower --lr")
     run.report(metrics)
 
 
