@@ -71,8 +71,9 @@ def test_predict_uses_the_picture_alone_without_sound(distinct, trained, tmp_pat
     assert [row["file"] for row in table(out / "skipped.csv")] == [str(new / "broken.mp4")]
 
     snippet = re.search(r"```python\n(.*?)```", (out / "model/README.md").read_text(), re.DOTALL)[1]
-    exec(snippet, names := {"folder": out / "model", "video": expected["file"]})
-    assert names["cluster"] == int(expected["cluster"])
+    for video in (expected["file"], str(new / "mute.mp4")):
+        exec(snippet, names := {"folder": out / "model", "video": video})
+        assert names["cluster"] == int(expected["cluster"])
 
 
 def test_eval_only_repeats_the_final_scores(av, trained, capsys):
@@ -89,12 +90,12 @@ def test_a_messy_unlabelled_folder(av, tmp_path):
     (folder / "cut.mp4").write_bytes((folder / "1.mp4").read_bytes()[:2000])
     flags = ["--data", folder, "--val_data", av.photos / "val/low", "--heads", 1, "--head", "linear", "--colour_jitter"]
     out = av.run(tmp_path / "run", *flags)
-    assert {row["file"].split("/")[-1] for row in table(out / "skipped.csv")} == {"mute.mp4", "cut.mp4"}
-    assert len(table(out / "clusters.csv")) - 3 == 9 == (read_weights(out, "labels")["of_videos"] >= 0).sum()
+    assert {row["file"].split("/")[-1] for row in table(out / "skipped.csv")} == {"cut.mp4"}
+    assert len(table(out / "clusters.csv")) - 3 == 10 == (read_weights(out, "labels")["of_videos"] >= 0).sum()
     assert results(out)["final"].keys() == {"balance", "agreement", "stability"}
     assert all(row["loss"] > 0 for row in rows(out)[1:])
     with pytest.raises(UsageError, match="--clusters 10 is more than the 9 usable"):
-        av.run(tmp_path / "ten", *flags, "--clusters", 10)
+        av.run(tmp_path / "ten", *flags, "--clusters", 10, "--needs_sound")
     with pytest.raises(UsageError, match="--clusters 50 is more than the 11 usable"):
         av.run(tmp_path / "fifty", *flags, "--clusters", 50)
 
