@@ -130,6 +130,7 @@ def test_a_resume_is_exact_and_two_processes_sort_alike(trained, flags, tmp_path
 def test_pretrained_encoders_can_train_and_keep_their_statistics(flags, tiny_teachers, tmp_path, ear):
     model = tiny_teachers[0] if ear == "picture" else save_ctc(tmp_path / "ear")
     changes = ["--audio_model", model, "--freeze", "--max_steps", 2, "--bn_warmup", 1, "--lr", 1e-3, "--rounds", 2]
+    changes += ["--export", "last"]  # two steps need not beat the start
     out = run(tmp_path / "run", *flags, *changes, "--marginals", "uniform", "--mel_bands", 32, "--retrieval_clips", 1)
     before, after = load_file(f"{tiny_teachers[1]}/model.safetensors"), exported(out)
     same = {name for name, x in before.items() if after[f"video.net.model.{name}"].equal(x)}
