@@ -15,8 +15,11 @@ from sklearn.neighbors import KNeighborsClassifier
 
 import train_distill
 from common.checkpoint import read_weights
+from common.config import parse
 from common.errors import UsageError
 from common.state import subset
+from readers.images import IMAGE_EXTENSIONS, ImageConfig, one_scale
+from readers.sources import read_source
 from recipes.vision import export
 from recipes.vision.export import centre_crop
 from recipes.vision.models import BlockReader, create_backbone
@@ -184,3 +187,38 @@ def test_a_checkpoints_head_counts_only_for_classes_of_the_same_names(moe, tmp_p
     stored = export.read_start(moe.run(tmp_path, "--stop_at", 1))
     assert stored.head_labels(["blue", "green", "red"]) == ["blue", "green", "red"]
     assert stored.head_labels(["cat", "dog", "fish"]) == []
+
+
+# Pictures of more than 8 bits
+
+
+def deep_pictures(folder, *peaks):
+    folder.mkdir()
+    for number, peak in enumerate(peaks):
+        Image.fromarray(np.linspace(0, peak, 64).reshape(8, 8).astype(np.uint16)).save(folder / f"{number}.png")
+    return folder
+
+
+def test_a_run_keeps_the_scale_of_the_export_that_it_starts_from_unless_its_pictures_exceed_it(tmp_path):
+    def scale(name, peak, *flags):
+        data = deep_pictures(tmp_path / name, peak)
+        cfg = parse(ImageConfig, [str(flag) for flag in ["--data", data, "--output_dir", tmp_path / "run", *flags]])
+        export.choose_scale(cfg, read_source(str(data), IMAGE_EXTENSIONS))
+        return cfg.pixel_range
+
+    card, _ = export.read(ROOT / "tests/stored/distill/model")
+    with one_scale(ImageConfig(pixel_range=[0, 16383])):
+        export.write(tmp_path / "model", card, {"x": torch.zeros(1)})
+    assert json.loads((tmp_path / "model/config.json").read_text())["plainloop_pixel_range"] == [0, 16383]
+    assert scale("alone", 900) == [0, 1023]
+    assert scale("dark", 900, "--init_from", tmp_path / "model") == [0, 16383]
+    assert scale("bright", 60_000, "--init_from", tmp_path / "model") == [0, 65535]
+    assert scale("given", 900, "--pixel_range", -5, 2000) == [-5, 2000]
+
+
+def test_a_model_card_brings_its_photo_to_the_runs_scale(tmp_path):
+    snippet = 'from PIL import Image\npixels = Image.open(photo).convert("RGB")\n'
+    assert export.with_scale(snippet) == snippet
+    with one_scale(ImageConfig(pixel_range=[0.0, 1023.0])):
+        exec(export.with_scale(snippet), names := {"photo": deep_pictures(tmp_path / "new", 341) / "0.png"})
+    assert names["pixels"].getextrema() == ((0, 85),) * 3
