@@ -63,8 +63,13 @@ def make_videos(root, per_class):
     for k, name in enumerate(["low", "middle", "high"]):
         for i in range(per_class):
             options = {"tone": 400 * 2**k + 10 * i, "fps": 10 * (k + 1), "seconds": 0.5 + 0.5 * (i % 2)}
-            write_video(root / name / f"{i}.mp4", codec="mpeg4", rate=8000, **options)
+            write_video(root / name / f"{i}.mp4", codec="mpeg4", rate=8000, volume=_volume(root), **options)
     return root
+
+
+def _volume(root):
+    """So that no validation video is a copy of a training one."""
+    return 0.5 if root.name == "train" else 0.45
 
 
 TINTS = {"low": (1, 0, 0), "middle": (0, 1, 0), "high": (0, 0, 1)}
@@ -75,5 +80,5 @@ def make_distinct_videos(root, per_class):
     for k, (name, tint) in enumerate(TINTS.items()):
         for i in range(per_class):
             options = {"tone": 300 * 3**k + 5 * i, "tint": tint, "seconds": 0.5 + 0.1 * (i % 2)}
-            write_video(root / name / f"{i}.mp4", fps=50, codec="mpeg4", rate=8000, **options)
+            write_video(root / name / f"{i}.mp4", fps=50, codec="mpeg4", rate=8000, volume=_volume(root), **options)
     return root
