@@ -160,7 +160,7 @@ def choose_settings(cfg: Config, splits: Splits, device: torch.device) -> None:
         config, why = "cpu", f"{count} short clips with sound"
     else:
         config, why = "everyday", f"{count} videos"
-    values = read_settings(Config, CONFIGS / f"{config}.yaml") if config else {"freeze": frozen}
+    values: dict[str, Any] = read_settings(Config, CONFIGS / f"{config}.yaml") if config else {"freeze": frozen}
     values["clusters"] = max(2, min(classes if classes > 1 else cfg.clusters, count // 2))
     choose(cfg, values | start, f"{why}, as in configs/av/{config}.yaml" if config else why)
 
