@@ -556,7 +556,7 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
             baselines["k-means"] = kmeans_baseline(cfg, run, model, labels, train_set, judged)
     if run.needs_evaluation:
         say(f"evaluating at step {run.step}")
-        if splits.test:
+        if splits.test and run.step == 0:
             run.report_test(evaluate(cfg, run, model, judged), baselines)
         run.report(evaluate(cfg, run, model, val), None if splits.test else baselines)
     if run.step in due and labels.last_step != run.step:

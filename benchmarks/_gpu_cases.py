@@ -88,7 +88,7 @@ def real_flags(recipe: str, folder: Path) -> list[object]:
 def _films(folder: Path, count: int, seconds: int, size: tuple[int, int]) -> Path:
     film = inputs.write_film(folder / "videos/0.mp4", seconds, size)
     for number in range(1, count):
-        shutil.copy(film, film.with_stem(str(number)))
+        film.with_stem(str(number)).write_bytes(film.read_bytes() + bytes(number))  # or they would be copies
     return film.parent
 
 

@@ -17,6 +17,7 @@ from .harness import ROOT, Comparison, Setup, interleave
 SIZES, STEPS = (20_000, 200_000), 60
 # Probes are bounded by --probe_samples and the held-out share, whatever the size; here they are kept small.
 FLAGS = ["--config", ROOT / "configs/contrast/cpu.yaml", "--probe_samples", 500, "--batch_size", 32, "--workers", 0]
+FLAGS += ["--hold_out", "files"]  # the pictures are links to a few
 
 
 def growth(setup: Setup) -> Iterator[Comparison]:

@@ -22,6 +22,7 @@ from .harness import ROOT, Comparison, Setup, interleave, peer
 
 EACH, SHARDS = 10_000, 1000
 FLAGS = ["--config", ROOT / "configs/contrast/cpu.yaml", "--probe_samples", 500, "--eval_every", 0]
+FLAGS += ["--hold_out", "files"]  # the shards are links to one
 
 
 def write_tar(path: Path, files: Mapping[str, bytes]) -> None:

@@ -25,6 +25,7 @@ def moco(setup: Setup) -> Iterator[Comparison]:
     tried = {workers: apart(_lightly, folder, workers, setup.device) for workers in (0, min(cores, 12))}
     workers = min(tried, key=lambda count: tried[count])
     flags = ["--data", folder, "--val_data", next(folder.rglob("*.jpg")), "--method", "mocov2", "--bn_splits", 1]
+    flags += ["--hold_out", "files"]  # its one validation picture is from training
     flags += ["--backbone", BACKBONE, "--backbone_args", *ARGS, "--small_stem", "false", "--image_size", 32]
     flags += ["--batch_size", BATCH, "--negatives", QUEUE, "--log_every", STEPS, "--stop_at", 2 * STEPS]
     ours, theirs = interleave(

@@ -30,6 +30,7 @@ def fine_tuning(setup: Setup) -> Iterator[Comparison]:
         sum(len(wave) for wave, _ in _recordings(folder)) / 16_000 / len(list(read_utterances(Config(), str(folder))))
     )
     flags = ["--config", CONFIG, "--model", model, "--data", folder, "--val_share", 0.001, "--dev_share", 0]
+    flags += ["--hold_out", "files", "--test_split", "val", "--export", "last"]  # it trains on all, as the Trainer does
     flags += ["--masks", 0, "--batch_seconds", batch * mean, "--batch_size", 1000, "--average_best", "none"]
     flags += ["--eval_every", 0, "--log_every", warm, "--max_steps", 1000, "--stop_at", warm + steps]
 

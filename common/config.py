@@ -335,7 +335,7 @@ def parse(
             unset = frozenset(field.name for field in dataclasses.fields(cls) if field.name not in settings)
 
     cfg = cls(**settings)
-    cfg.config_file, cfg.only_converts, cfg.unset = file, only_converts, unset  # type: ignore[misc]
+    vars(cfg).update(config_file=file, only_converts=only_converts, unset=unset)
     cfg.check()
     return cfg if "grad_accum" in settings else _with_launchers_accumulation(cfg)
 

@@ -190,11 +190,11 @@ def _share(cfg: RunConfig, samples: Index, test: Index, hold_out: HoldOut, most:
         return found, np.isin(found.first[:count], found.first[count + len(test) :])
 
     kinds = groupings(samples)
-    held, groups = _choose(cfg, samples, kinds, hold_out, most)
+    held, groups = choose_share(cfg, samples, kinds, hold_out, most)
     found, copied = search(held)
     if copied.any() or len(np.unique(found.first[: len(copied)])) < len(copied):
         kinds[COPIES] = where_shared(find_copies(samples, samples[:0]).first, canonical(samples.titles()))
-        held, groups = _choose(cfg, samples, kinds, hold_out, most)
+        held, groups = choose_share(cfg, samples, kinds, hold_out, most)
         found, copied = search(held)
     # On unchanged data all that comes out as it did, which a bounded search from another start need not.
     earlier = held_by_name(cfg, _ledger_names(samples), list(kinds.values()))
@@ -213,7 +213,7 @@ def _share(cfg: RunConfig, samples: Index, test: Index, hold_out: HoldOut, most:
     return held, groups, found
 
 
-def _choose(
+def choose_share(
     cfg: RunConfig, samples: Index, kinds: Mapping[str, Any], hold_out: HoldOut, most: int
 ) -> tuple[np.ndarray, Any]:
     """By as many of these groupings as give a useful share. Returns the held-out samples, and the grouping."""

@@ -263,7 +263,7 @@ def _slice_of_groups(
     """`train` with the groups that the dev slice keeps whole, and for each utterance whether that has it."""
     kinds = groupings(train)
     kinds[COPIES] = where_shared(find_copies(train, train[:0]).first, canonical(train.titles()))
-    held, groups = dividing._choose(replace(cfg, val_share=share), train, kinds, hold_out, _MAX_HELD_OUT)
+    held, groups = dividing.choose_share(replace(cfg, val_share=share), train, kinds, hold_out, _MAX_HELD_OUT)
     earlier = held_before(cfg, "dev", pc.coalesce(groups, _ledger_names(train)))
     return train.with_cells("group", groups), held if earlier is None else earlier
 

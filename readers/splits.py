@@ -5,7 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,6 @@ from readers.dividing import (
     units,
     without_listed_copies,
 )
-from readers.dividing import validation_in as validation_in
 from readers.folders import METADATA_FILES
 from readers.index import Index, as_column, digest, joined, mapped, spelled
 from readers.ledger import Ledger, entries
@@ -205,13 +204,6 @@ def _read_and_divide(
     parts = {"train": train, "val": val, "unused": unused}
     extra = {"classes": classes, "copies": copies} if copies else classes
     return Listing(parts | {"test": test} if test else parts, extra)
-
-
-def divide(
-    cfg: RunConfig, samples: Index, val_data: Index | None, hold_out: Callable[[Index], np.ndarray]
-) -> tuple[Index, Index]:
-    """Like `partition`, with a test split in place of a missing validation split, and without looking for copies."""
-    return partition(replace(cfg, test_split="val", hold_out="files"), samples, val_data, hold_out)[:2]
 
 
 def _describe(splits: Splits, masks: str | None) -> None:

@@ -29,7 +29,7 @@ from common.ranks import gather_objects, main_only, on_main
 from common.run.changes import Changes, read_differently
 
 _PREDICTIONS = ("predictions.csv", "embeddings.npy", "skipped.csv")
-_OUR_NAMES = ("config.yaml", "metrics.jsonl", "results.json", "checkpoints", "model", *_PREDICTIONS)
+_OUR_NAMES = ("config.yaml", "metrics.jsonl", "results.json", "checkpoints", "model", "copies.csv", *_PREDICTIONS)
 _PREDICTIONS_MARK = ".plainloop.predictions"  # in a --predict_to folder: those files there are ours to replace
 _REWIND_MARK = ".plainloop.rewind.json"  # the latest rewind: the change that it made, and the settings that it had
 _SCRATCH = ".plainloop.scratch"

@@ -45,7 +45,7 @@ class Journal:
         self.run, self.cfg, self.folder, self.updates = run, run.cfg, folder, updates
         self.scores: dict[str, Any] = {"initial": {}, "baselines": {}}
         self.evidence: dict[str, Evidence] = {}  # by metric, for the evaluation that is under way
-        self.caveats: dict[str, str] = {}  # by metric, for those that cannot give a verdict
+        self.caveats: dict[str, str] = {}  # by metric, what it cannot show
         self.kept: dict[str, Tensor] = {}  # the rows of step 0 and of the baselines, which checkpoints hold
         self._metrics = Metrics(folder.path / "metrics.jsonl")
         self._report = Report(folder.path)
@@ -291,7 +291,7 @@ class Journal:
         if metric not in final or initial.get(at_start) is None:
             return None
         evidence = self.evidence.get(metric)
-        changed = any(change["kind"] == "validation data" for change in self.folder.changes.listed)
+        changed = {change["kind"] for change in self.folder.changes.listed} & {"validation data", "test data"}
 
         def other(model: str, name: str, score: float) -> Other:
             only_positions = evidence is None or evidence.names is None
@@ -313,7 +313,7 @@ class Journal:
         if self.ended_early:
             verdict["summary"] += " Training ended at step {step}: {reason}.".format(**self.ended_early)
         if changed:
-            verdict["summary"] += " The validation data has changed since step 0."
+            verdict["summary"] += f" The {min(changed)} has changed since step 0."
         return verdict
 
     def _write_report(self, results: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> None:

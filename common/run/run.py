@@ -397,7 +397,7 @@ class Run:
             self._journal.evidence[metric] = evidence
 
     def note_caveat(self, metric: str, caveat: str) -> None:
-        """In place of evidence, for a score that cannot show a model to be useful. Its verdict is `unknown`."""
+        """What that score cannot show, for the verdict to say. Without evidence, its outcome is `unknown`."""
         self._journal.caveats[metric] = caveat
 
     def advise(self, config: str | None = None, if_worse: str = "") -> None:

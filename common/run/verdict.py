@@ -246,7 +246,7 @@ def judge(
     split: str = "val",
     untrained: bool = False,
 ) -> dict[str, Any]:
-    """The `verdict` of results.json. `others` has `START`, and any baselines. `caveat` says why there is no `test`.
+    """The `verdict` of results.json. `others` has `START`, and any baselines. `caveat` is what the score cannot show.
 
     An `untrained` export is step 0 itself, which no later step has matched.
     """
@@ -279,6 +279,8 @@ def judge(
         sentences = [f"{_opening(change.outcome, unbeaten)}: {metric} went from {start:.3f} to {final:.3f}."]
         if test:
             sentences.append(_describe(test, change, split, paired=others[START].rows is not None))
+            if caveat:
+                sentences.append(caveat)
         else:
             sentences.append(caveat or "The script does not say how each sample scored: see run.note_evidence.")
         sentences += [_beside(name, scores[name], comparison) for name, comparison in found.items()]

@@ -64,7 +64,7 @@ def test_it_checks_an_existing_run_without_touching_it(moe, tmp_path, capsys):
 def test_it_finds_bad_files_beyond_its_few_batches(moe, tmp_path, capsys):
     data = shutil.copytree(moe.photos, tmp_path / "data")
     for name in ("train/red/3.jpg", "train/blue/9.jpg", "val/red/0.jpg"):
-        (data / name).write_text("no picture")
+        (data / name).write_text(f"no picture: {name}")
     moe.run(tmp_path / "run", "--dry_run", "--data", data, "--batch_size", 2)
     output = capsys.readouterr().out
     assert summary(output)["data"].startswith("read 60 of 60 training files; 3 files") and "skipped.csv" not in output

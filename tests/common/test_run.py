@@ -252,7 +252,7 @@ def test_statistics_are_calibrated_before_the_first_step(recipe, tmp_path):
 def test_a_messy_folder(recipe, tmp_path):
     data = tmp_path / "my données"
     make_photos(data / "train", 2)  # fewer than one batch
-    make_photos(data / "val", 4)
+    make_photos(data / "val", 4, seed=1)
     picture(data / "val/only here/é 1.jpg")  # the thirteenth: a last batch of one
     (data / "train/red/empty.jpg").touch()
     (data / "val/red/cut.jpg").write_bytes((data / "val/red/0.jpg").read_bytes()[:700])

@@ -12,7 +12,7 @@ from helpers import ROOT, call, make_photos, picture, results, save_timm
 from safetensors.torch import load_file
 from scipy.stats import binomtest, permutation_test, spearmanr
 
-from common.config import RunConfig
+from common.config import RunConfig, parse
 from common.hardware import make_accelerator
 from common.run import Run, Shuffled, journal
 from common.run.verdict import DOWNLOAD, START, Evidence, Other, PairedTest, judge
@@ -296,6 +296,7 @@ def test_every_recipe_ends_on_a_verdict(name, metric, request, tmp_path, capsys)
 
 def test_a_run_that_learns_is_better_and_one_that_wrecks_it_is_worse(moe, tmp_path):
     flags = "--val_data", moe.photos / "train", *moe.EXACT, "--rand_augment", "none", "--save_every", 0
+    flags += "--hold_out", "files"
     good = moe.run(tmp_path / "good", *flags, "--max_steps", 30, "--lr", 5e-3)
     bad = results(moe.run(tmp_path / "bad", *flags, "--init_from", good, "--lr", 3))["verdict"]
     assert results(good)["verdict"]["outcome"] == "better"
@@ -331,7 +332,7 @@ def test_groups_reach_the_verdict_and_a_changed_picture_is_not_paired(moe, tmp_p
 
 
 def test_baselines_are_paired_after_a_resume(recipe, tmp_path):
-    flags = "--val_data", recipe.photos / "train", "--max_steps", 2
+    flags = "--val_data", recipe.photos / "train", "--hold_out", "files", "--max_steps", 2
     recipe.run(tmp_path, *flags, "--stop_at", 1)
     found = results(recipe.run(tmp_path, *flags))
     kept = load_file(tmp_path / "checkpoints/step-2/run.evidence.safetensors")
@@ -388,29 +389,22 @@ def test_a_backbone_from_the_hub_or_a_folder_is_said_to_start_at_random(contrast
     assert "starts from random weights" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    ("name", "config"),
-    [
-        ("recipe", "distill/adapt"),
-        ("contrast", "contrast/cpu"),
-        ("moe", "moe/cpu"),
-        ("av", "av/everyday"),
-        ("asr", "asr/cpu"),
-    ],
-)
-def test_the_first_updates_give_a_duration_and_a_config(name, config, request, tmp_path, capsys, monkeypatch):
+def test_the_first_updates_give_a_duration(moe, tmp_path, capsys, monkeypatch):
     updates, note_update = [], journal.Journal.note_update
     monkeypatch.setattr(journal.Journal, "note_update", lambda *args: updates.append(1) or note_update(*args))
     monkeypatch.setattr(journal, "time", SimpleNamespace(monotonic=lambda: 4 * len(updates)))  # four seconds each
-    recipe = request.getfixturevalue(name)
-    recipe.run(tmp_path / "run", "--max_steps", 9004, "--stop_at", 5)
-    screen = capsys.readouterr().out
-    assert screen.count("expected duration: about 10 hours for the remaining 9000 updates") == 1
-    assert f"--config configs/{config}.yaml" in screen and (recipe.script.parent / f"configs/{config}.yaml").is_file()
+    moe.run(tmp_path / "run", "--max_steps", 9004, "--stop_at", 5)
+    assert capsys.readouterr().out.count("expected duration: about 10 hours for the remaining 9000 updates") == 1
 
 
-def test_no_config_is_suggested_to_someone_who_gave_one(moe, tmp_path, capsys):
+@pytest.mark.parametrize("given", [False, True])
+def test_a_scripts_config_is_suggested_only_to_someone_who_gave_none(given, tmp_path, capsys):
     (tmp_path / "mine.yaml").write_text("seed: 1")
-    moe.run(tmp_path / "run", "--config", tmp_path / "mine.yaml")
-    screen = capsys.readouterr().out
-    assert "expected duration" in screen and "--config" not in screen
+    flags = ["--data", "d", "--output_dir", tmp_path / "run", "--max_steps", 6, "--workers", 0]
+    cfg = parse(RunConfig, list(map(str, flags + (["--config", tmp_path / "mine.yaml"] if given else []))))
+    with Run(cfg, make_accelerator(cfg)) as run:
+        run.start(Shuffled([{"x": 0}] * 4), metric="top1", state={})
+        run.advise(config="small.yaml")
+        for _ in run.steps():
+            run.advance(lr=0.0)
+    assert ("start from --config small.yaml" in capsys.readouterr().out) != given

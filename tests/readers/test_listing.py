@@ -58,8 +58,8 @@ def test_speech_with_times_a_dev_slice_and_unusable_rows(tmp_path):
     table += "a.wav,=last,4,,test\ngone.wav,lost,,,train\n"
     data = folder(tmp_path / "data", {"a.wav": wav(tmp_path, 6), "metadata.csv": table})
     rows = listed(train_asr, tmp_path, "--data", data, "--model", "no/such-model")
-    assert sorted(row["split"] for row in rows) == ["dev", "train", "train", "train", "unused", "val"]
-    assert {"file": f"{data}/a.wav", "split": "val", "text": "'=last", "start": "4.0", "end": "6.0"} in rows
+    assert sorted(row["split"] for row in rows) == ["test", "train", "train", "train", "unused", "val"]
+    assert {"file": f"{data}/a.wav", "split": "test", "text": "'=last", "start": "4.0", "end": "6.0"} in rows
 
 
 def test_only_an_earlier_listing_is_overwritten(tmp_path):

@@ -175,5 +175,5 @@ def test_text_is_scored_and_shown_as_written_too(asr, tmp_path, monkeypatch):
 def test_a_model_is_said_to_have_lost_what_the_data_lacks(asr, tmp_path, monkeypatch, after, lost):
     out = run_that_writes(asr, tmp_path, monkeypatch, "IT'S DO RE", "It's do, mi.", after)
     assert results(out)["final"] == {"wer": 0, "cer": 0, "cased": "letter case" not in lost, "punctuated": 0}
-    card = (out / "model/README.md").read_text()
-    assert [what for what in ("letter case", "punctuation") if f"has lost {what}" in card] == lost
+    for text in (results(out)["verdict"]["summary"], (out / "model/README.md").read_text()):
+        assert [what for what in ("letter case", "punctuation") if f"has lost {what}" in text] == lost

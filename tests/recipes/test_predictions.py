@@ -14,7 +14,7 @@ from recipes.vision.evaluation import fit_probe
 @pytest.mark.parametrize("name", ["recipe", "contrast"])
 def test_the_predicted_labels_are_those_that_were_scored(name, request, tmp_path):
     recipe = request.getfixturevalue(name)
-    out = recipe.run(tmp_path, "--val_data", recipe.photos / "train", "--max_steps", 2)
+    out = recipe.run(tmp_path, "--val_data", recipe.photos / "train", "--hold_out", "files", "--max_steps", 2)
     before = snapshot(out / "model")
     call("--output_dir", out, "--predict", recipe.photos / "train", script=recipe.script)
     found = table(out / "predictions.csv")
@@ -36,7 +36,7 @@ def test_a_few_labels_among_many_pictures_are_enough(name, request, tmp_path):
             split = path.parts[-3]
             writer.writerow([path, names[path.parent.name] if split == "train" and int(path.stem) < 4 else "", split])
     sources = ["--data", tmp_path / "data.csv", "--val_data", tmp_path / "data.csv"]  # or a share would be held out
-    out = recipe.run(tmp_path / "run", *sources, "--max_steps", 2)
+    out = recipe.run(tmp_path / "run", *sources, "--hold_out", "files", "--max_steps", 2)
     assert "knn_top1" not in results(out)["final"]
     call("--output_dir", out, "--predict", recipe.photos / "train", script=recipe.script)
     found = table(out / "predictions.csv")
