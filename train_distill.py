@@ -113,7 +113,7 @@ class Config(RunConfig):
 
 CONFIGS = Path(__file__).parent / "configs/distill"
 DEMO = CONFIGS / "demo.yaml"
-RELATIVE_LR = 3e-3
+RELATIVE_LR = 6e-3
 
 
 def choose_settings(cfg: Config, pictures: int, on_cpu: bool) -> None:
@@ -131,7 +131,9 @@ def choose_settings(cfg: Config, pictures: int, on_cpu: bool) -> None:
     if not on_cpu:
         unfit += ["image_size", "teacher_sizes", "reuse", "batch_size", "calibration_samples", "probe_samples"]
     if not any_student:
-        unfit += ["student", "image_size"] if models.has_fixed_size(cfg.student) else ["student"]
+        unfit += ["student"]
+    if not any_student and "image_size" in cfg.unset and models.has_fixed_size(cfg.student):
+        unfit += ["image_size"]
     if not {"teachers", "image_size"} & cfg.unset:
         unfit += ["teacher_sizes", "reuse"]
     if len(cfg.teacher_sizes) > 1:

@@ -1,10 +1,13 @@
 """Adapting a pretrained student: the ridge start, fixed batch norm, and the embedding through the projector."""
 
+import shutil
+
 import numpy as np
 import pytest
 import timm
 import torch
-from helpers import ROOT, assert_same_weights, call, exported, fork, results, rows, save_timm
+import yaml
+from helpers import ROOT, assert_same_weights, call, exported, fork, make_photos, results, rows, save_timm
 from PIL import Image
 from safetensors.torch import load_file
 from sklearn.linear_model import Ridge
@@ -16,6 +19,7 @@ from common.errors import UsageError
 from common.run import Run
 from recipes.distill import _Ridge, start_by_ridge
 
+CONFIGS = ROOT / "configs/distill"
 ADAPT = ["--pretrained", "--projector", "linear", "--ridge_start", "--fixed_batch_norm", "--embedding", "projector"]
 VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 16, "depth": 1, "num_heads": 2}
 
@@ -126,6 +130,72 @@ def test_it_runs_sharded(recipe, students, tmp_path):
     flags = *adapt(students), "--lr", 1e-4, "--max_steps", 2
     fork(recipe.flags(tmp_path / "two", *flags), 2, script=ROOT / "tests/programs/spy.py", env={"SHARD": "1"})
     assert_same_weights(recipe.run(tmp_path / "one", *flags), tmp_path / "two", atol=2e-3)
+    start = load_file(f"{students['cnn']}/model.safetensors")["layer1.0.conv1.weight"]
+    one, two = (exported(tmp_path / name)["layer1.0.conv1.weight"] - start for name in ("one", "two"))
+    assert (one - two).norm() < 0.1 * one.norm() and 0 < two.abs().max() < 5e-5  # plain steps would be 1e-4
+
+
+def test_a_named_student_starts_gently_from_its_weights(recipe, students, tmp_path):
+    flags = ["--student", students["cnn"], "--student_args", "--max_steps", "none", "--epochs", 0]
+    start = load_file(f"{students['cnn']}/model.safetensors")
+    out = recipe.run(tmp_path / "named", *flags)
+    torch.testing.assert_close({name: exported(out)[name] for name in start}, start, atol=0, rtol=0)
+    settings = yaml.safe_load((out / "config.yaml").read_text())
+    assert settings["ridge_start"] and settings["fixed_batch_norm"] and settings["relative_steps"]
+    random = exported(recipe.run(tmp_path / "random", *flags, "--pretrained", "false"))
+    assert not random["conv1.0.weight"].equal(start["conv1.0.weight"])
+
+
+def test_a_student_that_cannot_hold_a_projector_embeds_without_it(recipe, tmp_path):
+    student = save_timm(tmp_path / "deit", "deit_tiny_distilled_patch16_224", 32, **VIT)
+    out = recipe.run(tmp_path / "run", "--student", student, "--student_args", "--max_steps", 1)
+    assert yaml.safe_load((out / "config.yaml").read_text())["embedding"] == "backbone" and results(out)["finished"]
+
+
+def test_the_test_split_gives_the_verdict_and_no_probe_sees_it(recipe, students, tmp_path):
+    data = shutil.copytree(recipe.photos, tmp_path / "data")
+    make_photos(data / "test", 2, seed=2)
+    for old, new in [("red", "spare"), ("green", "red"), ("spare", "green")]:
+        (data / "test" / old).rename(data / "test" / new)
+    flags = *adapt(students), "--max_steps", 1
+    without, out = recipe.run(tmp_path / "without", *flags), recipe.run(tmp_path / "run", *flags, "--data", data)
+    found = results(out)
+    assert found["verdict"]["split"] == "test" and rows(out)[0] == rows(without)[0] and rows(out)[0]["knn_top1"] > 0.8
+    scores = [found["initial"], found["final"], found["baselines"]["the download"]]
+    assert [each["knn_top1"] for each in scores] == [1 / 3] * 3
+    assert (out / "model/probe.safetensors").read_bytes() == (without / "model/probe.safetensors").read_bytes()
+    assert call("--output_dir", out, "--eval_only")["final"] == pytest.approx(found["final"])
+
+
+def chosen(*flags, pictures=800, on_cpu=True):
+    cfg = parse(train_distill.Config, ["--data", "photos", *map(str, flags)])
+    train_distill.choose_settings(cfg, pictures, on_cpu)
+    return cfg
+
+
+def test_data_alone_adapts_a_pretrained_student(capsys):
+    alone = chosen()
+    assert "--student timm/resnet18.a1_in1k" in capsys.readouterr().out
+    assert alone == chosen("--config", CONFIGS / "adapt.yaml")
+    assert alone.pretrained and alone.relative_steps and (alone.image_size, alone.max_steps) == (64, 600)
+    assert chosen("--pretrained", "false") == chosen("--config", CONFIGS / "cpu.yaml", "--pretrained", "false")
+
+
+def test_the_choices_fit_what_is_given():
+    assert chosen(pictures=64_000).max_steps == 2000
+    on_a_gpu = chosen(pictures=64_000, on_cpu=False)
+    assert (on_a_gpu.max_steps, on_a_gpu.image_size, on_a_gpu.ridge_start) == (100 * 1000, 224, True)
+    vit = chosen("--student", "vit_small_patch14_dinov2.lvd142m", "--projector", "ladder", "--teacher_sizes", 56, 64)
+    assert (vit.pretrained, vit.image_size, vit.ridge_start, len(vit.teachers)) == (True, 224, False, 2)
+    assert not chosen("--student", "resnet18").starts_pretrained
+    assert chosen("--student", "resnet18", "--pretrained").fixed_batch_norm
+
+
+@pytest.mark.parametrize("on_cpu", [True, False])
+@pytest.mark.parametrize("flags", [[], ["--student", "resnet18.a1_in1k"], ["--pretrained"]])
+def test_the_papers_config_leaves_nothing_to_choose(flags, on_cpu):
+    flags = ["--config", str(CONFIGS / "unic.yaml"), *flags]
+    assert chosen(*flags, on_cpu=on_cpu) == parse(train_distill.Config, ["--data", "photos", *flags])
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,22 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, TINY_CNN, assert_same_weights, call, exported, fork, results, rows, save_timm, scene, table
-from PIL import Image
+from helpers import (
+    ROOT,
+    TINY_CNN,
+    assert_same_weights,
+    call,
+    exported,
+    fork,
+    make_photos,
+    make_scenes,
+    results,
+    rows,
+    save_timm,
+    scene,
+    table,
+)
+from PIL import Image, ImageDraw, ImageOps
 from safetensors.torch import load_file
 from sklearn.metrics import jaccard_score
 
@@ -19,9 +33,11 @@ import train_finetune
 from common.checkpoint import read_weights
 from common.config import parse
 from common.errors import UsageError
+from common.run.updates import skip_if
 from recipes.finetune import segmentation
 from recipes.finetune.models import Muon, _orthogonalized, open_source
 from recipes.vision.models import Blueprint
+from recipes.vision.optimizer import RelativeAdamW
 from recipes.vision.teachers import load_teacher
 from train_finetune import Classifier, Config, load_model
 
@@ -94,10 +110,113 @@ def test_each_layer_moves_at_its_own_rate(finetune, tmp_path):
     vit = save_timm(tmp_path / "vit", "test_vit", 32, img_size=32, embed_dim=24, depth=3, num_heads=2)
     flags = ["--model", vit, "--backbone_rate", 0.5, "--layer_decay", 0.2, "--weight_decay", 0, "--lr", 0.01]
     start = exported(finetune.run(tmp_path / "start", *flags, "--max_steps", "none", "--epochs", 0))
-    end = exported(finetune.run(tmp_path / "end", *flags, "--max_steps", 1, "--smoothing", 0.5))
+    flags += ["--max_steps", 1, "--smoothing", 0.5]
+    end = exported(finetune.run(tmp_path / "plain", *flags, "--relative_steps", "false"))
     layers = ["head", "norm", "blocks.2.mlp.fc1", "blocks.1.mlp.fc1", "blocks.0.mlp.fc1", "patch_embed.proj"]
     moved = [(end[f"{name}.weight"] - start[f"{name}.weight"]).abs().max().item() for name in layers]
     assert moved == pytest.approx([0.01, *(0.005 * 0.2**depth for depth in (0, 0, 1, 2, 3))], rel=0.02)
+
+    end = exported(finetune.run(tmp_path / "relative", *flags))
+    moved = {name: (end[f"{name}.weight"] - start[f"{name}.weight"]).abs() for name in layers}
+    assert [moved[name].max().item() for name in ("head", "norm")] == pytest.approx([0.01, 0.1 * 0.005], rel=0.02)
+    sizes = start["blocks.1.mlp.fc1.weight"].norm(dim=1) / 24**0.5
+    torch.testing.assert_close(moved["blocks.1.mlp.fc1"].amax(dim=1), 0.001 * sizes, rtol=0.02, atol=0)
+
+
+def test_relative_steps_spare_a_tiny_channel_and_move_one_of_zeros():
+    weight = torch.tensor([[3.0, -3.0], [1e-6, 1e-6], [1e-30, 0.0], [0.0, 0.0]]).requires_grad_()
+    zeros, bias = torch.zeros(1, 2, requires_grad=True), torch.ones(2, requires_grad=True)
+    start = weight.detach().clone()
+    optimizer = RelativeAdamW([{"params": [weight, zeros, bias], "relative": True}], 0.01, weight_decay=0, fused=True)
+    for _ in range(20):  # under a constant gradient, each of Adam's steps is as long as the rate
+        for p in (weight, zeros, bias):
+            p.grad = torch.ones_like(p)
+        optimizer.step()
+    assert (start - weight)[:, 0].tolist() == pytest.approx([0.2 * 3, 0.2 * 1e-6, 0, 0.2 * 1.5], rel=0.02, abs=1e-20)
+    assert [zeros[0, 0].item(), bias[0].item()] == pytest.approx([-0.02, 0.98], rel=1e-3)
+
+
+@pytest.mark.parametrize("fp16", [False, True])
+def test_a_relative_step_can_be_skipped(fp16):
+    weight = torch.full((2, 3), 0.5, requires_grad=True)
+    optimizer = RelativeAdamW([{"params": [weight], "relative": True}], 0.1, weight_decay=0, fused=True)
+    scaler = torch.amp.GradScaler("cpu", enabled=fp16)
+    for factor, expected in [(math.inf, 0.5), (1.0, 0.45), (math.nan, 0.45), (1.0, 0.4)]:
+        optimizer.zero_grad()
+        scaler.scale(factor * weight.sum()).backward()
+        skip_if(optimizer, torch.tensor(factor != 1), scaled=fp16)
+        scaler.step(optimizer)
+        scaler.update()
+        torch.testing.assert_close(weight.detach(), torch.full((2, 3), expected))
+
+
+def test_relative_steps_resume_exactly_without_the_starting_weights(classifier, finetune, tmp_path):
+    flags = ["--pretrained", "false", "--init_from", classifier, "--max_steps", 3, "--lr", 0.01]
+    whole = finetune.run(tmp_path / "whole", *flags)
+    finetune.run(tmp_path / "broken", *flags, "--stop_at", 2)
+    assert "model.net.conv1.0.weight/scale" in read_weights(tmp_path / "broken", "optimizer")
+    assert_same_weights(whole, finetune.run(tmp_path / "broken", *flags))
+
+
+def test_left_and_right_arrows_stay_apart(finetune, tmp_path):
+    rng = np.random.RandomState(0)
+    for split, number in [(split, n) for split, count in [("train", 24), ("val", 15)] for n in range(count)]:
+        for name in ("left", "right"):
+            image, (x, y) = Image.new("RGB", (32, 32)), rng.randint(-2, 3, 2)
+            corners = [(3 + x, 16 + y), (28 + x, 3 + y), (28 + x, 29 + y)]
+            ImageDraw.Draw(image).polygon(corners, tuple(rng.randint(200, 256, 3)))
+            (tmp_path / "data" / split / name).mkdir(parents=True, exist_ok=True)
+            (image if name == "left" else ImageOps.mirror(image)).save(tmp_path / f"data/{split}/{name}/{number}.png")
+    flags = ["--data", tmp_path / "data", "--max_steps", 30, "--lr", 0.003, "--save_every", 0, "--log_every", 10]
+    flags += ["--rand_augment", "none", "--smoothing", 0]
+    plain, mirrored = finetune.run(tmp_path / "plain", *flags), finetune.run(tmp_path / "mirrored", *flags, "--flip")
+    assert results(plain)["final"]["top1"] == 1
+    assert rows(plain)[-1]["loss"] < 0.2 and rows(mirrored)[-1]["loss"] > 0.6  # a coin's is 0.69
+
+
+def test_a_segmenter_sees_left_on_the_left():
+    mask = np.zeros((32, 32), np.int16)
+    mask[:, 16:] = 1
+    cfg = Config(task="segment", zoom=1)
+    crop = segmentation.MaskedCrop(32, 32, cfg.zoom, cfg.flip, cfg.jitter)
+    assert all(crop(Image.new("RGB", (32, 32)), mask)["label"][0, 0] == 0 for _ in range(20))
+
+
+def test_the_test_split_gives_the_verdict_and_changes_no_weight(finetune, classifier, tmp_path):
+    data = shutil.copytree(finetune.photos, tmp_path / "data")
+    make_photos(data / "test", 2, seed=2)
+    for old, new in [("red", "spare"), ("green", "red"), ("spare", "green")]:
+        (data / "test" / old).rename(data / "test" / new)
+    out = finetune.run(tmp_path / "run", "--data", data)
+    found = results(out)
+    assert found["initial"]["top1"] == found["final"]["top1"] == 1 / 3 and found["verdict"]["split"] == "test"
+    assert rows(out)[0] == rows(classifier)[0] and rows(out)[0]["top1"] > 0.8
+    assert_same_weights(out, classifier)
+
+
+def chosen(*flags, pictures=800, on_cpu=True):
+    cfg = parse(Config, ["--data", "photos", *map(str, flags)])
+    train_finetune.choose_settings(cfg, pictures, on_cpu)
+    return cfg
+
+
+@pytest.mark.parametrize(("task", "config"), [("classify", "cpu"), ("segment", "cpu_segment")])
+def test_data_alone_trains_as_the_packaged_config_does(task, config, capsys):
+    alone = chosen("--task", task)
+    assert "--image_size 128" in capsys.readouterr().out
+    assert alone == chosen("--config", ROOT / f"configs/finetune/{config}.yaml")
+    assert alone.relative_steps and alone.lr * alone.backbone_rate == pytest.approx(0.006)
+
+
+def test_the_choices_fit_what_is_given():
+    own = chosen("--task", "segment", "--model", "resnet50", "--epochs", 3)
+    assert (own.image_size, own.freeze, own.max_steps) == (None, [], None)
+    assert chosen(pictures=64_000).max_steps == 2000
+    on_a_gpu = chosen(pictures=64_000, on_cpu=False)
+    assert (on_a_gpu.max_steps, on_a_gpu.image_size) == (20 * 2000, None)
+    assert not chosen("--pretrained", "false").relative_steps
+    assert chosen("--relative_steps", "false").backbone_rate == 0.1
+    assert not chosen("--mode", "probe").changed(*train_finetune.BACKBONE_SETTINGS)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -304,6 +423,16 @@ def test_bad_masks_are_listed_by_name(segment, tmp_path):
         "train/masks/4.png": "the value 7 is not one of the classes (--classes, --ignore)",
         "val/masks/1.png": "not a picture in a known format",
     }
+
+
+def test_a_segmenters_test_split_gives_the_verdict_if_it_has_masks(segment, tmp_path):
+    data = shutil.copytree(segment.photos, tmp_path / "data")
+    make_scenes(data / "test", 3, seed=200)
+    verdict = results(segment.run(tmp_path / "masked", "--data", data, "--max_steps", 1))["verdict"]
+    assert (verdict["split"], verdict["samples"]) == ("test", 3)
+    shutil.rmtree(data / "test/masks")
+    verdict = results(segment.run(tmp_path / "bare", "--data", data, "--max_steps", 1))["verdict"]
+    assert (verdict["split"], verdict["samples"]) == ("val", 5)
 
 
 def test_a_resume_needs_the_same_masks_and_the_same_reading_of_them(segment, tmp_path):
