@@ -25,7 +25,7 @@ from accelerate import Accelerator
 from PIL import Image
 from torch import Tensor, nn
 
-from common.config import RunConfig, choose, parse, read_settings, setting
+from common.config import choose, parse, read_settings, setting
 from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
 from common.logs import say
@@ -38,7 +38,7 @@ from readers import images
 from readers.augment import Augment, Blur, Grey, Jitter, RandAugment, Solarize, Step, resize
 from readers.splits import Splits, index_splits, list_data
 from recipes import contrast, hub, reiqa
-from recipes.vision import models, onnx
+from recipes.vision import export, models, onnx
 from recipes.vision.optimizer import RelativeAdamW
 
 # Settings
@@ -75,7 +75,7 @@ PRESETS = {
 
 
 @dataclass
-class Config(RunConfig):
+class Config(images.ImageConfig):
     output_dir: str = setting("runs/contrast", "The run's folder. The same command again resumes it", harmless=True)
     epochs: int = setting(100, "Passes over the data; 0: only fit the probe or the regressor", low=0, harmless=True)
     batch_size: int = setting(256, "Pictures per update, over all processes", low=1)
@@ -600,6 +600,7 @@ def key_momentum(cfg: Config, step: int, total: int) -> float:
 def train(cfg: Config, run: Run) -> None:
     splits = load_data(cfg)
     choose_settings(cfg, splits, run.accelerator)
+    export.choose_scale(cfg, splits.train)
     accelerator, kind = run.accelerator, cfg.parts.memory
     hub.check_model_names(cfg.backbone)
     quality = reiqa.QualityModel(cfg.content_model, cfg.content_levels)
@@ -687,7 +688,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     cfg = parse(Config, argv, demo=DEMO, description=__doc__)
     if cfg.action == "list":
         return list_data(cfg, images.IMAGE_EXTENSIONS, rating_column="mos")
-    with Run(cfg, make_accelerator(cfg, accumulate=True)) as run:
+    with Run(cfg, make_accelerator(cfg, accumulate=True)) as run, images.one_scale(cfg):
         match cfg.action:
             case "train":
                 train(cfg, run)

@@ -23,7 +23,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from common.config import RunConfig, choose, parse, read_settings, setting
+from common.config import choose, parse, read_settings, setting
 from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
 from common.logs import say
@@ -34,7 +34,7 @@ from common.schedules import cosine, set_lr, warmup_cosine
 from readers import augment, images
 from readers.splits import Splits, index_splits, list_data, load_validation, spread
 from recipes import distill, hub
-from recipes.vision import evaluation, figures, models, onnx
+from recipes.vision import evaluation, export, figures, models, onnx
 from recipes.vision.models import Features
 from recipes.vision.optimizer import RelativeAdamW
 from recipes.vision.teachers import Teacher
@@ -43,7 +43,7 @@ from recipes.vision.teachers import Teacher
 
 
 @dataclass
-class Config(RunConfig):
+class Config(images.ImageConfig):
     output_dir: str = setting("runs/distill", "The run's folder. The same command again resumes it", harmless=True)
     epochs: int = setting(100, "Passes over the training data; 0: only fit the projectors", low=0, harmless=True)
 
@@ -562,6 +562,7 @@ def train(cfg: Config, run: Run) -> None:
     accelerator = run.accelerator
     splits = load_data(cfg)
     choose_settings(cfg, len(splits.train), on_cpu=accelerator.device.type == "cpu")
+    export.choose_scale(cfg, splits.train)
     hub.check_model_names(cfg.student, *cfg.teachers)
     targets = Targets(cfg, run)
     view = TrainingView(cfg, [cfg.image_size, *targets.sizes])
@@ -655,7 +656,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     cfg = parse(Config, argv, demo=DEMO, description=__doc__)
     if cfg.action == "list":
         return list_data(cfg, images.IMAGE_EXTENSIONS)
-    with Run(cfg, make_accelerator(cfg, accumulate=True), writes=["costs.json"]) as run:
+    with Run(cfg, make_accelerator(cfg, accumulate=True), writes=["costs.json"]) as run, images.one_scale(cfg):
         match cfg.action:
             case "train":
                 train(cfg, run)

@@ -20,7 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.config import RunConfig, choose, parse, read_settings, setting
+from common.config import choose, parse, read_settings, setting
 from common.data import Samples
 from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
@@ -35,7 +35,7 @@ from readers.splits import index_splits, labelled, list_data, load_validation, w
 from recipes.evidence import identify
 from recipes.finetune import models, segmentation
 from recipes.finetune.legend import IGNORED, Legend
-from recipes.vision import classifier, onnx
+from recipes.vision import classifier, export, onnx
 from recipes.vision.export import Card
 from recipes.vision.models import BlockReader
 
@@ -43,7 +43,7 @@ from recipes.vision.models import BlockReader
 
 
 @dataclass
-class Config(RunConfig):
+class Config(images.ImageConfig):
     output_dir: str = setting("runs/finetune", "The run's folder. The same command again resumes it", harmless=True)
     epochs: int = setting(20, "Passes over the training data; 0: only fit the probe", low=0, harmless=True)
     batch_size: int = setting(32, "Pictures per update, over all processes", low=1)
@@ -360,6 +360,7 @@ def train(cfg: Config, run: Run) -> None:
     accelerator = run.accelerator
     splits, legend, shares = load_data(cfg)
     choose_settings(cfg, len(splits.train), on_cpu=accelerator.device.type == "cpu")
+    export.choose_scale(cfg, splits.train)
     class_weights = weigh_classes(shares, cfg.class_weights).to(accelerator.device)
 
     run.reseed()
@@ -421,7 +422,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     masks = cfg.masks if cfg.task == "segment" else None
     if cfg.action == "list":
         return list_data(cfg, images.IMAGE_EXTENSIONS, needs_labels=not masks, masks=masks)
-    with Run(cfg, make_accelerator(cfg, accumulate=True)) as run:
+    with Run(cfg, make_accelerator(cfg, accumulate=True)) as run, images.one_scale(cfg):
         match cfg.action:
             case "train":
                 train(cfg, run)

@@ -24,7 +24,7 @@ import torch.nn.functional as F
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from common.config import RunConfig, choose, parse, read_settings, setting
+from common.config import choose, parse, read_settings, setting
 from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
 from common.logs import say
@@ -45,7 +45,7 @@ from recipes.vision.optimizer import RelativeAdamW
 
 
 @dataclass
-class Config(RunConfig):
+class Config(images.ImageConfig):
     output_dir: str = setting("runs/moe", "The run's folder. The same command again resumes it", harmless=True)
     batch_size: int = setting(128, "Pictures per update, over all processes", low=1)
 
@@ -461,6 +461,7 @@ def train(cfg: Config, run: Run) -> None:
     accelerator = run.accelerator
     splits = load_data(cfg)
     choose_settings(cfg, len(splits.train), accelerator)
+    export.choose_scale(cfg, splits.train)
     view = augment.TrainingView(cfg.image_size, cfg.min_crop, cfg.shift, cfg.flip, cfg.rand_augment)
     mix = augment.Mixer(len(splits.classes), cfg.mixup, cfg.cutmix, cfg.smoothing, cfg.erasing)
     train_set = images.ImageSet(splits.train, view, splits.classes, view.min_side)
@@ -533,7 +534,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
         raise UsageError("FSDP cannot shard experts that differ between ranks. Choose DDP in `accelerate config`.")
     if cfg.throughput:
         return measure_throughput(cfg, accelerator)
-    with Run(cfg, accelerator) as run:
+    with Run(cfg, accelerator) as run, images.one_scale(cfg):
         match cfg.action:
             case "train":
                 train(cfg, run)

@@ -75,7 +75,8 @@ def real_flags(recipe: str, folder: Path) -> list[object]:
         return ["--data", folder / "speech", "--model", inputs.untrained_wav2vec2(folder / "wav2vec2")]
     if recipe == "av":
         films = _films(folder, 64, 10, (640, 360))
-        return ["--data", films, "--clusters", 4, "--rounds", 1, "--head_groups", 1, "--bn_warmup", 2]
+        paper = ["--video_model", "r2plus1d_18", "--needs_sound", "--scan_seconds", 0]
+        return ["--data", films, *paper, "--clusters", 4, "--rounds", 1, "--head_groups", 1, "--bn_warmup", 2]
     flags: list[object] = ["--data", inputs.cut_photos(folder / "photos", 512, (400, 300)), "--batch_size", 128]
     if recipe == "distill":  # as in UNIC: a ViT-B learns from two others
         teachers = [inputs.untrained_teacher(folder / name, "vit_base_patch16_224") for name in "ab"]

@@ -277,7 +277,8 @@ def write_model_card(
     run: Run, blueprint: Blueprint, method: str, metrics: Mapping[str, float], sources: Sequence[str | None]
 ) -> None:
     summary = f"An image encoder for {blueprint.image_size} px, pre-trained with plainloop's {method}."
-    outputs.write_model_card(run, blueprint.architecture, summary, metrics, export.ENCODER_SNIPPET, sources=sources)
+    snippet = export.with_scale(export.ENCODER_SNIPPET)
+    outputs.write_model_card(run, blueprint.architecture, summary, metrics, snippet, sources=sources)
 
 
 def predict(run: Run, source: str, quality: QualityModel) -> None:

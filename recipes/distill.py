@@ -217,7 +217,7 @@ def write_model_card(run: Run, network: Any, metrics: Mapping[str, float], sourc
     teachers = ", ".join(network.projectors)
     summary = f"An image encoder for {blueprint.image_size} px, distilled with plainloop from {teachers}."
     snippet = _PROJECTOR_SNIPPET if network.embeds_through_projector else export.ENCODER_SNIPPET
-    outputs.write_model_card(run, blueprint.architecture, summary, metrics, snippet, sources=sources)
+    outputs.write_model_card(run, blueprint.architecture, summary, metrics, export.with_scale(snippet), sources=sources)
 
 
 def predict(run: Run, source: str) -> None:

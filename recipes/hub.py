@@ -4,7 +4,6 @@ import difflib
 import json
 import logging
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,6 @@ from typing import Any
 from common.errors import UsageError, raise_if_out_of_memory
 from common.exports import check_version, export_folder, is_model_folder
 from common.files import could_be_hub_id
-from common.logs import say
 
 NEEDS_PLAINLOOP = "needs_plainloop_"  # before the architecture of an export whose layers timm cannot build
 _WEIGHTS = (".pth", ".pt", ".bin", ".ckpt", ".safetensors")
@@ -53,12 +51,6 @@ def check_model_names(*names: str) -> None:
     """Fail on a mistyped name now, rather than after the models before it have been downloaded."""
     for name in names:
         model_config(name)
-
-
-def note_random_start(name: str) -> None:
-    """For a model that starts from scratch. A Hub id, a folder or timm's name.tag looks as if it would not."""
-    if re.search(r"[./\\]", name):
-        say(f"note: {name} starts from random weights. Add --pretrained to start from its own")
 
 
 def _timm_architecture(name: str) -> str:

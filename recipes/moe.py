@@ -421,4 +421,6 @@ def write_model_card(run: Run, network: Any, experts: int, metrics: Mapping[str,
     classes, blueprint = len(network.card.labels), network.card.blueprint
     layers = f"{experts} experts in each of {len(network.mixtures)} blocks" if network.mixtures else "no experts"
     about = f"A classifier for {classes} classes at {blueprint.image_size} px with {layers}, trained with plainloop."
-    outputs.write_model_card(run, blueprint.architecture, about, metrics, _SNIPPET, "plainloop", [source])
+    outputs.write_model_card(
+        run, blueprint.architecture, about, metrics, export.with_scale(_SNIPPET), "plainloop", [source]
+    )

@@ -271,7 +271,9 @@ def write_model_card(run: Run, card: Card, probe: bool, metrics: Mapping[str, fl
         kind, snippet, library = "classifier", _PIPELINE, "timm"
     how = "a linear probe" if probe else "fine-tuned"
     about = f"A {kind} for {len(card.labels)} classes at {card.blueprint.image_size} px: {how}, made with plainloop."
-    outputs.write_model_card(run, card.blueprint.architecture, about, metrics, snippet, library, [source])
+    outputs.write_model_card(
+        run, card.blueprint.architecture, about, metrics, export.with_scale(snippet), library, [source]
+    )
 
 
 # Predictions

@@ -91,7 +91,8 @@ def test_names_stay_text(contrast, tmp_path):
     write_csv(tmp_path / "val/metadata.csv", ["file", "mos"], [(f"./{n}", i) for i, n in enumerate(names)])
     rated = [(str(path.relative_to(data)), i) for i, path in enumerate(sorted(data.rglob("*.jpg")))]
     write_csv(data / "metadata.csv", ["file", "mos"], rated)
-    out = contrast.run(tmp_path / "<s>run", "--data", data, "--val_data", tmp_path / "val", "--method", "reiqa")
+    flags = ["--data", data, "--val_data", tmp_path / "val", "--method", "reiqa", "--content_model", "none"]
+    out = contrast.run(tmp_path / "<s>run", *flags)
     page = report(out)
     assert set(names) <= set(page.inside("figcaption")) and "Predicted and true quality" in page.inside("h2")
     assert page.inside("h1") == ["<s>run"] and any(text.endswith("<i>/red/<u>bad.jpg") for text in page.inside("td"))

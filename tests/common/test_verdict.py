@@ -382,13 +382,6 @@ def test_a_download_that_cannot_be_had_is_left_out(recipe, tmp_path, capsys):
     assert "cannot be loaded" in capsys.readouterr().out and list(results(out)["baselines"]) == ["cnn", "vit"]
 
 
-def test_a_backbone_from_the_hub_or_a_folder_is_said_to_start_at_random(contrast, tmp_path, capsys):
-    contrast.run(tmp_path / "plain", "--max_steps", 1)
-    assert "random weights" not in capsys.readouterr().out
-    contrast.run(tmp_path / "named", "--max_steps", 1, "--backbone", save_timm(tmp_path / "net", "test_resnet", 32))
-    assert "starts from random weights" in capsys.readouterr().out
-
-
 def test_the_first_updates_give_a_duration(moe, tmp_path, capsys, monkeypatch):
     updates, note_update = [], journal.Journal.note_update
     monkeypatch.setattr(journal.Journal, "note_update", lambda *args: updates.append(1) or note_update(*args))

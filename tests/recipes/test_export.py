@@ -222,3 +222,28 @@ def test_a_model_card_brings_its_photo_to_the_runs_scale(tmp_path):
     with one_scale(ImageConfig(pixel_range=[0.0, 1023.0])):
         exec(export.with_scale(snippet), names := {"photo": deep_pictures(tmp_path / "new", 341) / "0.png"})
     assert names["pixels"].getextrema() == ((0, 85),) * 3
+
+
+@pytest.mark.parametrize("name", ["recipe", "contrast", "moe", "finetune"])
+def test_the_scale_of_training_lasts_through_a_resume_into_the_export_and_its_predictions(name, request, tmp_path):
+    recipe, rng, new = request.getfixturevalue(name), np.random.RandomState(0), tmp_path / "new"
+    for number in range(16):
+        (folder := tmp_path / "data" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.randint(0, 15_000, (32, 32), np.uint16)).save(folder / f"{number}.png")
+    flags = ["--data", tmp_path / "data", "--max_steps", 2, "--batch_size", 4]
+    recipe.run(tmp_path / "run", *flags, "--stop_at", 1)
+    out = recipe.run(tmp_path / "run", *flags)
+    assert json.loads((out / "model/config.json").read_text())["plainloop_pixel_range"] == [0, 16383]
+
+    new.mkdir()
+    dark = rng.randint(0, 60, (32, 32), np.uint8)  # by itself, it would pass for 12 bits
+    Image.fromarray(dark).save(new / "8.bmp")
+    Image.fromarray(np.rint(dark * (16383 / 255)).astype(np.uint16)).save(new / "14.png")
+    found = []
+    for file in new.iterdir():
+        call("--output_dir", out, "--predict", file, script=recipe.script)
+        found.append(np.load(out / "embeddings.npy"))
+    np.testing.assert_array_equal(*found)
+    snippet = re.search(r"```python\n(.*?)```", (out / "model/README.md").read_text(), re.DOTALL)[1]
+    exec(snippet, names := {"folder": str(out / "model"), "photo": str(new / "14.png")})
+    assert np.array_equal(names["photo"], dark)
