@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import ROOT, TINY_CNN, TINY_VIT, call, exported, picture, results, save_timm, snapshot, table
+from helpers import ROOT, TINY_CNN, TINY_VIT, call, exported, make_photos, picture, results, save_timm, snapshot, table
 from PIL import Image
 from safetensors.torch import load_file
 from sklearn.neighbors import KNeighborsClassifier
@@ -126,8 +126,10 @@ def test_eval_only_repeats_the_final_scores_and_changes_nothing(out, photos, cap
     before = snapshot(out)
     call("--output_dir", out, "--eval_only")
     assert json.loads(capsys.readouterr().out.splitlines()[-1]) == pytest.approx(results(out)["final"])
-    call("--output_dir", out, "--eval_only", "--val_data", photos / "train")
+    call("--output_dir", out, "--eval_only", "--val_data", make_photos(out.parent / "others", 2, seed=9))
     assert json.loads(capsys.readouterr().out.splitlines()[-1])["val_loss"] != results(out)["final"]["val_loss"]
+    with pytest.raises(UsageError, match="has a copy in training"):  # each would be its own nearest neighbour
+        call("--output_dir", out, "--eval_only", "--val_data", photos / "train")
     assert snapshot(out) == before
 
 

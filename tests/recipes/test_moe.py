@@ -47,7 +47,7 @@ def test_it_learns_and_logs_each_layers_load(trained):
 def test_each_kind_of_balancing_evens_the_load(moe, tmp_path):
     def imbalance(kind):
         flags = ["--balance", kind, "--balance_weight", 1, "--bias_rate", 0.01, "--lr", 3e-3, "--max_steps", 30]
-        last = rows(moe.run(tmp_path / kind, *QUIET, *flags))[-1]
+        last = rows(moe.run(tmp_path / kind, *QUIET, *flags, "--flip"))[-1]
         return sum(abs(share - 0.25) for name, share in last.items() if name.startswith("load/"))
 
     unbalanced = imbalance("off")
