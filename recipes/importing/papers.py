@@ -312,7 +312,7 @@ def swin_moe(stored: Stored) -> Imported:
     what = f"{blueprint.architecture} at {blueprint.image_size} px"
     what += f", with {changes['experts']} experts in each of {len(mlps)} blocks" if mlps else ", without experts"
     note = f"The file does not name its {classes} classes, so they are called by their numbers."
-    return Imported(_SWIN_MOE, what, "moe", settings, card.to_config(), weights, note=note)
+    return Imported(_SWIN_MOE, what, "moe", settings | {"flip": False}, card.to_config(), weights, note=note)
 
 
 def _shared_name(name: str) -> str:
@@ -423,7 +423,7 @@ def plain_state_dict(stored: Stored, name: str) -> Imported:
         config = Card(blueprint, normalize).to_config()
         return Imported(_UNKNOWN, what, "distill", settings, config, _checked(stored, blueprint, kept), note=note)
     classes = len(head)
-    settings = {"model": name, "pretrained": False, "image_size": size}
+    settings = {"model": name, "pretrained": False, "image_size": size, "flip": False}
     config = Card(blueprint, normalize, crop, list(map(str, range(classes)))).to_config()
     weights = _checked(stored, blueprint, kept, classes)
     return Imported(_UNKNOWN, f"{what}, with {classes} classes", "finetune", settings, config, weights, note=note)
