@@ -79,7 +79,7 @@ class Config(images.ImageConfig):
     color_augment: float = setting(1.0, "Scales the chances of jitter, grey, blur and solarising", low=0, high=1)
 
     lr: float = setting(5e-4, "Peak learning rate", group="Optimizer", low=0, adjustable=True)
-    relative_steps: bool = setting(False, "Multiply the student's steps by each channel's starting size")
+    relative_steps: bool = setting(False, "Scale steps by their channel's size; chosen for a pretrained student")
     lr_batch_size: int | None = setting(None, "Scale --lr as if meant for this batch size", low=1, adjustable=True)
     min_lr: float = setting(1e-6, "Learning rate at the end", low=0, adjustable=True)
     warmup: float = setting(0.05, "Share of the run spent warming up", low=0, high=1, adjustable=True)

@@ -57,7 +57,7 @@ class Config(images.ImageConfig):
 
     lr: float = setting(1e-3, "Peak learning rate of the new layers", group="Fine-tuning", low=0, adjustable=True)
     backbone_rate: float = setting(0.1, "The top backbone layer's rate, as a multiple of --lr", low=0, adjustable=True)
-    relative_steps: bool = setting(False, "Multiply the backbone's steps by each channel's starting size")
+    relative_steps: bool = setting(False, "Scale steps by their channel's size; chosen for a pretrained model")
     layer_decay: float = setting(0.85, "Each layer's rate, as a multiple of the next's", low=0, high=1, adjustable=True)
     class_weights: float = setting(0.0, "A class weighs its frequency to minus this power; 1 evens them", low=0, high=1)
     smoothing: float = setting(0.0, "Label smoothing", low=0, high=1)
