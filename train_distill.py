@@ -125,7 +125,7 @@ def choose_settings(cfg: Config, pictures: int, on_cpu: bool) -> None:
     if values["relative_steps"]:
         values["lr"] = RELATIVE_LR
 
-    unfit = []
+    unfit: list[str] = []
     if not pretrained and (cfg.init_from or "teachers" not in cfg.unset or not on_cpu):
         unfit += values.keys() - {"batch_size", "max_steps"}  # the rest suits only those teachers, in a short run
     if not on_cpu:

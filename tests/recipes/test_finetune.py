@@ -274,6 +274,7 @@ def test_class_weights_lift_a_rare_class(finetune, tmp_path):
     shares = []
     for power in (0, 1):
         flags = ["--data", tmp_path / "data", "--mode", "probe", "--class_weights", power, "--max_steps", 1]
+        flags += ["--hold_out", "files"]  # they are all copies of one picture
         model = load_model(finetune.run(tmp_path / str(power), *flags) / "model")
         shares.append(model(torch.full((1, 3, 32, 32), 128))[0].softmax(dim=1)[0, 1].item())
     assert shares[0] < 0.2 and 0.3 < shares[1] < 0.7
