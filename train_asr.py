@@ -23,7 +23,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from common.config import RunConfig, choose, parse, read_settings, setting
+from common.config import PACKAGED, RunConfig, choose, parse, read_settings, setting
 from common.errors import Unreadable, UsageError, exit_on_error
 from common.hardware import make_accelerator
 from common.logs import say
@@ -93,7 +93,7 @@ class Config(RunConfig):
         return self.text_column or self.label_column
 
 
-CONFIGS = Path(__file__).parent / "configs/asr"
+CONFIGS = PACKAGED / "asr"
 DEMO = CONFIGS / "demo.yaml"
 
 

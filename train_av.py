@@ -24,7 +24,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.config import RunConfig, choose, parse, read_settings, setting
+from common.config import PACKAGED, RunConfig, choose, parse, read_settings, setting
 from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
 from common.logs import say
@@ -127,7 +127,7 @@ class Config(RunConfig):
         return ClipAugment(zoom, self.flip, steps, self.volume_jitter, self.audio_shift, self.audio_mask)
 
 
-CONFIGS = Path(__file__).parent / "configs/av"
+CONFIGS = PACKAGED / "av"
 DEMO = CONFIGS / "demo.yaml"
 PIXELS = {"video_mean": 0.45, "video_std": 0.225}
 

@@ -16,7 +16,6 @@ import random
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -25,7 +24,7 @@ from accelerate import Accelerator
 from PIL import Image
 from torch import Tensor, nn
 
-from common.config import choose, parse, read_settings, setting
+from common.config import PACKAGED, choose, parse, read_settings, setting
 from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
 from common.logs import say
@@ -147,7 +146,7 @@ class Config(images.ImageConfig):
             )
 
 
-CONFIGS = Path(__file__).parent / "configs/contrast"
+CONFIGS = PACKAGED / "contrast"
 DEMO = CONFIGS / "demo.yaml"
 
 

@@ -15,7 +15,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -23,7 +22,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from common.config import choose, parse, read_settings, setting
+from common.config import PACKAGED, choose, parse, read_settings, setting
 from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
 from common.logs import say
@@ -111,7 +110,7 @@ class Config(images.ImageConfig):
             raise UsageError("--fixed_batch_norm needs statistics to keep. Add --pretrained or --init_from.")
 
 
-CONFIGS = Path(__file__).parent / "configs/distill"
+CONFIGS = PACKAGED / "distill"
 DEMO = CONFIGS / "demo.yaml"
 RELATIVE_LR = 6e-3
 

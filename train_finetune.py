@@ -20,7 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.config import choose, parse, read_settings, setting
+from common.config import PACKAGED, choose, parse, read_settings, setting
 from common.data import Samples
 from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
@@ -99,7 +99,7 @@ class Config(images.ImageConfig):
 
 
 BACKBONE_SETTINGS = ("backbone_rate", "relative_steps", "layer_decay", "drop_path", "decoder_width", "fixed_batch_norm")
-CONFIGS = Path(__file__).parent / "configs/finetune"
+CONFIGS = PACKAGED / "finetune"
 DEMO, SEGMENT_DEMO = CONFIGS / "demo.yaml", CONFIGS / "demo_segment.yaml"
 RELATIVE_RATES = {"classify": 6.0, "segment": 1.2}  # --backbone_rate: either gives 0.006 at its config's --lr
 

@@ -24,7 +24,7 @@ import torch.nn.functional as F
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from common.config import choose, parse, read_settings, setting
+from common.config import PACKAGED, choose, parse, read_settings, setting
 from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
 from common.logs import say
@@ -120,7 +120,7 @@ class Config(images.ImageConfig):
 # How the model departs from timm's, for config.json to say. Loading uses all settings, so add nothing here.
 LAYER_SETTINGS = ("position_bias", "mlp_out_bias", "experts", "moe_blocks", "top_k", "router", "normalize_gates")
 
-CONFIGS = Path(__file__).parent / "configs/moe"
+CONFIGS = PACKAGED / "moe"
 DEMO = CONFIGS / "demo.yaml"
 
 

@@ -25,6 +25,8 @@ from common.launcher import accumulation_steps
 from common.logins import take_login
 from common.logs import say
 
+PACKAGED = Path(__file__).parent.parent / "configs"  # found from here, because a script may be copied anywhere alone
+
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _NOTHING = ("", "~", "null", "none")
 _MAX_BYTES = 1 << 16  # of a YAML file

@@ -357,9 +357,9 @@ def test_speech_is_judged_on_the_split_that_chose_nothing(asr, tmp_path):
 def test_a_student_stands_beside_its_download_and_its_teachers(recipe, tmp_path, capsys):
     student = save_timm(tmp_path / "student", "test_resnet", 32)
     flags = "--student", student, "--student_args", "--max_steps", 1
-    scratch, screen = recipe.run(tmp_path / "scratch", *flags), capsys.readouterr().out
-    assert "starts from random weights. Add --pretrained" in screen and "multiply-adds" in screen
-    pretrained = recipe.run(tmp_path / "pretrained", *flags, "--pretrained")
+    scratch, screen = recipe.run(tmp_path / "scratch", *flags, "--pretrained", "false"), capsys.readouterr().out
+    assert "from random weights" in screen and "multiply-adds" in screen
+    pretrained = recipe.run(tmp_path / "pretrained", *flags, "--embedding", "backbone")
     assert "random weights" not in capsys.readouterr().out
     assert results(scratch)["baselines"]["the download"]["knn_top1"] == results(pretrained)["initial"]["knn_top1"]
     assert "The student and its alternatives" in (scratch / "report.html").read_text()
@@ -378,7 +378,7 @@ def test_a_student_stands_beside_its_download_and_its_teachers(recipe, tmp_path,
 def test_a_download_that_cannot_be_had_is_left_out(recipe, tmp_path, capsys):
     student = save_timm(tmp_path / "student", "test_resnet", 32)
     (tmp_path / "student/model.safetensors").unlink()
-    out = recipe.run(tmp_path / "run", "--student", student, "--student_args", "--max_steps", 1)
+    out = recipe.run(tmp_path / "run", "--student", student, "--student_args", "--pretrained", "false")
     assert "cannot be loaded" in capsys.readouterr().out and list(results(out)["baselines"]) == ["cnn", "vit"]
 
 

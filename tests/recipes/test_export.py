@@ -75,7 +75,8 @@ def test_the_ladder_reads_raw_block_outputs_without_registers():
 def test_a_pretrained_student_keeps_its_weights_and_pixels_but_not_its_final_norm(recipe, tmp_path):
     source = save_timm(tmp_path / "source", "test_vit", 64, std=0.25, img_size=64, depth=2)
     before = timm.create_model(f"local-dir:{source}", pretrained=True).state_dict()
-    out = recipe.run(tmp_path / "run", "--student", source, "--student_args", "--pretrained", "--freeze", "blocks.0")
+    flags = "--student", source, "--student_args", "--embedding", "backbone", "--freeze", "blocks.0"
+    out = recipe.run(tmp_path / "run", *flags)
     after = exported(out)
     assert torch.equal(after["blocks.0.mlp.fc1.weight"], before["blocks.0.mlp.fc1.weight"])
     assert 0 < (after["blocks.1.mlp.fc1.weight"] - before["blocks.1.mlp.fc1.weight"]).abs().max() < 0.01
