@@ -73,13 +73,13 @@ sys.path.append({programs!r})
 from sharding import shard_on_a_cpu_mesh
 from accelerate import Accelerator
 from benchmarks._gpu_cases import correctness
-from common import checkpoint
+from common.run.saver import Saver
 
 shard_on_a_cpu_mesh()
 def check(name):
     print(name, correctness("moe", "fsdp", pathlib.Path(sys.argv[1], name)))
 check("sound")
-checkpoint.load_entry = lambda *_: None
+Saver.restore = lambda *_: None
 Accelerator.autocast = lambda *_: __import__("torch").autocast("cpu", enabled=False)
 check("broken")
 """

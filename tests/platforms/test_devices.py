@@ -34,7 +34,7 @@ def train(recipe, contrast, moe, av, asr, finetune, segment, models, tmp_path):
         jobs = {}
         for name, extra in (dict.fromkeys(RECIPES, ()) | cases).items():
             kind = name.partition("_")[0]
-            flags = ["--max_steps", STEPS, "--eval_every", 2, "--save_every", 0]
+            flags = ["--max_steps", STEPS, "--eval_every", 2, "--save_every", 0, "--export", "best"]
             flags += ["--teachers", models["vit"], recipe.teachers[1]] if kind == "distill" else []
             flags += ["--model", models["whisper"], "--data", asr.photos / "val"] if kind == "whisper" else []
             jobs[name] = recipes[kind].script.stem, recipes[kind].flags(tmp_path / name, *flags, *extra)
@@ -56,6 +56,7 @@ def train(recipe, contrast, moe, av, asr, finetune, segment, models, tmp_path):
         for name, each in seen.items():
             assert each["places"] == ["shards" if hardware == "fsdp" else hardware], name
             assert results(tmp_path / name)["finished"] and rows(tmp_path / name)[STEPS]["loss"] > 0, name
+            assert results(tmp_path / name)["exported_step"] == 2, name
         return seen
 
     return run

@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader
 
 import common.loader
 from common.run import Run
+from common.run.best import Best
 from common.state import unwrap, weights
 
 hardware, folder, jobs = sys.argv[1], Path(sys.argv[2]), json.loads(sys.argv[3])
@@ -75,6 +76,7 @@ def watched_steps(run):
 
 
 Run.steps, accelerate.Accelerator.__init__ = watched_steps, with_a_cpu_scaler
+Best._is_beaten_by = lambda best, step, score: step <= 2  # so that every run has to go back to earlier weights
 if hardware == "mps":
     DataLoader.__iter__, common.loader._forking = as_on_a_mac, lambda: False
 if hardware == "fsdp":
