@@ -4,6 +4,7 @@ The state of the best step so far, without the optimizers', is held in host memo
 So it needs no checkpoint of its own, and neither pruning nor a longer run can lose it.
 """
 
+import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -97,8 +98,10 @@ class Best:
         """
         if self._shared or self.step is None or not comparable or (saved and self.step == self._run.step):
             return
-        checkpoint.write(self._run.scratch, self.step, self._share, {})
-        self._shared = checkpoint.verify(self._run.scratch / f"step-{self.step}", files=False)
+        folder = self._run.scratch / "best"
+        on_main(lambda: shutil.rmtree(folder, ignore_errors=True))  # that of a launch that was killed
+        checkpoint.write(folder, self.step, self._share, {})
+        self._shared = checkpoint.verify(folder / f"step-{self.step}", files=False)
         self._share = {}
 
     def weights(self, name: str, ranking: Ranking) -> dict[str, Tensor]:

@@ -2,6 +2,7 @@
 
 import math
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from helpers import results, rows, saved_steps
 from common.config import RunConfig
 from common.errors import RunError
 from common.hardware import make_accelerator
-from common.run import Run
+from common.run import Run, folder
 
 
 class Numbers:
@@ -95,6 +96,17 @@ def test_a_run_that_only_does_harm_exports_step_0(tmp_path, flags):
     assert train(tmp_path, [0.967, 0.9, 0.8, 0.667], **flags) == 0
     verdict = results(tmp_path)["verdict"]
     assert (verdict["outcome"], verdict["final"]) == ("same", 0.967) and "model of step 0" in verdict["summary"]
+
+
+def test_a_kill_during_the_export_is_no_obstacle_to_the_next(tmp_path, monkeypatch):
+    def kill(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Run, "finish", kill)
+        patch.setattr(folder, "shutil", SimpleNamespace(rmtree=lambda *_, **__: None))  # so nothing is cleared up
+        train(tmp_path, [0.5, 0.9, 0.6])
+    assert list(tmp_path.glob(".plainloop.scratch/*")) and train(tmp_path, [0.5, 0.9, 0.6]) == 1
 
 
 def test_the_last_step_on_request_and_the_best_afterwards(tmp_path):
