@@ -36,7 +36,7 @@ from common.state import load_weights, subset, weights
 from readers.augment import Grey, Jitter
 from readers.clips import ClipAugment, ClipCache, ClipFormat, ClipSet
 from readers.sources import read_source
-from readers.splits import Splits, index_splits, list_data, spread
+from readers.splits import Splits, index_splits, list_data, load_validation, spread
 from readers.video import VIDEO_EXTENSIONS
 from recipes.av import clustering, encoders, export, videos
 
@@ -605,6 +605,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
                 train(cfg, run, load_data(cfg, run))
             case "score":
                 splits = load_data(cfg, run)
+                if cfg.val_data and splits.test:  # which may be that of --data
+                    splits = replace(splits, test=load_validation(cfg, VIDEO_EXTENSIONS, list))
                 run.print_scores(score_export(cfg, run, open_export(run), splits, validation_set(cfg, splits)))
             case "predict":
                 predict(cfg, run)

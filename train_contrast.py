@@ -179,7 +179,7 @@ def choose_settings(cfg: Config, splits: Splits, accelerator: Accelerator) -> No
         take("backbone", "backbone_args", "log_every")
         if left_open("image_size"):
             take("image_size", "small_stem")
-        if left_open("optimizer", "lr"):
+        if left_open("optimizer"):
             take("optimizer", "lr", "weight_decay")
     elif cfg.init_from and left_open("backbone", "backbone_args"):
         stored = contrast.backbone_of(cfg.init_from)
@@ -623,6 +623,8 @@ def train(cfg: Config, run: Run) -> None:
     run.start(Shuffled(train_set), splits, metric=metric, trusted=splits.rated or splits.labelled, state=state)
     if run.finished:
         return
+    if cfg.relative_steps:  # a rate that is given alone is a plain one
+        run.advise(if_worse="This run's --lr goes with --relative_steps --optimizer adamw.")
     encode_keys = speed.WorkingCopy(key_encoder, accelerator, cfg.compile) if key_encoder else None
     if run.needs_evaluation:
         say(f"evaluating at step {run.step}")

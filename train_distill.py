@@ -22,7 +22,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from common.config import PACKAGED, choose, parse, read_settings, setting
+from common.config import PACKAGED, choose, completed, parse, read_settings, setting, settings_of
 from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
 from common.logs import say
@@ -113,12 +113,14 @@ class Config(images.ImageConfig):
 CONFIGS = PACKAGED / "distill"
 DEMO = CONFIGS / "demo.yaml"
 RELATIVE_LR = 6e-3
+HEADS = ("teachers", "teacher_sizes", "standardize", "projector", "ladder_width", "embedding")
 
 
 def choose_settings(cfg: Config, pictures: int, on_cpu: bool) -> None:
     """For what the user has left open: adapt.yaml, or from scratch cpu.yaml, as far as it fits what is given."""
     any_student = "student" in cfg.unset and not cfg.student_args
     pretrained = cfg.starts_pretrained or (any_student and cfg.pretrained is None)
+    source = settings_of(cfg.init_from) if cfg.init_from and cfg.unset else {}
     values = read_settings(Config, CONFIGS / ("adapt.yaml" if pretrained else "cpu.yaml"))
     values["relative_steps"] = pretrained if "relative_steps" in cfg.unset else cfg.relative_steps
     if values["relative_steps"]:
@@ -144,6 +146,11 @@ def choose_settings(cfg: Config, pictures: int, on_cpu: bool) -> None:
     if cfg.standardize == "phi_s":
         unfit += ["calibration_samples"]
     values = {name: value for name, value in values.items() if name not in unfit}
+    if "student" in source and any_student:  # go on with the same student and, if they are not given, its teachers
+        source = completed(Config, source)
+        values |= {name: source[name] for name in ("student", "student_args", "image_size", "pretrained")}
+        if cfg.unset.issuperset(HEADS):
+            values |= {name: source[name] for name in HEADS} | {"ridge_start": False}
 
     batch_size = values.get("batch_size", cfg.batch_size) if "batch_size" in cfg.unset else cfg.batch_size
     epochs = 1 if on_cpu else cfg.epochs
@@ -580,7 +587,7 @@ def train(cfg: Config, run: Run) -> None:
     trained = [p for p in model.parameters() if p.requires_grad]
     metric = "knn_top1" if splits.labelled else "similarity"
     state = {"model": model, "optimizer": optimizer, "targets": targets}
-    run.start(order, splits, metric=metric, trusted=splits.labelled, state=state)
+    run.start(order, splits, metric=metric, state=state)
     if run.finished:
         return
 

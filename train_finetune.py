@@ -20,7 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.config import PACKAGED, choose, parse, read_settings, setting
+from common.config import PACKAGED, choose, parse, read_settings, setting, settings_of
 from common.data import Samples
 from common.errors import UsageError, exit_on_error
 from common.hardware import make_accelerator
@@ -125,6 +125,11 @@ def choose_settings(cfg: Config, pictures: int, on_cpu: bool) -> None:
     if cfg.mode == "probe":
         unfit += [*BACKBONE_SETTINGS, "freeze"]
     values = {name: value for name, value in values.items() if name not in unfit}
+    source = settings_of(cfg.init_from) if cfg.init_from and cfg.unset else {}
+    if source.get("task") == cfg.task:  # or its head would not fit
+        values |= {name: source[name] for name in ("image_size", "decoder_width") if name in source}
+    if "task" in source and cfg.unset >= {"model", "model_args"}:
+        values |= {name: source[name] for name in ("model", "model_args", "image_size") if name in source}
 
     batch_size = values.get("batch_size", cfg.batch_size) if "batch_size" in cfg.unset else cfg.batch_size
     epochs = 1 if on_cpu else cfg.epochs

@@ -480,6 +480,8 @@ def train(cfg: Config, run: Run) -> None:
     run.start(Shuffled(train_set), splits, metric="top1", state={"model": model, "optimizer": optimizer})
     if run.finished:
         return
+    if cfg.relative_steps:  # a rate that is given alone is a plain one
+        run.advise(if_worse="This run's --lr goes with --relative_steps.")
     if run.needs_evaluation:
         say(f"evaluating at step {run.step}")
         if splits.test and run.step == 0:

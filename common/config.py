@@ -17,9 +17,9 @@ from typing import Any, ClassVar, Literal, NoReturn, TypeVar, Union, get_args, g
 
 import yaml
 
-from common.checkpoint import stored_settings
+from common.checkpoint import Checkpoint, stored_settings
 from common.errors import UsageError, clipped, quoted
-from common.exports import is_model_folder, read_results
+from common.exports import find_start, is_model_folder, read_config, read_results
 from common.files import TextFile
 from common.launcher import accumulation_steps
 from common.logins import take_login
@@ -142,8 +142,9 @@ class RunConfig:
         None, f"Updates between checkpoints; 0: only on stopping {_SEVERAL_TIMES}", low=0, harmless=True
     )
     keep: int = setting(2, "Keep the latest checkpoint and this many best others", low=1, harmless=True)
-    export: Literal["best", "last"] = setting(
-        "best", "The step whose weights are exported: by validation score, or the last", was="last", export=True
+    # None is "last" too, in a run that began before there was a choice.
+    export: Literal["best", "last"] | None = setting(
+        "best", "The step whose weights are exported: by validation score, or the last", was=None, export=True
     )
     average_best: int | None = setting(None, "Export the mean of this many best checkpoints", low=1, export=True)
     log_with: list[str] = setting([], "Accelerate trackers, such as tensorboard or wandb", per_machine=True)
@@ -307,7 +308,8 @@ def parse(
     given = vars(flags)
     file = given.pop("config", None)
     values = read_settings(cls, Path(file).expanduser()) if file else {}
-    if file and read_results(Path(file).expanduser().parent):  # a run's own, which may predate some of the recipe's
+    if file and Path(file).name == "config.yaml" and read_results(Path(file).expanduser().parent):
+        # It is a run's own, and may predate some of the recipe's settings.
         shared = RunConfig.__dataclass_fields__
         values = {name: value for name, value in _inherited(cls, values).items() if name not in shared} | values
     values = _override(values, _typed(cls, given, "--"))
@@ -329,7 +331,7 @@ def parse(
         if values.get("predict"):  # where the training files lay says nothing about these
             settings["files_dir"] = None
         settings |= values
-    elif stored := stored_settings(run / "checkpoints", values.get("rewind")):
+    elif stored := _stored(cls, run, values):
         settings = _resumed(cls, stored, values) | {"output_dir": folder}
     else:
         settings = _override(read_settings(cls, demo) if demo else {}, values)
@@ -347,6 +349,17 @@ def _override(lower: Mapping[str, Any], higher: Mapping[str, Any]) -> dict[str, 
     return {**lower, **({"max_steps": None} if "epochs" in higher else {}), **higher}
 
 
+def _stored(cls: type[RunConfig], run: Path, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of the run that this launch goes on with, if any."""
+    if given.get("list_data") and "output_dir" not in given:  # what lies in the default folder is another matter
+        return {}
+    stored = stored_settings(run / "checkpoints", given.get("rewind"))
+    if stored and (results := read_results(run)):  # exporting again, in another way, writes no checkpoint
+        latest = results.get("export_settings", {})
+        stored |= {name: latest.get(name) for name in marked(cls, "export") if name in stored or name in latest}
+    return stored
+
+
 def _inherited(cls: type[RunConfig], stored: Mapping[str, Any]) -> dict[str, Any]:
     """Of a run's settings, those that hold wherever it goes on."""
     names = {field.name for field in dataclasses.fields(cls)} - marked(cls, "per_launch") - marked(cls, "per_machine")
@@ -357,12 +370,22 @@ def _inherited(cls: type[RunConfig], stored: Mapping[str, Any]) -> dict[str, Any
 def _resumed(cls: type[RunConfig], stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     inherited = _inherited(cls, stored)
     settings = _override(inherited, given)
-    if "export" not in stored:  # a run of release f7f1cb1 or before
+    if inherited["export"] is None:  # it began under release f7f1cb1 or before
         if settings["epochs"] == inherited["epochs"] and settings["max_steps"] is None:
             settings["max_steps"] = inherited["max_steps"]  # it won over any --epochs
         if any(settings[name] != inherited[name] for name in ("epochs", "max_steps")):
-            settings["export"] = given.get("export", "best")  # training longer must not replace a better export
+            settings["export"] = given.get("export") or "best"  # training longer must not replace a better export
     return settings
+
+
+def settings_of(source: str) -> dict[str, Any]:
+    """Those of the run that --init_from names, or whose checkpoint or export it names. It may have none to tell."""
+    start = find_start(source)
+    if isinstance(start, Checkpoint):
+        return start.manifest["settings"]
+    if read_results(start.parent) and (start.parent / "config.yaml").is_file():
+        return yaml.safe_load((start.parent / "config.yaml").read_bytes())
+    return read_config(start).get("plainloop_settings", {})
 
 
 def _with_launchers_accumulation(cfg: _Config) -> _Config:

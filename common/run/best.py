@@ -37,6 +37,8 @@ class Best:
         self._state: dict[str, Any] = {}
         self.step: int | None = None
         self.score = 0.0  # higher is better
+        self._comparable_from = 0  # which tells one version of the validation data from another
+        self.stale = False  # whether `score` is of an earlier version
         self.exported: list[int] = []  # the steps whose weights `weights` has given
 
     def track(self, state: Mapping[str, Any]) -> None:
@@ -58,7 +60,9 @@ class Best:
     # In checkpoints
 
     def records(self) -> dict[str, Any]:
-        return {} if self.step is None else {"best": {"step": self.step, "score": self.score}}
+        if self.step is None:
+            return {}
+        return {"best": {"step": self.step, "score": self.score, "comparable_from": self._comparable_from}}
 
     def entries(self) -> dict[str, Entry]:
         """A last step that is the best needs none. Earlier, the script may have changed its state since the score."""
@@ -67,17 +71,22 @@ class Best:
         return {_PREFIX + name: entry for name, entry in self._share.items()}
 
     def restore(self, saved: Checkpoint, ranking: Ranking, comparable_from: int) -> None:
-        """Scores of steps before `comparable_from` are of other validation data."""
-        if self._active:
-            self.step, self.score = on_main(lambda: self._read(saved, ranking, comparable_from))
-
-    def _read(self, saved: Checkpoint, ranking: Ranking, comparable_from: int) -> tuple[int | None, float]:
-        """Rank 0 holds all of it. A checkpoint may be better than its record, if it was scored after it was saved."""
-        source, prefix = saved, ""
+        """If the validation data has changed, the state is put back to the best step, for the script to score anew."""
+        self._comparable_from = comparable_from
+        if not self._active:
+            return
         record = saved.manifest.get("best")
-        if record and record["step"] >= comparable_from:
+        prefix = _PREFIX if any(name.startswith(_PREFIX) for name in saved.manifest["entries"]) else ""
+        self.stale = bool(record and record["comparable_from"] != comparable_from)
+        if record:
             self.step, self.score = record["step"], record["score"]
-            prefix = _PREFIX if any(name.startswith(_PREFIX) for name in saved.manifest["entries"]) else ""
+        self.step, self.score = on_main(lambda: self._read(saved, prefix, {} if self.stale else ranking))
+        if self.stale:
+            for name, thing in self._state.items():
+                checkpoint.load_entry(self._state, name, self._folder.read_entry(saved, prefix + name, thing))
+
+    def _read(self, source: Checkpoint, prefix: str, ranking: Ranking) -> tuple[int | None, float]:
+        """Rank 0 holds all of it. A checkpoint may be better than its record, if it was scored after it was saved."""
         for step, path in checkpoint.list_steps(self._checkpoints).items():
             if step in ranking and step != self.step and self._is_beaten_by(step, ranking[step]):
                 with suppress(Damaged):
@@ -88,6 +97,14 @@ class Best:
                 tensors, values = self._folder.read_entry(source, prefix + name, thing)
                 self._share[name] = Entry({key: x.clone() for key, x in tensors.items()}, values)  # it may be pruned
         return self.step, self.score
+
+    def rescored(self, score: float | None) -> None:
+        """Without a score on the new validation data, it can no longer compete."""
+        self.stale = False
+        if (score := on_main(lambda: score)) is None:
+            self._share, self.step = {}, None
+        else:
+            self.score = score
 
     # Once training is over
 

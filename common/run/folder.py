@@ -228,9 +228,9 @@ class Folder:
 
 
 def export_settings(cfg: RunConfig) -> dict[str, Any]:
-    """Those that affect only what is written at the end. One that a stored run may lack is left out with that value."""
-    names, absent = marked(type(cfg), "export"), {"export": "last"}
-    return {name: value for name, value in to_dict(cfg).items() if name in names and value != absent.get(name)}
+    """Those that affect only what is written at the end."""
+    names = marked(type(cfg), "export")
+    return {name: value for name, value in to_dict(cfg).items() if name in names and value is not None}
 
 
 def write_results(folder: Path, results: Mapping[str, Any]) -> dict[str, Any]:

@@ -121,7 +121,7 @@ class Journal:
             return run.total_steps > 0 and not (self.scores["initial"] and 0 in self._metrics.rows)
         if self.ended_early or (self.updates.non_finite and run.step < run.total_steps):
             return False
-        if run.step == run.total_steps and self.cfg.export == "last" and not self.cfg.average_best:
+        if run.step == run.total_steps and self.cfg.export != "best" and not self.cfg.average_best:
             return False  # it competes with no other, and `finish` scores it
         return run.due(self.cfg.eval_every) and self._metric not in self._metrics.rows.get(run.step, {})
 
@@ -145,6 +145,13 @@ class Journal:
         if self.cfg.stop_early and self.cfg.export == "best" and on_main(self._has_collapsed):
             self.end_early(f"{self._metric} has fallen to about chance, and has not recovered")
         self.evidence.clear()
+
+    def show_again(self, step: int, metrics: Mapping[str, float]) -> float | None:
+        """An earlier step's scores on validation data that has changed. Returns its place in the `ranking`."""
+        self.evidence.clear()
+        say(f"\n{format_table({f'step {step}': metrics}, 'on the new validation data')}\n")
+        score = metrics.get(self._metric, math.nan)
+        return self._sign * self._trusted * score if math.isfinite(score) else None
 
     def note_test(self, metrics: Mapping[str, float], baselines: Mapping[str, Mapping[str, float]]) -> None:
         if self.run.step == 0:
@@ -177,7 +184,7 @@ class Journal:
         scores = {
             step: row[self._metric] for step, row in self._metrics.rows.items() if row.get(self._metric) is not None
         }
-        if self.cfg.export == "last":
+        if self.cfg.export != "best":
             return {step: self._sign * score for step, score in scores.items()}
         weight, first = self._sign if self._trusted else 0, self.comparable_from
         return {step: weight * score for step, score in scores.items() if step >= first}
@@ -305,7 +312,9 @@ class Journal:
         on_the_same_samples = self._split == "val" and at_start == self._metric
         choices = max(1, len(self.ranking().keys() - {0})) if chose and on_the_same_samples else 1
         test = PairedTest(evidence, self._sign, choices) if evidence else None
-        advice = self._if_worse + (" Or add --export best." if self.cfg.export == "last" else "")
+        advice = self._if_worse
+        if self.cfg.export != "best":
+            advice += " A new run with --export best keeps its best step, also if that is step 0."
         untrained = self.run.exported_step == 0 < self.run.total_steps
         verdict = judge(
             metric, final[metric], test, others, advice, self.caveats.get(metric, ""), self._split, untrained

@@ -232,6 +232,8 @@ class Run:
     def steps(self) -> Iterator[list[Batch]]:
         """For each remaining update, this rank's micro-batches, on its device."""
         self._check_order("steps")
+        if self._best.stale:  # the script scores nothing before its loop
+            self._go_on(None)
         self._open_steps = self._steps()
         return self._open_steps
 
@@ -354,14 +356,23 @@ class Run:
     def needs_evaluation(self) -> bool:
         """True at step 0, every --eval_every and at the last step, until reported."""
         self._check_order("needs_evaluation")
-        return self._journal.needs_evaluation()
+        return self._best.stale or self._journal.needs_evaluation()
 
     def report(self, metrics: Mapping[str, float], baselines: Mapping[str, Mapping[str, float]] | None = None) -> None:
         """Record an evaluation on the validation data. `baselines` are other models' scores, shown beside it."""
         self._check_order("report")
+        if self._best.stale:
+            self._go_on(self._journal.show_again(self._best.step or 0, metrics))
+            return
         self._journal.note_evaluation(metrics, baselines or {})
         if not self._journal.ended_early:
             self._best.consider(self._journal.ranking())
+
+    def _go_on(self, score: float | None) -> None:
+        """From the best step's state, which has this score on changed validation data, back to the checkpoint's."""
+        self._best.rescored(score)
+        if self._folder.resume_point:
+            self._saver.restore(self._folder.resume_point)
 
     def report_test(
         self, metrics: Mapping[str, float], baselines: Mapping[str, Mapping[str, float]] | None = None
@@ -472,6 +483,11 @@ class Run:
         self._journal.finish(metrics, self._feed.skipped_files())
         if self._failure:
             raise Diverged(f"the model of step {self.exported_step} is exported, but {self._failure}")
+        if self.cfg.push_to_hub and (self.results.get("verdict") or {}).get("outcome") == "worse":
+            again = f"--output_dir {self.dir} --push_to_hub {self.cfg.push_to_hub}"
+            raise RunError(
+                f"the model is worse than at step 0, so it is not uploaded. To upload it regardless: {again}"
+            )
         self._upload()
 
     def print_scores(self, metrics: Mapping[str, float]) -> None:

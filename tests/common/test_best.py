@@ -11,7 +11,7 @@ from helpers import results, rows, saved_steps
 from common.config import RunConfig
 from common.errors import RunError
 from common.hardware import make_accelerator
-from common.run import Run, folder
+from common.run import Run, folder, outputs
 
 
 class Numbers:
@@ -113,6 +113,16 @@ def test_the_last_step_on_request_and_the_best_afterwards(tmp_path):
     scores = [0.5, 0.6, 0.7, 0.9, 0.6, 0.3]
     assert train(tmp_path, scores, export="last") == 5 and results(tmp_path)["verdict"]["outcome"] == "worse"
     assert train(tmp_path, scores) == 3
+
+
+def test_a_model_that_is_worse_on_the_test_split_is_not_uploaded(tmp_path, monkeypatch):
+    uploads = []
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(outputs, "upload", lambda cfg, run: uploads.append(run.name))
+    train(tmp_path / "better", [0.5, 0.9], [0.5, 0.9], push_to_hub="me/model")
+    with pytest.raises(RunError, match="so it is not uploaded"):
+        train(tmp_path / "worse", [0.5, 0.9], [0.9, 0.5], push_to_hub="me/model")
+    assert uploads == ["better"] and results(tmp_path / "worse")["finished"]
 
 
 def test_a_mean_leaves_out_what_is_worse_than_the_start(tmp_path):

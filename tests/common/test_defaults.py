@@ -63,6 +63,7 @@ def forget(out, *names):
     """Make the run one of a release that lacked those settings."""
     settings = yaml.safe_load((out / "config.yaml").read_text())
     (out / "config.yaml").write_text(yaml.safe_dump({k: v for k, v in settings.items() if k not in names}))
+    (out / "results.json").write_text(json.dumps(results(out) | {"export_settings": {}}))
     for file in out.glob("checkpoints/*/manifest.json"):
         manifest = json.loads(file.read_text())
         del manifest["sha256"]
@@ -108,13 +109,32 @@ def test_epochs_replace_a_length_in_steps_from_a_config_or_a_stored_run(tmp_path
         assert results(tmp_path / "run")["total_steps"] == steps
 
 
+def test_another_way_of_exporting_a_finished_run_is_remembered(tmp_path):
+    train(Later, tmp_path, "--max_steps", 5, "--export", "last")
+    for flags in (["--export", "best"], []):
+        train(Later, tmp_path, "--max_steps", 5, *flags)
+        assert results(tmp_path)["exported_step"] == 1  # the best of the checkpoints
+
+
+def test_a_users_config_may_lie_in_the_runs_folder(tmp_path):
+    (tmp_path / "mine.yaml").write_text("max_steps: 4")
+    for flags in (["--stop_at", 2], []):
+        assert train(Later, tmp_path, "--config", tmp_path / "mine.yaml", *flags).gentle
+
+
+def test_a_listing_takes_nothing_from_a_run_that_it_does_not_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train(Later, Later().output_dir, "--max_steps", 1, "--val_data", "v")
+    assert parse(Later, ["--data", "other", "--list_data", "list.csv"]).val_data is None
+
+
 def test_a_run_of_a_release_ends_as_it_would_have_until_it_is_made_longer(tmp_path):
     (tmp_path / "mine.yaml").write_text("max_steps: 4\nbatch_size: 4")
     command, out = ["--config", tmp_path / "mine.yaml", "--epochs", 9], tmp_path / "run"
     train(Later, out, *command, "--max_steps", 4, "--export", "last", "--stop_at", 2)
     forget(out, "export")
-    train(Later, out, *command)
+    train(Later, out, *command, "--stop_at", 3)
+    train(Later, out, *command)  # from a checkpoint that today's code wrote
     assert (results(out)["total_steps"], results(out)["exported_step"]) == (4, 4)
-    forget(out, "export")
     train(Later, out, "--config", out / "config.yaml", "--max_steps", 8)
     assert results(out)["total_steps"] == 8 and results(out)["exported_step"] <= 4

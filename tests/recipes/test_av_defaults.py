@@ -120,6 +120,9 @@ def test_the_best_step_gives_the_clusters_and_the_test_split_the_verdict(three_s
     assert len(table(out / "clusters.csv")) == 36 and len({c for _, c in clusters_of_classes(out)}) == 3
     scored = call("--output_dir", out, "--eval_only", script=three_splits.script)["final"]
     assert scored | {"stability": found["final"]["stability"]} == pytest.approx(found["final"])
+    one_class = three_splits.photos / "val/low"  # and not the test split of --data, which has three
+    scored = call("--output_dir", out, "--eval_only", "--val_data", one_class, script=three_splits.script)["final"]
+    assert scored.get("nmi") != pytest.approx(found["final"]["nmi"])
 
 
 @pytest.mark.parametrize(("value", "after", "reason"), [(0.0, 60, "one cluster"), (float("nan"), 51, "not finite")])

@@ -1,10 +1,11 @@
 """Under the default `--export best`, the image scripts hand over the model that their validation score chose."""
 
+import re
 import shutil
 
 import pytest
 import torch
-from helpers import exported, make_photos, results, rows
+from helpers import call, exported, make_photos, results, rows
 
 
 @pytest.mark.parametrize(("name", "metric"), [("finetune", "top1"), ("recipe", "knn_top1"), ("contrast", "knn_top1")])
@@ -44,3 +45,37 @@ def test_other_test_pictures_change_the_verdict_and_nothing_else(name, metric, r
     verdicts = [results(out)["verdict"] for out in (first, second)]
     assert [(verdict["split"], verdict["samples"]) for verdict in verdicts] == [("test", 6), ("test", 12)]
     assert verdicts[1]["final"] == results(second)["final"][metric]
+
+
+WIPE_OUT = ("--lr", 1e-12, "--weight_decay", 1e12, "--warmup", 0, "--min_lr", 0, "--export", "best")
+
+
+def test_without_labels_the_similarity_keeps_a_destroyed_student_from_being_exported(recipe, tmp_path):
+    flags = "--labels", "none", "--projector", "linear", "--ridge_start", "--max_steps", 2
+    found = results(recipe.run(tmp_path, *flags, *WIPE_OUT))
+    assert rows(tmp_path)[-1]["similarity"] < found["initial"]["similarity"] and found["exported_step"] == 0
+
+
+def test_the_best_step_is_scored_again_when_the_validation_data_changes(finetune, tmp_path):
+    data, out = shutil.copytree(finetune.photos, tmp_path / "data"), tmp_path / "run"
+    flags = ["--data", data, "--relative_steps", "false", "--backbone_rate", 1, "--layer_decay", 1]
+    flags += ["--lr", 1e-12, "--weight_decay", 1e12, "--warmup", 0, "--export", "best"]
+    start = exported(finetune.run(out, *flags, "--max_steps", 2))
+    assert results(out)["exported_step"] == 0
+    (data / "val/red/0.jpg").unlink()
+    finetune.run(out, *flags, "--max_steps", 4, "--accept_changes", "--stop_at", 3)
+    finetune.run(out, *flags, "--max_steps", 4)
+    assert (results(out)["exported_step"], results(out)["verdict"]["samples"]) == (0, 8)
+    assert rows(out)[-1]["top1"] < 0.5  # it went on from the wiped weights, and not from the best
+    torch.testing.assert_close(exported(out), start, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("name", "metric"), [("recipe", "knn_top1"), ("segment", "miou")])
+def test_init_from_alone_goes_on_with_its_sources_model(name, metric, request, tmp_path, capsys):
+    recipe = request.getfixturevalue(name)
+    source = recipe.run(tmp_path / "source", "--max_steps", 2)
+    flags = ["--data", recipe.photos, "--init_from", source, "--output_dir", tmp_path / "on", "--max_steps", 1]
+    flags += ["--workers", 0, *(["--task", "segment"] if name == "segment" else [])]
+    found = call(*flags, script=recipe.script)
+    assert found["initial"][metric] == pytest.approx(results(source)["final"][metric], abs=1e-4)
+    assert not re.search("has no (head|matching projector)", capsys.readouterr().out)
