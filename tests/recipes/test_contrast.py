@@ -200,7 +200,8 @@ def test_choices_fit_what_is_given():
     assert (own.backbone_args, own.image_size, own.optimizer, own.starts_pretrained) == ([], 224, "sgd", False)
     assert chosen("--method", "moco").parts == train_contrast.PRESETS["moco"]
     assert chosen("--grad_accum", 2).parts.memory == chosen("--grad_accum", 2, rated=True).parts.memory == "queue"
-    assert (chosen("--lr", 0.1).optimizer, chosen("--epochs", 3).max_steps) == ("sgd", None)
+    assert (chosen("--lr", 0.002).optimizer, chosen("--epochs", 3).max_steps) == ("adamw", None)
+    assert (chosen("--optimizer", "sgd").lr, chosen("--optimizer", "sgd").weight_decay) == (0.03, 1e-4)
     assert (chosen(pictures=30).batch_size, chosen(pictures=960_000).max_steps) == (30, 10_000)
     assert (chosen("--method", "moco").ema, chosen("--method", "moco", "--max_steps", 10**5).ema) == (0.95, None)
     assert chosen("--content_model", "none", rated=True).content_model is None
