@@ -14,7 +14,7 @@ from .harness import ROOT, Comparison, Setup, Unavailable, apart, interleave, no
 STEPS, FIRST_SCORED = 150, 100
 # Both sides take the models, sizes, batch and learning rate from the laptop config. UNIC's own rate, scaled to a
 # batch of 32, is a fiftieth of that one, and would lose for that reason alone.
-SHARED = ["--config", ROOT / "configs/distill/cpu.yaml", "--max_steps", STEPS, "--save_every", 0]
+SHARED = ["--config", ROOT / "configs/distill/cpu.yaml", "--max_steps", STEPS, "--save_every", 0, "--export", "last"]
 UNIC = ["--projector", "ladder", "--ladder_width", 768, "--stats_momentum", 1, "--calibration_samples", 0]
 UNIC += ["--min_crop", 0.08, "--color_augment", 1, "--reuse", 1, "--eval_every", 0]
 OURS = ["--eval_every", 25]

@@ -106,7 +106,9 @@ class _Track:
         flags = ["--config", f"configs/distill/{self._start.config}.yaml", "--data", self._photos, "--seed", seed]
         flags += ["--student", self._start.student, "--image_size", STUDENT_SIZE, "--batch_size", BATCH]
         flags += ["--teachers", TEACHER, "--teacher_sizes", TEACHER_SIZE]
-        flags += ["--max_steps", steps, "--eval_every", 0, "--save_every", 0]
+        if self._start.pretrained:  # the settings of the published race
+            flags += ["--relative_steps", "false", "--lr", 1.5e-3]
+        flags += ["--export", "last", "--max_steps", steps, "--eval_every", 0, "--save_every", 0]
         with tempfile.TemporaryDirectory() as out:
             seconds = _launch("train_distill.py", *flags, "--output_dir", out)
             return self._score(f"ours, {steps} updates", seconds, load_encoder(Path(out, "model"))[0])

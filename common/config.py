@@ -318,6 +318,7 @@ def parse(
     folder = values.get("output_dir") or cls(**(read_settings(cls, demo) if demo else {})).output_dir
     run = Path(folder).expanduser()
 
+    settings: dict[str, Any]
     unset = frozenset[str]()
     # A launch that only uses the export takes its other settings from the run.
     others = values.keys() - {"output_dir", "push_to_hub", "public"}

@@ -496,7 +496,7 @@ class QualityModel:
                 position = int(batch["index"])
                 key = f"{samples[position].file} {samples[position].key}" if position >= 0 else "a stand-in"
                 if key not in self._known:
-                    pictures = batch.get("squares", batch["scales"])
+                    pictures = batch["squares" if "squares" in batch else "scales"]
                     self._known[key] = torch.cat([content.viewer(x) for x in pictures], dim=1).cpu()
                 rows["content"] = self._known[key]
             return rows
