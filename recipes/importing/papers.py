@@ -250,7 +250,7 @@ def selavi(stored: Stored) -> Imported:
 
     model: dict[str, Any] = {"video_model": "r2plus1d_18", "audio_model": "resnet18" if deep else "resnet9"}
     model |= {"head": "mlp" if mlp else "linear", "heads": heads, "clusters": len(last)}
-    settings = {**model, **_CLIPS, **_RAW_LOG_MELS}
+    settings = {**model, **_CLIPS, **_RAW_LOG_MELS, "scan_seconds": 1.0, "needs_sound": False}
     preprocessing = {**_CLIPS, "video_mean": 0.45, "video_std": 0.225, **_RAW_LOG_MELS}
     config = {"model": model, "preprocessing": preprocessing, "plainloop_settings": settings}
     what = f"R(2+1)D-18 and {model['audio_model']}, with {heads} heads of {len(last)} clusters"

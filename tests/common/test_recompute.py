@@ -19,7 +19,7 @@ def assert_same_run(a, b):
         ("recipe", ["--drop_path", 0.3, "--grad_accum", 2]),
         ("contrast", ["--method", "pirl"]),
         ("asr", []),
-        pytest.param("asr", ["--model", save_whisper], marks=pytest.mark.long),
+        pytest.param("asr", ["--model", save_whisper, "--pack", "false"], marks=pytest.mark.long),
         pytest.param("recipe", TINY_CNN, marks=pytest.mark.long),
         pytest.param("contrast", ["--method", "mocov2"], marks=pytest.mark.long),
         pytest.param("av", ["--video_model", "r2plus1d_18", "--audio_model", "resnet9"], marks=pytest.mark.long),

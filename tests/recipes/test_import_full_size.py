@@ -71,7 +71,7 @@ def swin(stand_ins, run):
 
 def selavi(stand_ins, run):
     model, clip = train_av.load_model(run / "model"), torch.from_numpy(stand_ins.clip()).permute(3, 0, 1, 2)
-    video = model.video(model.pixels(clip[None])).flatten(2).mean(dim=2)
+    video = model.see(clip[None]).flatten(2).mean(dim=2)
     sound = (torch.from_numpy(stand_ins.log_mel())[None, None] - model.cfg.audio_mean) / model.cfg.audio_std
     audio = model.audio(sound).flatten(2).mean(dim=2)
     found = {"video_features": video, "audio_features": audio}
