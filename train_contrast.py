@@ -629,7 +629,7 @@ def train(cfg: Config, run: Run) -> None:
     if run.needs_evaluation:
         say(f"evaluating at step {run.step}")
         if splits.test and run.step == 0:
-            run.report_test(evaluate(cfg, run, model, network.blueprint, contrast.for_verdict(splits), judge))
+            run.report_test(evaluate(cfg, run, model, network.blueprint, splits.for_verdict(), judge))
         run.report(evaluate(cfg, run, model, network.blueprint, splits, judge))
 
     passes = accelerator.num_processes * accelerator.gradient_accumulation_steps  # Accelerate averages over these
@@ -677,7 +677,7 @@ def train(cfg: Config, run: Run) -> None:
     run.load_best()
     run.illustrate(lambda: contrast.pairs_figure(splits.train, view))
     exported = contrast.export_model(run, model, network, splits.val)
-    scored = contrast.for_verdict(splits)
+    scored = splits.for_verdict()
     metrics = contrast.score(run, exported, network.blueprint, scored, quality, cfg.probe_samples, final=True)
     on_main(lambda: quality.save(run.dir / "model"))  # the regressor, which that has fitted
     sources = [cfg.backbone if cfg.starts_pretrained else None, cfg.content_model]

@@ -472,11 +472,6 @@ def keep_teachers(losses: Tensor, draws: Tensor, drop: float) -> Tensor:
 # Evaluation
 
 
-def for_verdict(splits: Splits) -> Splits:
-    """With the test split, if there is one, as the samples that are scored."""
-    return replace(splits, val=splits.test or splits.val, test=splits.test[:0])
-
-
 def evaluate(
     cfg: Config, run: Run, model: nn.Module, targets: Targets, splits: Splits, final: bool = False
 ) -> dict[str, float]:
@@ -602,7 +597,7 @@ def train(cfg: Config, run: Run) -> None:
     if run.needs_evaluation:
         say(f"evaluating at step {run.step}")
         if splits.test and run.step == 0:
-            run.report_test(*distill.split_off_baselines(evaluate(cfg, run, model, targets, for_verdict(splits))))
+            run.report_test(*distill.split_off_baselines(evaluate(cfg, run, model, targets, splits.for_verdict())))
         run.report(*distill.split_off_baselines(evaluate(cfg, run, model, targets, splits)))
 
     def teacher_pass(batch: Batch) -> tuple[Tensor, dict[str, Features], Tensor]:
@@ -651,7 +646,7 @@ def train(cfg: Config, run: Run) -> None:
 
     run.load_best()
     distill.export_model(run, model, network, targets, splits.val)
-    metrics = score_export(cfg, run, targets, for_verdict(splits))
+    metrics = score_export(cfg, run, targets, splits.for_verdict())
     distill.compare_costs(run, targets.teachers, metrics)
     sources = [*cfg.teachers, cfg.student if cfg.starts_pretrained else None]
     distill.write_model_card(run, network, metrics, sources)
@@ -670,7 +665,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
                 splits = load_data(cfg)
                 if cfg.val_data and splits.test:  # which may be that of --data
                     splits = replace(splits, test=load_validation(cfg, images.IMAGE_EXTENSIONS, images.digits))
-                run.print_scores(score_export(cfg, run, Targets(cfg, run), for_verdict(splits)))
+                run.print_scores(score_export(cfg, run, Targets(cfg, run), splits.for_verdict()))
             case "predict":
                 distill.predict(run, str(cfg.predict))
         if cfg.onnx:  # after any of those, or alone

@@ -183,9 +183,7 @@ class RunConfig:
 
     # No settings: `parse` notes these.
     config_file: ClassVar[str | None] = None  # the --config that it was given
-    unset: ClassVar[frozenset[str]] = (
-        frozenset()
-    )  # what `choose` may set: in a new run on --data, all that is not given
+    unset: ClassVar[frozenset[str]] = frozenset()  # what a new run on --data leaves for `choose` to set
     only_converts: ClassVar[bool] = False
 
     @property

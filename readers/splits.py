@@ -5,7 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -74,6 +74,10 @@ class Splits:
     @property
     def everything(self) -> Index:
         return self.train + self.val + self.test if self.test else self.train + self.val
+
+    def for_verdict(self) -> "Splits":
+        """With the test split, if there is one, as the samples that are scored."""
+        return replace(self, val=self.test or self.val, test=self.test[:0])
 
     def probe_set(self, count: int) -> Index:
         """At most `count` labelled training samples, for a classifier to be fitted on."""

@@ -205,11 +205,6 @@ def score(
     return metrics
 
 
-def for_verdict(splits: Splits) -> Splits:
-    """With the test split, if there is one, as the samples that are scored."""
-    return replace(splits, val=splits.test or splits.val, test=splits.test[:0])
-
-
 def stop_if_collapsed(run: Run, metrics: Mapping[str, float], pictures: int, queries: Tensor) -> None:
     """`metrics` are of so many validation `pictures`, and `queries` this rank's latest: [modalities, images, width].
 
@@ -270,7 +265,7 @@ def score_export(run: Run, splits: Splits, quality: QualityModel, most: int) -> 
         and splits.test[0].file != load_validation(run.cfg, IMAGE_EXTENSIONS, list)[0].file
     ):
         splits = replace(splits, test=splits.test[:0])  # it is that of --data
-    return score(run, *export.open_encoder(run), for_verdict(splits), quality, most, final=True)
+    return score(run, *export.open_encoder(run), splits.for_verdict(), quality, most, final=True)
 
 
 def write_model_card(
