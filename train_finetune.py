@@ -87,6 +87,11 @@ class Config(images.ImageConfig):
         """Those of the settings `names` that do not have their default."""
         return [name for name in names if getattr(self, name) != getattr(Config(), name)]
 
+    @property
+    def idle(self) -> Sequence[str]:
+        """For the report to leave out. The other task's settings keep their defaults, and are left out anyway."""
+        return BACKBONE_SETTINGS if self.mode == "probe" else ()
+
     def check(self) -> None:
         super().check()
         onnx.check_onnx(self.onnx)
@@ -318,7 +323,7 @@ def evaluate(run: Run, model: Any, network: Classifier, val: Sequence[Sample], f
         rows = models.classify(run, model, card, val)
         metrics = classifier.accuracies(run, val, rows) | {"mean_recall": classifier.mean_recall(rows)}
         if final:
-            classifier.show_confusion(run, card, rows)
+            classifier.show_mistakes(run, card, val, rows)
     model.train()
     return metrics
 
@@ -435,7 +440,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
                 model = open_export(run)
                 demo = segmentation.shapes if masks else images.digits
                 val = load_validation(cfg, images.IMAGE_EXTENSIONS, demo, model.card.labels, masks)
-                run.print_scores(evaluate(run, model, model, val if masks else labelled(val, "validation")))
+                run.print_scores(evaluate(run, model, model, val if masks else labelled(val, "validation"), final=True))
             case "predict":
                 models.predict(run, open_export(run), str(cfg.predict))
         if cfg.onnx:  # after any of those, or alone

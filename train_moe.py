@@ -101,6 +101,14 @@ class Config(images.ImageConfig):
     def starts_pretrained(self) -> bool:
         return models.starts_pretrained(self.model, self.pretrained)
 
+    @property
+    def idle(self) -> list[str]:
+        """The settings that do not apply, for the report to leave out."""
+        if self.experts > 1:
+            return ["balance_weight"] if self.balance in ("bias", "off") else ["bias_rate"]
+        routing = ["moe_blocks", "top_k", "router", "noise", "capacity_factor", "prioritize", "normalize_gates"]
+        return [*routing, "balance", "balance_weight", "bias_rate", "expert_dropout"]
+
     def check(self) -> None:
         super().check()
         onnx.check_onnx(self.onnx)
@@ -368,7 +376,7 @@ def evaluate(run: Run, model: Any, network: Classifier, val: Sequence[Sample], f
     rows, load = moe.classify(run, model.eval(), network, val)
     if final:
         moe.show_routing(run, network, val)
-        classifier.show_confusion(run, network.card, rows)
+        classifier.show_mistakes(run, network.card, val, rows)
     model.train()
     metrics = classifier.accuracies(run, val, rows) | {"val_loss": rows["loss"][rows["label"] >= 0].mean().item()}
     if network.mixtures:  # the least used expert of any layer, as a multiple of its fair share
@@ -543,7 +551,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
             case "score":
                 model = open_export(run)
                 val = load_validation(cfg, images.IMAGE_EXTENSIONS, images.digits, model.card.labels)
-                run.print_scores(evaluate(run, model, model, labelled(val, "validation")))
+                run.print_scores(evaluate(run, model, model, labelled(val, "validation"), final=True))
             case "predict":
                 moe.predict(run, open_export(run), str(cfg.predict))
         if cfg.onnx:  # after any of those, or alone

@@ -22,6 +22,7 @@ from readers.samples import part_of_file
 
 HoldOut = Callable[[Index], np.ndarray]
 _MAX_HELD_OUT = 10_000
+FEW_LABELS = 20  # a score on fewer labelled samples than this is mostly luck
 _LARGEST_GUESS = 0.4  # the share of the data that groups may take which no flag has named
 
 
@@ -34,14 +35,20 @@ class Parts(NamedTuple):
 
 
 def partition(
-    cfg: RunConfig, samples: Index, val_data: Index | None, hold_out: HoldOut, most: int = _MAX_HELD_OUT
+    cfg: RunConfig,
+    samples: Index,
+    val_data: Index | None,
+    hold_out: HoldOut,
+    most: int = _MAX_HELD_OUT,
+    for_probe: bool = False,
 ) -> Parts:
     """What --val_data has comes before the splits of --data. Without a validation split, a share is held out.
 
     With --hold_out groups, that share has whole groups and about `most` samples at most, copies do not count, and the
     column `group` of the scored samples is what the verdict should keep together. `hold_out` then serves only where no
     groups can: it gets samples without any, and must not go by groups that it knows from elsewhere, unless
-    --group_column has named them.
+    --group_column has named them. `for_probe` is for a recipe that learns without labels, and then fits a classifier
+    on the few that there may be: those are not held out, and unlabelled samples outside the splits are trained on.
     """
     check_sources(cfg)
     for_verdict = cfg.test_split == "verdict"
@@ -50,6 +57,8 @@ def partition(
         train = samples.split("val")
     if not train:  # the other splits have to serve
         train = samples.take(~samples.equal("split", "unused")) or samples
+    if for_probe and cfg.hold_out == "groups" and samples.split("train").count_filled("label"):
+        train = samples.take(samples.equal("split", "train") | ~(samples.filled("split") | samples.filled("label")))
     rest, classes = samples.without(train), train.counts("label").keys()
     val, test = given_for_scoring(cfg, val_data, classes) if val_data else (samples[:0], samples[:0])
     val_is_named = bool(val)
@@ -61,7 +70,7 @@ def partition(
     if unused := rest.without(val, test):
         tell(f"note: leaving out {len(unused)} files of neither training nor validation, such as {unused[0].title}")
     if cfg.hold_out == "groups":
-        return _kept_apart(cfg, Parts(train, val, test, unused), val_is_named, hold_out, most)
+        return _kept_apart(cfg, Parts(train, val, test, unused), val_is_named, hold_out, most, for_probe)
     if not val:
         held = hold_out(train)
         train, val = train.take(~held), train.take(held)
@@ -133,7 +142,9 @@ def _comparable(test: Index, val: Index) -> Index:
 # Keeping groups together, and copies out of the scores
 
 
-def _kept_apart(cfg: RunConfig, given: Parts, val_is_named: bool, hold_out: HoldOut, most: int) -> Parts:
+def _kept_apart(
+    cfg: RunConfig, given: Parts, val_is_named: bool, hold_out: HoldOut, most: int, for_probe: bool
+) -> Parts:
     train, val, test, unused, _ = given
     copies: list[list[str]] = []
     if val:
@@ -150,7 +161,8 @@ def _kept_apart(cfg: RunConfig, given: Parts, val_is_named: bool, hold_out: Hold
             unused, val = _both(unused, val), val[:0]
     is_share, share_groups = not val, None
     if is_share:
-        held, share_groups, found = _share(cfg, train, test, hold_out, most)
+        spared = _scarce_labels(train, cfg.val_share) if for_probe else np.zeros(len(train), bool)
+        held, share_groups, found = _share(cfg, train, test, hold_out, most, spared)
         train, val = train.take(~held), train.take(held)
         originals = _originals(found, val, test)
 
@@ -178,11 +190,34 @@ def _both(first: Index, second: Index) -> Index:
     return first + second if first and second else first or second
 
 
-def _share(cfg: RunConfig, samples: Index, test: Index, hold_out: HoldOut, most: int) -> tuple[np.ndarray, Any, Copies]:
+def mostly_unlabelled(samples: Index) -> bool:
+    return 2 * samples.count_filled("label") <= len(samples)
+
+
+def _scarce_labels(samples: Index, share: float) -> np.ndarray:
+    """Among unlabelled samples: those of a class too small to give one to the share, or all if it would get few."""
+    if not mostly_unlabelled(samples):
+        return np.zeros(len(samples), bool)
+    counts = samples.counts("label")
+    scarce = [label for label, count in counts.items() if share * count < 1]
+    if share * sum(count for count in counts.values() if share * count >= 1) < FEW_LABELS:
+        scarce = list(counts)
+    return pc.is_in(samples.column("label"), as_column(scarce)).to_numpy(zero_copy_only=False)
+
+
+def _share(
+    cfg: RunConfig, samples: Index, test: Index, hold_out: HoldOut, most: int, spared: np.ndarray
+) -> tuple[np.ndarray, Any, Copies]:
     """Which samples are held out, their grouping, and the copies through those, `test` and the others.
 
     Copies are looked for among all samples only if the first choice has some, which spares most sets that search.
+    The `spared` samples and their groups stay in training, unless that leaves nothing to hold out.
     """
+
+    def choose() -> tuple[np.ndarray, Any]:
+        held, groups = choose_share(cfg, samples, kinds, hold_out, most)
+        stays = spared | pc.is_in(groups, groups.filter(spared).drop_null()).to_numpy(zero_copy_only=False)
+        return held & ~stays if (held & ~stays).any() else held, groups
 
     def search(held: np.ndarray) -> tuple[Copies, np.ndarray]:
         """Also for each held-out sample whether it has a copy in training."""
@@ -190,11 +225,11 @@ def _share(cfg: RunConfig, samples: Index, test: Index, hold_out: HoldOut, most:
         return found, np.isin(found.first[:count], found.first[count + len(test) :])
 
     kinds = groupings(samples)
-    held, groups = choose_share(cfg, samples, kinds, hold_out, most)
+    held, groups = choose()
     found, copied = search(held)
     if copied.any() or len(np.unique(found.first[: len(copied)])) < len(copied):
         kinds[COPIES] = where_shared(find_copies(samples, samples[:0]).first, canonical(samples.titles()))
-        held, groups = choose_share(cfg, samples, kinds, hold_out, most)
+        held, groups = choose()
         found, copied = search(held)
     # On unchanged data all that comes out as it did, which a bounded search from another start need not.
     earlier = held_by_name(cfg, _ledger_names(samples), list(kinds.values()))

@@ -6,6 +6,7 @@ Then the names of their folders may give splits and classes (`judge_folders`).
 
 import os
 import posixpath
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
@@ -60,6 +61,7 @@ def read_tree(tree: Folder, reading: Reading) -> Rows:
 
 METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.tsv", "metadata.parquet")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json")
+_OF_A_RUN = re.compile(r"(.*/|)(classes|mistakes|predictions)(\.plainloop)?\.csv")  # if its report lies beside them
 
 
 class Tables(NamedTuple):
@@ -71,6 +73,9 @@ def find_tables(tree: Folder) -> Tables:
     """A metadata.parquet is a manifest only if it holds no media, and no other lies beside it."""
     suffixes = (*TABLE_SUFFIXES, "metadata.parquet")
     found = [path for path in tree.paths if path.lower().endswith(suffixes)]
+    if guesses := {path: f"{match[1]}report.html" for path in found if (match := _OF_A_RUN.fullmatch(path))}:
+        reports = set(guesses.values()).intersection(tree.paths)
+        found = [path for path in found if guesses.get(path) not in reports]
     named = [path for path in found if path.rpartition("/")[2].lower() in METADATA_FILES]
     with_text = {posixpath.dirname(path) for path in named if path.lower().endswith(TABLE_SUFFIXES)}
     metadata: dict[str, str] = {}

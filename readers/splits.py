@@ -20,9 +20,11 @@ from common.errors import UsageError, clipped, quoted, some
 from common.files import write_csv
 from common.logs import is_main, say
 from readers.dividing import (
+    FEW_LABELS,
     check_sources,
     given_for_scoring,
     hold_out_files,
+    mostly_unlabelled,
     partition,
     spread_positions,
     units,
@@ -59,6 +61,11 @@ class Splits:
     def labelled(self) -> bool:
         """Whether a classifier can be fitted on `train` and scored on `val`."""
         return self.has_classes and bool(self.val.counts("label"))
+
+    @property
+    def labels_choose(self) -> bool:
+        """Whether that score may choose the export. Where labels are scarce, a handful in `val` must not."""
+        return self.labelled and (self.val.count_filled("label") >= FEW_LABELS or not mostly_unlabelled(self.train))
 
     @property
     def rated(self) -> bool:
@@ -139,12 +146,18 @@ def _missing(samples: Index) -> dict[str, str]:
 
 
 def index_splits(
-    cfg: RunConfig, extensions: Collection[str], demo: Demo, rating_column: str | None = None, masks: str | None = None
+    cfg: RunConfig,
+    extensions: Collection[str],
+    demo: Demo,
+    rating_column: str | None = None,
+    masks: str | None = None,
+    for_probe: bool = False,
 ) -> Splits:
     """Read --data (or `demo`) and --val_data. Without a validation split, hold out --val_share.
 
     The splits are read-only sequences. Within a run they are views of one file, which later launches reuse.
     A recipe that uses ratings gives their usual `rating_column`. One that uses `masks` gives their name, or "auto".
+    One that learns without labels and stores a probe says `for_probe`, so that a few labels all go into that.
     """
     check_sources(cfg)
     if cfg.rating_column and not rating_column:
@@ -152,7 +165,7 @@ def index_splits(
     ratings = rating_column and (cfg.rating_column or rating_column)
     sources = [source for source in (cfg.data, cfg.val_data) if source] if cfg.data else []  # a demo is not saved
     options = sorted(extensions), ratings, bool(cfg.rating_column), masks, cfg.val_share  # in a saved index's key
-    read = partial(_read_and_divide, cfg, extensions, demo, ratings, masks)
+    read = partial(_read_and_divide, cfg, extensions, demo, ratings, masks, for_probe)
     parts, extra = saved_listing(cfg, sources, options, read)
     classes, copies = (extra["classes"], extra["copies"]) if isinstance(extra, dict) else (extra, ())
     test = parts.get("test", parts["val"][:0])
@@ -184,7 +197,7 @@ def _reading(
 
 
 def _read_and_divide(
-    cfg: RunConfig, extensions: Collection[str], demo: Demo, ratings: str | None, masks: str | None
+    cfg: RunConfig, extensions: Collection[str], demo: Demo, ratings: str | None, masks: str | None, for_probe: bool
 ) -> Listing:
     sources = []
     if cfg.data:
@@ -196,7 +209,8 @@ def _read_and_divide(
         found.insert(0, Index.of(demo()))
     both = Index.join(found) if cfg.val_data else found[0]  # a saved index is one table
     samples, val_data = both[: len(found[0])], both[len(found[0]) :]
-    train, val, test, unused, copies = partition(cfg, samples, val_data, partial(hold_out_files, cfg))
+    hold_out = partial(hold_out_files, cfg)
+    train, val, test, unused, copies = partition(cfg, samples, val_data, hold_out, for_probe=for_probe)
     if cfg.rating_column and ratings and not train.count_filled("rating"):
         raise UsageError(f"{cfg.data} has no values in a column {quoted(ratings)}. Check --rating_column.")
     seen = train.counts("label").keys()
@@ -213,6 +227,8 @@ def _read_and_divide(
 def _describe(splits: Splits, masks: str | None) -> None:
     train, val = splits.train, splits.val
     labels = f"{len(splits.classes)} classes" if splits.labelled else "no usable labels"
+    if splits.has_classes and not splits.labelled:
+        labels = f"{len(splits.classes)} classes, and no label in validation"
     rated = ", rated" if splits.rated else ""
     sizes = f"{len(train)} training and {len(val)} validation"
     if splits.test:
@@ -354,10 +370,11 @@ def list_data(
     rating_column: str | None = None,
     needs_labels: bool = False,
     masks: str | None = None,
+    for_probe: bool = False,
 ) -> dict[str, int]:
     """For --list_data: say what `index_splits` understands, and write a row for each sample. Returns their counts."""
     check_listing(cfg)
-    splits = index_splits(cfg, extensions, list, rating_column, masks)
+    splits = index_splits(cfg, extensions, list, rating_column, masks, for_probe)
     if needs_labels and splits.labelled:
         splits = with_labels(splits)
     elif needs_labels:

@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ from common.ranks import end_together, on_main, sum_over_ranks
 from common.run import Run, outputs
 from common.run.report import Figure, colour, legend, table, tag
 from common.run.speed import compile_in_pieces, send
-from common.state import load_weights, subset
+from common.state import load_weights, subset, unwrap
 from readers.augment import TINY
 from readers.images import IMAGE_EXTENSIONS, ImageSet
 from readers.samples import Sample
@@ -404,14 +405,27 @@ label = model.card.labels[model(model.normalize(pixels[None])).logits.argmax()]
 
 
 def export_model(run: Run, model: nn.Module, card: Card, val: Sequence[Sample], read: Callable[[Run], Any]) -> Any:
-    """Only checkpoints have every rank's experts. Write them to one file, `read` it back, and check it."""
+    """Only checkpoints have every rank's experts. Write them to one file, `read` it back, and check it.
+
+    Only the export is calibrated.
+    """
+
+    def logits(batch: Batch) -> Tensor:
+        return model(card.normalize(batch["pixels"])).logits
+
+    def write(folder: Path) -> None:
+        net: Any = unwrap(model).net
+        trained = subset(run.best_weights(), "net")
+        export.write(folder, card, classifier.sharpened(trained, net, [net.get_classifier()], sharpness))
+
+    sharpness = classifier.calibrate(run, model, card, val, logits)
     return outputs.export(
         run,
         model,
         ImageSet(val, card.view),
-        write=lambda folder: export.write(folder, card, subset(run.best_weights(), "net")),
+        write=write,
         read=read,
-        compute=lambda live, batch: live(card.normalize(batch["pixels"])).logits,
+        compute=lambda _, batch: sharpness * logits(batch),
         compute_exported=lambda exported, batch: exported(exported.normalize(batch["pixels"])).logits,
     )
 

@@ -16,8 +16,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from tqdm import tqdm
 
-from common.config import to_dict
-from common.errors import first_line
+from common.errors import RunError, first_line
 from common.files import sync, write_text
 from common.hardware import cores_per_rank, loader_workers
 from common.logs import format_table, is_main, printing, say
@@ -48,7 +47,8 @@ class Journal:
         self.caveats: dict[str, str] = {}  # by metric, what it cannot show
         self.kept: dict[str, Tensor] = {}  # the rows of step 0 and of the baselines, which checkpoints hold
         self._metrics = Metrics(folder.path / "metrics.jsonl")
-        self._report = Report(folder.path)
+        self._report = Report(folder.path, run.cfg)
+        self.tables = self._report.tables
         self._forecast = Forecast(run)
         self._metric = ""  # the one that ranks checkpoints
         self._sign = 1
@@ -218,7 +218,22 @@ class Journal:
         except Exception as error:  # no figure is worth a run
             say(f"warning: the report lacks a figure: {type(error).__name__}: {first_line(error)}")
 
+    def note_scores(self, metrics: Mapping[str, float]) -> None:
+        """Of --eval_only. They are printed last, whatever becomes of the report."""
+        if self.tables:
+            try:
+                self.folder.confirm_lock()
+                page = on_main(lambda: self._report.write_evaluation(_finite_or_null(metrics)))
+                say(f"{page} shows where it fails, and {' and '.join(self.tables)} lie beside that")
+            except (OSError, RunError) as error:
+                say(f"note: no report is written: {first_line(error)}")
+        say(json.dumps(metrics))
+
     # Saves, stops and the end
+
+    @main_only
+    def forget_export(self) -> None:
+        self._report.forget_export()
 
     def needs_checkpoint(self) -> bool:
         """With --average_best, every scored step is saved."""
@@ -292,7 +307,7 @@ class Journal:
     @main_only
     def _verdict(self, final: Mapping[str, float | None]) -> dict[str, Any] | None:
         """By the metric that ranks checkpoints, unless the script has given evidence only for another."""
-        noted, initial = [*self.evidence, *self.caveats], self.scores["initial"]
+        noted, initial = [*(self.evidence or self.caveats)], self.scores["initial"]
         metric = noted[0] if noted and self._metric not in noted else self._metric
         at_start = metric if metric in initial else self._metric
         if metric not in final or initial.get(at_start) is None:
@@ -326,7 +341,7 @@ class Journal:
         return verdict
 
     def _write_report(self, results: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> None:
-        self._report.write(results, rows, to_dict(self.cfg), read_skipped(self.folder.path / "skipped.csv"))
+        self._report.write(results, rows, read_skipped(self.folder.path / "skipped.csv"))
 
     # The screen
 

@@ -7,6 +7,7 @@ import colorsys
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,19 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from common.files import write_text
+from common.config import RunConfig, marked, to_dict
+from common.files import write_csv, write_text
 from common.logs import score_rows
 
 _HTML = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
 _MOST_SKIPPED, _MOST_POINTS, _MOST_IN_LEGEND = 200, 400, 16
 _PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#777777")  # Okabe and Ito's
+# The tables that may lie beside a report, and their columns.
+_TABLES = {
+    "classes.csv": ("label", "samples", "precision", "recall"),
+    "mistakes.csv": ("file", "label", "predicted", "confidence"),
+}
+_EVAL_FOLDER = "eval_only"  # in the run's. It has the report of the latest --eval_only
 
 _Points = Sequence[tuple[float, float]]
 _Marks = Sequence[tuple[float, str]]  # places along the x axis, and what happened there
@@ -27,7 +35,7 @@ _Marks = Sequence[tuple[float, str]]  # places along the x axis, and what happen
 
 @dataclass(frozen=True)
 class Figure:
-    """A section of the report. A `body` that is a plain string is shown as text."""
+    """A section of the report. A `body` that is a plain string is shown as text, and an empty one hides it."""
 
     title: str
     caption: str
@@ -35,44 +43,87 @@ class Figure:
 
 
 class Report:
-    """Used by rank 0 only."""
+    """The page and the tables beside it. Only rank 0 writes."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._next = folder, 0.0
+    def __init__(self, folder: Path, cfg: RunConfig) -> None:
+        self._folder, self._cfg, self._next = folder, cfg, 0.0
         self.figures: list[Figure] = []
+        self.tables: dict[str, Sequence[Sequence[object]]] = {}
 
     @property
     def path(self) -> Path:
-        """A report.html that something else has written is left alone."""
-        usual = self._folder / "report.html"
-        try:
-            with usual.open("rb") as file:
-                ours = b'content="plainloop"' in file.read(200)
-        except OSError:
-            ours = not usual.exists()
-        return usual if ours else self._folder / "report.plainloop.html"
+        return _place(self._folder / "report.html")
 
     @property
     def due(self) -> bool:
         """While a run goes on, its report may take a hundredth of its time."""
         return time.monotonic() >= self._next
 
-    def write(
-        self,
-        results: Mapping[str, Any],
-        rows: Sequence[Mapping[str, Any]],
-        settings: Mapping[str, Any],
-        skipped: Mapping[str, str],
-    ) -> None:
+    def write(self, results: Mapping[str, Any], rows: Sequence[Mapping[str, Any]], skipped: Mapping[str, str]) -> None:
         began = time.monotonic()
-        page = _PAGE.render(
-            name=self._folder.resolve().name,
-            results=results,
-            figures=[_scores(results, rows), *self.figures, _curves(results, rows), _skipped(skipped)],
-            settings={name: value for name, value in settings.items() if value not in (None, [])},
-        )
-        write_text(self.path, page + "\n")
+        figures = [_scores(results, rows), *self.figures, _curves(results, rows), _skipped(skipped)]
+        self._write(self._folder, results, figures)
         self._next = began + 100 * (time.monotonic() - began)
+
+    def write_evaluation(self, metrics: Mapping[str, float | None]) -> Path:
+        """For --eval_only, which may be of other data. So it has a folder of its own. Returns the page."""
+        folder = self._folder / _EVAL_FOLDER
+        folder.mkdir(exist_ok=True)
+        _remove(folder, _TABLES)
+        header, *cells = score_rows({"export": metrics})
+        return self._write(folder, {}, [Figure("Scores", "", table(header, cells, "numbers")), *self.figures])
+
+    def forget_export(self) -> None:
+        """Remove what describes an export that is about to be replaced."""
+        _remove(self._folder, _TABLES)
+        if _remove(self._folder / _EVAL_FOLDER, ["report.html", *_TABLES]):
+            with suppress(OSError):  # it may hold other files
+                (self._folder / _EVAL_FOLDER).rmdir()
+
+    def _write(self, folder: Path, results: Mapping[str, Any], figures: Sequence[Figure]) -> Path:
+        run, path = self._folder.resolve().name, _place(folder / "report.html")
+        write_text(path, _PAGE.render(name=run, results=results, figures=figures, settings=_settings(self._cfg)) + "\n")
+        for name, rows in self.tables.items():
+            write_csv(_place(folder / name), _TABLES[name], rows)
+        return path
+
+
+def _settings(cfg: RunConfig) -> dict[str, Any]:
+    """A setting that does not apply mostly keeps its default. For the others, a script's class may have `idle`."""
+    defaults, main = to_dict(type(cfg)()), {"batch_size", "lr", "seed", *marked(type(cfg), "model")}
+    shown = {name: value for name, value in to_dict(cfg).items() if name in main or value != defaults[name]}
+    idle = [*getattr(cfg, "idle", ()), *(["epochs"] if cfg.max_steps else [])]
+    return {name: value for name, value in shown.items() if name not in idle and value not in (None, [])}
+
+
+# A file of the same name that something else has written is left alone.
+
+
+def is_ours(path: Path) -> bool:
+    """Whether it is a report, or one of the tables beside one."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(200)
+    except OSError:
+        return False
+    if path.suffix == ".html":
+        return b'content="plainloop"' in start
+    return any(start.startswith(f"{','.join(columns)}\r\n".encode()) for columns in _TABLES.values())
+
+
+def _aside(path: Path) -> Path:
+    return path.with_suffix(f".plainloop{path.suffix}")
+
+
+def _place(usual: Path) -> Path:
+    return _aside(usual) if usual.exists() and not is_ours(usual) else usual
+
+
+def _remove(folder: Path, names: Iterable[str]) -> list[Path]:
+    found = [path for name in names for path in (folder / name, _aside(folder / name)) if is_ours(path)]
+    for path in found:
+        path.unlink()
+    return found
 
 
 _PAGE = _HTML.from_string("""\
@@ -98,6 +149,7 @@ th, td { padding: 3px 14px 3px 0; text-align: left; vertical-align: top; border-
 .matrix b { display: block; min-width: 34px; padding: 7px 0; text-align: center; font-weight: normal }
 figure { margin: 0 } figcaption { font-size: 12px; width: 0; min-width: 100%; overflow-wrap: anywhere }
 img { display: block; image-rendering: pixelated } figure { width: min-content }
+.photos { display: flex; flex-wrap: wrap; gap: 10px }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(300px, 1fr)); gap: 18px }
 svg text { font-size: 11px; fill: #555 } svg line { stroke: #e6e6e6 } svg polyline { fill: none; stroke-width: 1.5 }
 svg .mark { stroke: #555; stroke-dasharray: 3 3 }
@@ -108,7 +160,9 @@ del { background: #ffd9d4 } ins { background: #d2ecff }
 </style>
 <title>{{ name }}</title>
 <h1>{{ name }}</h1>
-{% if results.ended_early is defined %}
+{% if not results %}
+<p>The export, as --eval_only has scored it. The training's own report and verdict are in the folder above.</p>
+{% elif results.ended_early is defined %}
 <p>Ended early, at step {{ results.ended_early.step }} of {{ results.total_steps }}.</p>
 {% elif results.finished %}
 <p>Finished at step {{ results.step }} of {{ results.total_steps }}.</p>
@@ -121,10 +175,10 @@ del { background: #ffd9d4 } ins { background: #d2ecff }
 {% if verdict %}
 <p class="verdict {{ verdict.outcome }}"><b>Verdict: {{ verdict.outcome }}. </b>{{ verdict.summary }}</p>
 {% endif %}
-{% for figure in figures %}
+{% for figure in figures if figure.body %}
 <section><h2>{{ figure.title }}</h2><p>{{ figure.caption }}</p>{{ figure.body }}</section>
 {% endfor %}
-<section><h2>Settings</h2><p>As in config.yaml.</p><div class="settings">
+<section><h2>Settings</h2><p>The main ones, and those that differ from the defaults in --help.</p><div class="settings">
 {% for name, value in settings.items() %}
 <div><b>{{ name }}</b> {{ value | join(" ") if value is sequence and value is not string else value }}</div>
 {% endfor %}
@@ -167,8 +221,8 @@ def _curves(results: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> Fi
             group, _, own = name.rpartition("/")
             groups.setdefault(group or own, {})[own] = points
     changes = [(change["step"], change["text"]) for change in results.get("changes", [])]
-    charts = (chart(title, series, from_zero=_are_shares(series), marks=changes) for title, series in groups.items())
-    caption, body = "metrics.jsonl, by step.", tag("div", *charts, class_="charts")
+    charts = [chart(title, series, from_zero=_are_shares(series), marks=changes) for title, series in groups.items()]
+    caption, body = "metrics.jsonl, by step.", tag("div", *charts, class_="charts") if charts else Markup()
     if changes:
         caption += " Dashed lines mark where the run was changed."
         body += table(["step", "change"], changes)
@@ -183,8 +237,6 @@ def _are_shares(series: Mapping[str, _Points]) -> bool:
 
 def _skipped(reasons: Mapping[str, str]) -> Figure:
     listed = sorted(reasons.items())
-    if not listed:
-        return Figure("Skipped files", "None.", "")
     more = f" These are the first {_MOST_SKIPPED}; skipped.csv has all." if len(listed) > _MOST_SKIPPED else ""
     body = table(["file", "reason"], listed[:_MOST_SKIPPED])
     return Figure("Skipped files", f"{len(listed)} could not be used.{more}", body)
@@ -200,9 +252,10 @@ def tag(name: str, *content: Any, **attributes: object) -> Markup:
 
 
 def table(header: Sequence[object], rows: Iterable[Sequence[object]], kind: str = "") -> Markup:
+    """Without rows, it is nothing."""
     head = tag("tr", *(tag("th", cell) for cell in header)) if header else ""
-    body = (tag("tr", *(tag("td", cell) for cell in row)) for row in rows)
-    return tag("div", tag("table", head, *body, class_=kind), class_="wide")
+    body = [tag("tr", *(tag("td", cell) for cell in row)) for row in rows]
+    return tag("div", tag("table", head, *body, class_=kind), class_="wide") if body else Markup()
 
 
 def colour(number: int) -> str:

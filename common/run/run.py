@@ -22,7 +22,6 @@ Only `Run` changes the position. Its parts read it, and each has a file here: `F
 (metrics, results and the report), `Saver` (checkpoints) and `Best` (the weights to export).
 """
 
-import json
 import re
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -417,8 +416,15 @@ class Run:
 
     def illustrate(self, draw: Callable[[], Figure]) -> None:
         """Add a figure to report.html. Only rank 0 calls `draw`, which must not talk to the other ranks."""
-        if self._folder.training:
+        if self._folder.training or self._journal.tables:
             self._journal.illustrate(draw)
+
+    def tabulate(self, name: str, rows: Sequence[Sequence[object]]) -> None:
+        """On all ranks, for the export: the rows of classes.csv or mistakes.csv, which go beside the report.
+
+        --eval_only then writes a report too, with the figures that follow.
+        """
+        self._journal.tables[name] = rows
 
     # Saving and ending
 
@@ -450,6 +456,7 @@ class Run:
         """Once training is over."""
         with self._keeping_the_best():
             self._saver.wait()
+        self._journal.forget_export()
         self._best.settle(self._journal.can_choose(), saved=self._folder.saved_step == self.step)
 
     @property
@@ -491,8 +498,8 @@ class Run:
         self._upload()
 
     def print_scores(self, metrics: Mapping[str, float]) -> None:
-        """For --eval_only: print them as JSON, and make them the `final` of `results`. Nothing is written."""
-        say(json.dumps(metrics))
+        """For --eval_only: print them as JSON, and make them the `final` of `results`. results.json stays as it is."""
+        self._journal.note_scores(metrics)
         self._folder.results = self._folder.results | {"final": dict(metrics)}
 
     @property

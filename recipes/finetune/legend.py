@@ -20,6 +20,7 @@ from PIL import Image, ImageOps
 from common.errors import Unreadable, UsageError, quoted, some
 from common.files import TextFile, replacing
 from common.logs import say
+from common.run import report
 from readers.images import MAX_PIXELS, picture_file
 from readers.samples import Sample
 from readers.splits import spread
@@ -137,6 +138,7 @@ def find_class_file(data: str | None) -> Path | None:
         return None
     folder = Path(data) if Path(data).is_dir() else Path(data).parent
     found = sorted(path for path in folder.glob("*") if _NAMES.fullmatch(path.name) and path != Path(data))
+    found = [path for path in found if not report.is_ours(path)]  # a classifier's run may have left a classes.csv
     if len(found) > 1:
         names = some([path.name for path in found])
         raise UsageError(f"each of {names} could name the classes. Choose with --classes.")

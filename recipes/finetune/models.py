@@ -5,6 +5,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from common.logs import say
 from common.orders import Batch
 from common.ranks import on_main
 from common.run import Run, outputs
-from common.state import fits, like, load_weights, plain_name, prefixed, subset, unsharded, weights
+from common.state import fits, like, load_weights, plain_name, prefixed, subset, unsharded, unwrap, weights
 from readers.images import IMAGE_EXTENSIONS, ImageSet
 from readers.samples import Sample
 from readers.sources import read_source
@@ -239,16 +240,24 @@ _SEGMENTER = (
 
 
 def export_model(run: Run, model: nn.Module, card: Card, val: Sequence[Sample], read: Callable[[Run], Any]) -> Any:
-    """Write the model, `read` it back, and check it against the live one."""
+    """Write the model, `read` it back, and check it against the live one. Only the export is calibrated."""
+
+    def logits(either: Any, batch: Batch) -> Tensor:
+        return either(batch["pixels"])[0]
+
+    sharpness = 1.0 if card.masks else classifier.calibrate(run, model, card, val, partial(logits, model))
     trained = weights(model)
+    network: Any = unwrap(model)
+    net = classifier.sharpened(subset(trained, "net"), network.net, network.last_layers, sharpness)
     own_layers = {name: x for name, x in trained.items() if not name.startswith(("net.", "normalize."))}
     return outputs.export(
         run,
         model,
         ImageSet(val, card.view),
-        write=lambda folder: export.write(folder, card, subset(trained, "net"), own_layers),
+        write=lambda folder: export.write(folder, card, net, own_layers),
         read=read,
-        compute=lambda either, batch: either(batch["pixels"])[0],
+        compute=lambda live, batch: sharpness * logits(live, batch),
+        compute_exported=logits,
     )
 
 

@@ -1,19 +1,26 @@
-"""A classifier's guesses for a set of pictures: collecting them, scoring them, and writing them as predictions."""
+"""A classifier's guesses for a set of pictures: collecting, scoring, calibrating and writing them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from common.errors import UsageError
+from common.logs import say
 from common.orders import Batch
+from common.ranks import on_main, sync_buffers
 from common.run import Run, outputs
+from common.state import plain_name
 from readers.images import ImageSet
 from readers.samples import Sample
+from readers.splits import spread
 from recipes.evidence import identify
-from recipes.vision import export, figures
+from recipes.vision import export, mistakes
+from recipes.vision.evaluation import fit_sharpness
 from recipes.vision.export import Card, Stored
+
+_FEWEST, _MOST = 20, 5000  # validation pictures for a temperature
 
 
 def read_export(folder: Path) -> tuple[Card, Stored]:
@@ -58,8 +65,32 @@ def mean_recall(rows: Mapping[str, Tensor]) -> float:
     return torch.stack([right[labels == label].mean() for label in labels.unique()]).mean().item()
 
 
-def show_confusion(run: Run, card: Card, rows: Mapping[str, Tensor]) -> None:
-    run.illustrate(lambda: figures.confusion(card.labels, rows["label"], rows["best"][:, 0]))
+def show_mistakes(run: Run, card: Card, samples: Sequence[Sample], rows: Mapping[str, Tensor]) -> None:
+    mistakes.show(run, card.labels, samples, rows["index"], rows["best"][:, 0], rows["confidence"])
+
+
+def calibrate(
+    run: Run, model: nn.Module, card: Card, val: Sequence[Sample], logits: Callable[[Batch], Tensor]
+) -> float:
+    """Temperature scaling (Guo et al., 2017): the factor on the `logits` of `model` that suits `val` best."""
+    sync_buffers(model.eval())
+    pictures = ImageSet(spread(val, _MOST), card.view, card.labels)
+    rows = run.collect(pictures, lambda batch: {"logits": logits(batch).float()})
+    known = rows["label"] >= 0
+    if known.sum() < _FEWEST:
+        say(f"note: the confidence is not calibrated, since that takes {_FEWEST} validation pictures")
+        return 1.0
+    sharpness = on_main(lambda: fit_sharpness(rows["logits"][known], rows["label"][known]))
+    say(f"calibrated the confidence on {int(known.sum())} validation pictures: temperature {1 / sharpness:.2f}")
+    return sharpness
+
+
+def sharpened(
+    weights: Mapping[str, Tensor], net: nn.Module, last_layers: Sequence[nn.Module], sharpness: float
+) -> dict[str, Tensor]:
+    """The `weights` of `net`, changed so that its logits are `sharpness` times as large."""
+    last = tuple(plain_name(f"{name}.") for name, layer in net.named_modules() if layer in last_layers)
+    return {name: sharpness * x if name.startswith(last) else x for name, x in weights.items()}
 
 
 def write_predictions(run: Run, card: Card, samples: Sequence[Sample], rows: Mapping[str, Tensor]) -> None:

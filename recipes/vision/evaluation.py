@@ -2,6 +2,7 @@
 
 import json
 import math
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,7 @@ from readers.images import ImageSet
 from readers.samples import Sample
 from readers.splits import Splits
 from recipes.evidence import identify
+from recipes.vision import mistakes
 from recipes.vision.export import Embedder, centre_crop
 
 _PROBE, _PROBE_LABELS = "probe.safetensors", "probe_labels.json"  # in the export
@@ -59,20 +61,39 @@ def score_probes(
 ) -> dict[str, float]:
     """`knn_top1` of the embedded validation rows `val`, if they have labels, among the training rows `known`.
 
-    The `final` evaluation adds `linear_top1`. A training run keeps that linear probe beside its export.
+    The `final` evaluation adds `linear_top1`, and shows that linear probe's mistakes.
     """
     scores = {"knn_top1": score_knn(run, splits.val, known, val)}
     if final and (known["label"] >= 0).any():
-        device = run.accelerator.device
-        bank, bank_labels = (x.to(device) for x in _labelled(known["embedding"], known["label"]))
-        queries, labels = (x.to(device) for x in _labelled(val["embedding"], val["label"]))
-        probe = fit_probe(bank, bank_labels, together=True)
-        scores["linear_top1"] = _accuracy(probe.predict(queries) == labels)
-        if run.cfg.action == "train":
-            on_main(lambda: _save_probe(run.dir / "model", probe.as_layer(), splits.classes))
+        scores["linear_top1"] = _score_linear(run, splits, known, val)
     elif final:
         scores["linear_top1"] = math.nan
     return scores if splits.labelled else {}
+
+
+def _score_linear(run: Run, splits: Splits, known: Mapping[str, Tensor], val: Mapping[str, Tensor]) -> float:
+    """A training run keeps its probe beside the export. --eval_only scores that one, unless it is of other classes."""
+    folder, training = run.dir / "model", run.cfg.action == "train"
+    layer, names = ({}, []) if training else _read_probe(folder)
+    if not names or names != sorted(splits.train.counts("label")):
+        probe = fit_probe(*_labelled(known["embedding"].to(run.accelerator.device), known["label"]), together=True)
+        layer, names = probe.as_layer(), splits.classes[: probe.weights.shape[1]]
+        if training:
+            on_main(lambda: _save_probe(folder, layer, names))
+        if training and not (val["label"] >= 0).any():
+            _show_held_out(run, splits, known, probe)
+    confidence, best = _apply_probe(layer, val["embedding"])
+    mistakes.show(run, names, splits.val, val["index"], best, confidence)
+    return _accuracy((best == val["label"])[val["label"] >= 0])
+
+
+def _show_held_out(run: Run, splits: Splits, known: Mapping[str, Tensor], probe: "LinearProbe") -> None:
+    """Where training has all the labels. `known` are the rows of its `probe_set`."""
+    samples = splits.probe_set(vars(run.cfg)["probe_samples"])
+    index = known["index"][known["label"] >= 0][probe.held.rows.cpu()]
+    confidence, best = (probe.sharpness * probe.held.logits).softmax(dim=1).max(dim=1)
+    note = "Only training pictures have labels, so each of these was scored by a probe that was fitted without it."
+    mistakes.show(run, splits.classes[: probe.weights.shape[1]], samples, index, best, confidence, note)
 
 
 def score_knn(
@@ -95,23 +116,32 @@ def score_knn(
 def write_predictions(run: Run, samples: Sequence[Sample], rows: Mapping[str, Tensor], **columns: Any) -> None:
     """The `rows` of `embed`, with each picture's `label` and `confidence` if the export has a linear probe."""
     files = [samples[i].file for i in rows["index"].tolist()]
-    labels = _predicted_labels(run.dir / "model", rows["embedding"])
-    outputs.write_predictions(run, files, rows["embedding"], **columns, **labels)
+    layer, names = _read_probe(run.dir / "model")
+    if names:
+        confidence, best = _apply_probe(layer, rows["embedding"])
+        columns |= {"label": [names[i] for i in best.tolist()], "confidence": confidence.tolist()}
+    outputs.write_predictions(run, files, rows["embedding"], **columns)
 
 
 def _save_probe(folder: Path, layer: Mapping[str, Tensor], classes: Sequence[str]) -> None:
-    write_json(folder / _PROBE_LABELS, list(classes[: len(layer["bias"])]))
+    write_json(folder / _PROBE_LABELS, list(classes))
     write_part(folder / _PROBE, layer)
 
 
-def _predicted_labels(folder: Path, embeddings: Tensor) -> dict[str, list[Any]]:
+def _read_probe(folder: Path) -> tuple[dict[str, Tensor], list[str]]:
+    """The layer and its classes, or nothing."""
     if not (folder / _PROBE).is_file():
-        return {}
+        return {}, []
     layer = read_part(folder / _PROBE)
     with explained(f"cannot read {folder / _PROBE_LABELS}", "Delete the folder and run the training command again."):
-        names = json.loads((folder / _PROBE_LABELS).read_bytes())
-    confidence, best = (embeddings.double() @ layer["weight"].T + layer["bias"]).softmax(dim=1).max(dim=1)
-    return {"label": [names[i] for i in best.tolist()], "confidence": confidence.float().tolist()}
+        return layer, json.loads((folder / _PROBE_LABELS).read_bytes())
+
+
+def _apply_probe(layer: Mapping[str, Tensor], embeddings: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's confidence, and its class."""
+    chunks = embeddings.split(_rows_at_once(layer["weight"].T))
+    found = [F.linear(x.double(), layer["weight"], layer["bias"]).softmax(dim=1).max(dim=1) for x in chunks]
+    return torch.cat([each.values for each in found]).float(), torch.cat([each.indices for each in found])
 
 
 # The nearest-neighbour vote, and signs of collapse
@@ -167,16 +197,25 @@ def collapse_measures(features: Tensor) -> dict[str, float]:
 # The linear probe: logistic regression, with a penalty that the training rows alone choose
 
 _PENALTIES = [10.0**power for power in range(-5, 7)]  # scikit-learn's C
+_FACTORS = [2 ** (power / 8) for power in range(-48, 153)]  # on the logits, from 1/64
 _FEW, _FOLDS = 50, 5  # with fewer rows, cross-validation chooses the penalty
 _TRIAL, _FINAL = 100, 2000  # iterations for each penalty, and for the chosen one
 # In rows x features x classes: the most for all iterations together, and the least in one that ranks share.
 _BUDGET, _WORTH_SHARING = 10**14, 10**9
 
 
+class HeldOut(NamedTuple):
+    """Some training rows, and what a fit without them makes of them."""
+
+    rows: Tensor
+    logits: Tensor
+
+
 class LinearProbe(NamedTuple):
     centre: Tensor
     weights: Tensor  # [features + 1, classes]: the last row is the bias
     sharpness: float  # multiplies the logits, so that their softmax is a fair confidence
+    held: HeldOut  # which has chosen that
 
     def predict(self, features: Tensor) -> Tensor:
         return _best(features - self.centre, self.weights)
@@ -200,16 +239,17 @@ def fit_probe(features: Tensor, labels: Tensor, together: bool = False) -> Linea
     if effort < 1:
         say(f"note: this linear probe is large, so it gets only {final} iterations. Lower --probe_samples for more")
     if len(x) < _FEW:
-        c, sharpness = _penalty_by_folds(x, labels, start), 1.0
+        c, held = _penalty_by_folds(x, labels, start)
     else:
-        c, start, sharpness = _penalty_by_a_fifth(x, labels, start, trial, shared)
-    return LinearProbe(centre, fit_logistic(x, labels, c, start, final, shared), sharpness)
+        c, start, held = _penalty_by_a_fifth(x, labels, start, trial, shared)
+    sharpness = fit_sharpness(held.logits, labels[held.rows])
+    return LinearProbe(centre, fit_logistic(x, labels, c, start, final, shared), sharpness, held)
 
 
 def _penalty_by_a_fifth(
     x: Tensor, y: Tensor, weights: Tensor, iterations: int, shared: bool
-) -> tuple[float, Tensor, float]:
-    """The most accurate one on a held-out fifth, its weights, and the sharpness that suits them there."""
+) -> tuple[float, Tensor, HeldOut]:
+    """The most accurate one on a held-out fifth, its weights, and their logits there."""
     held = torch.randperm(len(x), generator=torch.Generator().manual_seed(0)).to(x.device) < len(x) // 5
     best_hits, best_c, best_weights = -1, 1.0, weights
     for c in _PENALTIES:
@@ -219,25 +259,39 @@ def _penalty_by_a_fifth(
             best_hits, best_c, best_weights = hits, c, weights
     held = held.nonzero()[:, 0]
     held = held[:: math.ceil(len(held) / _rows_at_once(weights))]
-    scores = logits(x[held], best_weights)
-    sharpness = min((1.25**power for power in range(-20, 60)), key=lambda factor: _loss(factor * scores, y[held]))
-    return best_c, best_weights, sharpness
+    return best_c, best_weights, HeldOut(held, logits(x[held], best_weights))
 
 
-def _penalty_by_folds(x: Tensor, y: Tensor, start: Tensor) -> float:
+def _penalty_by_folds(x: Tensor, y: Tensor, start: Tensor) -> tuple[float, HeldOut]:
     """A fifth of a few rows says nothing, so every row is held out once. A class's only row cannot be."""
     fold = y.argsort(stable=True).argsort() % _FOLDS
     fold[y.bincount()[y] == 1] = -1
-    if not (fold >= 0).any():
-        return 1.0
+    rows = (fold >= 0).nonzero()[:, 0]
+    if not len(rows):
+        return 1.0, HeldOut(rows, logits(x[rows], start))
     scores = x.new_zeros(len(_PENALTIES), len(x), start.shape[1])
     for number in fold[fold >= 0].unique():
         held, weights = fold == number, start
         for i, c in enumerate(_PENALTIES):
             weights = fit_logistic(x[~held], y[~held], c, weights, iterations=50)
             scores[i, held] = logits(x[held], weights)
-    losses = [_loss(each[fold >= 0], y[fold >= 0]) for each in scores]
-    return _PENALTIES[losses.index(min(losses))]
+    best = min(range(len(_PENALTIES)), key=lambda i: _loss(scores[i, rows], y[rows]))
+    return _PENALTIES[best], HeldOut(rows, scores[best, rows])
+
+
+def fit_sharpness(scores: Tensor, y: Tensor) -> float:
+    """The factor, one over a temperature, that makes the softmax of these held-out logits a fair confidence.
+
+    It is one of `_FACTORS`, so logits that have been calibrated get exactly 1.
+    """
+    scores, y = scores.cpu().double(), y.cpu()
+    if not scores.isfinite().all() or (scores == scores[:, :1]).all():
+        return 1.0
+
+    def rises(i: int) -> bool:
+        return _loss(_FACTORS[i + 1] * scores, y) > _loss(_FACTORS[i] * scores, y)
+
+    return _FACTORS[bisect_left(range(len(_FACTORS) - 1), True, key=rises)]  # the loss is convex
 
 
 def _loss(scores: Tensor, y: Tensor) -> float:

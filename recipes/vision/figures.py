@@ -46,8 +46,8 @@ def caption_of(sample: Sample) -> str:
     return sample.label or os.path.basename(sample.name)
 
 
-def thumbnail(sample: Sample, before: str = "") -> str:
-    """The sample's centre, with `before` ahead of its caption. If it cannot be read, its name."""
+def thumbnail(sample: Sample, caption: str = "") -> str:
+    """The sample's centre, by default above its class or its name. If it cannot be read, its name."""
 
     def square(image: Image.Image) -> dict[str, Any]:
         side = min(_SIDE, *image.size)
@@ -57,7 +57,7 @@ def thumbnail(sample: Sample, before: str = "") -> str:
         image = ImageSet([sample], square, min_side=_SIDE)[0]["image"]
     except Unreadable:
         return sample.name
-    return picture(image, before + caption_of(sample), sample.name)
+    return picture(image, caption or caption_of(sample), sample.name)
 
 
 def examples(samples: Sequence[Sample], view: Callable[[Image.Image], dict[str, Any]]) -> tuple[list[Sample], Batch]:
@@ -80,15 +80,14 @@ def neighbours(samples: Sequence[Sample], rows: Mapping[str, Tensor]) -> Figure:
         similarity = x @ x[row_of[query.name]]
         similarity[row_of[query.name]] = -2  # below any cosine: a picture is not its own neighbour
         cosines, nearest = similarity.topk(min(_NEIGHBOURS, len(x) - 1))
-        found = [thumbnail(readable[row], f"{cosine:.2f}: ") for cosine, row in zip(cosines, nearest, strict=True)]
+        pairs = zip(cosines, (readable[row] for row in nearest), strict=True)
+        found = [thumbnail(other, f"{cosine:.2f}: {caption_of(other)}") for cosine, other in pairs]
         lines.append([thumbnail(query), *found])
-    caption = "Validation pictures, and the others with the most similar embeddings: their cosine, and class or name."
+    caption = "Scored pictures, and the others with the most similar embeddings: their cosine, and class or name."
     return Figure("Nearest neighbours", caption, table(["picture", "nearest"], lines, "pictures"))
 
 
 def confusion(classes: Sequence[str], true: Tensor, predicted: Tensor) -> Figure:
-    """Rows whose `true` class is -1 are left out."""
-    true, predicted = true[true >= 0], predicted[true >= 0]
     wrong = torch.cat([true[true != predicted], predicted[true != predicted]])
     shown = wrong.bincount(minlength=len(classes)).argsort(descending=True, stable=True)[:_MOST_CLASSES].sort().values
     rows = []
@@ -100,7 +99,7 @@ def confusion(classes: Sequence[str], true: Tensor, predicted: Tensor) -> Figure
             style = f"background:rgba(0,114,178,{share**0.7:.2f});color:{'#fff' if share > 0.55 else 'inherit'}"
             cells.append(tag("b", count or Markup("&nbsp;"), style=style))
         rows.append([classes[row], *cells])
-    caption = "Validation pictures by their true class (rows) and the predicted one (columns)."
+    caption = "The pictures by their true class (rows) and the predicted one (columns)."
     if len(classes) > _MOST_CLASSES:
         caption += f" These are the {_MOST_CLASSES} most confused of {len(classes)} classes."
     return Figure("Confusion matrix", caption, table(["", *(classes[i] for i in shown.tolist())], rows, "matrix"))

@@ -54,22 +54,28 @@ def report(out):
     return page
 
 
+FAILURES = ["Classes", "Most confident mistakes", "Confusion matrix"]
+
+
 @pytest.mark.parametrize(
     ("name", "figures"),
     [
-        ("recipe", ["Patch features", "Nearest neighbours", "The student and its alternatives"]),
-        ("contrast", ["Augmented pairs", "Nearest neighbours"]),
-        ("moe", ["Patches and their experts", "Confusion matrix"]),
+        ("recipe", ["Patch features", *FAILURES, "Nearest neighbours", "The student and its alternatives"]),
+        ("contrast", ["Augmented pairs", *FAILURES, "Nearest neighbours"]),
+        ("moe", ["Patches and their experts", *FAILURES]),
         ("av", ["Clusters"]),
         ("asr", ["Worst transcripts"]),
-        ("finetune", ["Confusion matrix"]),
+        ("finetune", FAILURES),
         ("segment", ["Masks", "Classes"]),
     ],
 )
 def test_each_recipe_shows_its_results_and_describes_its_model(request, tmp_path, name, figures):
     recipe = request.getfixturevalue(name)
     page = report(recipe.run(tmp_path))
-    assert page.inside("h2") == ["Scores", *figures, "Curves", "Skipped files", "Settings"]
+    if "Most confident mistakes" in figures and not table(tmp_path / "mistakes.csv"):
+        figures = [title for title in figures if title != "Most confident mistakes"]
+    assert page.inside("h2") == ["Scores", *figures, "Curves", "Settings"]
+    assert (tmp_path / "classes.csv").exists() == ("Confusion matrix" in figures)
     metric, cells = next(iter(results(tmp_path)["initial"])), page.inside("td")
     assert cells[:3] == [metric, *(f"{results(tmp_path)[when][metric]:.3f}" for when in ("initial", "final"))]
     assert "loss" in page.inside("h3") and ("load/0.1" in page.inside("h3")) == (name == "moe")
@@ -80,6 +86,16 @@ def test_each_recipe_shows_its_results_and_describes_its_model(request, tmp_path
     assert re.search(rf"Training: `{recipe.photos.name}`, \d+ files", card) and str(tmp_path.parent) not in card
     sources = recipe.teachers[1:] if name in ("finetune", "segment") else recipe.teachers  # those start from the CNN
     assert all(f"- `{source.rsplit('/', 1)[1]}`" in card for source in sources)
+
+
+def test_empty_sections_and_idle_settings_are_left_out(finetune, moe, tmp_path):
+    flags = ["--max_steps", "none", "--epochs", 0, "--mode", "probe", "--backbone_rate", 1, "--min_crop", 0.5]
+    page = report(finetune.run(tmp_path / "probe", *flags))
+    assert not {"Curves", "Skipped files"} & set(page.inside("h2"))
+    assert {"model", "mode", "min_crop", "epochs", "seed"} <= set(page.inside("b"))
+    assert not {"dice", "zoom", "masks", "backbone_rate", "label_column"} & set(page.inside("b"))
+    page = report(moe.run(tmp_path / "dense", "--experts", 1, "--top_k", 2, "--stop_at", 1))
+    assert {"experts", "top_k", "epochs", "max_steps"} & set(page.inside("b")) == {"experts", "max_steps"}
 
 
 def test_names_stay_text(contrast, tmp_path):
@@ -133,7 +149,7 @@ def test_a_figure_that_fails_does_not_cost_the_run(moe, tmp_path, monkeypatch, c
 
 
 def test_the_confusion_matrix_has_true_classes_as_rows():
-    page = Page(confusion(["a", "b"], torch.tensor([0, 0, 0, 1, -1]), torch.tensor([0, 1, 1, 1, 0])).body)
+    page = Page(confusion(["a", "b"], torch.tensor([0, 0, 0, 1]), torch.tensor([0, 1, 1, 1])).body)
     assert [text for tag, text in page.texts if tag in ("td", "b")] == ["a", "1", "2", "b", "\xa0", "1"]
 
 

@@ -68,17 +68,36 @@ def test_two_ranks_share_a_fit_and_reach_that_of_one(digits, tmp_path):
     np.testing.assert_allclose(evaluation.logits(val, first).softmax(dim=1), expected.predict_proba(val), atol=5e-3)
 
 
-def test_unlabelled_rows_are_left_out_and_unseen_classes_are_errors():
+def test_unlabelled_rows_are_left_out_and_unseen_classes_are_errors(tmp_path):
     train, val = torch.eye(3), torch.eye(3)[[0, 1, 2, 2]]
     labels, val_labels = torch.tensor([0, 1, -1]), torch.tensor([0, 1, 2, -1])
     assert evaluation.knn_top1(train, labels, val, val_labels) == 2 / 3
 
-    run, splits = Mock(accelerator=Mock(device="cpu")), Mock(labelled=True, classes=[])
-    splits.val = [Sample(f"{i}.jpg", Files("")) for i in range(4)]
+    run, splits = Mock(accelerator=Mock(device="cpu"), dir=tmp_path), Mock(labelled=True, classes=["a", "b", "c"])
+    splits.val = [Sample(f"{i}.jpg", Files(""), label) for i, label in enumerate(["a", "b", "c", None])]
     known, queries = {"embedding": train, "label": labels}, {"embedding": val, "label": val_labels}
     queries["index"] = torch.arange(4)
     scores = evaluation.score_probes(run, splits, known, queries, final=True)
     assert scores == {"knn_top1": 2 / 3, "linear_top1": 2 / 3}
+
+
+@pytest.mark.parametrize("temperature", [0.1, 0.6, 1, 7])
+def test_the_sharpness_undoes_a_known_temperature(temperature):
+    true = 2 * torch.randn(4000, 5)
+    labels = torch.multinomial(true.softmax(dim=1), 1)[:, 0]
+    sharpness = evaluation.fit_sharpness(temperature * true, labels)
+    assert sharpness * temperature == pytest.approx(1, rel=0.08)
+    assert evaluation.fit_sharpness(sharpness * temperature * true, labels) == 1
+
+
+@pytest.mark.parametrize("count", [20, 200])
+def test_no_mistakes_do_not_justify_certainty(count):
+    """By Laplace's rule of succession, the next one is wrong with a chance of 1 in count + 2."""
+    labels = torch.arange(count) % 2
+    scores = 30 * torch.eye(2)[labels]
+    wrong = (evaluation.fit_sharpness(scores, labels) * scores).softmax(dim=1).min()
+    assert wrong == pytest.approx(1 / (count + 2), rel=0.25)
+    assert evaluation.fit_sharpness(0 * scores, labels) == evaluation.fit_sharpness(scores / 0, labels) == 1
 
 
 def test_collapse_measures():
