@@ -264,7 +264,7 @@ def _penalty_by_a_fifth(
 
 def _penalty_by_folds(x: Tensor, y: Tensor, start: Tensor) -> tuple[float, HeldOut]:
     """A fifth of a few rows says nothing, so every row is held out once. A class's only row cannot be."""
-    fold = y.argsort(stable=True).argsort() % _FOLDS
+    fold = (y[:, None] == y).tril(-1).sum(dim=1) % _FOLDS  # by its place in its class, so that all classes lose alike
     fold[y.bincount()[y] == 1] = -1
     rows = (fold >= 0).nonzero()[:, 0]
     if not len(rows):
@@ -289,14 +289,15 @@ def fit_sharpness(scores: Tensor, y: Tensor) -> float:
         return 1.0
 
     def rises(i: int) -> bool:
-        return _loss(_FACTORS[i + 1] * scores, y) > _loss(_FACTORS[i] * scores, y)
+        # Platt's own doubt would leave a confidence from a few dozen rows up to ten points too low.
+        return _loss(_FACTORS[i + 1] * scores, y, doubt=0.5) > _loss(_FACTORS[i] * scores, y, doubt=0.5)
 
     return _FACTORS[bisect_left(range(len(_FACTORS) - 1), True, key=rises)]  # the loss is convex
 
 
-def _loss(scores: Tensor, y: Tensor) -> float:
+def _loss(scores: Tensor, y: Tensor, doubt: float = 2) -> float:
     """Smoothed as in Platt scaling, so that a few right answers do not justify certainty."""
-    return F.cross_entropy(scores, y, label_smoothing=2 / (len(y) + 2)).item()
+    return F.cross_entropy(scores, y, label_smoothing=doubt / (len(y) + 2)).item()
 
 
 def fit_logistic(x: Tensor, y: Tensor, c: float, start: Tensor, iterations: int, shared: bool = False) -> Tensor:

@@ -87,7 +87,7 @@ def test_only_the_exports_last_layer_is_calibrated(name, head, muddled, request,
     embeddings = torch.from_numpy(np.load(tmp_path / "predicted/embeddings.npy"))[1:]
     logits = embeddings @ written[f"{head}.weight"].T + written[f"{head}.bias"]
     labels = torch.tensor([0] * 7 + [1] * 10 + [2] * 6)
-    losses = [torch.nn.functional.cross_entropy(f * logits, labels, label_smoothing=2 / 25) for f in (0.8, 1, 1.25)]
+    losses = [torch.nn.functional.cross_entropy(f * logits, labels, label_smoothing=0.02) for f in (0.8, 1, 1.25)]
     assert min(losses) == losses[1]
 
 

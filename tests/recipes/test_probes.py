@@ -92,11 +92,11 @@ def test_the_sharpness_undoes_a_known_temperature(temperature):
 
 @pytest.mark.parametrize("count", [20, 200])
 def test_no_mistakes_do_not_justify_certainty(count):
-    """By Laplace's rule of succession, the next one is wrong with a chance of 1 in count + 2."""
+    """The best fit is the smoothed label itself, which gives the other class half of 0.5 / (count + 2)."""
     labels = torch.arange(count) % 2
     scores = 30 * torch.eye(2)[labels]
     wrong = (evaluation.fit_sharpness(scores, labels) * scores).softmax(dim=1).min()
-    assert wrong == pytest.approx(1 / (count + 2), rel=0.25)
+    assert wrong == pytest.approx(0.25 / (count + 2), rel=0.3)
     assert evaluation.fit_sharpness(0 * scores, labels) == evaluation.fit_sharpness(scores / 0, labels) == 1
 
 
