@@ -250,7 +250,10 @@ def _penalty_by_a_fifth(
     x: Tensor, y: Tensor, weights: Tensor, iterations: int, shared: bool
 ) -> tuple[float, Tensor, HeldOut]:
     """The most accurate one on a held-out fifth, its weights, and their logits there."""
-    held = torch.randperm(len(x), generator=torch.Generator().manual_seed(0)).to(x.device) < len(x) // 5
+    lots = torch.randperm(len(x), generator=torch.Generator().manual_seed(0)).to(x.device)
+    held = lots < len(x) // 5
+    if y.bincount().min() < _FEW:  # chance could hold out none of a small class, or most
+        held = (y * len(x) + lots).argsort().argsort() % 5 == 0
     best_hits, best_c, best_weights = -1, 1.0, weights
     for c in _PENALTIES:
         weights = fit_logistic(x[~held], y[~held], c, weights, iterations, shared)  # from the last one's fit

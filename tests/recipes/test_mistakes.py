@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import call, exported, make_photos, picture, results, snapshot, table
+from helpers import ROOT, assert_same_weights, call, exported, fork, make_photos, picture, results, snapshot, table
 from sklearn.metrics import precision_recall_fscore_support
 
 from common.checkpoint import read_weights
@@ -89,6 +89,19 @@ def test_only_the_exports_last_layer_is_calibrated(name, head, muddled, request,
     labels = torch.tensor([0] * 7 + [1] * 10 + [2] * 6)
     losses = [torch.nn.functional.cross_entropy(f * logits, labels, label_smoothing=0.02) for f in (0.8, 1, 1.25)]
     assert min(losses) == losses[1]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("name", "program"), [("finetune", [ROOT / "tests/programs/sharded.py"]), ("moe", [])])
+def test_two_processes_calibrate_and_list_as_one_does(name, program, muddled, request, tmp_path):
+    recipe = request.getfixturevalue(name)
+    flags = ["--val_data", muddled, "--max_steps", 1, "--lr", 0]
+    one, two = recipe.run(tmp_path / "one", *flags), tmp_path / "two"
+    script, *first = [*program, recipe.script]
+    assert "calibrated the confidence" in fork([*first, *recipe.flags(two, *flags)], 2, script=script)
+    assert_same_weights(one, two, atol=1e-2)
+    fork(["--output_dir", two, "--eval_only"], 2, script=recipe.script)
+    assert table(one / "classes.csv") == table(two / "classes.csv") == table(two / "eval_only/classes.csv")
 
 
 def test_the_test_split_has_the_mistakes_and_no_part_in_the_temperature(finetune, muddled, tmp_path):
