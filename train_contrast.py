@@ -260,7 +260,7 @@ def make_views(cfg: Config) -> Views | reiqa.QualityPairs:
 
 
 def load_data(cfg: Config) -> Splits:
-    splits = index_splits(cfg, images.IMAGE_EXTENSIONS, demo=images.digits, rating_column="mos")
+    splits = index_splits(cfg, images.IMAGE_EXTENSIONS, demo=images.digits, rating_column="mos", for_probe=True)
     if cfg.content_model and not splits.rated:
         raise UsageError("--content_model helps to predict ratings, but the data has no `mos` column. Drop it.")
     return splits
@@ -620,7 +620,7 @@ def train(cfg: Config, run: Run) -> None:
     forward = torch.compile(model) if cfg.compile else model  # evaluation stays uncompiled
     metric = judge.metric if splits.rated else "knn_top1" if splits.labelled else "effective_rank"
     state = {"model": model, "optimizer": optimizer, "key_encoder": key_encoder, "memory": memory}
-    run.start(Shuffled(train_set), splits, metric=metric, trusted=splits.rated or splits.labelled, state=state)
+    run.start(Shuffled(train_set), splits, metric=metric, trusted=splits.rated or splits.labels_choose, state=state)
     if run.finished:
         return
     if cfg.relative_steps:  # a rate that is given alone is a plain one
@@ -688,7 +688,7 @@ def train(cfg: Config, run: Run) -> None:
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     cfg = parse(Config, argv, demo=DEMO, description=__doc__)
     if cfg.action == "list":
-        return list_data(cfg, images.IMAGE_EXTENSIONS, rating_column="mos")
+        return list_data(cfg, images.IMAGE_EXTENSIONS, rating_column="mos", for_probe=True)
     with Run(cfg, make_accelerator(cfg, accumulate=True)) as run, images.one_scale(cfg):
         match cfg.action:
             case "train":

@@ -93,6 +93,11 @@ class Config(images.ImageConfig):
     def starts_pretrained(self) -> bool:
         return models.starts_pretrained(self.student, self.pretrained)
 
+    @property
+    def idle(self) -> list[str]:
+        """The settings that do not apply, for the report to leave out."""
+        return [] if self.projector == "ladder" else ["ladder_width"]
+
     def check(self) -> None:
         super().check()
         onnx.check_onnx(self.onnx)
@@ -163,7 +168,7 @@ def choose_settings(cfg: Config, pictures: int, on_cpu: bool) -> None:
 
 
 def load_data(cfg: Config) -> Splits:
-    return index_splits(cfg, images.IMAGE_EXTENSIONS, demo=images.digits)
+    return index_splits(cfg, images.IMAGE_EXTENSIONS, demo=images.digits, for_probe=True)
 
 
 class TrainingView:
@@ -580,7 +585,7 @@ def train(cfg: Config, run: Run) -> None:
     forward = torch.compile(model) if cfg.compile else model  # evaluation stays uncompiled
     run_teachers = torch.compile(targets.raw) if cfg.compile else targets.raw
     trained = [p for p in model.parameters() if p.requires_grad]
-    metric = "knn_top1" if splits.labelled else "similarity"
+    metric = "knn_top1" if splits.labels_choose else "similarity"
     state = {"model": model, "optimizer": optimizer, "targets": targets}
     run.start(order, splits, metric=metric, state=state)
     if run.finished:
@@ -656,7 +661,7 @@ def train(cfg: Config, run: Run) -> None:
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     cfg = parse(Config, argv, demo=DEMO, description=__doc__)
     if cfg.action == "list":
-        return list_data(cfg, images.IMAGE_EXTENSIONS)
+        return list_data(cfg, images.IMAGE_EXTENSIONS, for_probe=True)
     with Run(cfg, make_accelerator(cfg, accumulate=True), writes=["costs.json"]) as run, images.one_scale(cfg):
         match cfg.action:
             case "train":

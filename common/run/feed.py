@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -62,7 +63,6 @@ class Feed:
         self._rank, self._ranks = accelerator.process_index, accelerator.num_processes
         self._workers = loader_workers(cfg, accelerator)
         self._loaders = Workers(self._workers, pin=accelerator.device.type == "cuda")
-        self._skipped = Skipped(folder.predictions / "skipped.csv", 1.0 if cfg.predict else cfg.max_skipped)
         self._requests = StopRequests(cfg.time_limit)
         self._stop_at = cfg.stop_at
         self._ahead: ReadAhead | None = None  # from the first data set whose samples offer one
@@ -70,6 +70,12 @@ class Feed:
         self._pooled = False  # whether the run began under one limit for all splits together, which it then keeps
         self._limits_passes = True  # where the splits are not known, each pass counts as one
         self._left_out: set[str] = set()  # of the next pass, by a launch that does not train
+
+    @cached_property
+    def _skipped(self) -> "Skipped":
+        """Not before the folder is open."""
+        share = 1.0 if self._run.cfg.predict else self._run.cfg.max_skipped
+        return Skipped(self._folder.predictions / "skipped.csv", share, kept=not self._folder.locked_out)
 
     @property
     def _layout(self) -> Layout:
@@ -305,7 +311,7 @@ class Skipped:
     _NAMED_ON_SCREEN = 5
 
     def __init__(self, path: Path, share: float, kept: bool = True) -> None:
-        self._path, self._share = path, share
+        self._path, self._share, self._kept = path, share, kept
         self._where = f", listed in {path}" if kept else ""
         self.known: set[str] = set()
         self.limits: Sequence[Limit] = ()
@@ -353,7 +359,7 @@ class Skipped:
     def _list(self, reasons: Mapping[str, str]) -> dict[str, str]:
         """Returns those that are new."""
         new = {file: why for file, why in reasons.items() if file not in self.known}
-        if new:
+        if new and self._kept:
             self._append(new)
         return new
 

@@ -61,6 +61,7 @@ class Folder:
         self.saved_step: int | None = None  # of the checkpoint that this launch has last loaded or written
         self.changes = Changes(cfg, {})
         self._rewinding = False
+        self.locked_out = False  # then --eval_only goes on, and writes nothing here
         self._indexes: Indexes | None = None
         self.results: dict[str, Any] = {}
 
@@ -72,10 +73,17 @@ class Folder:
         if self._cfg.list_data:
             raise UsageError("this script does not offer --list_data. Use one of the recipes on the same data.")
         self._refuse_if_foreign()
-        on_main(self._lock.acquire)
+        try:
+            on_main(self._lock.acquire)
+        except UsageError:
+            converts = any(getattr(self._cfg, form) for form in marked(type(self._cfg), "converts"))
+            if self._cfg.action != "score" or converts:
+                raise
+            self.locked_out = True
         try:
             os.environ[LAUNCH] = on_main(lambda: secrets.token_hex(8))
-            open_indexes[self._cfg.output_dir] = self._indexes = Indexes(self._output_dir, self.path)
+            if not self.locked_out:
+                open_indexes[self._cfg.output_dir] = self._indexes = Indexes(self._output_dir, self.path)
             if not all(gather_objects(self.path.is_dir())):
                 raise UsageError(f"not every machine sees {self.path}. Put --output_dir on a shared file system.")
             self.results = on_main(lambda: read_results(self.path))
@@ -113,6 +121,8 @@ class Folder:
             )
 
     def confirm_lock(self) -> None:
+        if self.locked_out:
+            raise RunError(f"{self.path} is read-only, or another run is using it.")
         on_main(self._lock.confirm)
 
     def _require_export(self) -> None:

@@ -123,7 +123,7 @@ def test_predict_lists_what_it_cannot_read_and_keeps_rows_in_step(out, tmp_path,
     np.testing.assert_allclose(np.load(out / "embeddings.npy"), together[1:2], atol=1e-5)
 
 
-def test_eval_only_repeats_the_final_scores_and_changes_nothing(out, photos, capsys):
+def test_eval_only_repeats_the_final_scores_and_adds_only_its_report(out, photos, capsys):
     before = snapshot(out)
     call("--output_dir", out, "--eval_only")
     assert json.loads(capsys.readouterr().out.splitlines()[-1]) == pytest.approx(results(out)["final"])
@@ -131,6 +131,7 @@ def test_eval_only_repeats_the_final_scores_and_changes_nothing(out, photos, cap
     assert json.loads(capsys.readouterr().out.splitlines()[-1])["val_loss"] != results(out)["final"]["val_loss"]
     with pytest.raises(UsageError, match="has a copy in training"):  # each would be its own nearest neighbour
         call("--output_dir", out, "--eval_only", "--val_data", photos / "train")
+    shutil.rmtree(out / "eval_only")
     assert snapshot(out) == before
 
 
