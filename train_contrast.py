@@ -37,7 +37,7 @@ from readers import images
 from readers.augment import Augment, Blur, Grey, Jitter, RandAugment, Solarize, Step, resize
 from readers.splits import Splits, index_splits, list_data
 from recipes import contrast, hub, reiqa
-from recipes.vision import export, models, onnx
+from recipes.vision import export, int8, models, onnx
 from recipes.vision.optimizer import RelativeAdamW
 
 # Settings
@@ -114,7 +114,8 @@ class Config(images.ImageConfig):
     warmup: float = setting(0.05, "Share of the run spent warming up", low=0, high=1, adjustable=True)
     weight_decay: float = setting(1e-4, "On every parameter; LARS spares 1-D tensors", low=0, adjustable=True)
 
-    onnx: bool = setting(False, "Also write model/model.onnx", group="Export", converts=True)
+    onnx: bool = setting(False, "Also write model/model.onnx", group="Export", converts="model.onnx")
+    int8: bool = setting(False, "With --onnx: also an 8-bit file, if it scores as well", converts="model.int8.onnx")
     probe_samples: int = setting(50_000, "Most training pictures for the probes and ridge", low=2, harmless=True)
     content_model: str | None = setting(None, "With ratings: a pretrained model that joins in", model=True, export=True)
     content_levels: bool = setting(False, "Read it at four depths, rather than only at its output")
@@ -131,7 +132,7 @@ class Config(images.ImageConfig):
 
     def check(self) -> None:
         super().check()
-        onnx.check_onnx(self.onnx)
+        onnx.check_onnx(self.onnx, self.int8)
         parts = self.parts
         if parts.augment == "reiqa" and (parts.memory == "bank" or parts.jigsaw):
             raise UsageError("Re-IQA's pairs have no bank row and no jigsaw. Use --memory queue and --jigsaw false.")
@@ -701,6 +702,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
                 contrast.predict(run, str(cfg.predict), load_regressor(cfg, run))
         if cfg.onnx:  # after any of those, or alone
             onnx.export_onnx(run)
+        if cfg.int8:
+            int8.export_int8(run, load_data(cfg))
     return run.results
 
 

@@ -1,4 +1,4 @@
-"""`plainloop compare`: the settings that differ between runs, and their scores. It does not import torch."""
+"""`plainloop compare`: the settings that differ between runs, their scores and costs. It does not import torch."""
 
 import json
 import os
@@ -11,6 +11,7 @@ import yaml
 from common.errors import UsageError
 from common.logs import aligned, printable
 
+COSTS = "costs.json"
 _ABSENT = "-"
 _VERDICT = ("outcome", "metric", "split", "start", "final", "standard_error", "samples", "p_value")
 
@@ -18,6 +19,7 @@ _VERDICT = ("outcome", "metric", "split", "start", "final", "standard_error", "s
 class _Run(NamedTuple):
     settings: dict[str, Any]
     results: dict[str, Any]
+    costs: dict[str, str] | None  # None if its file is damaged
 
 
 def compare(folders: Sequence[str]) -> str:
@@ -32,6 +34,7 @@ def compare(folders: Sequence[str]) -> str:
         "initial": [_scores(run.results.get("initial")) for run in runs],
         "final": [_scores(run.results.get("final")) for run in runs],
         "verdict": [_verdict(run.results.get("verdict")) for run in runs],
+        "costs": [run.costs or {} for run in runs],
     }
     rows = [["", *_titles(folders)]]
     for title, columns in sections.items():
@@ -43,7 +46,22 @@ def compare(folders: Sequence[str]) -> str:
     lines = [aligned([[printable(cell) for cell in row] for row in rows])]
     if flags := _data_flags(runs):
         lines.append(f"\nwarning: these runs differ in {' and '.join(flags)}, so their scores may not be comparable.")
+    for folder, run in zip(folders, runs, strict=True):
+        if run.costs is None:
+            lines.append(f"\nwarning: {printable(str(Path(folder, COSTS)))} is damaged, or was not written by a run.")
     return "\n".join(lines)
+
+
+def cost_rows(cost: Mapping[str, Any]) -> dict[str, float]:
+    """One entry of costs.json, as tables show it. Earlier releases stored no scores, no size and no runtime."""
+    units = {
+        "parameters": ("parameters (M)", 1e6),
+        "multiply_adds": ("multiply-adds (G)", 1e9),
+        "megabytes": ("size (MB)", 1),
+        "milliseconds": (f"{cost.get('runtime', 'PyTorch')} (ms)", 1),
+    }
+    scores = {name: float(value) for name, value in cost.get("scores", {}).items()}
+    return scores | {title: cost[key] / unit for key, (title, unit) in units.items() if key in cost}
 
 
 # Reading
@@ -58,7 +76,19 @@ def _read_run(folder: str) -> _Run:
     if not _are_results(results):
         raise _damaged(path / "results.json")
     settings.pop("output_dir", None)
-    return _Run(settings, results)
+    return _Run(settings, results, _read_costs(path / COSTS))
+
+
+def _read_costs(path: Path) -> dict[str, str] | None:
+    """The scores can be compared without them, and the name may be that of a user's own file."""
+    if not os.path.exists(path):
+        return {}
+    try:
+        stored = json.loads(path.read_bytes())
+        columns = {name: cost_rows(cost) for name, cost in (stored["models"] | stored.get("files", {})).items()}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
+        return None
+    return {f"{name}: {row}": _score(value) for name, rows in columns.items() for row, value in rows.items()}
 
 
 def _read_mapping(path: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:

@@ -47,7 +47,7 @@ def setting(
     per_machine: bool = False,
     per_launch: bool = False,
     export: bool = False,
-    converts: bool = False,
+    converts: str = "",
     path: bool = False,
     model: bool = False,
 ) -> Any:
@@ -61,11 +61,11 @@ def setting(
     per_machine it is harmless, and a resume does not take it from the stored run
     per_launch  it describes one launch rather than the run, so config.yaml leaves it out
     export      it affects only what is written at the end, so a change exports a finished run again
-    converts    it asks for another form of the export, so given alone for a finished run, nothing trains
+    converts    the file in model/ that it makes of the export. Given alone for a finished run, nothing trains
     path        one that exists is made absolute, so that the run's config.yaml works from any folder
     model       likewise, unless it is a bare name that only happens to be a folder's too
     """
-    per_launch = per_launch or converts
+    per_launch = per_launch or bool(converts)
     metadata = {
         "help": help,
         "group": group,

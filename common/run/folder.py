@@ -1,5 +1,6 @@
 """A run's folder: whose it is, who is using it, and whether this launch continues what it holds."""
 
+import dataclasses
 import errno
 import json
 import os
@@ -210,21 +211,26 @@ class Folder:
     def write_results(self, results: Mapping[str, Any]) -> None:
         self.confirm_lock()
         self.results = on_main(lambda: write_results(self.path, results))
+        if self.results["finished"]:  # a stop during a conversion must leave these results as they are
+            self.training = False
 
     @main_only
     def drop_conversions(self) -> None:
-        """After a new export. A flag --FORM that converts it wrote model/model.FORM from an earlier one."""
-        for form in marked(type(self._cfg), "converts"):
-            path = self.path / "model" / f"model.{form}"
-            if not path.is_file():
+        """After a new export: remove the files that were converted from an earlier one."""
+        for field in dataclasses.fields(self._cfg):
+            name, flag = field.metadata.get("converts"), field.name
+            if not name or not (path := self.path / "model" / name).is_file():
                 continue
-            with path.open("rb") as file:
-                ours = PRODUCER.encode() in file.read(32)
-            if ours:
+            if ours := is_our_conversion(path):
                 path.unlink()
                 path.with_name(f"{path.name}.data").unlink(missing_ok=True)
-            if not getattr(self._cfg, form):
-                say(f"note: {path} {'is removed, as it held' if ours else 'still holds'} earlier weights. Add --{form}")
+            if not getattr(self._cfg, flag):
+                say(f"note: {path} {'is removed, as it held' if ours else 'still holds'} earlier weights. Add --{flag}")
+
+
+def is_our_conversion(path: Path) -> bool:
+    with path.open("rb") as file:
+        return PRODUCER.encode() in file.read(32)
 
 
 def export_settings(cfg: RunConfig) -> dict[str, Any]:
