@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib
-import json
 import os
 import re
 import shlex
@@ -15,7 +14,8 @@ import pytest
 import torch
 from accelerate.commands.config.config_args import load_config_from_file
 from accelerate.commands.launch import launch_command_parser
-from helpers import ROOT, SOURCE, assert_same_weights, call, fork, results, rows, table
+from helpers import ROOT, SOURCE, TINY_CNN, assert_same_weights, call, fork, results, rows, table
+from PIL import Image
 
 from common.checkpoint import read_weights
 from common.config import parse, read_settings
@@ -135,19 +135,47 @@ def test_a_student_in_timm(recipe, photo, tmp_path):
 
 def test_a_classifier_in_a_pipeline_and_in_onnxruntime(finetune, photo, tmp_path):
     pytest.importorskip("onnxruntime")
-    row, _ = trained_and_predicted(finetune, tmp_path / "runs/photos", "--image_size", 128, "--onnx")
+    row, embeddings = trained_and_predicted(finetune, tmp_path / "runs/photos", "--image_size", 128, "--onnx")
     exec(examples("finetune")[0], names := {"folder": "runs/photos/model", "photo": photo})
     assert names["label"] == row["label"] == "red"
     exec(examples("deploy")[0], names := {})
-    labels = json.loads((tmp_path / "runs/photos/model/config.json").read_text())["label_names"]
-    assert labels[names["logits"].argmax()] == "red"
+    assert names["label"] == "red"
+    np.testing.assert_allclose(names["embedding"], embeddings, atol=1e-4)
+
+
+def test_a_students_file_classifies_and_finds_neighbours(recipe, photo, tmp_path):
+    pytest.importorskip("onnxruntime")
+    out = recipe.run(tmp_path / "runs/photos", *TINY_CNN, "--max_steps", 1)
+    call("--output_dir", out, "--predict", recipe.photos / "val", "--onnx")
+    predicted = table(out / "predictions.csv")
+    for row in predicted[::4]:
+        shutil.copy(row["file"], "photo.jpg")
+        exec("".join(examples("deploy")[:2]), names := {})
+        confidence = torch.tensor(names["logits"]).softmax(dim=1).max().item()
+        assert (names["label"], confidence) == (row["label"], pytest.approx(float(row["confidence"]), abs=1e-3))
+        assert names["neighbours"][0] == (row["file"], pytest.approx(1)) and len(names["neighbours"]) == 5
+
+
+def test_a_picture_of_16_bits_is_prepared_from_the_file_alone(finetune, photo, tmp_path):
+    pytest.importorskip("onnxruntime")
+    for i in range(12):
+        values = np.random.RandomState(i).randint(3000, 9000 + 3000 * (i % 2), (50, 37)).astype(np.uint16)
+        (folder := tmp_path / "scans" / "ab"[i % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(values).save(folder / f"{i}.png")
+    shutil.rmtree("new")
+    os.mkdir("new")
+    Image.fromarray(values + 1000).save("new/scan.png")  # partly beyond white
+    flags = "--data", "scans", "--max_steps", 1, "--onnx"
+    _, embeddings = trained_and_predicted(finetune, tmp_path / "runs/photos", *flags)
+    exec(examples("deploy")[0].replace("photo.jpg", "new/scan.png"), names := {})
+    np.testing.assert_allclose(names["embedding"], embeddings, atol=1e-3)
 
 
 def test_a_mixture_through_its_script(moe, photo, tmp_path):
     row, _ = trained_and_predicted(moe, tmp_path / "runs/moe")
     exec(examples("moe")[0], names := {})
     assert names["label"] == row["label"]
-    exec(examples("deploy")[1].replace("224", "16"), names := {})
+    exec(examples("deploy")[2].replace("224", "16"), names := {})
     x = torch.randn(3, 3, 16, 16)
     torch.testing.assert_close(names["program"].module()(x)[0], names["model"](x)[0])
 

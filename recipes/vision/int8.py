@@ -1,7 +1,9 @@
 """--int8: model.onnx in 8 bits, kept only if it scores as that does on the run's validation data."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +25,7 @@ from recipes.vision.export import Card
 _CALIBRATION = 256  # training pictures
 _NEIGHBOURS = 5000  # most training pictures among which an encoder's validation pictures look for theirs
 _MOST_LOST = 0.01
+_MOST_ERROR = 0.5  # as a share of the outputs' spread: a few easy pictures can be classified even by a broken file
 _MOST_BYTES = 2**30  # the graph is edited in memory, as one message of protobuf
 
 
@@ -40,16 +43,22 @@ def export_int8(run: Run, splits: Splits) -> None:
     say(f"quantising to int8 on {len(pixels)} training pictures")
     files = {exact.name: exact.read_bytes(), small.name: on_main(lambda: _quantised(exact, pixels))}
 
-    metric, count, scores = _score(run, card, splits, files)
+    sessions = {name: onnx.open_session(content) for name, content in files.items()}
+    collect = partial(_first_outputs, run, card, splits.classes, sessions)
+    val = collect(splits.val)
+    metric, scores = _score(card, splits, val, collect)
     before, after = scores.values()
-    result = f"{metric} is {after:.3f} on {count} validation pictures, where {exact.name} has {before:.3f}"
-    if not before - after <= _MOST_LOST + 1e-9:
-        raise RunError(
-            f"{small.name} was not kept, as it loses more than one point: its {result}. "
-            f"Use {exact}: the rest of the run is intact."
-        )
+    error = (val[small.name] - val[exact.name]).norm() / (val[exact.name] - val[exact.name].mean(dim=0)).norm()
+    result = (
+        f"on {len(val['index'])} validation pictures its {metric} is {after:.3f}, where {exact.name} has {before:.3f}, "
+        f"and its output is off by {error:.0%} of the spread between pictures"
+    )
+    loses = not before - after <= _MOST_LOST + 1e-9
+    if loses or not error <= _MOST_ERROR:
+        why = "loses more than one point" if loses else "strays too far"
+        raise RunError(f"{small.name} was not kept, as it {why}: {result}. Use {exact}, which is intact.")
     cost = on_main(lambda: _keep(small, files, card.blueprint.image_size, metric, scores))
-    say(f"wrote {small}: its {result}. {cost}")
+    say(f"wrote {small}: {result}.\n{cost}.")
     outputs.upload(run.cfg, run.dir)
 
 
@@ -71,29 +80,31 @@ def _quantised(path: Path, pixels: Tensor) -> bytes:
     return content
 
 
-def _score(run: Run, card: Card, splits: Splits, files: Mapping[str, bytes]) -> tuple[str, int, dict[str, float]]:
-    """The metric, the number of pictures behind it, and each file's score."""
-    sessions = {name: onnx.open_session(content) for name, content in files.items()}
+def _first_outputs(
+    run: Run, card: Card, classes: Sequence[str], sessions: Mapping[str, Any], samples: Sequence[Sample]
+) -> dict[str, Tensor]:
+    """The rows of `Run.collect`, with a column for each file."""
 
-    def first_outputs(batch: Batch) -> dict[str, Tensor]:
+    def compute(batch: Batch) -> dict[str, Tensor]:
         inputs = {"pixels": (batch["pixels"].cpu() / 255).numpy()}
         return {name: torch.from_numpy(session.run(None, inputs)[0]) for name, session in sessions.items()}
 
-    def collect(samples: Sequence[Sample]) -> dict[str, Tensor]:
-        return run.collect(ImageSet(samples, card.view, card.labels or splits.classes), first_outputs, batch_size=8)
+    return run.collect(ImageSet(samples, card.view, card.labels or classes), compute, batch_size=8)
 
-    val = collect(splits.val)
-    labels = val["label"]
+
+def _score(
+    card: Card, splits: Splits, val: Mapping[str, Tensor], collect: Callable[[Sequence[Sample]], dict[str, Tensor]]
+) -> tuple[str, dict[str, float]]:
+    """The metric that suits the model and its data, and the score of the float file and of the int8 one."""
+    files, exact, labels = (onnx.FILE, onnx.INT8_FILE), onnx.FILE, val["label"]
     if card.labels:
-        hits = {name: val[name].argmax(dim=1) == labels for name in files}
-        return "top1", len(labels), {name: x.double().mean().item() for name, x in hits.items()}
+        return "top1", {name: (val[name].argmax(dim=1) == labels).double().mean().item() for name in files}
     if splits.labelled:
         known = collect(splits.probe_set(_NEIGHBOURS))
-        scores = {name: evaluation.knn_top1(known[name], known["label"], val[name], labels) for name in files}
-        return "knn_top1", int((labels >= 0).sum()), scores
-    known, exact = collect(spread(splits.train, _NEIGHBOURS)), onnx.FILE
+        return "knn_top1", {name: evaluation.knn_top1(known[name], known["label"], val[name], labels) for name in files}
+    known = collect(spread(splits.train, _NEIGHBOURS))
     scores = {name: neighbour_likeness(known[exact], val[exact], known[name], val[name]) for name in files}
-    return "neighbour_likeness", len(labels), scores
+    return "neighbour_likeness", scores
 
 
 def neighbour_likeness(exact_bank: Tensor, exact_queries: Tensor, bank: Tensor, queries: Tensor) -> float:

@@ -1,14 +1,14 @@
-"""From a float ONNX graph to one in 8 bits. onnxruntime's own quantiser ruins a MobileNet, where this one:
+"""From a float ONNX graph to one in 8 bits. Plain rounding ruins a MobileNet, so:
 
-- gives each channel of an activation its own step. Kernels take one step for all, so the steps go into the weights
-  before and after it (Nagel et al., 2019; SmoothQuant, Xiao et al., 2023), and all else stays in float, also sums;
-- rounds each weight so as to make up for those already rounded (GPTQ, Frantar et al., 2023);
-- corrects each bias by the mean error that remains.
+- Each channel of an activation has its own step. Kernels take one for all, so the steps go into the weights before and
+  after it, as in cross-layer equalisation and SmoothQuant. Residual sums, whose channels differ most, stay in float.
+- Each weight is rounded so as to make up for those already rounded, as in GPTQ.
+- Each bias is corrected by the mean error that remains.
 
 Importing this needs the `onnx` extra.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from copy import deepcopy
 from typing import Any, NamedTuple
 
@@ -24,7 +24,9 @@ from recipes.vision.onnx import open_session
 _LARGEST_WEIGHT = 64
 _LEAST_RANGE = 0.02  # as a share of the widest channel's: one that was quiet so far may not stay so
 _DAMPING = 0.01  # as a share of the inputs' mean variance
-_PATCHES = 36  # of each picture, for a layer's covariance
+_MOST_PATCHES = 36  # of each picture, for the covariance of a layer's inputs
+# An integer kernel can include only a ReLU. Going to floats and back for these costs more time than integers save.
+_OTHER_ACTIVATIONS = ("Clip", "Erf", "Gelu", "HardSigmoid", "HardSwish", "Sigmoid")
 
 
 class _Grid(NamedTuple):
@@ -38,7 +40,7 @@ class _Grid(NamedTuple):
 def quantise(model: ModelProto, pixels: Tensor) -> ModelProto:
     """The same inputs, outputs and metadata, calibrated on uint8 `pixels`.
 
-    Convolutions and the embedding's layer compute in integers. Other linear layers are only stored in them.
+    In a network of ReLUs, convolutions and the embedding's layer compute in integers. Others are only stored in them.
     """
     graph = _Graph(model)
     ranges, moments = _observe(model, graph, pixels)
@@ -69,7 +71,9 @@ class _Graph:
         for node in model.graph.node:
             for name in node.input:
                 self._readers[name].append(node)
-        self.layers = [node for node in model.graph.node if self._suits_integers(node)]
+        kinds = Counter(node.op_type for node in model.graph.node)
+        gains_time = kinds["Relu"] > sum(kinds[kind] for kind in _OTHER_ACTIVATIONS)
+        self.layers = [node for node in model.graph.node if gains_time and self._suits_integers(node)]
         self.nodes: list[NodeProto] = []
         self.rounded: dict[str, str] = {}  # by a convolution's `end`: the same in whole steps
 
@@ -163,15 +167,19 @@ def _patches(layer: NodeProto, weight: Tensor, x: Tensor, generator: torch.Gener
         for dim, stride, dilation in zip((2, 3), attributes["strides"], attributes["dilations"], strict=True):
             x = x.unfold(dim, (weight.shape[dim] - 1) * dilation + 1, stride)[..., ::dilation]
         x = x.movedim(1, 3)  # [pictures, rows, columns, channels, kernel rows, kernel columns]
-        chosen = torch.randperm(x.shape[:3].numel(), generator=generator)[: _PATCHES * len(x)]
-        x = x[torch.unravel_index(chosen, x.shape[:3])]
+        shuffled = torch.randperm(x.shape[:3].numel(), generator=generator)
+        count = len(x) * min(_MOST_PATCHES, weight[0].numel() // 4 + 1)
+        x = x[torch.unravel_index(shuffled[:count], x.shape[:3])]
     return F.pad(x.reshape(len(x), -1, weight[0].numel()).transpose(0, 1), [0, 1], value=1)
 
 
 def _grid(low: Tensor, high: Tensor, mixed: bool) -> _Grid:
-    """A finer step for a channel means coarser weights in a layer that mixes channels, so those two share the gain."""
+    """Narrow channels get finer steps, but keep room for new pictures.
+
+    Where they are `mixed`, a finer step also means coarser weights, so those two share the gain.
+    """
     widths = high.maximum(-low).clamp_min(1e-6)
-    shares = (widths / widths.max()).clamp_min(_LEAST_RANGE) ** (0.5 if mixed else 1)
+    shares = (widths / widths.max()).clamp_min(_LEAST_RANGE) ** (0.5 if mixed else 0.75)
     least, greatest = (low / shares).min().item(), (high / shares).max().item()
     step = max(greatest - least, 1e-6) / 255
     return _Grid(shares * step, round(-least / step))
@@ -204,8 +212,12 @@ def _compute_in_integers(graph: _Graph, layer: NodeProto, grids: dict[str, _Grid
     if layer.op_type == "Conv":
         scale = scale / grids[graph.end(layer)].step
     shared = graph.constant(scale)
-    parameters = [graph.add("DequantizeLinear", [x, shared], axis=0) for x in (whole.char(), whole_bias.int())]
-    layer.input[:] = [rounded, *parameters]
+    zeros = torch.zeros(len(scale), dtype=torch.int8)  # optional in ONNX, but a linear layer is slow without
+    layer.input[:] = [
+        rounded,
+        graph.add("DequantizeLinear", [whole.char(), shared, zeros], axis=0),
+        graph.add("DequantizeLinear", [whole_bias.int(), shared], axis=0),
+    ]
 
 
 def _round_weights(weights: Tensor, moments: Tensor) -> tuple[Tensor, Tensor]:
@@ -213,8 +225,8 @@ def _round_weights(weights: Tensor, moments: Tensor) -> tuple[Tensor, Tensor]:
     moments = moments / moments[:, -1:, -1:]
     mean = moments[:, -1:, :-1]
     covariance = moments[:, :-1, :-1] - mean.mT * mean
-    # The last term outweighs the sums' own rounding, which can make the variance of a constant input negative.
-    damping = _DAMPING * covariance.diagonal(0, 1, 2).mean(dim=1) + 1e-4 * mean.square().mean(dim=(1, 2)) + 1e-6
+    # The second term outweighs the sums' own rounding, which can make the variance of a constant input negative.
+    damping = _DAMPING * covariance.diagonal(0, 1, 2).mean(dim=1) + 1e-5 * mean.square().sum(dim=(1, 2)) + 1e-6
     factor = torch.linalg.cholesky(covariance + damping[:, None, None] * torch.eye(covariance.shape[1]))
     # Row i says how much of each later input's error the weight of input i can make up for.
     shares = (factor / factor.diagonal(0, 1, 2)[:, None]).mT.float().contiguous()

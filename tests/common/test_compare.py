@@ -154,3 +154,34 @@ def test_it_runs_as_a_script_and_in_a_package_beside_another_common_and_without_
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert cells(done.stdout)[0] == [r"\xe9"] and ["top1", "0.500"] in cells(done.stdout)
+
+
+def test_costs_of_this_release_and_of_an_earlier_one(compare, tmp_path):
+    old = {"image_size": 64, "parameters": 2_500_000, "multiply_adds": 120_000_000, "milliseconds": 23.0}
+    new = old | {"scores": {"knn_top1": 0.9}, "megabytes": 10.0, "runtime": "onnxruntime", "milliseconds": 3}
+    small = {"scores": {"knn_top1": 0.89}, "megabytes": 2.7, "runtime": "onnxruntime", "milliseconds": 1.5}
+    stored = {"old": {"models": {"student": old}}, "new": {"models": {"student": new}, "files": {"int8\x1b": small}}}
+    for name, costs in stored.items():
+        (write_run(tmp_path / name) / "costs.json").write_text(json.dumps({"hardware": "cpu"} | costs))
+    rows = cells(compare(tmp_path / "old", tmp_path / "new", write_run(tmp_path / "none")))
+    assert rows[rows.index(["costs"]) + 1 :] == [
+        ["student: parameters (M)", "2.500", "2.500", "-"],
+        ["student: multiply-adds (G)", "0.120", "0.120", "-"],
+        ["student: PyTorch (ms)", "23.000", "-", "-"],
+        ["student: knn_top1", "-", "0.900", "-"],
+        ["student: size (MB)", "-", "10.000", "-"],
+        ["student: onnxruntime (ms)", "-", "3.000", "-"],
+        [r"int8\x1b: knn_top1", "-", "0.890", "-"],
+        [r"int8\x1b: size (MB)", "-", "2.700", "-"],
+        [r"int8\x1b: onnxruntime (ms)", "-", "1.500", "-"],
+    ]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b'{"mod', b"\xff\x80", b"[]", b'{"rent": 1}', b'{"models": {"a": 1}}', b'{"models": {"a": {"parameters": "x"}}}'],
+)
+def test_damaged_costs_get_a_warning_and_leave_the_scores(compare, tmp_path, content):
+    (write_run(tmp_path / "run") / "costs.json").write_bytes(content)
+    text = compare(tmp_path / "run")
+    assert ["top1", "0.500"] in cells(text) and ["costs"] not in cells(text) and "costs.json is damaged" in text

@@ -17,15 +17,20 @@ from PIL import Image
 import train_finetune
 import train_moe
 from common.errors import RunError, UsageError
-from recipes.vision import onnx
 from recipes.vision.export import centre_crop
 
 ONE_BLOCK = ["--model", "test_vit", "--model_args", "patch_size=4", "embed_dim=8", "depth=1", "num_heads=1"]
 
 
-def serve(out, pixels):
+def serve(out, pixels, output=0):
     session = onnxruntime.InferenceSession(out / "model/model.onnx")
-    return torch.from_numpy(session.run(None, {"pixels": (pixels / 255).numpy()})[0])
+    return torch.from_numpy(session.run(None, {"pixels": (pixels / 255).numpy()})[output])
+
+
+def described(out):
+    session = onnxruntime.InferenceSession(out / "model/model.onnx")
+    metadata = {name: json.loads(text) for name, text in session.get_modelmeta().custom_metadata_map.items()}
+    return [output.name for output in session.get_outputs()], metadata["labels"], metadata["preprocessing"]
 
 
 def test_an_encoder_from_a_finished_run(recipe, tmp_path, capsys):
@@ -41,6 +46,7 @@ def test_an_encoder_from_a_finished_run(recipe, tmp_path, capsys):
     assert str(ROOT).encode() not in after.pop("model/model.onnx") and after == before
     pixels = torch.stack([centre_crop(Image.open(file), 32) for file in sorted(recipe.photos.glob("val/*/*"))])
     np.testing.assert_allclose(serve(out, pixels), np.load(out / "embeddings.npy"), atol=1e-4)
+    assert described(out)[:2] == (["embedding", "logits"], ["blue", "green", "red"])
 
     recipe.run(out, *flags, "--max_steps", 2)
     assert not (out / "model/model.onnx").exists() and "held earlier weights" in capsys.readouterr().out
@@ -54,7 +60,7 @@ def test_an_encoder_from_a_finished_run(recipe, tmp_path, capsys):
     ],
 )
 def test_a_mixture_keeps_its_routing(moe, tmp_path, flags):
-    out = moe.run(tmp_path, *flags, "--max_steps", 2, "--onnx")
+    out = moe.run(tmp_path, *flags, "--max_steps", 2, "--onnx", "--int8")
     model = train_moe.load_classifier(out / "model")
     example, free = (model.normalize(torch.zeros(2, 3, 16, 16)),), [{0: torch.export.Dim.DYNAMIC}]
     program, used = torch.export.export(model, example, dynamic_shapes=free).module(), []
@@ -63,11 +69,17 @@ def test_a_mixture_keeps_its_routing(moe, tmp_path, flags):
         used.append(model.counts()[:, 0] > 0)
         torch.testing.assert_close(program(model.normalize(pixels)).logits, expected)
         torch.testing.assert_close(serve(out, pixels), expected, atol=1e-4, rtol=1e-4)
+        embedding = model(model.normalize(pixels)).embedding
+        torch.testing.assert_close(serve(out, pixels, 1), embedding, atol=1e-4, rtol=1e-4)
+    assert described(out)[:2] == (["logits", "embedding"], ["blue", "green", "red"])
+    assert (out / "model/model.int8.onnx").stat().st_size < (out / "model/model.onnx").stat().st_size
     assert used[0].sum(dim=1).min() > 2 and not used[1].all(), "the test needs busy and idle experts"
 
 
 def test_a_segmenter_takes_any_size(segment, tmp_path):
     out = segment.run(tmp_path, "--max_steps", 2, "--onnx")
+    outputs, labels, how = described(out)
+    assert (outputs, labels, how["resize"], how["crop"]) == (["logits"], ["ground", "box", "disc"], 64, None)
     for shape in [(1, 3, 64, 96), (3, 3, 75, 33)]:
         pixels = torch.randint(256, shape)
         expected = train_finetune.load_model(out / "model")(pixels)[0]
@@ -91,14 +103,21 @@ def test_the_other_image_recipes(name, request, tmp_path):
 
 
 class Unfaithful(torch.nn.Module):
+    def __init__(self, wrong):
+        super().__init__()
+        self.wrong = wrong
+
     def forward(self, pixels):
-        return pixels.flatten(1)[:, :5] * (1.01 if torch.compiler.is_exporting() else 1)
+        outputs = [pixels.flatten(1)[:, :3], pixels.flatten(1)[:, 3:8]]
+        outputs[self.wrong] = outputs[self.wrong] * (1.01 if torch.compiler.is_exporting() else 1)
+        return outputs
 
 
-def test_a_file_that_differs_from_pytorch_is_not_kept(contrast, tmp_path, monkeypatch):
-    monkeypatch.setattr(onnx, "load_encoder", lambda folder: [Unfaithful()])
+@pytest.mark.parametrize("wrong", [0, 1])
+def test_a_file_that_differs_from_pytorch_in_either_output_is_not_kept(moe, tmp_path, monkeypatch, wrong):
+    monkeypatch.setattr(train_moe, "load_with_normalisation", lambda folder: Unfaithful(wrong))
     with pytest.raises(RunError, match=r"differs from PyTorch's by 1.0%, so model.onnx was not kept"):
-        contrast.run(tmp_path, "--max_steps", 1, "--onnx")
+        moe.run(tmp_path, *ONE_BLOCK, "--max_steps", 1, "--onnx")
     assert results(tmp_path)["finished"] and not list(tmp_path.glob("model/*onnx*"))
 
 
