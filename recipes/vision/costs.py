@@ -3,6 +3,7 @@
 import importlib.util
 import io
 import json
+import os
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from common.compare import COSTS, cost_rows
@@ -27,7 +29,7 @@ from recipes.vision import onnx
 
 _SCORE = "knn_top1"
 # Going through ONNX is not worth its time for toys alone, and takes too much time and memory for a giant.
-_LEAST_MULTIPLY_ADDS, _MOST_PARAMETERS = 10**7, 10**8
+_LEAST_MULTIPLY_ADDS, _MOST_PARAMETERS = 3 * 10**7, 10**8
 
 
 def compare(run: Run, models: Mapping[str, tuple[nn.Module, int]], scores: Mapping[str, Mapping[str, float]]) -> None:
@@ -91,11 +93,30 @@ def _measure(run: Run, models: Mapping[str, tuple[nn.Module, int]]) -> dict[str,
 def _time(run: Run, model: nn.Module, size: int, use_onnx: bool) -> dict[str, Any]:
     pixels = torch.zeros(1, 3, size, size, dtype=torch.uint8)
     if use_onnx:
-        # By tracing: the exporter of --onnx takes many times as long. A model that fails is left to PyTorch.
-        with suppress(Exception), warnings.catch_warnings(action="ignore"):
-            file: Any = io.BytesIO()
-            torch.onnx.export(deepcopy(model).cpu().float(), (pixels,), file, input_names=["pixels"], dynamo=False)
-            return {"runtime": "onnxruntime", "milliseconds": onnx.milliseconds(file.getvalue(), pixels)}
+        with suppress(Exception):  # then PyTorch is timed
+            return {"runtime": "onnxruntime", "milliseconds": onnx.milliseconds(_traced(model, pixels), pixels)}
     pixels = pixels.to(run.accelerator.device)
     with run.accelerator.autocast():  # `cpu` waits for the device
         return {"runtime": "PyTorch", "milliseconds": onnx.median_milliseconds(lambda: model(pixels)[0].cpu())}
+
+
+def _traced(model: nn.Module, pixels: Tensor) -> bytes:
+    """An ONNX file that is good only for timing. The exporter of --onnx takes many times as long."""
+    file: Any = io.BytesIO()
+    screen = os.dup(1)
+    try:
+        with open(os.devnull, "wb") as nowhere, warnings.catch_warnings(action="ignore"), _WithoutAntialiasing():
+            os.dup2(nowhere.fileno(), 1)  # on failing, the exporter prints the whole graph, from C++
+            torch.onnx.export(deepcopy(model).cpu().float(), (pixels,), file, input_names=["pixels"], dynamo=False)
+    finally:
+        os.dup2(screen, 1)
+        os.close(screen)
+    return file.getvalue()
+
+
+class _WithoutAntialiasing(TorchFunctionMode):
+    """That exporter lacks it. A ViT resamples its positions so, which become a constant either way."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        options = {name: value for name, value in (kwargs or {}).items() if name != "antialias"}
+        return function(*args, **options)

@@ -132,5 +132,5 @@ def _keep(path: Path, files: Mapping[str, bytes], size: int, metric: str, scores
     with replacing(path) as temporary:
         temporary.write_bytes(files[path.name])
     costs.record_files(path.parent.parent, measured)
-    exact, small = (f"{cost['megabytes']:.1f} MB and {cost['milliseconds']:.1f} ms" for cost in measured.values())
+    exact, small = (f"{cost['megabytes']:.2f} MB and {cost['milliseconds']:.2f} ms" for cost in measured.values())
     return f"It takes {small} on one thread of this CPU, in place of {exact}"

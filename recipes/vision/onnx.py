@@ -30,7 +30,7 @@ FILE, INT8_FILE = "model.onnx", "model.int8.onnx"
 _PACKAGES = ("onnx", "onnxruntime", "onnxscript")
 # Of one picture's output, as a share of its norm. In one picture, rounding may send a token to another expert.
 _TOLERANCE, _TOLERANCE_ONCE = 1e-3, 5e-2
-_MOST_TIMINGS, _TIMING_SECONDS = 30, 0.5
+_MOST_TIMINGS, _TIMING_SECONDS = 20, 0.5
 
 
 def check_onnx(wanted: bool, int8: bool = False) -> None:
@@ -99,7 +99,7 @@ def _export(folder: Path, module: nn.Module, output: str) -> None:
             file.replace(folder / file.name)
     say(
         f"wrote {folder / FILE}: its largest difference from PyTorch is {differences[-1]:.1e}, and onnxruntime takes "
-        f"{took:.1f} ms for a picture of {size} px on one thread of this CPU"
+        f"{took:.2f} ms for a picture of {size} px on one thread of this CPU"
     )
 
 

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -12,19 +13,17 @@ from common.hardware import make_accelerator
 from common.run import Run
 from recipes.vision import costs
 
-MULTIPLY_ADDS = 62 * 62 * 100 * 27  # of a `Net` at 64 px
+MULTIPLY_ADDS = 62 * 62 * 300 * 27  # of a `Net` at 64 px
 
 
 class Net(nn.Module):
-    def __init__(self, fails=lambda: False):
+    def __init__(self, last=lambda x: x):
         super().__init__()
-        self.layers, self.fails = nn.Sequential(nn.Conv2d(3, 100, 3), nn.BatchNorm2d(100)), fails
+        self.layers, self.last = nn.Sequential(nn.Conv2d(3, 300, 3), nn.BatchNorm2d(300)), last
 
     def forward(self, pixels):
-        if self.fails():
-            raise ValueError("not here")
         x = self.layers(pixels.float())
-        return x.mean(dim=(2, 3)), x
+        return x.mean(dim=(2, 3)), self.last(x)
 
 
 @pytest.fixture
@@ -44,13 +43,15 @@ def test_counting_leaves_a_training_model_as_it_is():
     assert net.training and net.layers[0].weight.requires_grad and not net.layers[1].num_batches_tracked
 
 
-def test_each_time_says_what_measured_it(compare, capsys):
+def test_each_time_says_what_measured_it(compare, capfd):
     pytest.importorskip("onnxruntime")
-    found = compare(plain=(Net(), 64), odd=(Net(torch.jit.is_tracing), 64))
+    resampling = partial(nn.functional.interpolate, size=(4, 4), mode="bicubic", antialias=True)  # as a ViT does
+    found = compare(plain=(Net(resampling), 64), odd=(Net(torch.lgamma), 64))  # which ONNX lacks
     assert found["plain"].pop("milliseconds") > 0 and found["odd"]["runtime"] == "PyTorch"
-    expected = {"image_size": 64, "parameters": 3000, "megabytes": 0.012, "multiply_adds": MULTIPLY_ADDS}
+    expected = {"image_size": 64, "parameters": 9000, "megabytes": 0.036, "multiply_adds": MULTIPLY_ADDS}
     assert found["plain"] == expected | {"runtime": "onnxruntime", "scores": {"knn_top1": 0.5}}
-    screen = capsys.readouterr().out
+    screen = capfd.readouterr().out
+    assert len(screen.splitlines()) < 12
     assert all(row in screen for row in ("\nsize (MB)", "\nonnxruntime (ms)", "\nPyTorch (ms)"))
 
 
@@ -64,5 +65,5 @@ def test_toys_do_not_go_through_onnx(compare):
 
 
 def test_a_model_that_fails_does_not_fail_the_run(compare, capsys):
-    assert compare(plain=(Net(lambda: True), 16)) == {}
-    assert "could not be measured: ValueError: not here" in capsys.readouterr().out
+    assert compare(plain=(Net(int), 16)) == {}
+    assert "costs could not be measured" in capsys.readouterr().out
