@@ -33,7 +33,7 @@ from common.schedules import cosine, set_lr, warmup_cosine
 from readers import augment, images
 from readers.splits import Splits, index_splits, list_data, load_validation, spread
 from recipes import distill, hub
-from recipes.vision import evaluation, export, figures, models, onnx
+from recipes.vision import evaluation, export, figures, int8, models, onnx
 from recipes.vision.models import Features
 from recipes.vision.optimizer import RelativeAdamW
 from recipes.vision.teachers import Teacher
@@ -87,7 +87,8 @@ class Config(images.ImageConfig):
 
     embedding: Literal["backbone", "projector"] = setting("backbone", "Whose output the export gives", group="Export")
     probe_samples: int = setting(50_000, "Most training pictures for the kNN and linear probes", low=1, harmless=True)
-    onnx: bool = setting(False, "Also write model/model.onnx", converts=True)
+    onnx: bool = setting(False, "Also write model/model.onnx", converts="model.onnx")
+    int8: bool = setting(False, "With --onnx: also an 8-bit file, if it scores as well", converts="model.int8.onnx")
 
     @property
     def starts_pretrained(self) -> bool:
@@ -100,7 +101,7 @@ class Config(images.ImageConfig):
 
     def check(self) -> None:
         super().check()
-        onnx.check_onnx(self.onnx)
+        onnx.check_onnx(self.onnx, self.int8)
         if not self.teachers:
             raise UsageError("--teachers is empty. Name at least one model.")
         if len(self.teacher_sizes) not in (0, 1, len(self.teachers)):
@@ -675,6 +676,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
                 distill.predict(run, str(cfg.predict))
         if cfg.onnx:  # after any of those, or alone
             onnx.export_onnx(run)
+        if cfg.int8:
+            int8.export_int8(run, load_data(cfg))
     return run.results
 
 

@@ -35,7 +35,7 @@ from readers.splits import index_splits, labelled, list_data, load_validation, w
 from recipes.evidence import identify
 from recipes.finetune import models, segmentation
 from recipes.finetune.legend import IGNORED, Legend
-from recipes.vision import classifier, export, onnx
+from recipes.vision import classifier, export, int8, onnx
 from recipes.vision.export import Card
 from recipes.vision.models import BlockReader
 
@@ -81,7 +81,8 @@ class Config(images.ImageConfig):
     classes: str | None = setting(None, "A file that names them (default: classes.txt)", harmless=True, path=True)
     ignore: list[str] = setting(["auto"], "Values, colours or classes to leave out; auto: 255", harmless=True)
 
-    onnx: bool = setting(False, "Also write model/model.onnx", group="Export", converts=True)
+    onnx: bool = setting(False, "Also write model/model.onnx", group="Export", converts="model.onnx")
+    int8: bool = setting(False, "With --onnx: also an 8-bit file, if it scores as well", converts="model.int8.onnx")
 
     def changed(self, *names: str) -> list[str]:
         """Those of the settings `names` that do not have their default."""
@@ -94,7 +95,9 @@ class Config(images.ImageConfig):
 
     def check(self) -> None:
         super().check()
-        onnx.check_onnx(self.onnx)
+        onnx.check_onnx(self.onnx, self.int8)
+        if self.int8 and self.task == "segment":
+            raise UsageError("--int8 is for classifiers and encoders, and cannot score a segmenter. Drop it.")
         if self.task == "classify":
             idle = self.changed("zoom", "crop_size", "dice", "jitter", "decoder_width", "masks", "classes", "ignore")
         else:
@@ -445,6 +448,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
                 models.predict(run, open_export(run), str(cfg.predict))
         if cfg.onnx:  # after any of those, or alone
             onnx.export_onnx(run, load_model, "logits")
+        if cfg.int8:
+            int8.export_int8(run, load_data(cfg)[0])
     return run.results
 
 

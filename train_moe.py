@@ -38,7 +38,7 @@ from readers.samples import Sample
 from readers.splits import Splits, index_splits, labelled, list_data, load_validation, with_labels
 from recipes import moe
 from recipes.moe import Placement
-from recipes.vision import classifier, export, mixtures, models, onnx
+from recipes.vision import classifier, export, int8, mixtures, models, onnx
 from recipes.vision.optimizer import RelativeAdamW
 
 # Settings
@@ -95,7 +95,8 @@ class Config(images.ImageConfig):
     weight_decay: float = setting(0.1, "None on biases, norms, positions and cosine routers", low=0, adjustable=True)
     clip_grad: float = setting(3.0, "Largest norm of the whole gradient; 0: no clipping", low=0, adjustable=True)
 
-    onnx: bool = setting(False, "Also write model/model.onnx", group="Export", converts=True)
+    onnx: bool = setting(False, "Also write model/model.onnx", group="Export", converts="model.onnx")
+    int8: bool = setting(False, "With --onnx: also an 8-bit file, if it scores as well", converts="model.int8.onnx")
 
     @property
     def starts_pretrained(self) -> bool:
@@ -111,7 +112,7 @@ class Config(images.ImageConfig):
 
     def check(self) -> None:
         super().check()
-        onnx.check_onnx(self.onnx)
+        onnx.check_onnx(self.onnx, self.int8)
         if self.source_preprocessing and not (self.starts_pretrained or self.init_from):
             raise UsageError("--source_preprocessing needs a source. Add --pretrained or --init_from.")
         if self.experts > 1 and self.balance in ("load_importance", "tutel") and self.balance_weight and not self.noise:
@@ -556,6 +557,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
                 moe.predict(run, open_export(run), str(cfg.predict))
         if cfg.onnx:  # after any of those, or alone
             onnx.export_onnx(run, load_with_normalisation, "logits")
+        if cfg.int8:
+            int8.export_int8(run, load_data(cfg))
     return run.results
 
 

@@ -6,22 +6,16 @@
 import itertools
 import math
 import re
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
 
 from common.errors import UsageError
-from common.files import write_json
-from common.hardware import describe
-from common.logs import format_table, say, score_rows
+from common.logs import say
 from common.ranks import gather_objects, on_main, sum_over_ranks
 from common.run import Run, outputs, speed
 from common.run.parameters import millions
@@ -31,7 +25,7 @@ from common.state import fits, load_weights, plain_name, prefixed, subset, unwra
 from readers.images import IMAGE_EXTENSIONS, ImageSet
 from readers.samples import Sample
 from readers.sources import read_source
-from recipes.vision import evaluation, export, figures, models
+from recipes.vision import costs, evaluation, export, figures, models
 from recipes.vision.models import Features
 from recipes.vision.teachers import Teacher, load_teacher
 
@@ -230,7 +224,6 @@ def predict(run: Run, source: str) -> None:
 
 _STUDENT = "this student"  # like DOWNLOAD it has a space, which no teacher's short name has
 _BASELINE = "baseline/"  # before the name of an alternative's embeddings, and of their score
-_MOST_TIMINGS, _TIMING_SECONDS = 20, 1.0
 
 
 def load_download(run: Run, name: str, size: int, args: Sequence[str], pretrained: bool) -> nn.Module | None:
@@ -278,24 +271,6 @@ def split_off_baselines(scores: Mapping[str, float]) -> tuple[dict[str, float], 
 
 
 def compare_costs(run: Run, teachers: Mapping[str, Teacher], metrics: Mapping[str, float]) -> None:
-    """After the export: what each model scores and costs, on the screen, in the report and in costs.json."""
-    costs = on_main(lambda: _measure_all(run, teachers))
-    scores = run.results["baselines"] | {_STUDENT: metrics}
-    columns = {}
-    for name, cost in costs.items():
-        score = scores.get(name, {}).get("knn_top1")
-        columns[name] = {} if score is None else {"knn_top1": score}
-        columns[name] |= {"parameters (M)": cost["parameters"] / 1e6, "multiply-adds (G)": cost["multiply_adds"] / 1e9}
-        columns[name]["time (ms)"] = cost["milliseconds"]
-    where = describe(run.accelerator)
-    caption = f"For one picture at each model's own size. Timed in a batch of one, in a run of {where}."
-    say(f"\n{caption}\n{format_table(columns)}")
-    header, *rows = score_rows(columns)
-    run.illustrate(lambda: Figure("The student and its alternatives", caption, table(header, rows, "numbers")))
-    on_main(lambda: write_json(run.dir / "costs.json", {"hardware": where, "models": costs}))
-
-
-def _measure_all(run: Run, teachers: Mapping[str, Teacher]) -> dict[str, dict[str, float]]:
     encoder, blueprint = export.load_encoder(run.dir / "model")
     candidates = {_STUDENT: (encoder, blueprint.image_size)}
     if DOWNLOAD in run.results["baselines"]:  # its cost does not depend on its weights
@@ -304,31 +279,7 @@ def _measure_all(run: Run, teachers: Mapping[str, Teacher]) -> dict[str, dict[st
             headless[1].reset_classifier(0)
         candidates[DOWNLOAD] = headless, blueprint.image_size
     candidates |= {name: (teacher, teacher.size) for name, teacher in teachers.items()}
-    with run.accelerator.autocast():
-        return {name: _measure(model, size, run.accelerator.device) for name, (model, size) in candidates.items()}
-
-
-@torch.no_grad()
-def _measure(model: nn.Module, size: int, device: torch.device) -> dict[str, float]:
-    pixels = torch.zeros(1, 3, size, size, dtype=torch.uint8, device=device)
-    model.to(device).requires_grad_(False)
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        model(pixels)
-    return {
-        "image_size": size,
-        "parameters": sum(p.numel() for p in model.parameters()),
-        "multiply_adds": counter.get_total_flops() // 2,
-        "milliseconds": 1000 * _median_seconds(model, pixels),
-    }
-
-
-def _median_seconds(model: nn.Module, pixels: Tensor) -> float:
-    times: list[float] = []
-    while len(times) < 3 or (len(times) < _MOST_TIMINGS and sum(times) < _TIMING_SECONDS):
-        began = time.perf_counter()
-        model(pixels)[0].cpu()  # waits for the device
-        times.append(time.perf_counter() - began)
-    return median(times)
+    costs.compare(run, candidates, run.results["baselines"] | {_STUDENT: metrics})
 
 
 @torch.no_grad()
