@@ -28,12 +28,13 @@ from common.hardware import make_accelerator
 from common.logs import say
 from common.orders import Batch
 from common.ranks import on_main, sum_over_ranks, sync_buffers
-from common.run import Reuse, Reused, Run, Shuffled, parameters
+from common.run import Reuse, Reused, Run, Shuffled, parameters, speed
 from common.schedules import cosine, set_lr, warmup_cosine
 from readers import augment, images
 from readers.splits import Splits, index_splits, list_data, load_validation, spread
 from recipes import distill, hub
 from recipes.vision import evaluation, export, figures, int8, models, onnx
+from recipes.vision.embedding import Head
 from recipes.vision.models import Features
 from recipes.vision.optimizer import RelativeAdamW
 from recipes.vision.teachers import Teacher
@@ -54,6 +55,7 @@ class Config(images.ImageConfig):
         model=True,
     )
     teacher_sizes: list[int] = setting([], "Picture size: one for all, or one each (default: --image_size)", low=8)
+    patch_grid: int | None = setting(None, "Shrink each teacher's patches to at most this many a side", low=1)
     teacher_drop: float = setting(0.5, "Chance of dropping each teacher but an image's hardest", low=0, high=1)
     standardize: Literal["running", "batch", "phi_s"] = setting("running", "Targets as in UNIC, DUNE or RADIO")
     stats_momentum: float = setting(0.05, "Weight of a new batch in the statistics at step 0", low=0.001, high=1)
@@ -68,6 +70,7 @@ class Config(images.ImageConfig):
     )
     fixed_batch_norm: bool = setting(False, "Keep the batch-norm statistics that the student starts with")
     image_size: int = setting(224, "The student's picture size", low=8)
+    start_size: int | None = setting(None, "A CNN's size in the first three quarters of the run", low=8)
     drop_path: float = setting(0.0, "Stochastic depth of the student's last block", low=0, high=0.9)
     projector: Literal["ladder", "transformer", "linear"] = setting("ladder", "From student to teacher features")
     ladder_width: int | None = setting(None, "Hidden width of a rung (default: the student's, at most 768)", low=1)
@@ -75,6 +78,7 @@ class Config(images.ImageConfig):
 
     min_crop: float = setting(0.08, "Smallest share of the area in a crop", group="Augmentation", low=0.01, high=1)
     flip: bool = setting(True, "Mirror half of the training crops")
+    recrop: float = setting(1.0, "The student crops a view again, to at least this share of it", low=0.01, high=1)
     color_augment: float = setting(1.0, "Scales the chances of jitter, grey, blur and solarising", low=0, high=1)
 
     lr: float = setting(5e-4, "Peak learning rate", group="Optimizer", low=0, adjustable=True)
@@ -85,7 +89,9 @@ class Config(images.ImageConfig):
     weight_decay: float = setting(0.03, "AdamW's decay; none on biases and 1-D tensors", low=0, adjustable=True)
     clip_grad: float = setting(0.0, "Largest gradient norm of each tensor; 0: no clipping", low=0, adjustable=True)
 
-    embedding: Literal["backbone", "projector"] = setting("backbone", "Whose output the export gives", group="Export")
+    embedding: Literal["backbone", "projector", "auto"] = setting(
+        "backbone", "Whose output the export gives; auto: the linear map of those that validates best", group="Export"
+    )
     probe_samples: int = setting(50_000, "Most training pictures for the kNN and linear probes", low=1, harmless=True)
     onnx: bool = setting(False, "Also write model/model.onnx", converts="model.onnx")
     int8: bool = setting(False, "With --onnx: also an 8-bit file, if it scores as well", converts="model.int8.onnx")
@@ -110,8 +116,8 @@ class Config(images.ImageConfig):
             )
         if (self.standardize == "phi_s" or self.ridge_start) and self.calibration_samples < 2:
             raise UsageError("PHI-S and --ridge_start are fitted before training. Raise --calibration_samples.")
-        if (self.ridge_start or self.embedding == "projector") and self.projector != "linear":
-            raise UsageError("--ridge_start and --embedding projector need --projector linear. Add that.")
+        if (self.ridge_start or self.embedding != "backbone") and self.projector != "linear":
+            raise UsageError("--ridge_start and --embedding projector or auto need --projector linear. Add that.")
         if self.fixed_batch_norm and not (self.starts_pretrained or self.init_from):
             raise UsageError("--fixed_batch_norm needs statistics to keep. Add --pretrained or --init_from.")
 
@@ -119,15 +125,19 @@ class Config(images.ImageConfig):
 CONFIGS = PACKAGED / "distill"
 DEMO = CONFIGS / "demo.yaml"
 RELATIVE_LR = 6e-3
-HEADS = ("teachers", "teacher_sizes", "standardize", "projector", "ladder_width", "embedding")
+MULTIPLY_ADDS = 0.15e9  # of a student on a CPU, for one picture
+SAVINGS = ("freeze", "start_size", "recrop")  # which suit the default student at its size, in a short run
+HEADS = ("teachers", "teacher_sizes", "patch_grid", "standardize", "projector", "ladder_width", "embedding")
 
 
 def choose_settings(cfg: Config, pictures: int, on_cpu: bool) -> None:
-    """For what the user has left open: adapt.yaml, or from scratch cpu.yaml, as far as it fits what is given."""
+    """For what the user has left open: adapt.yaml and mobile.yaml, or from scratch cpu.yaml, as far as they fit."""
     any_student = "student" in cfg.unset and not cfg.student_args
     pretrained = cfg.starts_pretrained or (any_student and cfg.pretrained is None)
     source = settings_of(cfg.init_from) if cfg.init_from and cfg.unset else {}
     values = read_settings(Config, CONFIGS / ("adapt.yaml" if pretrained else "cpu.yaml"))
+    if pretrained:
+        values |= read_settings(Config, CONFIGS / "mobile.yaml")
     values["relative_steps"] = pretrained if "relative_steps" in cfg.unset else cfg.relative_steps
     if values["relative_steps"]:
         values["lr"] = RELATIVE_LR
@@ -136,13 +146,18 @@ def choose_settings(cfg: Config, pictures: int, on_cpu: bool) -> None:
     if not pretrained and (cfg.init_from or "teachers" not in cfg.unset or not on_cpu):
         unfit += values.keys() - {"batch_size", "max_steps"}  # the rest suits only those teachers, in a short run
     if not on_cpu:
-        unfit += ["image_size", "teacher_sizes", "reuse", "batch_size", "calibration_samples", "probe_samples"]
-    if not any_student:
-        unfit += ["student"]
-    if not any_student and "image_size" in cfg.unset and models.has_fixed_size(cfg.student):
+        unfit += [*SAVINGS, "reuse", "reuse_buffer", "batch_size", "calibration_samples", "probe_samples"]
+        values["teacher_sizes"] = [224]
+    if not any_student or "student" in source:
+        unfit += ["student", *SAVINGS]
+    if "image_size" not in cfg.unset:
+        unfit += SAVINGS
+    elif not any_student and (not on_cpu or models.has_fixed_size(cfg.student)):
         unfit += ["image_size"]
+    elif not any_student and pretrained:
+        values["image_size"] = max(64, distill.size_for(cfg.student, MULTIPLY_ADDS, cfg.student_args))
     if not {"teachers", "image_size"} & cfg.unset:
-        unfit += ["teacher_sizes", "reuse"]
+        unfit += ["teacher_sizes", "reuse", "reuse_buffer", "patch_grid", "teacher_drop"]
     if len(cfg.teacher_sizes) > 1:
         unfit += ["teachers"]
     if cfg.ladder_width or ("projector" not in cfg.unset and cfg.projector != "linear"):
@@ -159,8 +174,10 @@ def choose_settings(cfg: Config, pictures: int, on_cpu: bool) -> None:
             values |= {name: source[name] for name in HEADS} | {"ridge_start": False}
 
     batch_size = values.get("batch_size", cfg.batch_size) if "batch_size" in cfg.unset else cfg.batch_size
-    epochs = 1 if on_cpu else cfg.epochs
+    epochs = 4 if on_cpu else cfg.epochs
     values["max_steps"] = max(values["max_steps"], epochs * (pictures // batch_size))
+    if "start_size" in values and "max_steps" in cfg.unset and "epochs" in cfg.unset:
+        values["eval_every"] = min(500, values["max_steps"] // 3)  # each takes as long as fifty updates
     student = "a pretrained student" if pretrained else "a student from scratch"
     choose(cfg, values, f"{student} and {pictures} pictures on {'a CPU' if on_cpu else 'an accelerator'}")
 
@@ -195,6 +212,20 @@ class TrainingView:
     def finish(self, batch: Batch) -> dict[int, Tensor]:
         view = self.augment.colour(batch["crop"], batch["host"])
         return {size: augment.resize(view, size) for size in self.sizes}
+
+
+def student_view(
+    cfg: Config, pixels: Tensor, raw: dict[str, Features], progress: float
+) -> tuple[Tensor, dict[str, Features]]:
+    """What the student sees of a view that may have been used before, and the teachers' features of that.
+
+    It must still tell the whole view's class vector. Small pictures teach most of that at half of the cost.
+    """
+    size = cfg.start_size if cfg.start_size and progress < 0.75 else cfg.image_size
+    if cfg.recrop == 1:
+        return augment.resize(pixels, size), raw
+    pixels, boxes = augment.recrop(pixels, size, cfg.recrop, cfg.flip)
+    return pixels, {name: Features(x.cls, augment.crop_grid(x.patch, boxes)) for name, x in raw.items()}
 
 
 # The teachers' targets
@@ -276,18 +307,24 @@ class Targets(nn.Module):
         super().__init__()
         self.teachers = distill.load_teachers(run, cfg.teachers, cfg.teacher_sizes or [cfg.image_size])
         self.sizes = [teacher.size for teacher in self.teachers.values()]
-        self.autocast = run.accelerator.autocast
+        self.autocasts = {name: speed.use_low_precision(x, run.accelerator) for name, x in self.teachers.items()}
         self.cls: Any = nn.ModuleDict()
         self.patch: Any = nn.ModuleDict()
         for name, teacher in self.teachers.items():
+            teacher.grid = min(teacher.grid, cfg.patch_grid or teacher.grid)
             self.cls[name] = Standardizer(teacher.widths[0], cfg.standardize)
             self.patch[name] = Standardizer(teacher.widths[1], cfg.standardize)
         self.to(run.accelerator.device)
+        self.of_centres = distill.Remembered(self.raw)  # for centre crops, which every evaluation shows again
 
     def raw(self, pixels: Mapping[int, Tensor]) -> dict[str, Features]:
         """What each teacher makes of the view at its own size, before standardising."""
-        with self.autocast():
-            return {name: teacher(pixels[teacher.size]) for name, teacher in self.teachers.items()}
+        raw = {}
+        for name, teacher in self.teachers.items():
+            with self.autocasts[name]():
+                cls, patch = teacher(pixels[teacher.size])
+            raw[name] = Features(cls, resize_grid(patch, teacher.grid, antialias=True))
+        return raw
 
     def forward(self, raw: Mapping[str, Features], training: bool = False) -> list[Features]:
         return [Features(self.cls[k](x.cls, training), self.patch[k](x.patch, training)) for k, x in raw.items()]
@@ -313,10 +350,10 @@ class Targets(nn.Module):
 # Its `widths` and `out` are pairs: the channels of the class vector, and of a patch.
 
 
-def resize_grid(patch: Tensor, grid: int) -> Tensor:
+def resize_grid(patch: Tensor, grid: int, antialias: bool = False) -> Tensor:
     if patch.shape[1] == grid:
         return patch
-    return F.interpolate(patch.permute(0, 3, 1, 2), size=(grid, grid), mode="bilinear").permute(0, 2, 3, 1)
+    return F.interpolate(patch.permute(0, 3, 1, 2), grid, mode="bilinear", antialias=antialias).permute(0, 2, 3, 1)
 
 
 class Ladder(nn.Module):
@@ -395,7 +432,7 @@ class Distiller(nn.Module):
         )
         self.read = models.BlockReader(self.student, cfg.image_size)
         self.embeds_through_projector = cfg.embedding == "projector"
-        if self.embeds_through_projector:  # it has to read what a timm model's head reads: after the final norm
+        if cfg.embedding != "backbone":  # a projector has to read what a timm model's head reads: after the final norm
             self.read.raw_class_token = False
         self.projectors = nn.ModuleDict({name: self.projector(cfg, teacher) for name, teacher in teachers.items()})
         self._no_split_modules = parameters.block_names(self)
@@ -423,7 +460,9 @@ class Distiller(nn.Module):
 
 def build_model(cfg: Config, run: Run, teachers: Mapping[str, Teacher]) -> Distiller:
     model = Distiller(cfg, teachers)
-    if model.embeds_through_projector:
+    if cfg.start_size and model.blueprint.tile:
+        raise UsageError(f"{cfg.student} takes pictures of one size only. Drop --start_size.")
+    if cfg.embedding != "backbone":
         try:
             distill.find_head(model)  # refuses now what the export could not hold
         except UsageError:
@@ -479,46 +518,57 @@ def keep_teachers(losses: Tensor, draws: Tensor, drop: float) -> Tensor:
 
 
 def evaluate(
-    cfg: Config, run: Run, model: nn.Module, targets: Targets, splits: Splits, final: bool = False
+    cfg: Config,
+    run: Run,
+    model: nn.Module,
+    targets: Targets,
+    splits: Splits,
+    head: Head | None = None,
+    final: bool = False,
 ) -> dict[str, float]:
     """How like each teacher the student is, with none dropped; and, given labels, how well its embedding classifies.
 
     Probes are fitted on `splits.train` and scored on `splits.val`. If that gives the verdict, the baselines are scored
-    at step 0 too, in the same passes over the pictures.
+    at step 0 too, in the same passes over the pictures. Unless a `head` is given, --embedding auto chooses one.
     """
-    size = cfg.image_size
+    size, bank = cfg.image_size, splits.probe_set(cfg.probe_samples)
     with_baselines = splits.labelled and run.step == 0 and not final and not splits.test
-    download = None
-    if with_baselines:
-        download = distill.load_download(run, cfg.student, size, cfg.student_args, cfg.starts_pretrained)
+    downloads = distill.load_downloads(run, cfg.student, size, cfg.student_args) if with_baselines else {}
 
     def embed(batch: Batch) -> dict[str, Tensor]:
         rows = {"embedding": model(batch["pixels"][size], project=False)[0]}
         if with_baselines:
-            rows |= distill.baseline_embeddings(download, batch["pixels"][size], targets.raw(batch["pixels"]))
+            rows |= distill.baseline_embeddings(downloads, batch["pixels"], targets.of_centres(bank, batch))
         return rows
 
     def compare(batch: Batch) -> dict[str, Tensor]:
         embedding, predictions = model(batch["pixels"][size])
-        raw = targets.raw(batch["pixels"])
+        raw = targets.of_centres(splits.val, batch)
         wanted = targets(raw)
         rows = {"embedding": embedding, "val_loss": teacher_losses(predictions, wanted).mean(dim=0)}
         if with_baselines:
-            rows |= distill.baseline_embeddings(download, batch["pixels"][size], raw)
+            rows |= distill.baseline_embeddings(downloads, batch["pixels"], raw)
         for name, p, t in zip(targets.teachers, predictions, wanted, strict=True):
             rows[f"cls_similarity/{name}"] = F.cosine_similarity(p.cls, t.cls, dim=-1)
             rows[f"patch_similarity/{name}"] = F.cosine_similarity(p.patch, t.patch, dim=-1).mean(dim=(1, 2))
         return rows
 
     sync_buffers(model.eval())
-    crops = evaluation.CentreCrops([size, *targets.sizes])
+    crops = evaluation.CentreCrops([size, *targets.sizes, *(each.size for each in downloads.values())])
     val = run.collect(images.ImageSet(splits.val, crops, splits.classes), compare)
     metrics = {}
     if evaluation.needs_probes(splits, final):
         crops = crops if with_baselines else evaluation.CentreCrops([size])
-        known = run.collect(images.ImageSet(splits.probe_set(cfg.probe_samples), crops, splits.classes), embed)
+        known = run.collect(images.ImageSet(bank, crops, splits.classes), embed)
+        if cfg.embedding == "auto":
+            head = head or distill.choose_head(run, model, splits, known, val)
+            known, val = ({**rows, "embedding": head(rows["embedding"])} for rows in (known, val))
         metrics = evaluation.score_probes(run, splits, known, val, final)
+        if cfg.embedding == "auto" and splits.labelled:
+            metrics["knn_share"] = evaluation.knn_scores(known, val)[1]
         metrics |= distill.score_baselines(run, splits.val, known, val)
+    elif head:
+        val["embedding"] = head(val["embedding"])
     if final:
         run.illustrate(lambda: figures.neighbours(splits.val, val))
     model.train()
@@ -538,10 +588,10 @@ def evaluate(
 def score_export(cfg: Config, run: Run, targets: Targets, splits: Splits) -> dict[str, float]:
     """Read back from disk and run in float32, so that these are the scores that its users will get."""
     model = Distiller(replace(cfg, student=str(run.dir / "model"), pretrained=False), targets.teachers)
-    distill.load_export(run.dir / "model", model, targets)
+    head = distill.load_export(run.dir / "model", model, targets)
     model.to(run.accelerator.device)
     run.illustrate(lambda: distill.patch_figure(run, model, targets, splits.val))
-    return evaluate(cfg, run, model, targets, splits, final=True)
+    return evaluate(cfg, run, model, targets, splits, head, final=True)
 
 
 # Training
@@ -554,8 +604,10 @@ def make_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
     for name, p in model.named_parameters():
         if p.requires_grad:
             decay = cfg.weight_decay if p.ndim > 1 and not name.endswith("bias") else 0.0
-            is_random = name.startswith("projectors.") and not cfg.ridge_start  # so its size means nothing
-            groups[decay, cfg.relative_steps and not is_random].append(p)
+            relative = float(cfg.relative_steps)
+            if name.startswith("projectors."):  # ridge has shrunk them, and the size of random ones means nothing
+                relative *= 4 if cfg.ridge_start else 0
+            groups[decay, relative].append(p)
     options = [{"params": ps, "weight_decay": decay, "relative": relative} for (decay, relative), ps in groups.items()]
     return RelativeAdamW(options, betas=(0.9, 0.99), eps=1e-8, fused=True)
 
@@ -588,22 +640,25 @@ def train(cfg: Config, run: Run) -> None:
     trained = [p for p in model.parameters() if p.requires_grad]
     metric = "knn_top1" if splits.labels_choose else "similarity"
     state = {"model": model, "optimizer": optimizer, "targets": targets}
-    run.start(order, splits, metric=metric, state=state)
+    steadier = "knn_share" if splits.labels_choose and cfg.embedding == "auto" else None
+    run.start(order, splits, metric=metric, state=state, steadier=steadier)
     if run.finished:
         return
 
     if cfg.calibration_samples and not run.resumed:
-        pictures = images.ImageSet(spread(splits.train, cfg.calibration_samples), view, min_side=view.min_side)
+        samples = spread(splits.train, cfg.calibration_samples)
         if cfg.ridge_start:
             say("measuring the teachers' statistics, and fitting the projectors")
-            distill.start_by_ridge(run, model, targets, pictures, view)
+            distill.start_by_ridge(run, model, targets, samples)
         else:
             say("measuring the teachers' statistics")
-            targets.calibrate(run.batches(pictures), view)
+            targets.calibrate(run.batches(images.ImageSet(samples, view, min_side=view.min_side)), view)
     if run.needs_evaluation:
         say(f"evaluating at step {run.step}")
         if splits.test and run.step == 0:
-            run.report_test(*distill.split_off_baselines(evaluate(cfg, run, model, targets, splits.for_verdict())))
+            head = distill.choose_head(run, model, splits) if cfg.embedding == "auto" else None
+            scores = evaluate(cfg, run, model, targets, splits.for_verdict(), head)
+            run.report_test(*distill.split_off_baselines(scores))
         run.report(*distill.split_off_baselines(evaluate(cfg, run, model, targets, splits)))
 
     def teacher_pass(batch: Batch) -> tuple[Tensor, dict[str, Features], Tensor]:
@@ -619,6 +674,7 @@ def train(cfg: Config, run: Run) -> None:
             micro_batches = reuse.mix(run.step, micro_batches, cfg.grad_accum)
         sums = torch.zeros(2, device=accelerator.device)  # of the kept losses, and of their count
         for pixels, raw, draws in micro_batches:
+            pixels, raw = student_view(cfg, pixels, raw, run.step / run.total_steps)
             wanted = targets(raw, training=True)
             if reuse:  # so that each use of a view drops other teachers
                 draws = (draws + run.step * GOLDEN_FRACTION % 1) % 1
@@ -651,11 +707,12 @@ def train(cfg: Config, run: Run) -> None:
         run.checkpoint()
 
     run.load_best()
-    distill.export_model(run, model, network, targets, splits.val)
+    head = distill.choose_head(run, model, splits) if cfg.embedding == "auto" else None
+    distill.export_model(run, model, network, targets, splits.val, head)
     metrics = score_export(cfg, run, targets, splits.for_verdict())
     distill.compare_costs(run, targets.teachers, metrics)
     sources = [*cfg.teachers, cfg.student if cfg.starts_pretrained else None]
-    distill.write_model_card(run, network, metrics, sources)
+    distill.write_model_card(run, network, head, metrics, sources)
     run.finish(metrics)
 
 

@@ -6,17 +6,19 @@
 import itertools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.data import default_collate
 
 from common.errors import UsageError
 from common.logs import say
-from common.ranks import gather_objects, on_main, sum_over_ranks
+from common.orders import Batch
+from common.ranks import gather_objects, on_main, sum_over_ranks, sync_buffers
 from common.run import Run, outputs, speed
 from common.run.parameters import millions
 from common.run.report import Figure, table
@@ -25,9 +27,13 @@ from common.state import fits, load_weights, plain_name, prefixed, subset, unwra
 from readers.images import IMAGE_EXTENSIONS, ImageSet
 from readers.samples import Sample
 from readers.sources import read_source
-from recipes.vision import costs, evaluation, export, figures, models
+from readers.splits import Splits, spread
+from recipes.vision import costs, embedding, evaluation, export, figures, models
+from recipes.vision.embedding import Head
 from recipes.vision.models import Features
 from recipes.vision.teachers import Teacher, load_teacher
+
+_MOST_REMEMBERED = 1 << 28  # bytes
 
 # Before training
 
@@ -45,9 +51,46 @@ def load_teachers(run: Run, sources: Sequence[str], sizes: Sequence[int]) -> dic
         run.expect(f"the teacher {name}", {"px": teacher.size, "weights": teacher.response})
         grid = f"{teacher.grid}x{teacher.grid}x{teacher.widths[1]}"
         say(f"teacher {name}: {millions(teacher)} parameters, {teacher.size} px to {grid}")
-        speed.use_low_precision(teacher, run.accelerator)
         speed.use_channels_last(teacher.to(run.accelerator.device), run.accelerator)
     return dict(sorted(teachers.items()))
+
+
+class Remembered:
+    """What the teachers make of a sample's centre crop, computed once as long as there is room for it."""
+
+    def __init__(self, compute: Callable[[Mapping[int, Tensor]], dict[str, Features]]) -> None:
+        self._compute, self._room = compute, _MOST_REMEMBERED
+        self._rows: dict[tuple[str, str], dict[str, Features]] = {}
+
+    def __call__(self, samples: Sequence[Sample], batch: Batch) -> dict[str, Features]:
+        """For a `batch` of those `samples`."""
+        if not batch["index"].is_cpu or (batch["index"] < 0).any():  # a GPU's memory is dearer than its time
+            return self._compute(batch["pixels"])
+        keys = [(samples[i].file, samples[i].name) for i in batch["index"].tolist()]
+        rows = [self._rows.get(key) for key in keys]
+        if new := [i for i, row in enumerate(rows) if row is None]:
+            found = self._compute({size: x[new] for size, x in batch["pixels"].items()})
+            for place, i in enumerate(new):
+                rows[i] = row = {name: Features(*(x[place].clone() for x in each)) for name, each in found.items()}
+                self._room -= sum(x.nbytes for each in row.values() for x in each)
+                if self._room >= 0:
+                    self._rows[keys[i]] = row
+        return default_collate(rows)
+
+
+def size_for(name: str, multiply_adds: float, args: Sequence[str] = ()) -> int:
+    """The size at which that CNN takes about so many for a picture."""
+    return _fitting_size(multiply_adds, _multiply_adds(name, 224, args))
+
+
+def _multiply_adds(name: str, size: int, args: Sequence[str]) -> int:
+    net, normalize, _ = models.create_backbone(name, size, args=args)
+    return costs.multiply_adds(nn.Sequential(normalize, net).eval().requires_grad_(False), size)
+
+
+def _fitting_size(multiply_adds: float, at_224: float) -> int:
+    """A multiple of 16 px, and 224 at most."""
+    return 16 * int(14 * math.sqrt(min(1, multiply_adds / at_224)))
 
 
 def warm_start(network: Any, source: str | Path) -> None:
@@ -95,22 +138,25 @@ def _is_prime(number: int) -> bool:
 
 # A closed-form start for linear projectors, so that their first gradients do not wreck a pretrained student
 
-_STRENGTH = 0.3  # the penalty, as a share of the features' mean sum of squares
+# The penalty, as a multiple of the features' mean sum of squares. A weaker one fits the training pictures so well
+# that the student has little left to learn from them.
+_STRENGTH = 2.0
 
 
 @torch.no_grad()
-def start_by_ridge(run: Run, model: nn.Module, targets: Any, pictures: ImageSet, view: Any) -> None:
-    """Calibrate `targets`, and fit each projector to them, in one pass over `pictures`."""
+def start_by_ridge(run: Run, model: nn.Module, targets: Any, samples: Sequence[Sample]) -> None:
+    """Calibrate `targets`, and fit each projector to them, in one pass over the centre crops of `samples`."""
     network: Any = unwrap(model)
+    size = network.blueprint.image_size
     ridges = {(name, kind): _Ridge() for name in targets.teachers for kind in ("cls", "patch")}
     seen = []  # what the projectors read: the student's last level
     first = next(iter(network.projectors.values()))
     with first.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][-1])):
-        for batch in run.batches(pictures):
-            pixels, real = view.finish(batch), batch["index"] >= 0  # not a stand-in
-            model.eval()(pixels[network.blueprint.image_size])
+        for batch in run.batches(ImageSet(samples, evaluation.CentreCrops([size, *targets.sizes]))):
+            real = batch["index"] >= 0  # not a stand-in
+            model.eval()(batch["pixels"][size])
             student = seen.pop()
-            for name, wanted in targets.raw(pixels).items():
+            for name, wanted in targets.of_centres(samples, batch).items():
                 targets.cls[name].observe(wanted.cls[real])
                 targets.patch[name].observe(wanted.patch[real])
                 # The projector resizes its output. Resizing is linear, so it may as well come first.
@@ -165,29 +211,64 @@ embedding = model(transform(Image.open(photo).convert("RGB"))[None])  # the head
 """
 
 
-def export_model(run: Run, model: nn.Module, network: Any, targets: Any, val: Sequence[Sample]) -> None:
-    """The student for anyone, checked against the live one. Beside it lie the projectors and the statistics."""
+def choose_head(
+    run: Run,
+    model: nn.Module,
+    splits: Splits,
+    known: Mapping[str, Tensor] | None = None,
+    val: Mapping[str, Tensor] | None = None,
+) -> Head:
+    """For --embedding auto. `known` and `val` are the backbone's rows for the probe set and `splits.val`."""
+    network: Any = unwrap(model)
+    most, training = vars(run.cfg)["probe_samples"], model.training
+
+    def embed(samples: Sequence[Sample]) -> dict[str, Tensor]:
+        size = network.blueprint.image_size
+        return evaluation.embed(run, lambda x: model(x, project=False)[0], size, samples, splits.classes)
+
+    sync_buffers(model.eval())
+    if splits.labels_choose:
+        known, val = known or embed(splits.probe_set(most)), val or embed(splits.val)
+    enough = min(len(splits.train), most, embedding.MOST_ROWS)
+    pictures = known if known and len(splits.probe_set(most)) >= enough else embed(spread(splits.train, enough))
+    model.train(training)
     trained = weights(model)
-    net = subset(trained, "student")
-    projector = None
-    if network.embeds_through_projector:  # the teachers' class projectors, one after the other, become its head
+    projectors = {name: trained[f"projectors.{name}.cls.weight"].cpu() for name in network.projectors}
+    labelled = (known, val) if splits.labels_choose else ()
+    return on_main(lambda: embedding.choose(pictures["embedding"], projectors, *labelled))
+
+
+def export_model(
+    run: Run, model: nn.Module, network: Any, targets: Any, val: Sequence[Sample], head: Head | None
+) -> None:
+    """The student for anyone, checked against the live one. Beside it lie the projectors and the statistics."""
+
+    def embedder(pixels: Tensor) -> Tensor:
+        features = model(pixels, project=False)[0]
+        return head(features) if head else features
+
+    trained = weights(model)
+    net, projector, last = subset(trained, "student"), None, head
+    if head:
+        say(f"the embedding has {len(head.bias)} numbers: {head.name}")
+    if network.embeds_through_projector:  # the teachers' class projectors, one after the other
+        layers = [subset(trained, f"projectors.{name}.cls") for name in targets.teachers]
+        last = Head(torch.cat([x["weight"] for x in layers]), torch.cat([x["bias"] for x in layers]))
+    if last:
         layer, shape = find_head(network)
-        for kind in ("weight", "bias"):
-            net[f"{layer}.{kind}"] = torch.cat([trained[f"projectors.{name}.cls.{kind}"] for name in targets.teachers])
-        net[f"{layer}.weight"] = net[f"{layer}.weight"].reshape(shape)
-        projector = export.Projector(layer, shape[0])
+        net |= {f"{layer}.weight": last.weight.reshape(-1, *shape[1:]).contiguous(), f"{layer}.bias": last.bias}
+        projector = export.Projector(layer, len(last.bias))
     card = export.Card(network.blueprint, network.normalize, projector=projector)
     others = prefixed(subset(trained, "projectors"), "projectors") | prefixed(weights(targets), "targets")
-    export.write_encoder(run, card, net, others, model=model, embedder=lambda x: model(x, project=False)[0], val=val)
+    export.write_encoder(run, card, net, others, model=model, embedder=embedder, val=val)
 
 
 def find_head(network: Any) -> tuple[str, torch.Size]:
-    """The name and weight shape of the layer in which timm's model, given as many classes, can hold the projectors."""
+    """The name of the layer in which timm's model can hold a linear map, and its weight's shape for one output."""
     import timm
 
     blueprint = network.blueprint
-    width = sum(projector.cls.out_features for projector in network.projectors.values())
-    headed = timm.create_model(blueprint.architecture, num_classes=width, **blueprint.model_args).state_dict()
+    headed = timm.create_model(blueprint.architecture, num_classes=1, **blueprint.model_args).state_dict()
     added = sorted(headed.keys() - set(map(plain_name, network.student.state_dict())))
     layer = added[0].removesuffix(".bias") if added else ""
     if added != [f"{layer}.bias", f"{layer}.weight"]:
@@ -198,19 +279,27 @@ def find_head(network: Any) -> tuple[str, torch.Size]:
     return layer, headed[f"{layer}.weight"].shape
 
 
-def load_export(folder: Path, network: Any, targets: Any) -> None:
+def load_export(folder: Path, network: Any, targets: Any) -> Head | None:
     """The reverse of `export_model`."""
-    _, stored = export.read(folder)
+    card, stored = export.read(folder)
     export.load_backbone(stored, network.student, network.normalize)
     load_weights(network.projectors, subset(stored.others, "projectors"))
     load_weights(targets, subset(stored.others, "targets"))
+    if not card.projector or network.embeds_through_projector:
+        return None
+    layer = subset(stored.net, card.projector.layer)
+    return Head(layer["weight"].flatten(1), layer["bias"])
 
 
-def write_model_card(run: Run, network: Any, metrics: Mapping[str, float], sources: Sequence[str | None]) -> None:
+def write_model_card(
+    run: Run, network: Any, head: Head | None, metrics: Mapping[str, float], sources: Sequence[str | None]
+) -> None:
     blueprint = network.blueprint
     teachers = ", ".join(network.projectors)
     summary = f"An image encoder for {blueprint.image_size} px, distilled with plainloop from {teachers}."
-    snippet = _PROJECTOR_SNIPPET if network.embeds_through_projector else export.ENCODER_SNIPPET
+    if head:
+        summary += f" Its embedding is a map onto {head.name}."
+    snippet = _PROJECTOR_SNIPPET if head or network.embeds_through_projector else export.ENCODER_SNIPPET
     outputs.write_model_card(run, blueprint.architecture, summary, metrics, export.with_scale(snippet), sources=sources)
 
 
@@ -220,34 +309,51 @@ def predict(run: Run, source: str) -> None:
     evaluation.write_predictions(run, samples, evaluation.embed(run, encoder, blueprint.image_size, samples))
 
 
-# The student beside its alternatives: its own downloaded self, and its teachers
+# The student beside its alternatives: the downloads that a user could take instead, and its teachers
 
-_STUDENT = "this student"  # like DOWNLOAD it has a space, which no teacher's short name has
+_STUDENT = "this student"  # like a download's name it has a space, which no teacher's short name has
 _BASELINE = "baseline/"  # before the name of an alternative's embeddings, and of their score
+# The best that we have measured at up to 0.2 G multiply-adds. Below that size, it is not worth its parameters.
+_RIVAL, _RIVAL_MODEL, _RIVAL_FROM = "the MobileNetV3 download", "timm/mobilenetv3_large_100.ra_in1k", 64
+_RIVAL_MULTIPLY_ADDS = 215e6  # at 224 px
 
 
-def load_download(run: Run, name: str, size: int, args: Sequence[str], pretrained: bool) -> nn.Module | None:
-    """The student with timm's own weights, if it has any and all ranks can get them."""
+class Download(NamedTuple):
+    model: nn.Module
+    size: int
+
+
+def load_downloads(run: Run, name: str, size: int, args: Sequence[str]) -> dict[str, Download]:
+    """The student with timm's own weights, if it has any; and the rival, at the size at which it costs as much."""
     import timm
+
+    def load(name: str, size: int, args: Sequence[str] = ()) -> Download | None:
+        try:
+            net, normalize, _ = models.create_backbone(name, size, pretrained=True, args=args)
+            loaded = True
+        except UsageError:
+            loaded = False
+        if not all(gather_objects(loaded)):
+            say(f"note: the pretrained weights of {name} cannot be loaded, so the run is not compared with them")
+            return None
+        return Download(nn.Sequential(normalize, net).eval().requires_grad_(False).to(run.accelerator.device), size)
 
     # Arguments make it another model, unless the run itself starts from those weights.
     published = not args and ("/" in name or timm.is_model_pretrained(name.split(".")[0]))
-    if not (pretrained or published):
-        return None
-    try:
-        net, normalize, _ = models.create_backbone(name, size, pretrained=True, args=args)
-        loaded = True
-    except UsageError:
-        loaded = False
-    if not all(gather_objects(loaded)):
-        say(f"note: the pretrained weights of {name} cannot be loaded, so the run is not compared with them")
-        return None
-    return nn.Sequential(normalize, net).eval().to(run.accelerator.device)
+    found = {}
+    if published or models.starts_pretrained(name, vars(run.cfg)["pretrained"]):
+        found[DOWNLOAD] = load(name, size, args)
+    rival_size = _fitting_size(_multiply_adds(name, size, args), _RIVAL_MULTIPLY_ADDS)
+    if rival_size >= _RIVAL_FROM and not name.endswith(_RIVAL_MODEL.removeprefix("timm/")):
+        found[_RIVAL] = load(_RIVAL_MODEL, rival_size)
+    return {name: download for name, download in found.items() if download}
 
 
-def baseline_embeddings(download: nn.Module | None, pixels: Tensor, raw: Mapping[str, Features]) -> dict[str, Tensor]:
+def baseline_embeddings(
+    downloads: Mapping[str, Download], pixels: Mapping[int, Tensor], raw: Mapping[str, Features]
+) -> dict[str, Tensor]:
     """Further columns for `Run.collect`. `raw` is what the teachers made of the same pictures."""
-    found = {DOWNLOAD: download(pixels)} if download else {}
+    found = {name: model(pixels[size]) for name, (model, size) in downloads.items()}
     found |= {name: features.cls for name, features in raw.items()}
     return {_BASELINE + name: x for name, x in found.items()}
 
@@ -271,14 +377,20 @@ def split_off_baselines(scores: Mapping[str, float]) -> tuple[dict[str, float], 
 
 
 def compare_costs(run: Run, teachers: Mapping[str, Teacher], metrics: Mapping[str, float]) -> None:
+    """After the export, when the teachers have done their work: what each model scores and costs."""
     encoder, blueprint = export.load_encoder(run.dir / "model")
-    candidates = {_STUDENT: (encoder, blueprint.image_size)}
-    if DOWNLOAD in run.results["baselines"]:  # its cost does not depend on its weights
+    size, scored = blueprint.image_size, run.results["baselines"]
+    candidates = {_STUDENT: (encoder, size)}
+    if DOWNLOAD in scored:  # a cost does not depend on the weights
         headless: Any = export.load_encoder(run.dir / "model")[0]
         if headless[1].num_classes:
             headless[1].reset_classifier(0)
-        candidates[DOWNLOAD] = headless, blueprint.image_size
-    candidates |= {name: (teacher, teacher.size) for name, teacher in teachers.items()}
+        candidates[DOWNLOAD] = headless, size
+    if _RIVAL in scored:
+        size = _fitting_size(costs.multiply_adds(candidates.get(DOWNLOAD, (encoder,))[0], size), _RIVAL_MULTIPLY_ADDS)
+        net, normalize, _ = models.create_backbone(_RIVAL_MODEL.removeprefix("timm/"), size)
+        candidates[_RIVAL] = nn.Sequential(normalize, net), size
+    candidates |= {name: (teacher.float(), teacher.size) for name, teacher in teachers.items()}
     costs.compare(run, candidates, run.results["baselines"] | {_STUDENT: metrics})
 
 

@@ -50,7 +50,8 @@ class Journal:
         self._report = Report(folder.path, run.cfg)
         self.tables = self._report.tables
         self._forecast = Forecast(run)
-        self._metric = ""  # the one that ranks checkpoints
+        self._metric = ""  # the one that the run is judged by
+        self._ranked_by = ""  # that, or a steadier form of it
         self._sign = 1
         self._trusted = True  # whether that metric may choose the export
         self.ended_early: dict[str, Any] = {}  # the `step` and the `reason`, once training is given up
@@ -59,8 +60,8 @@ class Journal:
 
     # Starting
 
-    def rank_by(self, metric: str, higher_is_better: bool, trusted: bool) -> None:
-        self._metric, self._trusted = metric, trusted
+    def rank_by(self, metric: str, higher_is_better: bool, trusted: bool, steadier: str | None) -> None:
+        self._metric, self._ranked_by, self._trusted = metric, steadier or metric, trusted
         self._sign = 1 if higher_is_better else -1
 
     def advise(self, config: str | None, if_worse: str) -> None:
@@ -150,7 +151,7 @@ class Journal:
         """An earlier step's scores on validation data that has changed. Returns its place in the `ranking`."""
         self.evidence.clear()
         say(f"\n{format_table({f'step {step}': metrics}, 'on the new validation data')}\n")
-        score = metrics.get(self._metric, math.nan)
+        score = metrics.get(self._ranked_by, math.nan)
         return self._sign * self._trusted * score if math.isfinite(score) else None
 
     def note_test(self, metrics: Mapping[str, float], baselines: Mapping[str, Mapping[str, float]]) -> None:
@@ -181,9 +182,8 @@ class Journal:
 
     def ranking(self) -> dict[int, float]:
         """The scored steps. Higher is better, and by a metric that cannot be trusted to choose, all are equal."""
-        scores = {
-            step: row[self._metric] for step, row in self._metrics.rows.items() if row.get(self._metric) is not None
-        }
+        name = self._ranked_by
+        scores = {step: row[name] for step, row in self._metrics.rows.items() if row.get(name) is not None}
         if self.cfg.export != "best":
             return {step: self._sign * score for step, score in scores.items()}
         weight, first = self._sign if self._trusted else 0, self.comparable_from

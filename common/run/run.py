@@ -144,6 +144,7 @@ class Run:
         state: Mapping[str, Any],
         higher_is_better: bool = True,
         trusted: bool = True,
+        steadier: str | None = None,
         passes: int = 0,
     ) -> None:
         """Fix the run's length and resume it, if there is anything to resume. Call after `accelerator.prepare`.
@@ -152,9 +153,11 @@ class Run:
         optimizers, or objects with a flat `state_dict` of tensors and JSON values; None stands for a part that this
         run lacks. `passes` tells --dry_run how often the script goes over the training set again between updates.
         A metric that is not `trusted` to tell the better model, for want of labels, does not choose the export.
+        A `steadier` score on the same scale ranks the steps in its place; the verdict still goes by `metric`.
         """
         self._check_order("start", ["entered"], _ONCE)
-        self.plan(order, splits, metric=metric, higher_is_better=higher_is_better, trusted=trusted, passes=passes)
+        ranking: dict[str, Any] = {"higher_is_better": higher_is_better, "trusted": trusted, "steadier": steadier}
+        self.plan(order, splits, metric=metric, passes=passes, **ranking)
         self.restore(**state)
 
     def expect(self, subject: str, facts: Mapping[str, Any]) -> None:
@@ -170,6 +173,7 @@ class Run:
         metric: str,
         higher_is_better: bool = True,
         trusted: bool = True,
+        steadier: str | None = None,
         passes: int = 0,
     ) -> None:
         """The first half of `start`, for a script that needs `total_steps` before it can build its model."""
@@ -181,7 +185,7 @@ class Run:
         self.steps_per_epoch = self._feed.plan(order, 0 if splits is None else splits.files, passes)
         self.total_steps = self.cfg.max_steps or self.cfg.epochs * self.steps_per_epoch
         self._folder.changes.check_length(self.total_steps)
-        self._journal.rank_by(metric, higher_is_better, trusted)
+        self._journal.rank_by(metric, higher_is_better, trusted, steadier)
         self._feed.announce()
 
     def restore(self, /, **state: Any) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from common.logs import say
+
+Autocast = Callable[[], AbstractContextManager[Any]]
+_WORTH_BF16 = 5_000_000  # weights in linear layers, as in a ViT-Tiny. MobileNets are slower in it
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
@@ -44,10 +47,23 @@ def crashes_channels_last(layer: nn.Module) -> bool:
     )
 
 
-def use_low_precision(frozen: nn.Module, accelerator: Accelerator) -> None:
-    """For a model that only runs under autocast: round the weights once, which autocast would do in every call."""
-    for parameter, dtype in _autocast_weights(frozen, accelerator):
+def use_low_precision(frozen: nn.Module, accelerator: Accelerator) -> Autocast:
+    """Returns the autocast under which to run it, and rounds its weights once, which that would do in every call.
+
+    It is the run's precision, or else bf16 on a CPU that computes in that: for large matrices it is far faster.
+    """
+    in_matrices = sum(layer.weight.numel() for layer in frozen.modules() if isinstance(layer, nn.Linear))
+    autocast: Autocast = accelerator.autocast
+    if accelerator.device.type == "cpu" and in_matrices >= _WORTH_BF16 and has_bf16():
+        autocast = partial(torch.autocast, "cpu", torch.bfloat16)
+    for parameter, dtype in _autocast_weights(frozen, autocast, accelerator.device):
         parameter.data = parameter.data.to(dtype)
+    return autocast
+
+
+def has_bf16() -> bool:
+    """Other processors imitate it, several times slower than float32."""
+    return torch.cpu._is_avx512_bf16_supported()
 
 
 class WorkingCopy:
@@ -58,7 +74,8 @@ class WorkingCopy:
     """
 
     def __init__(self, model: nn.Module, accelerator: Accelerator, compile: bool = False) -> None:
-        lowered = {id(p): nn.Parameter(p.to(dtype), False) for p, dtype in _autocast_weights(model, accelerator)}
+        weights = _autocast_weights(model, accelerator.autocast, accelerator.device)
+        lowered = {id(p): nn.Parameter(p.to(dtype), False) for p, dtype in weights}
         self._exact = [p for p in model.parameters() if id(p) in lowered]
         self._rounded = [lowered[id(p)] for p in self._exact]
         twin = copy.deepcopy(model, {id(x): x for x in (*model.parameters(), *model.buffers())} | lowered)
@@ -72,11 +89,13 @@ class WorkingCopy:
             torch._foreach_copy_(list(self._rounded), list(self._exact))
 
 
-def _autocast_weights(model: nn.Module, accelerator: Accelerator) -> list[tuple[nn.Parameter, torch.dtype]]:
-    with accelerator.autocast():
-        if not torch.is_autocast_enabled(accelerator.device.type):
+def _autocast_weights(
+    model: nn.Module, autocast: Autocast, device: torch.device
+) -> list[tuple[nn.Parameter, torch.dtype]]:
+    with autocast():
+        if not torch.is_autocast_enabled(device.type):
             return []
-        dtype = torch.get_autocast_dtype(accelerator.device.type)
+        dtype = torch.get_autocast_dtype(device.type)
     layers = [layer for layer in model.modules() if type(layer) in (nn.Linear, nn.Conv2d)]
     return [(parameter, dtype) for layer in layers for parameter in layer.parameters(recurse=False)]
 

@@ -17,7 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-START, DOWNLOAD = "step 0", "the download"  # to be better, a model has to beat both, and chance
+# To be better, a model has to beat both, any other baseline whose name ends in "download", and chance.
+START, DOWNLOAD = "step 0", "the download"
 
 _LEVEL = 0.04  # two-sided. It leaves room below 5% for scores that are not means, whose shares are estimates
 _ENOUGH_GROUPS = 20  # with fewer, finding no difference says nothing
@@ -265,7 +266,8 @@ def judge(
     change = found.pop(START)
 
     outcome = change.outcome
-    unbeaten = [name for name in ("chance", DOWNLOAD) if name in found and found[name].outcome != "better"]
+    to_beat = [name for name in found if name == "chance" or name.endswith(" download")]
+    unbeaten = [name for name in to_beat if found[name].outcome != "better"]
     if outcome == "better" and unbeaten:
         outcome = "unknown" if all(found[name].outcome == "unknown" for name in unbeaten) else "same"
     if final is None:

@@ -3,7 +3,7 @@
 import json
 import math
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -74,7 +74,7 @@ def score_probes(
 def _score_linear(run: Run, splits: Splits, known: Mapping[str, Tensor], val: Mapping[str, Tensor]) -> float:
     """A training run keeps its probe beside the export. --eval_only scores that one, unless it is of other classes."""
     folder, training = run.dir / "model", run.cfg.action == "train"
-    layer, names = ({}, []) if training else _read_probe(folder)
+    layer, names = ({}, []) if training else read_probe(folder)
     if not names or names != sorted(splits.train.counts("label")):
         probe = fit_probe(*_labelled(known["embedding"].to(run.accelerator.device), known["label"]), together=True)
         layer, names = probe.as_layer(), splits.classes[: probe.weights.shape[1]]
@@ -116,7 +116,7 @@ def score_knn(
 def write_predictions(run: Run, samples: Sequence[Sample], rows: Mapping[str, Tensor], **columns: Any) -> None:
     """The `rows` of `embed`, with each picture's `label` and `confidence` if the export has a linear probe."""
     files = [samples[i].file for i in rows["index"].tolist()]
-    layer, names = _read_probe(run.dir / "model")
+    layer, names = read_probe(run.dir / "model")
     if names:
         confidence, best = _apply_probe(layer, rows["embedding"])
         columns |= {"label": [names[i] for i in best.tolist()], "confidence": confidence.tolist()}
@@ -128,7 +128,7 @@ def _save_probe(folder: Path, layer: Mapping[str, Tensor], classes: Sequence[str
     write_part(folder / _PROBE, layer)
 
 
-def _read_probe(folder: Path) -> tuple[dict[str, Tensor], list[str]]:
+def read_probe(folder: Path) -> tuple[dict[str, Tensor], list[str]]:
     """The layer and its classes, or nothing."""
     if not (folder / _PROBE).is_file():
         return {}, []
@@ -148,15 +148,33 @@ def _apply_probe(layer: Mapping[str, Tensor], embeddings: Tensor) -> tuple[Tenso
 
 
 def knn_predict(bank: Tensor, labels: Tensor, queries: Tensor, k: int = 20, temperature: float = 0.07) -> Tensor:
-    """Each of the k most similar bank rows adds exp(cosine / temperature) to its class."""
+    return torch.cat([votes.argmax(dim=1) for votes in _knn_votes(bank, labels, queries, k, temperature)])
+
+
+def knn_scores(known: Mapping[str, Tensor], val: Mapping[str, Tensor]) -> tuple[float, float]:
+    """The accuracy, and the mean share of the vote that the true class gets, which is far less a matter of luck."""
+    bank, bank_labels = _labelled(known["embedding"], known["label"])
+    queries, labels = _labelled(val["embedding"], val["label"])
+    if not len(bank) or not len(queries):
+        return math.nan, math.nan
+    hits = share = 0.0
+    for votes in _knn_votes(bank, bank_labels, queries):
+        true, labels = labels[: len(votes), None], labels[len(votes) :]
+        hits += (votes.argmax(dim=1, keepdim=True) == true).sum().item()
+        is_true = torch.arange(votes.shape[1], device=votes.device) == true
+        share += ((is_true * votes).sum(dim=1) / votes.sum(dim=1)).sum().item()
+    return hits / len(queries), share / len(queries)
+
+
+def _knn_votes(
+    bank: Tensor, labels: Tensor, queries: Tensor, k: int = 20, temperature: float = 0.07
+) -> Iterator[Tensor]:
+    """For some queries at a time: each of the k most similar bank rows adds exp(cosine / temperature) to its class."""
     bank, classes = F.normalize(bank.float(), dim=1), int(labels.max()) + 1
-    predictions = []
     for chunk in queries.split(max(1, _CHUNK // len(bank))):
         similarity, nearest = (F.normalize(chunk.float(), dim=1) @ bank.T).topk(min(k, len(bank)), dim=1)
         weights = ((similarity - similarity[:, :1]) / temperature).exp()  # shifted: same winner, no overflow
-        votes = weights.new_zeros(len(chunk), classes).scatter_add_(1, labels[nearest], weights)
-        predictions.append(votes.argmax(dim=1))
-    return torch.cat(predictions)
+        yield weights.new_zeros(len(chunk), classes).scatter_add_(1, labels[nearest], weights)
 
 
 def knn_top1(train: Tensor, train_labels: Tensor, val: Tensor, val_labels: Tensor) -> float:

@@ -16,13 +16,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.errors import RunError, UsageError, explained, first_line, raise_if_out_of_memory
-from common.exports import read_config, read_part
+from common.errors import RunError, UsageError, first_line, raise_if_out_of_memory
+from common.exports import read_config
 from common.files import sync
 from common.logs import say
 from common.ranks import on_main
 from common.run import Run, outputs
 from common.run.folder import PRODUCER, is_our_conversion
+from recipes.vision.evaluation import read_probe
 from recipes.vision.export import load_encoder
 from recipes.vision.models import Crop, Normalize
 
@@ -80,7 +81,7 @@ def _export(folder: Path, module: nn.Module, output: str) -> None:
     config = read_config(folder)
     size = config["pretrained_cfg"]["input_size"][-1]
     labels = config.get("plainloop_masks", {}).get("names") or config.get("label_names", [])
-    probe, labels = _read_probe(folder) if output == "embedding" and not labels else ({}, labels)
+    probe, labels = read_probe(folder) if output == "embedding" and not labels else ({}, labels)
     model = _Served(module, output, "label_names" in config, probe).eval().requires_grad_(False)
     metadata = {"labels": json.dumps(labels), "preprocessing": json.dumps(_preprocessing(config, model.any_size))}
     say("exporting to ONNX")
@@ -101,15 +102,6 @@ def _export(folder: Path, module: nn.Module, output: str) -> None:
         f"wrote {folder / FILE}: its largest difference from PyTorch is {differences[-1]:.1e}, and onnxruntime takes "
         f"{took:.2f} ms for a picture of {size} px on one thread of this CPU"
     )
-
-
-def _read_probe(folder: Path) -> tuple[dict[str, Tensor], list[str]]:
-    """The layer and its classes, or nothing."""
-    layer, names = folder / "probe.safetensors", folder / "probe_labels.json"
-    if not layer.is_file():
-        return {}, []
-    with explained(f"cannot read {names}", "Delete the folder and run the training command again."):
-        return read_part(layer), json.loads(names.read_bytes())
 
 
 def refuse_foreign(path: Path) -> None:

@@ -15,16 +15,17 @@ class RelativeAdamW(torch.optim.AdamW):
 
     Plain AdamW moves every weight about equally far. But under batch norm a channel's size is arbitrary, and in a
     pretrained model some are thousands of times smaller than others: a rate that moves the large ones wipes those out.
+    A number in place of the mark multiplies the steps further.
     The sizes are measured at the first step and are part of the state, so a resume does not need the starting weights.
     """
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         groups = [group for group in self.param_groups if group.get("relative")]
-        starts = [(p, p.clone()) for group in groups for p in group["params"] if p.grad is not None]
+        starts = [(p, p.clone(), group["relative"]) for group in groups for p in group["params"] if p.grad is not None]
         super().step()
-        for p, start in starts:  # a step that was skipped has no length, and so stays skipped
-            p.lerp_(start, 1 - self._scale(p, start))
+        for p, start, factor in starts:  # a step that was skipped has no length, and so stays skipped
+            p.lerp_(start, 1 - factor * self._scale(p, start))
 
     def _scale(self, p: Tensor, start: Tensor) -> Any:
         if p.ndim < 2:
