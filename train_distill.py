@@ -126,57 +126,65 @@ CONFIGS = PACKAGED / "distill"
 DEMO = CONFIGS / "demo.yaml"
 RELATIVE_LR = 6e-3
 MULTIPLY_ADDS = 0.15e9  # of a student on a CPU, for one picture
-SAVINGS = ("freeze", "start_size", "recrop")  # which suit the default student at its size, in a short run
+SAVINGS = ("freeze", "start_size", "recrop")  # which suit mobile.yaml's student at its size, on a CPU
+REUSE = ("reuse", "reuse_buffer")
 HEADS = ("teachers", "teacher_sizes", "patch_grid", "standardize", "projector", "ladder_width", "embedding")
 
 
 def choose_settings(cfg: Config, pictures: int, on_cpu: bool) -> None:
     """For what the user has left open: adapt.yaml and mobile.yaml, or from scratch cpu.yaml, as far as they fit."""
+
+    def setting_of(name: str) -> Any:
+        return values.get(name, getattr(cfg, name)) if name in cfg.unset else getattr(cfg, name)
+
+    def drop(*names: str) -> None:
+        for name in names:
+            values.pop(name, None)
+
     any_student = "student" in cfg.unset and not cfg.student_args
     pretrained = cfg.starts_pretrained or (any_student and cfg.pretrained is None)
-    source = settings_of(cfg.init_from) if cfg.init_from and cfg.unset else {}
-    values = read_settings(Config, CONFIGS / ("adapt.yaml" if pretrained else "cpu.yaml"))
+    mobile = read_settings(Config, CONFIGS / "mobile.yaml")
+    values = read_settings(Config, CONFIGS / "cpu.yaml")
     if pretrained:
-        values |= read_settings(Config, CONFIGS / "mobile.yaml")
-    values["relative_steps"] = pretrained if "relative_steps" in cfg.unset else cfg.relative_steps
-    if values["relative_steps"]:
+        values = read_settings(Config, CONFIGS / "adapt.yaml") | mobile
+    values["relative_steps"] = pretrained
+    if setting_of("relative_steps"):
         values["lr"] = RELATIVE_LR
 
-    unfit: list[str] = []
     if not pretrained and (cfg.init_from or "teachers" not in cfg.unset or not on_cpu):
-        unfit += values.keys() - {"batch_size", "max_steps"}  # the rest suits only those teachers, in a short run
-    if not on_cpu:
-        unfit += [*SAVINGS, "reuse", "reuse_buffer", "batch_size", "calibration_samples", "probe_samples"]
+        drop(*values.keys() - {"batch_size", "max_steps"})  # the rest suits only those teachers, in a short run
+    elif not on_cpu:
+        drop(*SAVINGS, *REUSE, "patch_grid", "batch_size", "calibration_samples", "probe_samples")
         values["teacher_sizes"] = [224]
-    if not any_student or "student" in source:
-        unfit += ["student", *SAVINGS]
-    if "image_size" not in cfg.unset:
-        unfit += SAVINGS
-    elif not any_student and (not on_cpu or models.has_fixed_size(cfg.student)):
-        unfit += ["image_size"]
-    elif not any_student and pretrained:
-        values["image_size"] = max(64, distill.size_for(cfg.student, MULTIPLY_ADDS, cfg.student_args))
+    if not any_student:
+        drop("student")
+    if not any_student and "image_size" in cfg.unset and cfg.student != mobile["student"]:
+        if not on_cpu or models.has_fixed_size(cfg.student):
+            drop("image_size")
+        elif pretrained:
+            values["image_size"] = max(64, distill.size_for(cfg.student, MULTIPLY_ADDS, cfg.student_args))
     if not {"teachers", "image_size"} & cfg.unset:
-        unfit += ["teacher_sizes", "reuse", "reuse_buffer", "patch_grid", "teacher_drop"]
+        drop(*REUSE, "teacher_sizes", "patch_grid", "teacher_drop")
     if len(cfg.teacher_sizes) > 1:
-        unfit += ["teachers"]
-    if cfg.ladder_width or ("projector" not in cfg.unset and cfg.projector != "linear"):
-        unfit += ["projector", "ridge_start", "embedding"]
+        drop("teachers")
+    if cfg.ladder_width or setting_of("projector") != "linear":
+        drop("projector", "ridge_start", "embedding")
     if cfg.calibration_samples < 2:
-        unfit += ["ridge_start", "stats_momentum"]
+        drop("ridge_start", "stats_momentum")
     if cfg.standardize == "phi_s":
-        unfit += ["calibration_samples"]
-    values = {name: value for name, value in values.items() if name not in unfit}
+        drop("calibration_samples")
+    source = settings_of(cfg.init_from) if cfg.init_from and cfg.unset else {}
     if "student" in source and any_student:  # go on with the same student and, if they are not given, its teachers
         source = completed(Config, source)
         values |= {name: source[name] for name in ("student", "student_args", "image_size", "pretrained")}
         if cfg.unset.issuperset(HEADS):
             values |= {name: source[name] for name in HEADS} | {"ridge_start": False}
+    if any(setting_of(name) != mobile[name] for name in ("student", "image_size")):
+        drop(*SAVINGS)
 
-    batch_size = values.get("batch_size", cfg.batch_size) if "batch_size" in cfg.unset else cfg.batch_size
     epochs = 4 if on_cpu else cfg.epochs
-    values["max_steps"] = max(values["max_steps"], epochs * (pictures // batch_size))
-    if "start_size" in values and "max_steps" in cfg.unset and "epochs" in cfg.unset:
+    values["max_steps"] = max(values["max_steps"], epochs * (pictures // setting_of("batch_size")))
+    if "start_size" in values and "max_steps" in cfg.unset:
         values["eval_every"] = min(500, values["max_steps"] // 3)  # each takes as long as fifty updates
     student = "a pretrained student" if pretrained else "a student from scratch"
     choose(cfg, values, f"{student} and {pictures} pictures on {'a CPU' if on_cpu else 'an accelerator'}")

@@ -50,7 +50,9 @@ class Config(images.ImageConfig):
 
     task: Literal["classify", "segment"] = setting("classify", "A label for each picture or pixel", group="Model")
     mode: Literal["full", "probe"] = setting("full", "Train everything, or one linear layer on frozen features")
-    model: str = setting("timm/resnet18.a1_in1k", "A timm name, a Hub id, a run or an export", model=True)
+    model: str = setting(
+        "timm/mobilenetv4_conv_small.e2400_r224_in1k", "A timm name, a Hub id, a run or an export", model=True
+    )
     model_args: list[str] = setting([], "Arguments for the timm model, such as global_pool=avg")
     pretrained: bool = setting(True, "Start from the model's weights")
     image_size: int | None = setting(None, "The picture's short side (default: the model's own)", low=8)
@@ -115,6 +117,7 @@ RELATIVE_RATES = {"classify": 6.0, "segment": 1.2}  # --backbone_rate: either gi
 def choose_settings(cfg: Config, pictures: int, on_cpu: bool) -> None:
     """For what the user has left open: the task's packaged config, as far as it fits what is given."""
     values = read_settings(Config, CONFIGS / ("cpu_segment.yaml" if cfg.task == "segment" else "cpu.yaml"))
+    values.setdefault("image_size", 192)  # for 0.14 G multiply-adds, as a distilled student has
     values["relative_steps"] = cfg.pretrained or bool(cfg.init_from)
     if "relative_steps" not in cfg.unset:
         values["relative_steps"] = cfg.relative_steps
@@ -136,8 +139,11 @@ def choose_settings(cfg: Config, pictures: int, on_cpu: bool) -> None:
     source = settings_of(cfg.init_from) if cfg.init_from and cfg.unset else {}
     if source.get("task") == cfg.task:  # or its head would not fit
         values |= {name: source[name] for name in ("image_size", "decoder_width") if name in source}
-    if "task" in source and cfg.unset >= {"model", "model_args"}:
-        values |= {name: source[name] for name in ("model", "model_args", "image_size") if name in source}
+    trained = next((name for name in ("model", "student", "backbone") if name in source), None)
+    if trained and cfg.unset >= {"model", "model_args"}:
+        values |= {"model": source[trained], "model_args": source.get(f"{trained}_args", [])}
+        if trained != "backbone":  # whose pictures may have been tiny
+            values["image_size"] = source.get("image_size")
 
     batch_size = values.get("batch_size", cfg.batch_size) if "batch_size" in cfg.unset else cfg.batch_size
     epochs = 1 if on_cpu else cfg.epochs

@@ -1,5 +1,6 @@
 # What train_finetune.py runs without --data.
 output_dir: runs/finetune-demo
-image_size: 32
+image_size: 64
 epochs: 4
-backbone_rate: 1.0
+relative_steps: true
+backbone_rate: 6

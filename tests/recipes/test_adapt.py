@@ -17,7 +17,9 @@ import train_distill
 from common.config import parse
 from common.errors import UsageError
 from common.run import Run
+from readers.images import ImageSet
 from recipes.distill import _Ridge, start_by_ridge
+from recipes.vision.evaluation import CentreCrops
 
 CONFIGS = ROOT / "configs/distill"
 ADAPT = ["--pretrained", "--projector", "linear", "--ridge_start", "--fixed_batch_norm", "--embedding", "projector"]
@@ -43,7 +45,7 @@ def test_ridge_equals_scikit_learns():
     x, y, fit = 3 + torch.randn(50, 7) * torch.arange(1, 8), torch.randn(50, 4), _Ridge()
     for rows_x, rows_y in zip(x.split(16), y.split(16), strict=True):
         fit.add(rows_x, rows_y)
-    expected = Ridge(alpha=0.3 * 50 * x.double().var(dim=0, correction=0).mean().item()).fit(x.double(), y.double())
+    expected = Ridge(alpha=2 * 50 * x.double().var(dim=0, correction=0).mean().item()).fit(x.double(), y.double())
     weight, bias = fit.solve()
     np.testing.assert_allclose(weight, expected.coef_, atol=1e-6)
     np.testing.assert_allclose(bias, expected.intercept_, atol=1e-5)
@@ -59,17 +61,17 @@ def test_the_ridge_start_already_resembles_the_teachers(recipe, students, tmp_pa
 
 @pytest.mark.parametrize("method", ["running", "batch", "phi_s"])
 def test_the_ridge_start_fits_the_standardised_targets(recipe, students, tmp_path, monkeypatch, method):
-    def then_check(run, model, targets, pictures, view):
-        start_by_ridge(run, model, targets, pictures, view)
+    def then_check(run, model, targets, samples):
+        start_by_ridge(run, model, targets, samples)
 
         def features(batch):
-            pixels = view.finish(batch)
+            pixels = batch["pixels"]
             _, levels = model.eval().read(model.student, model.normalize(pixels[32]))
             return {"student": levels[-1].cls, "teacher": targets(targets.raw(pixels))[0].cls}
 
-        seen = run.collect(pictures, features)
+        seen = run.collect(ImageSet(samples, CentreCrops([32, 64])), features)
         x, y = seen["student"].double(), seen["teacher"].double()
-        expected = Ridge(alpha=0.3 * len(x) * x.var(dim=0, correction=0).mean().item()).fit(x, y).predict(x)
+        expected = Ridge(alpha=2 * len(x) * x.var(dim=0, correction=0).mean().item()).fit(x, y).predict(x)
         assert y.mean(dim=0).abs().max() < 1e-2
         np.testing.assert_allclose(model.projectors["cnn"].cls(seen["student"]).detach(), expected, atol=1e-2)
         raise StopIteration
@@ -175,16 +177,29 @@ def chosen(*flags, pictures=800, on_cpu=True):
 
 def test_data_alone_adapts_a_pretrained_student(capsys):
     alone = chosen()
-    assert "--student timm/resnet18.a1_in1k" in capsys.readouterr().out
-    assert alone == chosen("--config", CONFIGS / "adapt.yaml")
-    assert alone.pretrained and alone.relative_steps and (alone.image_size, alone.max_steps) == (64, 600)
+    assert "--student timm/mobilenetv4_conv_small.e2400_r224_in1k" in capsys.readouterr().out
+    assert alone == chosen("--config", CONFIGS / "adapt.yaml") == chosen("--student", alone.student)
+    assert (alone.start_size, alone.embedding, len(alone.teachers)) == (128, "auto", 2)
+    assert alone.pretrained and alone.relative_steps and (alone.image_size, alone.max_steps) == (192, 1200)
     assert chosen("--pretrained", "false") == chosen("--config", CONFIGS / "cpu.yaml", "--pretrained", "false")
 
 
+def test_the_earlier_adapt_yaml_still_resumes_its_runs():
+    """Such a run has its own values for what the file has since left to mobile.yaml."""
+    then = {"pretrained": True, "projector": "linear", "ridge_start": True, "fixed_batch_norm": True}
+    then |= {"calibration_samples": 800, "stats_momentum": 0.001, "min_crop": 0.3, "color_augment": 0}
+    then |= {"batch_size": 32, "warmup": 0.15, "embedding": "projector", "reuse": 4, "max_steps": 600}
+    assert yaml.safe_load((CONFIGS / "adapt.yaml").read_text()).items() <= then.items()
+
+
 def test_the_choices_fit_what_is_given():
-    assert chosen(pictures=64_000).max_steps == 2000
+    assert chosen(pictures=64_000).max_steps == 8000
     on_a_gpu = chosen(pictures=64_000, on_cpu=False)
-    assert (on_a_gpu.max_steps, on_a_gpu.image_size, on_a_gpu.ridge_start) == (100 * 1000, 224, True)
+    assert (on_a_gpu.max_steps, on_a_gpu.image_size, on_a_gpu.ridge_start) == (100 * 1000, 192, True)
+    assert (on_a_gpu.teacher_sizes, on_a_gpu.reuse, on_a_gpu.freeze, on_a_gpu.start_size) == ([224], 1, [], None)
+    for student, size in [("resnet18.a1_in1k", 64), ("mobilenetv3_large_100.ra_in1k", 176)]:  # 0.148 G and 0.139 G
+        other = chosen("--student", student)
+        assert (other.image_size, other.freeze, other.start_size) == (size, [], None)
     vit = chosen("--student", "vit_small_patch14_dinov2.lvd142m", "--projector", "ladder", "--teacher_sizes", 56, 64)
     assert (vit.pretrained, vit.image_size, vit.ridge_start, len(vit.teachers)) == (True, 224, False, 2)
     assert not chosen("--student", "resnet18").starts_pretrained
