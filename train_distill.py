@@ -55,13 +55,14 @@ class Config(images.ImageConfig):
         model=True,
     )
     teacher_sizes: list[int] = setting([], "Picture size: one for all, or one each (default: --image_size)", low=8)
-    patch_grid: int | None = setting(None, "Shrink each teacher's patches to at most this many a side", low=1)
+    patches: bool = setting(True, "Learn the teachers' patches too, and not only their class vectors")
     teacher_drop: float = setting(0.5, "Chance of dropping each teacher but an image's hardest", low=0, high=1)
     standardize: Literal["running", "batch", "phi_s"] = setting("running", "Targets as in UNIC, DUNE or RADIO")
     stats_momentum: float = setting(0.05, "Weight of a new batch in the statistics at step 0", low=0.001, high=1)
     calibration_samples: int = setting(1024, "Pictures that set the statistics before step 0", low=0)
     reuse: int = setting(1, "Draw each view about this many times, from a buffer with its teacher features", low=1)
     reuse_buffer: int = setting(1024, "Views in that buffer, over all processes", low=1)
+    fill_buffer: bool = setting(False, "Fill it before the first update, so that its first views are not overused")
 
     student: str = setting("resnet18", "A timm ViT or CNN: name, Hub id or folder", group="Student", model=True)
     student_args: list[str] = setting([], "Arguments for the timm model, such as patch_size=8 depth=6")
@@ -78,7 +79,7 @@ class Config(images.ImageConfig):
 
     min_crop: float = setting(0.08, "Smallest share of the area in a crop", group="Augmentation", low=0.01, high=1)
     flip: bool = setting(True, "Mirror half of the training crops")
-    recrop: float = setting(1.0, "The student crops a view again, to at least this share of it", low=0.01, high=1)
+    recrop: float = setting(1.0, "Without --patches: the student crops again, to at least this share", low=0.01, high=1)
     color_augment: float = setting(1.0, "Scales the chances of jitter, grey, blur and solarising", low=0, high=1)
 
     lr: float = setting(5e-4, "Peak learning rate", group="Optimizer", low=0, adjustable=True)
@@ -101,6 +102,10 @@ class Config(images.ImageConfig):
         return models.starts_pretrained(self.student, self.pretrained)
 
     @property
+    def needs_linear_projectors(self) -> bool:
+        return self.ridge_start or self.embedding != "backbone"
+
+    @property
     def idle(self) -> list[str]:
         """The settings that do not apply, for the report to leave out."""
         return [] if self.projector == "ladder" else ["ladder_width"]
@@ -116,8 +121,10 @@ class Config(images.ImageConfig):
             )
         if (self.standardize == "phi_s" or self.ridge_start) and self.calibration_samples < 2:
             raise UsageError("PHI-S and --ridge_start are fitted before training. Raise --calibration_samples.")
-        if (self.ridge_start or self.embedding != "backbone") and self.projector != "linear":
+        if self.needs_linear_projectors and self.projector != "linear" and "projector" not in self.unset:
             raise UsageError("--ridge_start and --embedding projector or auto need --projector linear. Add that.")
+        if self.recrop < 1 and self.patches and "patches" not in self.unset:
+            raise UsageError("--recrop would shift the student's patches against the teachers'. Add --patches false.")
         if self.fixed_batch_norm and not (self.starts_pretrained or self.init_from):
             raise UsageError("--fixed_batch_norm needs statistics to keep. Add --pretrained or --init_from.")
 
@@ -126,9 +133,8 @@ CONFIGS = PACKAGED / "distill"
 DEMO = CONFIGS / "demo.yaml"
 RELATIVE_LR = 6e-3
 MULTIPLY_ADDS = 0.15e9  # of a student on a CPU, for one picture
-SAVINGS = ("freeze", "start_size", "recrop")  # which suit mobile.yaml's student at its size, on a CPU
-REUSE = ("reuse", "reuse_buffer")
-HEADS = ("teachers", "teacher_sizes", "patch_grid", "standardize", "projector", "ladder_width", "embedding")
+SAVINGS = ("freeze", "start_size", "recrop", "reuse_buffer")  # for mobile.yaml's student, on a CPU
+HEADS = ("teachers", "teacher_sizes", "patches", "standardize", "projector", "ladder_width", "embedding")
 
 
 def choose_settings(cfg: Config, pictures: int, on_cpu: bool) -> None:
@@ -142,6 +148,10 @@ def choose_settings(cfg: Config, pictures: int, on_cpu: bool) -> None:
             values.pop(name, None)
 
     any_student = "student" in cfg.unset and not cfg.student_args
+    source = settings_of(cfg.init_from) if cfg.init_from and cfg.unset else {}
+    if any_student and "student" not in source and (inherited := models.trained_model(source, "student")):
+        choose(cfg, inherited, "the model of --init_from")
+        vars(cfg)["unset"], any_student = cfg.unset - inherited.keys(), False
     pretrained = cfg.starts_pretrained or (any_student and cfg.pretrained is None)
     mobile = read_settings(Config, CONFIGS / "mobile.yaml")
     values = read_settings(Config, CONFIGS / "cpu.yaml")
@@ -154,7 +164,7 @@ def choose_settings(cfg: Config, pictures: int, on_cpu: bool) -> None:
     if not pretrained and (cfg.init_from or "teachers" not in cfg.unset or not on_cpu):
         drop(*values.keys() - {"batch_size", "max_steps"})  # the rest suits only those teachers, in a short run
     elif not on_cpu:
-        drop(*SAVINGS, *REUSE, "patch_grid", "batch_size", "calibration_samples", "probe_samples")
+        drop(*SAVINGS, "reuse", "fill_buffer", "patches", "batch_size", "calibration_samples", "probe_samples")
         values["teacher_sizes"] = [224]
     if not any_student:
         drop("student")
@@ -164,16 +174,15 @@ def choose_settings(cfg: Config, pictures: int, on_cpu: bool) -> None:
         elif pretrained:
             values["image_size"] = max(64, distill.size_for(cfg.student, MULTIPLY_ADDS, cfg.student_args))
     if not {"teachers", "image_size"} & cfg.unset:
-        drop(*REUSE, "teacher_sizes", "patch_grid", "teacher_drop")
-    if len(cfg.teacher_sizes) > 1:
-        drop("teachers")
+        drop("reuse", "fill_buffer", "patches", "teacher_sizes", "teacher_drop")
+    if cfg.needs_linear_projectors:
+        values["projector"] = "linear"
     if cfg.ladder_width or setting_of("projector") != "linear":
         drop("projector", "ridge_start", "embedding")
     if cfg.calibration_samples < 2:
         drop("ridge_start", "stats_momentum")
     if cfg.standardize == "phi_s":
         drop("calibration_samples")
-    source = settings_of(cfg.init_from) if cfg.init_from and cfg.unset else {}
     if "student" in source and any_student:  # go on with the same student and, if they are not given, its teachers
         source = completed(Config, source)
         values |= {name: source[name] for name in ("student", "student_args", "image_size", "pretrained")}
@@ -181,11 +190,15 @@ def choose_settings(cfg: Config, pictures: int, on_cpu: bool) -> None:
             values |= {name: source[name] for name in HEADS} | {"ridge_start": False}
     if any(setting_of(name) != mobile[name] for name in ("student", "image_size")):
         drop(*SAVINGS)
+    if cfg.recrop < 1:
+        values["patches"] = False
+    if setting_of("patches"):
+        drop("recrop", "reuse_buffer")
 
     epochs = 4 if on_cpu else cfg.epochs
     values["max_steps"] = max(values["max_steps"], epochs * (pictures // setting_of("batch_size")))
     if "start_size" in values and "max_steps" in cfg.unset:
-        values["eval_every"] = min(500, values["max_steps"] // 3)  # each takes as long as fifty updates
+        values["eval_every"] = min(500, values["max_steps"] // 2)  # each takes as long as fifty updates
     student = "a pretrained student" if pretrained else "a student from scratch"
     choose(cfg, values, f"{student} and {pictures} pictures on {'a CPU' if on_cpu else 'an accelerator'}")
 
@@ -222,18 +235,12 @@ class TrainingView:
         return {size: augment.resize(view, size) for size in self.sizes}
 
 
-def student_view(
-    cfg: Config, pixels: Tensor, raw: dict[str, Features], progress: float
-) -> tuple[Tensor, dict[str, Features]]:
-    """What the student sees of a view that may have been used before, and the teachers' features of that.
-
-    It must still tell the whole view's class vector. Small pictures teach most of that at half of the cost.
-    """
+def student_view(cfg: Config, pixels: Tensor, progress: float) -> Tensor:
+    """From a part of a view, the student must still tell its class vector. Small pictures teach most of that."""
     size = cfg.start_size if cfg.start_size and progress < 0.75 else cfg.image_size
-    if cfg.recrop == 1:
-        return augment.resize(pixels, size), raw
-    pixels, boxes = augment.recrop(pixels, size, cfg.recrop, cfg.flip)
-    return pixels, {name: Features(x.cls, augment.crop_grid(x.patch, boxes)) for name, x in raw.items()}
+    if cfg.recrop < 1:
+        return augment.recrop(pixels, size, cfg.recrop, cfg.flip)
+    return augment.resize(pixels, size)
 
 
 # The teachers' targets
@@ -319,7 +326,7 @@ class Targets(nn.Module):
         self.cls: Any = nn.ModuleDict()
         self.patch: Any = nn.ModuleDict()
         for name, teacher in self.teachers.items():
-            teacher.grid = min(teacher.grid, cfg.patch_grid or teacher.grid)
+            teacher.grid = teacher.grid if cfg.patches else 1
             self.cls[name] = Standardizer(teacher.widths[0], cfg.standardize)
             self.patch[name] = Standardizer(teacher.widths[1], cfg.standardize)
         self.to(run.accelerator.device)
@@ -331,7 +338,9 @@ class Targets(nn.Module):
         for name, teacher in self.teachers.items():
             with self.autocasts[name]():
                 cls, patch = teacher(pixels[teacher.size])
-            raw[name] = Features(cls, resize_grid(patch, teacher.grid, antialias=True))
+            if teacher.grid == 1:  # so that a buffer of these does not keep all tokens alive
+                cls, patch = cls.clone(), patch.mean(dim=(1, 2), keepdim=True)
+            raw[name] = Features(cls, patch)
         return raw
 
     def forward(self, raw: Mapping[str, Features], training: bool = False) -> list[Features]:
@@ -358,10 +367,10 @@ class Targets(nn.Module):
 # Its `widths` and `out` are pairs: the channels of the class vector, and of a patch.
 
 
-def resize_grid(patch: Tensor, grid: int, antialias: bool = False) -> Tensor:
+def resize_grid(patch: Tensor, grid: int) -> Tensor:
     if patch.shape[1] == grid:
         return patch
-    return F.interpolate(patch.permute(0, 3, 1, 2), grid, mode="bilinear", antialias=antialias).permute(0, 2, 3, 1)
+    return F.interpolate(patch.permute(0, 3, 1, 2), size=(grid, grid), mode="bilinear").permute(0, 2, 3, 1)
 
 
 class Ladder(nn.Module):
@@ -439,7 +448,7 @@ class Distiller(nn.Module):
             args=cfg.student_args,
         )
         self.read = models.BlockReader(self.student, cfg.image_size)
-        self.embeds_through_projector = cfg.embedding == "projector"
+        self.embeds_through_projector, self.patches = cfg.embedding == "projector", cfg.patches
         if cfg.embedding != "backbone":  # a projector has to read what a timm model's head reads: after the final norm
             self.read.raw_class_token = False
         self.projectors = nn.ModuleDict({name: self.projector(cfg, teacher) for name, teacher in teachers.items()})
@@ -460,6 +469,8 @@ class Distiller(nn.Module):
         embedding, levels = self.read(self.student, self.normalize(pixels))
         if not project and not self.embeds_through_projector:
             return embedding.detach(), []
+        if not self.patches:
+            levels = [Features(cls, patch.mean(dim=(1, 2), keepdim=True)) for cls, patch in levels]
         predictions = [projector(levels) for projector in self.projectors.values()]
         if self.embeds_through_projector:
             embedding = torch.cat([prediction.cls for prediction in predictions], dim=1)
@@ -487,7 +498,7 @@ def build_model(cfg: Config, run: Run, teachers: Mapping[str, Teacher]) -> Disti
                 norm.reset_parameters()
     # A trial pass shows which parameters the loss can reach.
     _, predictions = model.eval()(torch.zeros(2, 3, cfg.image_size, cfg.image_size, dtype=torch.uint8))
-    output = torch.stack([x.sum() for prediction in predictions for x in prediction]).sum()
+    output = teacher_losses(predictions, predictions, cfg.patches).sum()
     fixed = model.student if cfg.fixed_batch_norm else None
     parameters.set_up(model, cfg, run.accelerator, within="student", output=output, fixed_batch_norm=fixed)
     student, projectors = parameters.millions(model.student), parameters.millions(model.projectors)
@@ -506,14 +517,15 @@ def token_loss(prediction: Tensor, target: Tensor) -> Tensor:
     return 0.5 * (1 - F.cosine_similarity(prediction, target, dim=-1)) + 0.5 * smooth_l1
 
 
-def teacher_losses(predictions: Sequence[Features], targets: Sequence[Features]) -> Tensor:
-    """[teachers, images]: the mean of the class loss and the mean patch loss."""
+def teacher_losses(predictions: Sequence[Features], targets: Sequence[Features], patches: bool = True) -> Tensor:
+    """[teachers, images]: the mean of the class loss and, with `patches`, the mean patch loss."""
     losses = []
     for prediction, target in zip(predictions, targets, strict=True):
-        cls_loss = token_loss(prediction.cls, target.cls)
-        patch_loss = token_loss(prediction.patch, target.patch).flatten(1).mean(dim=1)
-        losses.append(cls_loss + patch_loss)
-    return torch.stack(losses) / 2
+        loss = token_loss(prediction.cls, target.cls)
+        if patches:
+            loss = (loss + token_loss(prediction.patch, target.patch).flatten(1).mean(dim=1)) / 2
+        losses.append(loss)
+    return torch.stack(losses)
 
 
 def keep_teachers(losses: Tensor, draws: Tensor, drop: float) -> Tensor:
@@ -546,19 +558,20 @@ def evaluate(
     def embed(batch: Batch) -> dict[str, Tensor]:
         rows = {"embedding": model(batch["pixels"][size], project=False)[0]}
         if with_baselines:
-            rows |= distill.baseline_embeddings(downloads, batch["pixels"], targets.of_centres(bank, batch))
+            rows |= distill.baseline_embeddings(downloads, batch["pixels"], targets.of_centres(bank, batch, False))
         return rows
 
     def compare(batch: Batch) -> dict[str, Tensor]:
         embedding, predictions = model(batch["pixels"][size])
         raw = targets.of_centres(splits.val, batch)
         wanted = targets(raw)
-        rows = {"embedding": embedding, "val_loss": teacher_losses(predictions, wanted).mean(dim=0)}
+        rows = {"embedding": embedding, "val_loss": teacher_losses(predictions, wanted, cfg.patches).mean(dim=0)}
         if with_baselines:
             rows |= distill.baseline_embeddings(downloads, batch["pixels"], raw)
         for name, p, t in zip(targets.teachers, predictions, wanted, strict=True):
             rows[f"cls_similarity/{name}"] = F.cosine_similarity(p.cls, t.cls, dim=-1)
-            rows[f"patch_similarity/{name}"] = F.cosine_similarity(p.patch, t.patch, dim=-1).mean(dim=(1, 2))
+            if cfg.patches:
+                rows[f"patch_similarity/{name}"] = F.cosine_similarity(p.patch, t.patch, dim=-1).mean(dim=(1, 2))
         return rows
 
     sync_buffers(model.eval())
@@ -568,12 +581,13 @@ def evaluate(
     if evaluation.needs_probes(splits, final):
         crops = crops if with_baselines else evaluation.CentreCrops([size])
         known = run.collect(images.ImageSet(bank, crops, splits.classes), embed)
-        if cfg.embedding == "auto":
-            head = head or distill.choose_head(run, model, splits, known, val)
+        if cfg.embedding == "auto" and not (head or final):
+            head = distill.choose_head(run, model, splits, known, val)
+        if head:
             known, val = ({**rows, "embedding": head(rows["embedding"])} for rows in (known, val))
         metrics = evaluation.score_probes(run, splits, known, val, final)
-        if cfg.embedding == "auto" and splits.labelled:
-            metrics["knn_share"] = evaluation.knn_scores(known, val)[1]
+        if head and splits.labelled:
+            metrics["knn_soft"] = evaluation.knn_soft(known, val)
         metrics |= distill.score_baselines(run, splits.val, known, val)
     elif head:
         val["embedding"] = head(val["embedding"])
@@ -598,7 +612,8 @@ def score_export(cfg: Config, run: Run, targets: Targets, splits: Splits) -> dic
     model = Distiller(replace(cfg, student=str(run.dir / "model"), pretrained=False), targets.teachers)
     head = distill.load_export(run.dir / "model", model, targets)
     model.to(run.accelerator.device)
-    run.illustrate(lambda: distill.patch_figure(run, model, targets, splits.val))
+    if cfg.patches:
+        run.illustrate(lambda: distill.patch_figure(run, model, targets, splits.val))
     return evaluate(cfg, run, model, targets, splits, head, final=True)
 
 
@@ -637,7 +652,7 @@ def train(cfg: Config, run: Run) -> None:
     reuse = None
     if cfg.reuse > 1:
         rank, ranks = accelerator.process_index, accelerator.num_processes
-        reuse = Reuse(cfg.reuse, cfg.reuse_buffer, cfg.batch_size, cfg.seed, rank, ranks)
+        reuse = Reuse(cfg.reuse, cfg.reuse_buffer, cfg.batch_size, cfg.seed, rank, ranks, cfg.fill_buffer)
     order = Reused(train_set, reuse) if reuse else Shuffled(train_set)
 
     run.reseed()  # loading a teacher draws random numbers, and how many is up to its library
@@ -648,7 +663,7 @@ def train(cfg: Config, run: Run) -> None:
     trained = [p for p in model.parameters() if p.requires_grad]
     metric = "knn_top1" if splits.labels_choose else "similarity"
     state = {"model": model, "optimizer": optimizer, "targets": targets}
-    steadier = "knn_share" if splits.labels_choose and cfg.embedding == "auto" else None
+    steadier = "knn_soft" if splits.labels_choose and cfg.embedding == "auto" else None
     run.start(order, splits, metric=metric, state=state, steadier=steadier)
     if run.finished:
         return
@@ -682,14 +697,14 @@ def train(cfg: Config, run: Run) -> None:
             micro_batches = reuse.mix(run.step, micro_batches, cfg.grad_accum)
         sums = torch.zeros(2, device=accelerator.device)  # of the kept losses, and of their count
         for pixels, raw, draws in micro_batches:
-            pixels, raw = student_view(cfg, pixels, raw, run.step / run.total_steps)
+            pixels = student_view(cfg, pixels, run.step / run.total_steps)
             wanted = targets(raw, training=True)
             if reuse:  # so that each use of a view drops other teachers
                 draws = (draws + run.step * GOLDEN_FRACTION % 1) % 1
             with accelerator.accumulate(model):
                 with accelerator.autocast():
                     _, predictions = forward(pixels)
-                losses = teacher_losses(predictions, wanted)
+                losses = teacher_losses(predictions, wanted, cfg.patches)
                 keep = keep_teachers(losses.detach(), draws.T, cfg.teacher_drop)
                 kept_loss = (keep * losses).sum()
                 accelerator.backward(kept_loss * passes / cfg.batch_size)

@@ -37,7 +37,7 @@ from recipes.finetune import models, segmentation
 from recipes.finetune.legend import IGNORED, Legend
 from recipes.vision import classifier, export, int8, onnx
 from recipes.vision.export import Card
-from recipes.vision.models import BlockReader
+from recipes.vision.models import BlockReader, trained_model
 
 # Settings
 
@@ -139,10 +139,9 @@ def choose_settings(cfg: Config, pictures: int, on_cpu: bool) -> None:
     source = settings_of(cfg.init_from) if cfg.init_from and cfg.unset else {}
     if source.get("task") == cfg.task:  # or its head would not fit
         values |= {name: source[name] for name in ("image_size", "decoder_width") if name in source}
-    trained = next((name for name in ("model", "student", "backbone") if name in source), None)
-    if trained and cfg.unset >= {"model", "model_args"}:
-        values |= {"model": source[trained], "model_args": source.get(f"{trained}_args", [])}
-        if trained != "backbone":  # whose pictures may have been tiny
+    if cfg.unset >= {"model", "model_args"}:
+        values |= trained_model(source, "model")
+        if "task" in source or ("student" in source and cfg.task == "classify"):
             values["image_size"] = source.get("image_size")
 
     batch_size = values.get("batch_size", cfg.batch_size) if "batch_size" in cfg.unset else cfg.batch_size

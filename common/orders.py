@@ -166,15 +166,19 @@ class Bucketed(Shuffled):
 class Reuse:
     """The buffer of a `Reused` order. Prepare each group that `Run.steps` yields, and pass the results to `mix`.
 
-    Each sample is drawn about `times` times, from a buffer of about `buffer` samples over all ranks.
+    Each sample is drawn about `times` times, from a buffer of about `buffer` samples over all ranks. That grows from
+    one batch, unless it is `full` from the start.
     """
 
-    def __init__(self, times: int, buffer: int, batch_size: int, seed: int, rank: int = 0, ranks: int = 1) -> None:
+    def __init__(
+        self, times: int, buffer: int, batch_size: int, seed: int, rank: int = 0, ranks: int = 1, full: bool = False
+    ) -> None:
         self.group = ranks * math.ceil(batch_size / (times * ranks))  # equal shares, so that no rank gets none
         self._layout = Layout(self.group, seed, rank, ranks, grad_accum=1)  # groups are loaded like batches
         self._draws = math.ceil(batch_size / self.group)
         self._rows = len(range(rank, batch_size, ranks))
         self._window = max(self._draws, buffer // self.group)
+        self._first = self._window if full else self._draws  # groups that step 0 loads
         self._held: deque[Any] = deque(maxlen=self._window)
 
     def mix(self, step: int, new: Iterable[Any], parts: int = 1) -> list[Any]:
@@ -187,11 +191,11 @@ class Reuse:
 
     def new_groups(self, step: int, start: int) -> range:
         """The groups to load for `step`, in a launch that began at `start`."""
-        end = step + self._draws
+        end = step + self._first
         return range(max(0, end - self._window) if step == start else end - 1, end)
 
     def jobs(self, samples: int, steps: range, windows: Windows | None) -> Iterator[Job]:
-        groups = range(self.new_groups(steps[0], steps[0]).start, steps[-1] + self._draws) if steps else range(0)
+        groups = range(self.new_groups(steps[0], steps[0]).start, steps[-1] + self._first) if steps else range(0)
         return training_jobs(samples, self._layout, groups, windows)
 
 

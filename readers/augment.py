@@ -110,23 +110,14 @@ def resize(pixels: Tensor, size: int) -> Tensor:
     return x if pixels.is_cpu else x.round_().clamp_(0, 255).to(torch.uint8)
 
 
-def recrop(pixels: Tensor, size: int, min_area: float, flip: bool) -> tuple[Tensor, Tensor]:
-    """A random part of each picture of a square uint8 batch, perhaps mirrored; and those parts, for `crop_grid`."""
-    side, crops, boxes = pixels.shape[-1], [], []
+def recrop(pixels: Tensor, size: int, min_area: float, flip: bool) -> Tensor:
+    """A random resized crop of each picture of a uint8 batch, perhaps mirrored. It draws from Python's generator."""
+    crops = []
     for picture in pixels.split(1):
-        left, top, right, bottom = random_box(side, side, min_area)
+        left, top, right, bottom = random_box(picture.shape[3], picture.shape[2], min_area)
         crop = resize(picture[:, :, top:bottom, left:right], size)
-        if flip and random.random() < 0.5:
-            crop, left, right = crop.flip(3), right, left
-        crops.append(crop)
-        boxes.append([[right - left, 0, left + right - side], [0, bottom - top, top + bottom - side]])
-    return torch.cat(crops), send(torch.tensor(boxes) / side, pixels.device)
-
-
-def crop_grid(grid: Tensor, boxes: Tensor) -> Tensor:
-    """The same parts of [images, rows, columns, channels], in as many cells."""
-    places = F.affine_grid(boxes, [len(grid), 1, *grid.shape[1:3]], align_corners=False)
-    return F.grid_sample(grid.permute(0, 3, 1, 2), places, "bilinear", "border", False).permute(0, 2, 3, 1)
+        crops.append(crop.flip(3) if flip and random.random() < 0.5 else crop)
+    return torch.cat(crops)
 
 
 def to_tensor(image: Image.Image) -> Tensor:

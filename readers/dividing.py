@@ -58,7 +58,13 @@ def partition(
     if not train:  # the other splits have to serve
         train = samples.take(~samples.equal("split", "unused")) or samples
     if for_probe and cfg.hold_out == "groups" and samples.split("train").count_filled("label"):
-        train = samples.take(samples.equal("split", "train") | ~(samples.filled("split") | samples.filled("label")))
+        loose = ~(samples.filled("split") | samples.filled("label"))
+        if val_data and loose.any():  # which may lie inside --data
+            scored = {sample.file for sample in val_data}
+            loose[loose] = [sample.file not in scored for sample in samples.take(loose)]
+        if loose.any():
+            tell(f"note: also training on {loose.sum()} unlabelled files, such as {samples.take(loose)[0].title}")
+            train = samples.take(samples.equal("split", "train") | loose)
     rest, classes = samples.without(train), train.counts("label").keys()
     val, test = given_for_scoring(cfg, val_data, classes) if val_data else (samples[:0], samples[:0])
     val_is_named = bool(val)

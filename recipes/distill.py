@@ -62,8 +62,8 @@ class Remembered:
         self._compute, self._room = compute, _MOST_REMEMBERED
         self._rows: dict[tuple[str, str], dict[str, Features]] = {}
 
-    def __call__(self, samples: Sequence[Sample], batch: Batch) -> dict[str, Features]:
-        """For a `batch` of those `samples`."""
+    def __call__(self, samples: Sequence[Sample], batch: Batch, again: bool = True) -> dict[str, Features]:
+        """For a `batch` of those `samples`, which may be asked for `again`."""
         if not batch["index"].is_cpu or (batch["index"] < 0).any():  # a GPU's memory is dearer than its time
             return self._compute(batch["pixels"])
         keys = [(samples[i].file, samples[i].name) for i in batch["index"].tolist()]
@@ -72,8 +72,8 @@ class Remembered:
             found = self._compute({size: x[new] for size, x in batch["pixels"].items()})
             for place, i in enumerate(new):
                 rows[i] = row = {name: Features(*(x[place].clone() for x in each)) for name, each in found.items()}
-                self._room -= sum(x.nbytes for each in row.values() for x in each)
-                if self._room >= 0:
+                if again and self._room > 0:
+                    self._room -= sum(x.nbytes for each in row.values() for x in each)
                     self._rows[keys[i]] = row
         return default_collate(rows)
 
@@ -140,7 +140,7 @@ def _is_prime(number: int) -> bool:
 
 # The penalty, as a multiple of the features' mean sum of squares. A weaker one fits the training pictures so well
 # that the student has little left to learn from them.
-_STRENGTH = 2.0
+_STRENGTH = 3.0
 
 
 @torch.no_grad()

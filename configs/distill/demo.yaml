@@ -6,6 +6,7 @@ embedding: auto
 teachers: [facebook/dinov2-small, timm/vit_small_patch16_224.augreg_in21k]
 teacher_sizes: [60]
 teacher_drop: 0
+patches: false
 reuse: 4
 projector: linear
 ridge_start: true

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from recipes.vision.evaluation import knn_scores
+from recipes.vision.evaluation import knn_soft
 
 WIDTH = 384  # at most: more principal axes gained nothing, and each costs a row of weights
 _WHITENINGS = (0.25, 0.0, 0.5)  # 1 would give all axes the same variance. The first is the choice without labels
@@ -45,9 +45,8 @@ def choose(
         return next(heads)
 
     def merit(head: Head) -> float:
-        """Accuracy alone is noisy, and the share of the vote alone favours a space in which votes are lopsided."""
         both = [{"embedding": head(_some(rows["embedding"])), "label": _some(rows["label"])} for rows in (known, val)]
-        return sum(knn_scores(*both))
+        return knn_soft(*both)
 
     return max(heads, key=merit)
 

@@ -151,19 +151,22 @@ def knn_predict(bank: Tensor, labels: Tensor, queries: Tensor, k: int = 20, temp
     return torch.cat([votes.argmax(dim=1) for votes in _knn_votes(bank, labels, queries, k, temperature)])
 
 
-def knn_scores(known: Mapping[str, Tensor], val: Mapping[str, Tensor]) -> tuple[float, float]:
-    """The accuracy, and the mean share of the vote that the true class gets, which is far less a matter of luck."""
+def knn_soft(known: Mapping[str, Tensor], val: Mapping[str, Tensor]) -> float:
+    """The mean of the accuracy and of the true class's share of the vote, to choose between embeddings.
+
+    On a few hundred samples accuracy alone is much a matter of luck, and the share alone favours lopsided votes.
+    """
     bank, bank_labels = _labelled(known["embedding"], known["label"])
     queries, labels = _labelled(val["embedding"], val["label"])
     if not len(bank) or not len(queries):
-        return math.nan, math.nan
-    hits = share = 0.0
+        return math.nan
+    total = 0.0
     for votes in _knn_votes(bank, bank_labels, queries):
         true, labels = labels[: len(votes), None], labels[len(votes) :]
-        hits += (votes.argmax(dim=1, keepdim=True) == true).sum().item()
         is_true = torch.arange(votes.shape[1], device=votes.device) == true
-        share += ((is_true * votes).sum(dim=1) / votes.sum(dim=1)).sum().item()
-    return hits / len(queries), share / len(queries)
+        total += (votes.argmax(dim=1, keepdim=True) == true).sum().item()
+        total += ((is_true * votes).sum(dim=1) / votes.sum(dim=1)).sum().item()
+    return total / (2 * len(queries))
 
 
 def _knn_votes(

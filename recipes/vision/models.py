@@ -135,6 +135,19 @@ def starts_pretrained(name: str, pretrained: bool | None = None) -> bool:
     return bool(re.search(r"[./\\]", name)) if pretrained is None else pretrained
 
 
+def trained_model(settings: Mapping[str, Any], flag: str) -> dict[str, Any]:
+    """The model in the `settings` of any image script's run, as settings for a script that names its own by `flag`."""
+    theirs = next((name for name in ("model", "student", "backbone") if name in settings), None)
+    if not theirs:
+        return {}
+    name = settings[theirs]
+    found = {flag: name, f"{flag}_args": settings.get(f"{theirs}_args", [])}
+    found["pretrained"] = starts_pretrained(name, settings.get("pretrained"))
+    if settings.get("image_size") and has_fixed_size(name):
+        found["image_size"] = settings["image_size"]
+    return found
+
+
 def create_backbone(
     name: str, image_size: int, *, pretrained: bool = False, drop_path: float = 0.0, args: Sequence[str] = ()
 ) -> tuple[Any, Normalize, Blueprint]:

@@ -45,14 +45,25 @@ def test_ridge_equals_scikit_learns():
     x, y, fit = 3 + torch.randn(50, 7) * torch.arange(1, 8), torch.randn(50, 4), _Ridge()
     for rows_x, rows_y in zip(x.split(16), y.split(16), strict=True):
         fit.add(rows_x, rows_y)
-    expected = Ridge(alpha=2 * 50 * x.double().var(dim=0, correction=0).mean().item()).fit(x.double(), y.double())
+    expected = Ridge(alpha=3 * 50 * x.double().var(dim=0, correction=0).mean().item()).fit(x.double(), y.double())
     weight, bias = fit.solve()
     np.testing.assert_allclose(weight, expected.coef_, atol=1e-6)
     np.testing.assert_allclose(bias, expected.intercept_, atol=1e-5)
 
 
 def test_the_ridge_start_already_resembles_the_teachers(recipe, students, tmp_path):
-    flags = *adapt(students), "--stop_at", 1, "--calibration_samples", 60, "--color_augment", 0, "--min_crop", 0.7
+    flags = (
+        *adapt(students),
+        "--stop_at",
+        1,
+        "--calibration_samples",
+        60,
+        "--patches",
+        "--color_augment",
+        0,
+        "--min_crop",
+        0.7,
+    )
     fitted = results(recipe.run(tmp_path / "fitted", *flags))["initial"]
     random = results(recipe.run(tmp_path / "random", *flags, "--ridge_start", "false"))["initial"]
     for name in ("cls_similarity/cnn", "cls_similarity/vit", "patch_similarity/cnn", "patch_similarity/vit"):
@@ -71,7 +82,7 @@ def test_the_ridge_start_fits_the_standardised_targets(recipe, students, tmp_pat
 
         seen = run.collect(ImageSet(samples, CentreCrops([32, 64])), features)
         x, y = seen["student"].double(), seen["teacher"].double()
-        expected = Ridge(alpha=2 * len(x) * x.var(dim=0, correction=0).mean().item()).fit(x, y).predict(x)
+        expected = Ridge(alpha=3 * len(x) * x.var(dim=0, correction=0).mean().item()).fit(x, y).predict(x)
         assert y.mean(dim=0).abs().max() < 1e-2
         np.testing.assert_allclose(model.projectors["cnn"].cls(seen["student"]).detach(), expected, atol=1e-2)
         raise StopIteration
@@ -179,6 +190,8 @@ def test_data_alone_adapts_a_pretrained_student(capsys):
     alone = chosen()
     assert "--student timm/mobilenetv4_conv_small.e2400_r224_in1k" in capsys.readouterr().out
     assert alone == chosen("--config", CONFIGS / "adapt.yaml") == chosen("--student", alone.student)
+    assert alone == chosen("--config", CONFIGS / "mobile.yaml") == chosen("--embedding", "auto")
+    assert chosen("--teacher_sizes", 168, 160).teachers == alone.teachers
     assert (alone.start_size, alone.embedding, len(alone.teachers)) == (128, "auto", 2)
     assert alone.pretrained and alone.relative_steps and (alone.image_size, alone.max_steps) == (192, 1200)
     assert chosen("--pretrained", "false") == chosen("--config", CONFIGS / "cpu.yaml", "--pretrained", "false")

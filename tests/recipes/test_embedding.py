@@ -3,23 +3,24 @@
 import json
 import random
 import shutil
+from collections import Counter
 
 import numpy as np
 import pytest
 import timm
 import torch
-from helpers import ROOT, assert_same_weights, call, fork, make_photos, results, rows, save_timm
+from helpers import ROOT, assert_same_weights, call, exported, fork, make_photos, results, rows, save_timm
 from PIL import Image
 from sklearn.decomposition import PCA
 from sklearn.neighbors import KNeighborsClassifier
 
 import train_distill
 from common.errors import UsageError
-from common.run import speed
+from common.run import Reuse, speed
 from readers import augment
 from recipes import distill
 from recipes.vision import embedding
-from recipes.vision.evaluation import knn_scores
+from recipes.vision.evaluation import knn_soft
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +46,7 @@ def test_validation_chooses_the_space_that_holds_the_classes(channels, noise, na
     projectors = {"a": torch.eye(12)[:3], "b": torch.eye(12)[3:6]}
     head = embedding.choose(known["embedding"], projectors, known, val)
     assert name in head.name
-    assert knn_scores(*({**x, "embedding": head(x["embedding"])} for x in (known, val)))[0] > 0.85
+    assert knn_soft(*({**x, "embedding": head(x["embedding"])} for x in (known, val))) > 0.85
 
 
 @pytest.mark.parametrize("outputs", [6, 400])
@@ -67,14 +68,14 @@ def test_features_without_variety_give_a_head_all_the_same(value):
     assert embedding.choose(torch.full((1, 5), value), {"a": torch.ones(3, 5)}).weight.isfinite().all()
 
 
-def test_the_share_of_the_vote_is_scikit_learns_probability_of_the_true_class():
+def test_the_soft_score_is_scikit_learns_accuracy_and_probability_of_the_true_class():
     known, val = classes_in([0, 1], 80, 0), classes_in([0, 1], 30, 1)
     val["label"][:2] = torch.tensor([-1, 7])  # none, and one that training lacks
     vote = KNeighborsClassifier(20, weights=lambda distance: np.exp(-distance / 0.07), metric="cosine")
     x, y = val["embedding"][2:], val["label"][2:]
     probabilities = vote.fit(known["embedding"], known["label"]).predict_proba(x)
-    expected = vote.score(x, y) * 28 / 29, probabilities[range(28), y].sum() / 29
-    assert knn_scores(known, val) == pytest.approx(expected, abs=1e-5)
+    expected = (vote.score(x, y) * 28 + probabilities[range(28), y].sum()) / 2 / 29
+    assert knn_soft(known, val) == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize("labels", ["auto", "none"])
@@ -86,22 +87,21 @@ def test_the_export_holds_the_chosen_embedding(recipe, student, tmp_path, labels
     exec((out / "model/README.md").read_text().split("```python")[1].split("```")[0], scope)
     np.testing.assert_allclose(scope["embedding"].detach(), np.load(out / "embeddings.npy"), atol=1e-3)
     assert call("--output_dir", out, "--eval_only")["final"] == pytest.approx(found["final"])
+    assert call("--output_dir", out, "--eval_only", "--embedding", "backbone")["final"] == pytest.approx(found["final"])
     call("--output_dir", out, "--predict", recipe.photos / "train")
     if labels == "auto":  # it was fitted on these
         x = np.load(out / "embeddings.npy")
         assert np.abs(x.mean(axis=0)).max() < 1e-2 and x.std() == pytest.approx(1, abs=1e-2)
-        shares = {row["step"]: row["knn_share"] for row in rows(out) if "knn_share" in row}
-        assert shares[found["exported_step"]] == max(shares.values()) == pytest.approx(found["final"]["knn_share"])
+        shares = {row["step"]: row["knn_soft"] for row in rows(out) if "knn_soft" in row}
+        assert shares[found["exported_step"]] == max(shares.values()) == pytest.approx(found["final"]["knn_soft"])
         assert found["verdict"]["metric"] == "knn_top1"
 
 
-def test_the_share_of_the_vote_chooses_the_step(recipe, student, tmp_path, monkeypatch):
+def test_the_soft_score_chooses_the_step(recipe, student, tmp_path, monkeypatch):
     evaluate, scores = train_distill.evaluate, {0: (0.8, 0.6), 2: (0.9, 0.7), 4: (0.85, 0.8), 6: (0.9, 0.75)}
 
     def scripted(cfg, run, *args, **options):
-        return evaluate(cfg, run, *args, **options) | dict(
-            zip(("knn_top1", "knn_share"), scores[run.step], strict=True)
-        )
+        return evaluate(cfg, run, *args, **options) | dict(zip(("knn_top1", "knn_soft"), scores[run.step], strict=True))
 
     monkeypatch.setattr(train_distill, "evaluate", scripted)
     assert results(recipe.run(tmp_path, *student, "--export", "best", "--eval_every", 2))["exported_step"] == 4
@@ -117,7 +117,8 @@ def test_the_test_split_does_not_choose_the_embedding(recipe, student, tmp_path,
 
 
 def test_growing_and_recropped_views_resume_exactly(recipe, student, tmp_path, monkeypatch):
-    flags = [*student, "--reuse", 3, "--start_size", 24, "--recrop", 0.4, "--patch_grid", 1, "--max_steps", 8]
+    flags = [*student, "--reuse", 3, "--start_size", 24, "--recrop", 0.4, "--max_steps", 8]
+    flags += ["--patches", "false", "--fill_buffer", "--reuse_buffer", 24]
     forward, sizes = train_distill.Distiller.forward, []
 
     def noted(model, pixels, project=True):
@@ -136,7 +137,8 @@ def test_growing_and_recropped_views_resume_exactly(recipe, student, tmp_path, m
 
 @pytest.mark.parametrize("sharded", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_two_processes_choose_the_embedding_that_one_does(recipe, student, tmp_path, sharded):
-    flags = [*student, "--lr", 1e-4, "--max_steps", 2]
+    flags = [*student, "--lr", 1e-4, "--max_steps", 2, "--patches", "false", "--reuse", 3, "--fill_buffer"]
+    flags += ["--reuse_buffer", 24]
     options = {"script": ROOT / "tests/programs/spy.py", "env": {"SHARD": "1"}} if sharded else {}
     fork(recipe.flags(tmp_path / "two", *flags), 2, **options)
     one, two = results(recipe.run(tmp_path / "one", *flags)), results(tmp_path / "two")
@@ -149,19 +151,36 @@ def test_a_student_of_one_size_cannot_start_smaller(recipe, tmp_path):
 
 
 @pytest.mark.parametrize("flip", [False, True])
-def test_recropped_patches_show_what_the_recropped_picture_does(flip):
-    """In a picture whose red and green are its coordinates, each patch's mean colour says where it lies."""
+def test_a_recropped_picture_is_a_large_enough_part_of_its_view(flip):
+    """In a picture whose red and green are its coordinates, the corners say which part it is."""
     random.seed(0)
     ramp = (torch.arange(128) * 2).to(torch.uint8)
     pixels = torch.stack([ramp.expand(128, -1), ramp[:, None].expand(-1, 128), ramp.expand(128, -1)])
-    pixels = pixels.expand(40, -1, -1, -1).contiguous()
+    crops = augment.recrop(pixels.expand(40, -1, -1, -1).contiguous(), 64, 0.4, flip).float()
+    widths, heights = (crops[:, :2, -1, -1] - crops[:, :2, 0, 0]).T / 254
+    areas = widths.abs() * heights
+    assert 0.37 < areas.min() < 0.5 and areas.max() > 0.8 and (widths < 0).any() == flip
 
-    def patches(x):
-        return torch.nn.functional.adaptive_avg_pool2d(x.float(), 8).permute(0, 2, 3, 1)
 
-    crops, boxes = augment.recrop(pixels, 64, 0.4, flip)
-    assert (augment.crop_grid(patches(pixels), boxes) - patches(crops))[:, 1:-1, 1:-1].abs().max() < 2
-    assert (crops[:, 0, 0, 0] > crops[:, 0, 0, -1]).any() == flip and len(crops[:, 1, 0, 0].unique()) > 10
+def test_without_patches_they_are_neither_learned_nor_scored(recipe, tmp_path):
+    out = recipe.run(tmp_path / "run", "--patches", "false")
+    start = exported(recipe.run(tmp_path / "start", "--patches", "false", "--max_steps", "none", "--epochs", 0))
+    changed = [name for name, x in exported(out).items() if name.startswith("projectors.") and not x.equal(start[name])]
+    assert changed and not any(".patch." in name for name in changed)
+    assert not any("patch" in name for name in results(out)["final"])
+    with pytest.raises(UsageError, match="Add --patches false"):
+        recipe.run(tmp_path / "shifted", "--recrop", 0.5, "--patches")
+
+
+def test_a_full_buffer_spreads_the_first_updates_over_its_views():
+    def uses(full):
+        reuse, counts = Reuse(16, 400, 32, seed=0, full=full), Counter()
+        for step in range(20):
+            new = [torch.arange(2 * group, 2 * group + 2) for group in reuse.new_groups(step, 0)]
+            counts.update(reuse.mix(step, new)[0].tolist())
+        return counts
+
+    assert len(uses(False)) == 70 and len(uses(True)) > 300 and max(uses(True).values()) < 8
 
 
 def test_the_teachers_see_each_centre_crop_once(recipe, student, tmp_path, monkeypatch):
@@ -211,3 +230,25 @@ def test_the_student_stands_beside_a_mobilenet_of_its_cost(recipe, tmp_path):
     vote = KNeighborsClassifier(20, weights=lambda distance: np.exp(-distance / 0.07), metric="cosine")
     score = vote.fit(x[0], [file.parent.name for file in known]).score(x[1], [file.parent.name for file in val])
     assert found["baselines"]["the MobileNetV3 download"]["knn_top1"] == pytest.approx(score)
+
+
+def test_each_script_starts_from_the_model_that_another_has_trained(recipe, finetune, student, tmp_path):
+    classifier = tmp_path / "classifier"
+    call(
+        "--data",
+        recipe.photos,
+        "--output_dir",
+        classifier,
+        "--model",
+        student[1],
+        "--epochs",
+        0,
+        script=finetune.script,
+    )
+    flags = "--data", recipe.photos, "--image_size", 32, "--max_steps", 1, "--batch_size", 12, "--workers", 0
+    distilled = tmp_path / "distilled"
+    call(*flags, "--teachers", *recipe.teachers, "--output_dir", distilled, "--init_from", classifier)
+    scratch = recipe.run(tmp_path / "scratch", "--max_steps", 1)  # a ViT without published weights
+    call(*flags, "--output_dir", tmp_path / "tuned", "--init_from", scratch, script=finetune.script)
+    for out, architecture in [(distilled, "test_resnet"), (tmp_path / "tuned", "test_vit")]:
+        assert json.loads((out / "model/config.json").read_text())["architecture"] == architecture

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from helpers import call, make_photos, results, snapshot, table
+from helpers import call, make_photos, picture, results, snapshot, table
 from test_mistakes import few_labels
 
 from common.run import folder
@@ -36,3 +36,13 @@ def test_eval_only_prints_its_scores_while_another_run_has_the_folder(finetune, 
     assert json.loads(scores) == results(out)["final"] and "no report is written" in note
     assert snapshot(out) == before and other.held
     other.release()
+
+
+def test_unlabelled_validation_data_inside_the_data_is_not_trained_on(recipe, tmp_path):
+    data = tmp_path / "data"
+    make_photos(data / "train", 3)
+    for i in range(4):
+        picture(data / "query" / f"{i}.jpg", seed=7000 + i)
+    call("--data", data, "--val_data", data / "query", "--list_data", tmp_path / "list.csv")
+    splits = [row["split"] for row in table(tmp_path / "list.csv")]
+    assert (splits.count("train"), splits.count("val")) == (9, 4)

@@ -203,7 +203,7 @@ def chosen(*flags, pictures=800, on_cpu=True):
 @pytest.mark.parametrize(("task", "config"), [("classify", "cpu"), ("segment", "cpu_segment")])
 def test_data_alone_trains_as_the_packaged_config_does(task, config, capsys):
     alone = chosen("--task", task)
-    assert "--image_size 128" in capsys.readouterr().out
+    assert f"--image_size {192 if task == 'classify' else 128}" in capsys.readouterr().out
     assert alone == chosen("--config", ROOT / f"configs/finetune/{config}.yaml")
     assert alone.relative_steps and alone.lr * alone.backbone_rate == pytest.approx(0.006)
 
