@@ -133,7 +133,7 @@ CONFIGS = PACKAGED / "distill"
 DEMO = CONFIGS / "demo.yaml"
 RELATIVE_LR = 6e-3
 MULTIPLY_ADDS = 0.15e9  # of a student on a CPU, for one picture
-SAVINGS = ("freeze", "start_size", "recrop", "reuse_buffer")  # for mobile.yaml's student, on a CPU
+SAVINGS = ("freeze", "start_size", "recrop", "reuse_buffer", "eval_every")  # for mobile.yaml's student, on a CPU
 HEADS = ("teachers", "teacher_sizes", "patches", "standardize", "projector", "ladder_width", "embedding")
 
 
@@ -197,8 +197,8 @@ def choose_settings(cfg: Config, pictures: int, on_cpu: bool) -> None:
 
     epochs = 4 if on_cpu else cfg.epochs
     values["max_steps"] = max(values["max_steps"], epochs * (pictures // setting_of("batch_size")))
-    if "start_size" in values and "max_steps" in cfg.unset:
-        values["eval_every"] = min(500, values["max_steps"] // 2)  # each takes as long as fifty updates
+    if setting_of("max_steps") != mobile["max_steps"]:
+        drop("eval_every")
     student = "a pretrained student" if pretrained else "a student from scratch"
     choose(cfg, values, f"{student} and {pictures} pictures on {'a CPU' if on_cpu else 'an accelerator'}")
 
@@ -498,7 +498,7 @@ def build_model(cfg: Config, run: Run, teachers: Mapping[str, Teacher]) -> Disti
                 norm.reset_parameters()
     # A trial pass shows which parameters the loss can reach.
     _, predictions = model.eval()(torch.zeros(2, 3, cfg.image_size, cfg.image_size, dtype=torch.uint8))
-    output = teacher_losses(predictions, predictions, cfg.patches).sum()
+    output = torch.stack([cls.sum() + patch.sum() if cfg.patches else cls.sum() for cls, patch in predictions]).sum()
     fixed = model.student if cfg.fixed_batch_norm else None
     parameters.set_up(model, cfg, run.accelerator, within="student", output=output, fixed_batch_norm=fixed)
     student, projectors = parameters.millions(model.student), parameters.millions(model.projectors)

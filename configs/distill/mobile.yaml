@@ -23,4 +23,5 @@ start_size: 128
 freeze: [conv_stem, bn1, blocks.0, blocks.1]
 
 max_steps: 1200
+eval_every: 600  # an evaluation takes as long as fifty updates
 probe_samples: 3000
