@@ -22,8 +22,7 @@ BENCHMARKS = {
     "index": "large_data.index",
     "remote": "large_data.remote",
     "distill": "distillation.distillation",
-    "race": "race.from_scratch",
-    "race_pretrained": "race.pretrained",
+    "race": "race.race",
 }
 
 

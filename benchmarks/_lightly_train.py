@@ -12,7 +12,8 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
-TEACHER, TEACHER_SIZE, STUDENT_SIZE, BATCH = "facebook/dinov2-small", 84, 64, 32
+STUDENT, STUDENT_SIZE, BATCH = "timm/mobilenetv4_conv_small.e2400_r224_in1k", 192, 32
+TEACHER, TEACHER_SIZE = "facebook/dinov2-small", 168
 _REFERENCE_BATCH = 1536  # LightlyTrain scales its rate by the root of the batch's share of this
 
 
@@ -30,6 +31,8 @@ class Teacher(nn.Module):
         return self.model.config.hidden_size
 
     def forward_features(self, x: Tensor) -> dict[str, Tensor]:
+        # LightlyTrain makes one view for both models. At this size, its teacher costs as much as ours does.
+        x = F.interpolate(x, TEACHER_SIZE, mode="bicubic", antialias=True)
         tokens = self.model(x).last_hidden_state
         side = math.isqrt(tokens.shape[1] - 1)
         return {"features": tokens[:, 1:].mT.unflatten(2, (side, side)), "cls_token": tokens[:, 0]}
@@ -38,24 +41,17 @@ class Teacher(nn.Module):
         return {"pooled_features": x["cls_token"][..., None, None]}
 
 
-def _shrink(_layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-    """LightlyTrain makes one view for both models. This lets its teacher see as much detail as ours does."""
-    return F.interpolate(inputs[0], STUDENT_SIZE, mode="bicubic", antialias=True)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, kind in {"data": Path, "out": Path, "student": str, "epochs": int, "lr": float, "seed": int}.items():
+    for name, kind in {"data": Path, "out": Path, "epochs": int, "lr": float, "seed": int}.items():
         parser.add_argument(f"--{name}", type=kind, required=True)
-    parser.add_argument("--pretrained", action="store_true")
     args = parser.parse_args()
 
     os.environ |= {"LIGHTLY_TRAIN_EVENTS_DISABLED": "1", "NO_ALBUMENTATIONS_UPDATE": "1"}  # read on import
     import lightly_train
 
     torch.manual_seed(args.seed)
-    student: Any = timm.create_model(args.student, pretrained=args.pretrained, num_classes=0)
-    student.conv1.register_forward_pre_hook(_shrink)
+    student: Any = timm.create_model(f"hf-hub:{STUDENT}", pretrained=True, num_classes=0)
     lightly_train.pretrain(
         out=args.out,
         data=args.data,
@@ -65,7 +61,7 @@ def main() -> None:
         epochs=args.epochs,
         batch_size=BATCH,
         optim_args={"lr": args.lr * math.sqrt(_REFERENCE_BATCH / BATCH)},
-        transform_args={"image_size": (TEACHER_SIZE, TEACHER_SIZE)},
+        transform_args={"image_size": (STUDENT_SIZE, STUDENT_SIZE)},
         seed=args.seed,
         devices=1,
     )

@@ -6,9 +6,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import mean
 
 import timm
 import torch
@@ -18,25 +19,12 @@ from torch import Tensor
 from recipes.vision.evaluation import knn_top1
 from recipes.vision.export import centre_crop, load_encoder
 
-from ._lightly_train import BATCH, STUDENT_SIZE, TEACHER, TEACHER_SIZE
+from ._lightly_train import BATCH, STUDENT, STUDENT_SIZE, TEACHER, TEACHER_SIZE
 from .harness import ROOT, Comparison, Setup, Unavailable, now
 
 SECONDS = 600
-TRIAL_EPOCHS, RATE_FACTOR = 5, 3
-LENGTHS = (25, 50, 100, 150, 200, 300, 400, 600, 900)  # of our runs, in updates
-
-
-@dataclass(frozen=True)
-class Start:
-    name: str
-    student: str
-    pretrained: bool
-    config: str  # ours
-    rate: float  # where the search for LightlyTrain's begins
-
-
-SCRATCH = Start("from scratch", "resnet10t", False, "cpu", 2e-3)
-PRETRAINED = Start("pretrained", "resnet18.a1_in1k", True, "adapt", 6e-4)
+TRIAL_EPOCHS, FIRST_RATE, RATE_FACTOR = 2, 3e-4, 3
+OUR_LENGTHS = (0, 100, 300, 600, 1200)  # in updates. With none, a run only fits its projector
 
 
 @dataclass(frozen=True)
@@ -46,37 +34,48 @@ class Result:
     test: float
 
 
-def from_scratch(setup: Setup) -> Iterator[Comparison]:
-    yield _race(setup, SCRATCH)
-
-
-def pretrained(setup: Setup) -> Iterator[Comparison]:
-    yield _race(setup, PRETRAINED)
-
-
-def _race(setup: Setup, start: Start) -> Comparison:
-    """Each round is a seed. The validation photos choose LightlyTrain's rate, and the test photos judge the race."""
+def race(setup: Setup) -> Iterator[Comparison]:
+    """Each round is a seed. The validation photos choose LightlyTrain's rate and both sides' lengths."""
     if not importlib.util.find_spec("lightly_train"):
         raise Unavailable("lightly-train is not installed: pip install '.[bench]'")
-    track = _Track(setup, start)
-    trials = best_rate(lambda rate: track.theirs(rate, TRIAL_EPOCHS, seed=0), start.rate)
+    track, seeds = _Track(setup), range(setup.rounds or 3)
+    trials = best_rate(lambda rate: track.theirs(rate, TRIAL_EPOCHS, seed=0), FIRST_RATE)
     rate = max(trials, key=lambda rate: trials[rate].val)
     idle = track.theirs(rate, epochs=0, seed=0).seconds
     epochs = round(TRIAL_EPOCHS * (SECONDS - idle) / (min(trial.seconds for trial in trials.values()) - idle))
-    notes = {"its rates": ", ".join(f"{rate:.2g}: {trial.val:.3f}" for rate, trial in sorted(trials.items()))}
-    ours, theirs = [], []
-    for seed in range(setup.rounds or 1):
-        goal = track.theirs(rate, epochs, seed)
-        for steps in LENGTHS:
-            result = track.ours(steps, seed)
-            if result.test >= goal.test:
-                break
-        ours.append(result.seconds if result.test >= goal.test else math.inf)
-        theirs.append(goal.seconds)
-        notes[f"seed {seed}"] = (
-            f"LightlyTrain {goal.test:.3f} in {epochs} epochs; ours {result.test:.3f} in {steps} updates"
-        )
-    return Comparison(f"Distillation {start.name}, time to equal kNN", "LightlyTrain", 5, ours, theirs, notes=notes)
+    full = [track.theirs(rate, epochs, seed) for seed in seeds]
+    goal = mean(result.val for result in full)
+
+    steps, ours = shortest(lambda steps: [track.ours(steps, seed) for seed in seeds], OUR_LENGTHS, goal)
+    fewer = sorted({max(1, epochs // share) for share in (8, 4, 2)})
+    needed, theirs = shortest(lambda epochs: [track.theirs(rate, epochs, seed) for seed in seeds], fewer, goal)
+    if needed is None:
+        needed, theirs = epochs, full
+
+    times = [math.inf if steps is None else result.seconds for result in ours]
+    for against, length, results in [("its ten minutes", epochs, full), ("its shortest such run", needed, theirs)]:
+        notes = {
+            "its rates": ", ".join(f"{rate:.2g}: {trial.val:.3f}" for rate, trial in sorted(trials.items())),
+            f"LightlyTrain, {length} epochs": _scores(results),
+            f"ours, {OUR_LENGTHS[-1] if steps is None else steps} updates": _scores(ours),
+        }
+        work = "Distillation, time to LightlyTrain's ten-minute kNN"
+        yield Comparison(work, against, 10, times, [result.seconds for result in results], notes=notes)
+
+
+def shortest(
+    run: Callable[[int], list[Result]], lengths: Sequence[int], goal: float
+) -> tuple[int | None, list[Result]]:
+    """The first length whose seeds reach the `goal` on validation, as a mean; or else None. With the last results."""
+    for length in lengths:
+        results = run(length)
+        if mean(result.val for result in results) >= goal:
+            return length, results
+    return None, results
+
+
+def _scores(results: Sequence[Result]) -> str:
+    return f"val {mean(each.val for each in results):.3f}, test {mean(each.test for each in results):.3f}"
 
 
 def best_rate(trial: Callable[[float], Result], first: float) -> dict[float, Result]:
@@ -93,30 +92,27 @@ def best_rate(trial: Callable[[float], Result], first: float) -> dict[float, Res
 class _Track:
     """Runs either side on the same folder without labels, and scores what it exports in the same way."""
 
-    def __init__(self, setup: Setup, start: Start) -> None:
+    def __init__(self, setup: Setup) -> None:
         flowers, test = setup.real("flowers"), setup.real("flowers-test")
         if not flowers or not test:
             raise Unavailable("it needs labelled photos: give --data a folder that holds `flowers` and `flowers-test`")
-        self._start, self._photos = start, Path(tempfile.mkdtemp(dir=setup.scratch))
+        self._photos = Path(tempfile.mkdtemp(dir=setup.scratch))
         for number, file in enumerate(sorted(flowers.glob("train/*/*.jpg"))):
             shutil.copy(file, self._photos / f"{number}.jpg")
         self._splits = [_read(folder) for folder in (flowers / "train", flowers / "val", test)]
 
     def ours(self, steps: int, seed: int) -> Result:
-        flags = ["--config", f"configs/distill/{self._start.config}.yaml", "--data", self._photos, "--seed", seed]
-        flags += ["--student", self._start.student, "--image_size", STUDENT_SIZE, "--batch_size", BATCH]
-        flags += ["--teachers", TEACHER, "--teacher_sizes", TEACHER_SIZE]
-        if self._start.pretrained:  # the settings of the published race
-            flags += ["--relative_steps", "false", "--lr", 1.5e-3]
-        flags += ["--export", "last", "--max_steps", steps, "--eval_every", 0, "--save_every", 0]
+        flags = ["--data", self._photos, "--seed", seed, "--student", STUDENT, "--batch_size", BATCH]
+        flags += ["--teachers", TEACHER, "--teacher_sizes", TEACHER_SIZE, "--export", "last"]
+        flags += ["--max_steps", steps] if steps else ["--epochs", 0]
+        flags += ["--reuse_buffer", min(1536, 4 * steps + BATCH), "--eval_every", 0, "--save_every", 0]
         with tempfile.TemporaryDirectory() as out:
             seconds = _launch("train_distill.py", *flags, "--output_dir", out)
             return self._score(f"ours, {steps} updates", seconds, load_encoder(Path(out, "model"))[0])
 
     def theirs(self, rate: float, epochs: int, seed: int) -> Result:
-        flags = ["--data", self._photos, "--student", self._start.student, "--seed", seed]
-        flags += ["--lr", rate, "--epochs", epochs, *(["--pretrained"] if self._start.pretrained else [])]
-        student = timm.create_model(self._start.student, num_classes=0).eval()
+        flags = ["--data", self._photos, "--seed", seed, "--lr", rate, "--epochs", epochs]
+        student = timm.create_model(STUDENT.removeprefix("timm/"), num_classes=0).eval()
         with tempfile.TemporaryDirectory() as out:
             seconds = _launch("-m", "benchmarks._lightly_train", *flags, "--out", out)
             student.load_state_dict(torch.load(Path(out, "student.pt")))

@@ -50,6 +50,13 @@ def test_the_peers_rate_is_searched_until_the_best_has_a_trial_on_each_side(peak
     assert len(found) == trials and min(found) < peak / 2 and max(found) > 2 * peak
 
 
+@pytest.mark.parametrize(("goal", "expected"), [(0.5, 1), (0.75, 3), (0.9, None)])
+def test_the_mean_on_validation_chooses_a_length_in_the_race(goal, expected):
+    val = {1: [0.5, 0.5], 2: [0.9, 0.5], 3: [0.75, 0.75], 4: [0.8, 0.8]}
+    length, results = race.shortest(lambda n: [race.Result(n, x, test=1 - x) for x in val[n]], list(val), goal)
+    assert length == expected and results[0].seconds == (expected or 4)
+
+
 def test_the_drill_kills_resumes_and_can_tell_a_difference(tmp_path, monkeypatch):
     identical, phases = drill.drill("contrast", 2, 0, tmp_path)
     assert identical == phases.total() == 2

@@ -10,6 +10,8 @@ from recognisers import save_parakeet, save_whisper
 
 from recipes.asr.models import load_recogniser
 
+MOBILE = ["--projector", "linear", "--ridge_start", "--embedding", "auto", "--patches", "false", "--recrop", 0.5]
+MOBILE += ["--start_size", 24, "--reuse", 2, "--reuse_buffer", 24, "--fill_buffer"]
 RECIPES = ["distill", "contrast", "moe", "av", "asr", "segment"]
 STEPS = 3
 
@@ -110,6 +112,7 @@ def test_apple_silicon_trains_resumes_and_predicts(train):
         "no",
         distill=["--standardize", "phi_s"],
         distill_adapted=[*TINY_CNN, "--projector", "linear", "--ridge_start", "--embedding", "projector"],
+        distill_mobile=[*TINY_CNN, *MOBILE],
         contrast=["--method", "pirl"],
         contrast_quality=["--method", "reiqa"],
         moe=["--workers", 1],
