@@ -31,7 +31,7 @@ FILE, INT8_FILE = "model.onnx", "model.int8.onnx"
 _PACKAGES = ("onnx", "onnxruntime", "onnxscript")
 # Of one picture's output, as a share of its norm. In one picture, rounding may send a token to another expert.
 _TOLERANCE, _TOLERANCE_ONCE = 1e-3, 5e-2
-_MOST_TIMINGS, _TIMING_SECONDS = 20, 0.5
+_MOST_TIMINGS, _TIMING_SECONDS = 200, 0.5
 
 
 def check_onnx(wanted: bool, int8: bool = False) -> None:

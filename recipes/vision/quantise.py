@@ -67,6 +67,7 @@ class _Graph:
         self._model = model
         self.weights = {x.name: torch.tensor(numpy_helper.to_array(x)) for x in model.graph.initializer}
         self._outputs = {output.name for output in model.graph.output}
+        self._makers = {node.output[0]: node for node in model.graph.node}
         self._readers = defaultdict(list)
         for node in model.graph.node:
             for name in node.input:
@@ -102,6 +103,21 @@ class _Graph:
         name = f"#{len(self.weights)}"
         self.weights[name] = value
         return name
+
+    def multiply(self, name: str, factor: Tensor) -> str:
+        """Joined with the constants last applied to it, as normalising the pixels would cost as much as a layer."""
+        shift = torch.zeros(())
+        while (node := self._makers.get(name)) and node.op_type in ("Mul", "Sub") and node.input[1] in self.weights:
+            constant = self.weights[node.input[1]]
+            if constant.ndim and (constant == constant[..., :1]).all():  # broadcasting a row is slower
+                constant = constant[..., :1]
+            if node.op_type == "Mul":
+                factor = factor * constant
+            else:
+                shift = shift - factor * constant
+            name = node.input[0]
+        product = self.add("Mul", [name, factor])
+        return self.add("Add", [product, shift]) if shift.any() else product
 
     def round(self, in_steps: str, zero: int, add_channel: bool = False) -> str:
         """Between such pairs of nodes, a runtime computes in integers."""
@@ -204,7 +220,7 @@ def _compute_in_integers(graph: _Graph, layer: NodeProto, grids: dict[str, _Grid
 
     rounded = graph.rounded.get(source)
     if not rounded:
-        in_steps = graph.add("Mul", [source, 1 / step.reshape(-1, *[1] * (weight.ndim - 2))])
+        in_steps = graph.multiply(source, 1 / step.reshape(-1, *[1] * (weight.ndim - 2)))
         is_rgb = weight.ndim == 4 and weight.shape[1] == len(step) == 3  # the fast kernels take channels in fours
         rounded = graph.round(in_steps, zero, add_channel=is_rgb)
         if is_rgb:
