@@ -29,7 +29,8 @@ from readers.manifests import ListsNoFiles, Manifest
 from readers.masks import MaskFiles, find_masks
 from readers.reading import Notes, Reading
 from readers.samples import Rows, Sample
-from readers.sidecars import asks_for_subtitles, pair_sidecars, pair_subtitles, read_cues, read_sidecars
+from readers.sidecars import pair_sidecars, read_sidecars
+from readers.subtitles import asks_for_subtitles, pair_subtitles, read_cues
 from readers.tables import open_parquet, packed_columns
 from readers.trees import Archive, Folder
 
@@ -248,7 +249,9 @@ def _by_transcripts(
     found.notes.add("layout: recordings with subtitles, and one utterance for each cue")
     rows = []
     for recording, path in zip(samples, media, strict=True):
-        rows += [(cue, path) for cue in read_cues(tree, recording, path, subtitles.get(path, []), reading)]
+        cues, notes = read_cues(tree, recording, path, subtitles.get(path, []), reading)
+        rows += [(cue, path) for cue in cues]
+        found.notes.include(notes)
     return _as_listed(rows, found.notes)
 
 

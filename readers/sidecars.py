@@ -1,19 +1,16 @@
-"""Small files that belong to the sample of the same name: its .cls, its .json, its transcript or its subtitles."""
+"""Small files that belong to the sample of the same name: its .cls, its .json or its transcript."""
 
-import html
 import io
 import math
 import posixpath
-import re
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from common.errors import Misread, first_line, quoted, raise_if_out_of_memory, some
+from common.errors import Misread, first_line, raise_if_out_of_memory, some
 from common.files import TextFile
-from readers.columns import LABEL_NAMES, Columns, as_transcript
+from readers.columns import LABEL_NAMES, Columns
 from readers.layout import nfc, stem_key
 from readers.reading import Notes, Reading
 from readers.samples import Sample
@@ -25,7 +22,7 @@ from readers.trees import Archive, Folder, ReadSmall
 _TRANSCRIPTS = (".txt", ".lab")
 
 
-class _Owners:
+class Owners:
     """A sidecar belongs to the file whose name it continues: a.cls, a.jpg.cls and a.en.cls all belong to a.jpg."""
 
     def __init__(self, media: Sequence[str]) -> None:
@@ -76,7 +73,7 @@ def pair_sidecars(tree: Folder, media: list[str], reading: Reading) -> Paired:
     if not candidates:
         return Paired(media, {}, notes)
 
-    files, known = _Owners(media), set(media)
+    files, known = Owners(media), set(media)
     sidecars: dict[str, list[str]] = defaultdict(list)
     for path in candidates:
         owners = files.of(path) or files.by_key.get(_key(path)) or _namesake(tree, path, known)
@@ -199,107 +196,3 @@ def _content(tree: Folder, path: str, reading: Reading, read: ReadSmall) -> Any:
         raise ValueError(f"larger than the limit of {_MAX_BYTES >> 20} MB")
     text = "".join(TextFile(tree.where(path), lambda: io.BytesIO(data), reading.encoding).lines(_MAX_BYTES))
     return JSON.decode(text) if path.lower().endswith(".json") else text
-
-
-# Subtitles. Each cue is a sample.
-
-_SUBTITLES = (".srt", ".vtt")
-_OVERLAP_S = 0.1  # less is rounding
-_TIME = r"(\d+:)?[0-5]?\d:[0-5]?\d[.,]\d{1,3}"
-# Sounds that are described and not said, and a dialogue's dashes.
-_UNSPOKEN = re.compile(r"\[[^\]]*\]|[\u266a\u266b]|^\s*[-\u2013](?!\d)|^\s*\([^)]*\)\s*$", re.MULTILINE)
-
-
-class _Cue(NamedTuple):
-    span: tuple[float, float] | None
-    text: str
-    problem: str | None = None
-
-
-def asks_for_subtitles(reading: Reading) -> bool:
-    """As with --text_column srt, or en.vtt."""
-    return len(reading.text_columns) == 1 and f".{reading.text_columns[0].lower()}".endswith(_SUBTITLES)
-
-
-def pair_subtitles(tree: Folder, media: Sequence[str], reading: Reading) -> dict[str, list[str]]:
-    """The subtitles of each recording that has any."""
-    endings = (f".{reading.text_columns[0].lower()}",) if asks_for_subtitles(reading) else _SUBTITLES
-    files = [path for path in tree.paths if path.lower().endswith(endings)]
-    if not files:
-        return {}
-    owners = _Owners(media)
-    found = defaultdict(list)
-    for file in files:
-        recordings = owners.of(file, extra_words=1)
-        if len(recordings) > 1:
-            raise Misread(f"{file} could belong to any of {some(recordings, 3)}. Name it {recordings[0]}{file[-4:]}.")
-        if recordings:
-            found[recordings[0]].append(file)
-    return dict(found)
-
-
-def read_cues(tree: Folder, recording: Sample, path: str, subtitles: list[str], reading: Reading) -> Iterator[Sample]:
-    """Those of the recording at `path`. What cannot be used has a `problem`."""
-    if not subtitles:
-        yield replace(recording, problem="it has no subtitles")
-        return
-    file = _only_one(subtitles, tree)
-    # As in talk.de.srt. Other words stand there too, so it has to look like a code.
-    code = re.fullmatch(r"\.([a-z]{2}(?:[-_][A-Za-z]{2,4})?)\.\w+", file[path.rfind(".") :])
-    cues = _checked(list(_cues(tree.text(file, reading.encoding)))) or [_Cue(None, "", "it has no cues")]
-    for span, text, problem in cues:
-        cue = replace(recording, span=span, text=text, seconds=span and span[1] - span[0], language=code and code[1])
-        if problem:
-            cue.problem = f"{file}: {problem}"
-        if text and not span:  # so that each has a line of its own in skipped.csv
-            cue.name += f" ({quoted(text)})"
-        yield cue
-
-
-def _only_one(files: list[str], tree: Folder) -> str:
-    """The same name in both formats counts as one."""
-    if len({file.rpartition(".")[0] for file in files}) > 1:
-        example = ".".join(max(files, key=len).split(".")[-2:])
-        raise Misread(
-            f"{tree.root} has the subtitles {some(files, 4)}. Choose one kind, as in --text_column {example}."
-        )
-    return files[0]
-
-
-def _cues(file: TextFile) -> Iterator[_Cue]:
-    """The library passes over a cue that it cannot read, or takes it for text, so it is given one at a time."""
-    import pysubs2
-
-    content = "".join(file.lines())
-    if content.lstrip().startswith("WEBVTT"):
-        content = re.sub(r"(?m)^[ \t]*\n(NOTE|STYLE|REGION)\b.*(\n[ \t]*\S.*)*", "", content)
-    # A line of times may follow a number or, after a blank line, any name.
-    parts = re.split(rf"(?m)(?:^[ \t]*\n.+\n|^ *\d+ *\n)?^(.*-->.*|[ \t]*{_TIME}\W+{_TIME}[ \t]*)$", content)
-    for times, body in zip(parts[1::4], parts[4::4], strict=True):
-        both = re.fullmatch(rf"\s*(?P<start>{_TIME})\s*-->\s*(?P<end>{_TIME})(\s.*)?", times)
-        if not both:
-            yield _Cue(None, times.strip(), "a cue's times cannot be read")
-            continue
-        start, end = (re.sub(r"^(?=\d+:\d+[.,])", "00:", both[name]) for name in ("start", "end"))
-        lines = re.sub(r"<[\d:.]+>|</?c[.\w]*>", "", body).strip()
-        # The last line keeps the library from taking a spoken number for that of the next cue.
-        event = pysubs2.SSAFile.from_string(f"{start} --> {end}\n{lines}\n{{}}", format_="srt")[0]
-        text = as_transcript(_UNSPOKEN.sub("", html.unescape(event.plaintext)))
-        yield _Cue((event.start / 1000, event.end / 1000), text)
-
-
-def _checked(cues: list[_Cue]) -> list[_Cue]:
-    """In the order of their times. Where two overlap, the sound of each has words of the other."""
-    timed = sorted((cue for cue in cues if cue.span), key=lambda cue: cue.span or ())
-    latest, until = 0, 0.0  # the cue that ends last so far, and when
-    for number, cue in enumerate(timed):
-        start, end = cue.span or (0, 0)
-        if end <= start:
-            timed[number] = cue._replace(problem="the cue does not end after its start")
-        elif cue.text:
-            if start < until - _OVERLAP_S:
-                for each in (latest, number):
-                    timed[each] = timed[each]._replace(problem="the cue overlaps another")
-            if end > until:
-                latest, until = number, end
-    return [cue for cue in timed if cue.text or cue.problem] + [cue for cue in cues if not cue.span]

@@ -25,7 +25,7 @@ _CHUNK_SECONDS = 5
 def decode_sound(
     file: BinaryIO, rate: int, limit: float, span: tuple[float, float] | None = None, channel: int | None = None
 ) -> np.ndarray:
-    """float32 in -1 to 1. `span` is a stretch in seconds. Gives up past `limit` seconds.
+    """float32 in -1 to 1. `span` is in seconds, as a player counts them. Gives up past `limit` seconds.
 
     Without a `channel` it is the mean of the channels or, if they cancel each other, the loudest one.
     """
@@ -40,8 +40,11 @@ def decode_sound(
 
 
 def stream_sound(file: BinaryIO, rate: int, channel: int | None = None) -> Iterator[np.ndarray]:
-    """What `decode_sound` gives, a few seconds at a time."""
+    """What `decode_sound` gives for a span from 0, a few seconds at a time."""
     with _audio_track(file) as (container, stream):
+        silence, chunk = round(_delay(container, stream) * rate), _CHUNK_SECONDS * rate
+        for done in range(0, silence, chunk):
+            yield np.zeros(min(chunk, silence - done), np.float32)
         resampler = av.AudioResampler("fltp", rate=rate)
         pieces, count = list[Any](), 0
         for frame in chain(container.decode(stream), [None]):
@@ -78,6 +81,23 @@ def sound_seconds(file: BinaryIO) -> float:
         return _stated_seconds(container, stream) or _packet_seconds(container, stream)
 
 
+def end_of_sound(file: BinaryIO, expected: float) -> float:
+    """As a player counts. The header may understate it, so is believed only if it says more than `expected`."""
+    with _audio_track(file) as (container, stream):
+        delay, stated = _delay(container, stream), _stated_seconds(container, stream)
+        if not stream.duration:  # it is the container's
+            stated -= delay
+        return delay + (stated if delay + stated > expected else max(stated, _packet_seconds(container, stream)))
+
+
+def _delay(container: Any, stream: Any) -> float:
+    """By how much the sound starts after the picture. A few hundredths of a second are only the codec's."""
+    if stream.start_time is None or container.start_time is None:
+        return 0.0
+    delay = float(stream.start_time * stream.time_base) - container.start_time / 1e6
+    return delay if delay > 0.05 else 0.0
+
+
 def _is_longer(file: BinaryIO, seconds: float) -> bool:
     size = file.seek(0, io.SEEK_END)
     with _audio_track(file) as (container, stream):
@@ -106,14 +126,15 @@ def _decode(
     start, end = span or (0, math.inf)
     wanted = round((end - start) * rate) if end < math.inf else sys.maxsize
     with _audio_track(file) as (container, stream):
-        origin = float((stream.start_time or 0) * stream.time_base)
-        if start > 1:
+        delay = _delay(container, stream) if span else 0.0
+        origin = float((stream.start_time or 0) * stream.time_base) - delay
+        if start > delay + 1:
             with suppress(av.FFmpegError):
                 container.seek(int((origin + start - 1) / stream.time_base), stream=stream)
         resampler = av.AudioResampler("fltp", rate=rate)
-        count = 0
+        count = min(wanted, round(min(max(0, delay - start), limit + 1) * rate))  # of silence, before the sound
         skip = None if span else 0  # samples before the start, known once a piece has told its time
-        pieces, energies = [np.zeros(0, np.float32)], np.zeros(1)
+        pieces, energies = [np.zeros(count, np.float32)], np.zeros(1)
         for frame in chain(container.decode(stream), [None]):
             for piece in resampler.resample(frame):
                 if skip is None:

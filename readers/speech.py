@@ -313,7 +313,7 @@ def index_corpus(cfg: RunConfig, source: str, text_column: str | None, transcrib
             corpus = _measured(corpus, known)
         if not corpus:
             example = next((f": {clipped(file, 200)}: {why}" for file, why in corpus.left_out.items()), "")
-            needs = "It needs sound files with transcripts, in a table or in a .txt beside each. See also --files_dir."
+            needs = "It needs transcripts in a table, or beside each a.wav as a.txt or a.srt. See also --files_dir."
             raise UsageError(f"{source} has no usable utterance{example}. {needs}")
         if transcribed and cfg.hold_out == "groups" and not corpus.samples.count_filled("group"):
             corpus = replace(corpus, samples=_with_speaker_folders(corpus.samples))
