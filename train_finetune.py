@@ -153,11 +153,12 @@ def choose_settings(cfg: Config, pictures: int, on_cpu: bool) -> None:
 # Data
 
 
-def load_data(cfg: Config) -> tuple[Any, Legend | None, Tensor]:
+def load_data(cfg: Config, run: Run | None = None) -> tuple[Any, Legend | None, Tensor]:
     """The splits, what the values in their masks mean, and each class's share of the training labels."""
     if cfg.task == "segment":
         splits = index_splits(cfg, images.IMAGE_EXTENSIONS, demo=segmentation.shapes, masks=cfg.masks)
-        masked = segmentation.with_masks(cfg, splits, cfg.classes, cfg.ignore)
+        saved = run.saved_inputs.get("the training data", {}) if run else {}
+        masked = segmentation.with_masks(cfg, splits, cfg.classes, cfg.ignore, saved)
         return masked, masked.legend, torch.tensor(masked.shares)
     splits = with_labels(index_splits(cfg, images.IMAGE_EXTENSIONS, demo=images.digits))
     return splits, None, torch.tensor([count / len(splits.train) for count in splits.counts])
@@ -376,7 +377,7 @@ def make_optimizer(cfg: Config, model: Classifier) -> torch.optim.Optimizer:
 
 def train(cfg: Config, run: Run) -> None:
     accelerator = run.accelerator
-    splits, legend, shares = load_data(cfg)
+    splits, legend, shares = load_data(cfg, run)
     choose_settings(cfg, len(splits.train), on_cpu=accelerator.device.type == "cpu")
     export.choose_scale(cfg, splits.train)
     class_weights = weigh_classes(shares, cfg.class_weights).to(accelerator.device)

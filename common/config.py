@@ -113,6 +113,10 @@ class RunConfig:
     labels: Literal["auto", "none", "folders"] = setting(
         "auto", "none: folder names are not classes; folders: they are, whatever they look like", harmless=True
     )
+    splits: Literal["auto", "folders", "none"] = setting(
+        "auto", "folders: folder names are splits; none: only --split_column names any", harmless=True
+    )
+    no_label: str | None = setting("auto", "The label that means none; auto: -1, unless it is a class", harmless=True)
     encoding: str | None = setting(None, "Of text files that are not UTF-8, such as cp1252", harmless=True)
     max_skipped: float = setting(
         0.1,

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -25,8 +26,10 @@ _FILE_NAMES = {
 TEXT_NAMES = ("text", "target", "transcription", "transcript", "sentence", "normalized_text", "txt", "normalized_txt")
 LABEL_NAMES = ("label", "class", "class_name", "category", "labels", "cls", "fine_label")
 _SPLIT_NAMES = ("split", "set", "subset", "partition", "splits", "data_split", "split_name", "usage", "phase", "fold")
+_SURELY_SPLITS = ("partition", "splits", "data_split", "split_name")  # whatever they hold, as `split` is
 _LANGUAGE_NAMES = ("language", "lang", "locale", "text_language", "language_code")
 _CHANNEL_NAMES = ("channel_selector", "channel", "channel_id", "channel_index", "channel_number", "chan")
+_YES, _NO = ("1", "1.0", "true", "yes", "y"), ("0", "0.0", "false", "no", "n")
 _MOST_VALUES = 40  # that a column of splits or channels can have
 
 
@@ -80,7 +83,7 @@ class Columns:
         cuts: bool = True,
     ) -> None:
         self._table, self._kind, self._file, self._mask = table, reading.kind, file, mask
-        self._named_split = named_split
+        self._named_split, self._reading = named_split, reading
         self.notes = Notes()  # complete after the survey
         rest = [name for name in table.header if name and name not in (file, mask)]
         texts = reading.text_columns
@@ -122,6 +125,7 @@ class Columns:
             for name in self._free
             if name == self._channel
             or column_key(name) in _SPLIT_NAMES
+            or _flag_of(name)
             or any(split_named(clipped(as_text(row.get(name)))) for row in first)
         }
         for _, row in self._table.rows():
@@ -133,7 +137,8 @@ class Columns:
             self._channel = None
         if self._channel and self._kind == "video":
             raise Misread(f"{self._table.name} picks channels, but a video's are all mixed. Drop {self._channel}.")
-        self._split = self._split or self._split_column(values)
+        if not self._split and self._reading.splits == "auto":
+            self._split = self._split_column(values) or self._column_of_marks(values)
         self._describe()
 
     def _split_column(self, values: Mapping[str, set[str]]) -> str | None:
@@ -153,12 +158,24 @@ class Columns:
             return plain
         if len(found) > 1:
             raise UsageError(f"each of {some(found)} in {self._table.name} names splits. Choose with --split_column.")
-        likely = [
-            name for name in self._free if _flag_of(name) or column_key(name) in ("subset", "partition", "splits")
-        ]
-        if likely and not found and not self._named_split:
-            self.notes.add(f"warning: the column {quoted(likely[0])} is ignored. Is it the --split_column?")
         return found[0] if found else None
+
+    def _column_of_marks(self, values: Mapping[str, set[str]]) -> str | None:
+        """Such as `is_valid`, if most rows then train. Otherwise it may say which rows are in order."""
+        if self._named_split:
+            return None
+        varied = {name: {cell.lower() for cell in seen} - {""} for name, seen in values.items() if len(seen) > 1}
+        marks = [name for name, seen in varied.items() if _flag_of(name) and seen <= {*_YES, *_NO}]
+        if len(marks) == 1:
+            splits = Counter(self._split_in(marks[0], row, "") for _, row in self._table.rows())
+            if 2 * splits["train"] >= splits.total():
+                return marks[0]
+        coded = [name for name in varied if column_key(name) in _SURELY_SPLITS and "".join(varied[name]).isdigit()]
+        if marks or coded:
+            remedy = "name it with --split_column" if marks else "write train, val or test in it"
+            question = f"does the column {some(marks or coded)} of {self._table.name} give the splits?"
+            self._reading.doubt(f"{question} If so, {remedy}. If not, add --splits none.")
+        return None
 
     def _describe(self) -> None:
         columns = {
@@ -203,9 +220,9 @@ class Columns:
     def _split_in(self, column: str, row: Row, where: str) -> str:
         name = as_text(row.get(column)) or "train"
         marked = _flag_of(column)
-        if marked and name.lower() in ("1", "true", "yes"):
+        if marked and name.lower() in _YES:
             return marked
-        if marked and name.lower() in ("0", "false", "no"):
+        if marked and name.lower() in _NO:
             return "val" if marked == "train" else "train"
         if split := split_named(clipped(name)):
             return split
@@ -305,20 +322,25 @@ def _as_seconds(cell: object) -> float:
 # Labels, once all of them are known
 
 
-def label_meanings(labels: set[str], source: str, from_cells: bool) -> dict[str, str | None]:
-    """A column of a spreadsheet's "3.0" or "3,0" becomes "3", and -1 becomes no label."""
+def label_meanings(labels: set[str], source: str, reading: Reading, from_cells: bool) -> dict[str, str | None]:
+    """A column of a spreadsheet's "3.0" or "3,0" becomes "3", and --no_label becomes no label."""
     meaning: dict[str, str | None] = {label: label for label in labels}
     if from_cells:
         _refuse_lists(labels, source)
         if all(re.fullmatch(r"-?\d+([.,]0{1,2})?", label) for label in labels):
             meaning = {label: re.split("[.,]", label)[0] for label in labels}
-    negative = {name for name in meaning.values() if name and re.fullmatch(r"-\d+", name)}
-    if set(meaning.values()) == {"-1", "1"}:
-        tell(f"note: the only labels of {source} are -1 and 1, so they are read as two classes")
-    elif negative == {"-1"}:
-        meaning = {label: None if name == "-1" else name for label, name in meaning.items()}
-        tell(f"note: the label -1 in {source} is read as no label")
-    return meaning
+    names, none = set(meaning.values()), reading.no_label
+    if none == "auto":
+        negative = {name for name in names if name and re.fullmatch(r"-\d+", name)}
+        none = "-1" if negative == {"-1"} and names != {"-1", "1"} else None
+        if names == {"-1", "0", "1"}:
+            question = f"is -1 a class in {source}, beside 0 and 1? If so, add --no_label none, or else --no_label -1."
+            reading.doubt(question)
+    if none and none in names:
+        tell(f"note: the label {none} in {source} is read as no label (--no_label)")
+    elif none:
+        tell(f"note: --no_label has no effect on {source}, which has no label {quoted(none)}")
+    return {label: None if name == none else name for label, name in meaning.items()}
 
 
 def _refuse_lists(labels: set[str], source: str) -> None:

@@ -9,6 +9,7 @@ import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from common.errors import UsageError, some
@@ -25,6 +26,7 @@ from readers.layout import (
     stem_key,
     stem_of,
 )
+from readers.lists import read_lists, read_split_tables
 from readers.manifests import ListsNoFiles, Manifest
 from readers.masks import MaskFiles, find_masks
 from readers.reading import Notes, Reading
@@ -92,20 +94,6 @@ def _holds_media(tree: Folder, path: str) -> bool:
         return bool(packed_columns(parquet.schema_arrow))
 
 
-def read_split_tables(tree: Folder, splits: dict[str, str], reading: Reading, lazily: bool) -> Rows:
-    """`splits` is what `named_for_splits` gives."""
-    used = [path for path, split in splits.items() if split != "unused"]
-    twice = [stem for stem, count in Counter(posixpath.splitext(path)[0] for path in used).items() if count > 1]
-    if twice:
-        raise UsageError(f"{tree.root} has {twice[0]} in several formats. Give one as --data.")
-    notes = Notes()
-    notes.add(f"splits: the tables {some(used)}", topic="splits")
-    if unused := [path for path in splits if path not in used]:
-        notes.add(f"note: not reading {some(unused)}")
-    parts = [Manifest(tree, path, reading, splits[path]).as_split(splits[path], lazily) for path in used]
-    return Rows.join([Rows([], notes), *parts])
-
-
 # Listing
 
 
@@ -160,13 +148,8 @@ def _without_metadata(
     masks = MaskFiles(tree, reading) if reading.masks else None
     if masks:
         media = masks.pictures
-    elif reading.kind == "picture" and reading.labels != "folders" and (left_out := find_masks(media, expected=False)):
-        example = next(path for path in media if path in left_out)
-        notes.add(
-            f"note: leaving out {len(left_out)} files that look like masks, such as {example}. "
-            "If they are samples, add --labels folders"
-        )
-        media = [path for path in media if path not in left_out]
+    elif reading.kind == "picture" and reading.labels != "folders":
+        media = _without_masks(tree, media, reading, notes)
 
     paired = pair_sidecars(tree, media, reading)
     media = paired.media
@@ -182,13 +165,18 @@ def _without_metadata(
     if reading.text_columns:
         listing = _by_transcripts(tree, tables, samples, media, reading)
     elif not reading.predicting and not sidecars:
-        listing = _by_split_tables(tree, tables, media, reading)
+        listing = _by_own_tables(tree, tables, samples, media, reading)
     else:
         listing = _as_listed([], Notes())
     notes.include(listing.notes)
     if listing.samples:
-        if (unlisted := len(samples) - len({sample.file for sample in listing.samples})) > 0:
-            notes.add(f"note: leaving out {unlisted} files of {tree.root} that its tables do not list")
+        listed = {os.path.abspath(sample.file) for sample in listing.samples}
+        unlisted = [(s, path) for s, path in zip(samples, media, strict=True) if os.path.abspath(s.file) not in listed]
+        if unlisted:
+            notes.add(f"note: leaving out {len(unlisted)} files of {tree.root} that its tables do not list")
+        if not reading.text_columns:
+            listing.samples.extend(replace(sample, split="unused") for sample, _ in unlisted)
+            listing.paths.extend("" for _ in unlisted)
         return listing._replace(notes=notes)
 
     if masks:
@@ -201,35 +189,45 @@ def _without_metadata(
     return Contents(samples, media, notes, listed=False, unread=unread)
 
 
-def _all_of_split_tables(tree: Folder, splits: dict[str, str], reading: Reading) -> Contents:
-    samples, notes = read_split_tables(tree, splits, reading, lazily=False)
-    return _as_listed([(sample, "") for sample in samples], notes)  # their folders have no say
+def _without_masks(tree: Folder, media: list[str], reading: Reading, notes: Notes) -> list[str]:
+    """For a recipe that needs none."""
+    masks, doubtful = find_masks(media, expected=False)
+    if doubtful:
+        reading.doubt(
+            f"are {len(doubtful)} files such as {tree.where(doubtful[0])} masks? If they are samples, add "
+            "--labels folders. If they are masks, give --data only the pictures."
+        )
+    if masks:
+        example = next(path for path in media if path in masks)
+        notes.add(
+            f"note: leaving out {len(masks)} files that look like masks, such as {example}. "
+            "If they are samples, add --labels folders"
+        )
+    return [path for path in media if path not in masks]
 
 
-def _by_split_tables(tree: Folder, tables: list[str], media: list[str], reading: Reading) -> Contents:
-    """Pictures and videos from train.csv beside val.csv, unless the folders give classes. Otherwise no samples."""
-    notes = Notes()
+def _by_own_tables(
+    tree: Folder, tables: list[str], samples: list[Sample], media: list[str], reading: Reading
+) -> Contents:
+    """Pictures and videos from the tables that list them. No samples, if the folders are to give the classes.
+
+    Then the tables may still give `samples` their splits.
+    """
     tables = [path for path in tables if not path.lower().endswith(".json")]
-    if not tables or _has_class_folders(media, reading):
-        return _as_listed([], notes)
-    named = named_for_splits(tables)
-    if {"train"} < set(named.values()) - {"unused"}:
-        try:
-            if all(Manifest(tree, path, reading, split).finds_files for path, split in named.items()):
-                return _all_of_split_tables(tree, named, reading)
-        except ListsNoFiles:
-            pass
-        except UsageError as error:
-            notes.lose(f"the tables of {tree.root} cannot be read", str(error).rstrip("."))
-    if likely := [path for path in tables if not path.lower().endswith(".txt")]:
-        notes.add(f"note: not reading {some(likely, 3)}. To use a table's labels and splits, give it as --data")
+    if not tables:
+        return _as_listed([], Notes())
+    groups, numbers = group_by_folder(media, [None] * len(media))
+    judged = judge_folders(groups, set(), False, replace(reading, settled=True, predicting=True), packed=False)
+    classes = [judged.labels[number] for number in numbers] if len(set(judged.labels) - {None}) > 1 else []
+    rows, notes = read_lists(tree, tables, samples, classes, any(judged.splits), reading)
+    if not classes:
+        return _as_listed([(row, "") for row in rows], notes)  # their folders have no say
+    if splits := {os.path.abspath(row.file): row.split for row in rows if row.split}:
+        rest = "unused" if "train" in splits.values() else "train"
+        for sample in samples:
+            sample.split = splits.get(os.path.abspath(sample.file), rest)
+    notes.roles -= {"label"}
     return _as_listed([], notes)
-
-
-def _has_class_folders(paths: list[str], reading: Reading) -> bool:
-    groups, _ = group_by_folder(paths, [None] * len(paths))
-    labels = judge_folders(groups, set(), False, reading, packed=False).labels
-    return len(set(labels) - {None}) > 1
 
 
 def _by_transcripts(
@@ -262,7 +260,8 @@ def _by_speech_tables(
     rows, notes, errors = [], Notes(), []
     if named := named_for_splits(tables):
         try:
-            return _all_of_split_tables(tree, named, reading)
+            listed, said = read_split_tables(tree, named, reading, lazily=False)
+            return _as_listed([(sample, "") for sample in listed], said)  # their folders have no say
         except UsageError as error:
             if len(named) == len(tables):
                 raise
@@ -293,6 +292,9 @@ def _by_speech_tables(
 
 
 # What the names of folders say
+
+
+_LACKS_A_LABEL = re.compile(r"(?i)[-_]*(no|without)[-_ ]?labels?")  # as a bottle may
 
 
 class Group(NamedTuple):
@@ -335,8 +337,12 @@ def judge_folders(groups: Sequence[Group], roles: set[str], listed: bool, readin
         stems.setdefault(group.folder, group.first_stem)
 
     splits = [group.split for group in groups]
-    level = find_splits(files)
+    level = find_splits(files, reading.splits)
+    if reading.splits == "folders" and not level and not any(splits):
+        raise UsageError("--splits folders has found no folder with a name such as train or val. Drop it.")
     if level and not ("split" in roles and all(splits)):
+        if level.question:
+            reading.doubt(level.question)
         notes.add(level.describe(), topic="splits")
         by_folders = [level.split_of(group.folder) for group in groups]
         # A split that is stated holds, unless it is only the name of something like train.zip with all splits in it.
@@ -348,7 +354,10 @@ def judge_folders(groups: Sequence[Group], roles: set[str], listed: bool, readin
 
     if listed or "label" in roles or reading.labels == "none":
         return Judged(splits, [], notes)
-    classes, passed = find_classes(stems, level.depth if level else None, reading.labels == "folders")
+    depth = level.depth if level else None
+    classes, passed = find_classes(stems, depth, reading.labels == "folders", reading.no_label == "auto")
+    if classes and (unsure := [name for name in passed if _LACKS_A_LABEL.fullmatch(name)]):
+        reading.doubt(f"is the folder {unsure[0]} a class? If so, add --no_label none, or else --no_label {unsure[0]}.")
     if passed:
         notes.add(f"not classes: the folders {some(passed)} (--labels folders overrules that)")
     if len(set(classes.values())) < (2 if packed else 1):

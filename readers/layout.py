@@ -93,10 +93,8 @@ def split_named(name: str) -> str | None:
 
 def split_of_shard(name: str) -> str | None:
     """By the last such word in "train-00001.parquet", "data/test/0.parquet" or "in1k-dev-3.tar"."""
-    words = re.findall("[a-z]+", name.lower())[::-1]
-    for table in (_PLAIN, _SYNONYMS):
-        if found := [word for word in words if word in table]:
-            return table[found[0]]
+    if found := [word for word in re.findall("[a-z]+", name.lower()) if word in _WORDS]:
+        return _WORDS[found[-1]]
     for part in reversed(name.split("/")):
         if parsed := _parse(part):
             return parsed.split
@@ -155,6 +153,7 @@ class SplitFolders(NamedTuple):
 
     depth: int
     splits: dict[str, str]
+    question: str | None = None  # if they may as well be classes, and the folders beside them would go unused
 
     def split_of(self, folder: FolderPath) -> str | None:
         return self.splits.get(folder[self.depth]) if len(folder) > self.depth else None
@@ -164,21 +163,44 @@ class SplitFolders(NamedTuple):
         return f"splits: the folders {some(named, 8)}"
 
 
-def find_splits(files: Counter[FolderPath]) -> SplitFolders | None:
-    """`files` counts each folder's."""
+def find_splits(files: Counter[FolderPath], flag: str = "auto") -> SplitFolders | None:
+    """`files` counts each folder's. `flag` is --splits."""
+    if flag == "none":
+        return None
     wrapped = True  # whether all that is above this level is one chain of folders, as unpacked archives have
     for depth in range(max(map(len, files), default=0)):
         names = {folder[depth] for folder in files if len(folder) > depth}
-        splits = splits_among(names, may_be_classes=True)
+        splits = splits_among(names, may_be_classes=flag == "auto")
         if not splits and wrapped:  # `train` on its own, or beside other things while it holds the classes
             below = sum(len(folder) > depth + 1 and folder[depth].lower() == "train" for folder in files)
             if len(names) == 1 or below > 1:
                 splits = {name: "train" for name in names if split_named(name) == "train"}
         covered = sum(count for folder, count in files.items() if len(folder) > depth and folder[depth] in splits)
-        if splits and (wrapped or ("train" in splits.values() and 4 * covered > 3 * files.total())):
+        if splits and flag == "folders":
             return SplitFolders(depth, splits)
+        if splits and (wrapped or ("train" in splits.values() and 4 * covered > 3 * files.total())):
+            return SplitFolders(depth, splits, _question(files, depth, splits))
         wrapped = wrapped and len(names) == 1 and all(len(folder) > depth + 1 for folder in files)
     return None
+
+
+def _question(folders: Collection[FolderPath], depth: int, splits: Mapping[str, str]) -> str | None:
+    """Splits show themselves by having the same folders within them, which their other siblings lack."""
+    used = {name: split for name, split in splits.items() if split != "unused"}
+    parents = {folder[:depth] for folder in folders if folder[depth : depth + 1] and folder[depth] in used}
+    within: dict[str, set[str]] = defaultdict(set)
+    for folder in folders:
+        if len(folder) > depth and folder[:depth] in parents and not _UNLABELLED.fullmatch(folder[depth]):
+            within[folder[depth]].update(folder[depth + 1 :])
+    others = sorted(name for name in within if name not in used and name.lower() != "unused")
+    trained = set().union(*(within[name] for name in used if used[name] == "train"))
+    shared = trained & set().union(*(within[name] for name in used if used[name] != "train"))
+    if not others or (shared and not any(shared & within[name] for name in others if name not in splits)):
+        return None
+    return (
+        f"are the folders {some(sorted(used), 3)} splits, so that {some(others, 3)} would go unused? "
+        "If so, add --splits folders. If they are like the others, add --splits none."
+    )
 
 
 # Folders as classes
@@ -188,11 +210,12 @@ MEDIA_NAME = re.compile(
     r"clips|audios?|wavs?|recordings|jpe?g|png|rgb|leftImg8bit)([-_ ]?(dir|folder|\d+))?"
 )
 _UNLABELLED = re.compile(r"(?i)[-_]*(un|no|not|without)[-_ ]?(label+(ed|s)?|annotated|sorted|sup|supervised)([-_ ].*)?")
-_SHARD = re.compile(r"(?i)(shard|part|batch|chunk|fold|images|videos)[-_ ]?\d+|\d{3}(apple|canon|nikon|msdcf|media)")
+_SHARD = re.compile(r"(?i)(shard|part|batch|chunk|fold|images|videos)[-_ ]?\d+")
+_CAMERA = re.compile(r"[1-9]\d\d[A-Z_][0-9A-Z_]{4}")  # as the standard for memory cards, DCF, has them
 
 
 def find_classes(
-    stems: Mapping[FolderPath, str], split_depth: int | None, whatever_the_names: bool
+    stems: Mapping[FolderPath, str], split_depth: int | None, whatever_the_names: bool, guess_unlabelled: bool
 ) -> tuple[dict[FolderPath, str], list[str]]:
     """Each folder's class, and the names that were passed over. `stems` has that of each folder's first file.
 
@@ -210,7 +233,7 @@ def find_classes(
         left = {folder: rest[1:] for folder, rest in left.items()}
     if not whatever_the_names:
         alone = _alone_in_their_split(left, split_depth)
-        unlabelled = {folder for folder, rest in left.items() if rest and _UNLABELLED.fullmatch(rest[0])}
+        unlabelled = {f for f, rest in left.items() if guess_unlabelled and rest and _UNLABELLED.fullmatch(rest[0])}
         passed += sorted(left[folder][0] for folder in alone | unlabelled)
         for folder in alone | unlabelled:
             left[folder] = left[folder][1:] if folder in alone else ()
@@ -235,6 +258,8 @@ def _are_no_classes(firsts: dict[str, str]) -> bool:
     names = [name for name in firsts if not _UNLABELLED.fullmatch(name)]
     if all(_SHARD.fullmatch(name) or re.fullmatch("(?i)label+ed", name) for name in names):
         return bool(names)
+    if all(map(_CAMERA.fullmatch, names)):  # unlike 100EUROS and 200EUROS, they count up
+        return int(max(names)[:3]) - int(min(names)[:3]) < max(50, 2 * len(names))
     if all(MEDIA_NAME.fullmatch(name) for name in names):
         return len({re.sub(r"[\d\W_]", "", name.lower()) for name in names}) == 1  # photos and frames may be classes
     # Padded numbers are classes as often as not. Shards count from 0, and their files go on counting: 00001/000010000.
@@ -249,10 +274,11 @@ def _alone_in_their_split(left: dict[FolderPath, FolderPath], depth: int | None)
     names: dict[FolderPath, set[str]] = defaultdict(set)  # in each split
     for folder, rest in left.items():
         names[folder[: depth + 1]].update(rest[:1])
-    shared = Counter(name for each in names.values() for name in each)
+    classes = {name for each in names.values() if len(each) > 1 for name in each}
+    in_all = set.intersection(*names.values())
 
-    def is_alone(folder: FolderPath, name: str) -> bool:
+    def is_alone(name: str) -> bool:
         generic = MEDIA_NAME.fullmatch(name) or split_named(name) or name.lower() == "unknown"
-        return len(names[folder[: depth + 1]]) == 1 and shared[name] < len(names) and bool(generic)
+        return name not in classes and name not in in_all and bool(generic)
 
-    return {folder for folder, rest in left.items() if rest and is_alone(folder, rest[0])}
+    return {folder for folder, rest in left.items() if rest and is_alone(rest[0])}

@@ -4,7 +4,8 @@ import os
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from itertools import islice
 
 from common.errors import Misread, UsageError, clipped, quoted, some
@@ -21,10 +22,10 @@ from readers.layout import (
     stem_key,
     stem_of,
 )
-from readers.masks import MaskFiles
+from readers.masks import MaskFiles, find_masks
 from readers.reading import Notes, Reading
 from readers.samples import Files, Rows, Sample
-from readers.tables import ArrowTable, Table, find_column, open_parquet, parquet_table, read_table
+from readers.tables import TOTAL, ArrowTable, Table, find_column, open_parquet, parquet_table, read_table
 from readers.trees import Archive, Folder
 
 
@@ -36,14 +37,21 @@ class Manifest:
     """Opening one surveys it and completes its `notes`. Its rows are then streamed, since there may be millions.
 
     `split` is the one that its name or its folder says it holds. `table` is its content, if that has been read.
+    One that is `of_tree` may list files anywhere in that, and not only below itself.
     """
 
     def __init__(
-        self, tree: Folder, path: str, reading: Reading, split: str | None = None, table: Table | None = None
+        self,
+        tree: Folder,
+        path: str,
+        reading: Reading,
+        split: str | None = None,
+        table: Table | None = None,
+        of_tree: bool = False,
     ) -> None:
         self._reading, self._name = reading, posixpath.basename(path)
         likely_split = split or split_of_shard(self._name)
-        self._files = Locator(tree, path, reading, likely_split)
+        self._files = Locator(tree, path, reading, likely_split, of_tree)
         self._table = table = table or self._read(tree, path)
         self._mask = mask_column(table, reading)
         self._file = find_column(file_columns(reading), table.header) or self._column_of_files()
@@ -55,7 +63,7 @@ class Manifest:
 
         self._masks_by_name = None
         if self._mask:
-            self._masks = Locator(tree, path, reading, likely_split)
+            self._masks = Locator(tree, path, reading, likely_split, of_tree, finds_masks=True)
             self.notes.include(self._masks.survey(as_file_name(row.get(self._mask)) for _, row in table.rows()))
         elif reading.masks:
             self._masks_by_name = MaskFiles(tree.elsewhere(reading.files_dir) if reading.files_dir else tree, reading)
@@ -64,10 +72,12 @@ class Manifest:
     def _read(self, tree: Folder, path: str) -> Table:
         if not path.lower().endswith(".parquet"):
             file = tree.text(path, self._reading.encoding)
-            return read_table(file, file_columns(self._reading), self._files.could_be_file)
+            return read_table(
+                file, file_columns(self._reading), self._files.could_be_file, bool(self._reading.text_columns)
+            )
         tree.watch(path)
         with open_parquet(tree.where(path), lambda: tree.open(path)) as parquet:
-            return parquet_table(tree.where(path), parquet, text_and_label_columns(self._reading))
+            return parquet_table(tree.where(path), parquet, text_and_label_columns(self._reading), self._reading.kind)
 
     def _column_of_files(self) -> str:
         """Under an unusual name, it is the one whose cells name files."""
@@ -90,6 +100,11 @@ class Manifest:
         return found[0]
 
     @property
+    def header(self) -> Sequence[str]:
+        """Its other columns than that of the files, if it names them."""
+        return [name for name in self._table.header if name and name != self._file] if self._table.headed else []
+
+    @property
     def finds_files(self) -> bool:
         return self._files.found_any
 
@@ -98,9 +113,13 @@ class Manifest:
         table = self._table
         for number, row in table.rows():
             name = as_file_name(row.get(self._file)) or f"{self._name} ({table.unit} {number} names no file)"
+            if TOTAL.fullmatch(name) and not self._files.is_file(name):
+                continue
             sample, path = self._files.find(name, lazily)
             if self._mask and (mask := as_file_name(row.get(self._mask))):
                 sample.mask = self._masks.find(mask, lazily)[0]
+                if sample.size and sample.mask.file == sample.file:
+                    raise Misread(f"{table.name} has {sample.file} as its own mask. Check --file_column and --masks.")
             elif self._masks_by_name:
                 sample.mask = self._masks_by_name.of(path)
             yield self._columns.fill(sample, number, row), path
@@ -133,11 +152,16 @@ class Manifest:
         """The folders in the paths may name the splits, unless a column or the manifest's own name does."""
         if "split" in self.notes.roles or split_named(stem_of(self._name)):
             return None
+        folders = self._files.folders
         if self._files.searching:
-            return find_splits(Counter(folder_of(path) for _, path in self.rows(lazily)))
-        return find_splits(self._files.folders)
+            folders = Counter(folder_of(path) for _, path in self.rows(lazily))
+        found = find_splits(folders, self._reading.splits)
+        if found and found.question:
+            self._reading.doubt(found.question)
+        return found
 
 
+_MANY_NAMESAKES = 10
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 
 
@@ -147,10 +171,20 @@ class Locator:
     `table` is its path in `tree`. Of several namesakes, one in the table's own `split` is preferred.
     """
 
-    def __init__(self, tree: Folder, table: str, reading: Reading, split: str | None = None) -> None:
-        self._reading, self._split = reading, split
+    def __init__(
+        self,
+        tree: Folder,
+        table: str,
+        reading: Reading,
+        split: str | None = None,
+        of_tree: bool = False,
+        finds_masks: bool = False,
+    ) -> None:
+        self._reading, self._split, self._finds_masks = reading, split, finds_masks
         self._where = tree.where(table)
         self._places = [(tree, posixpath.dirname(table))]
+        if of_tree and "/" in table:
+            self._places.append((tree, ""))
         if reading.files_dir:
             if not os.path.isdir(reading.files_dir):
                 raise UsageError(f"--files_dir {reading.files_dir} is not a folder. Check the path.")
@@ -162,6 +196,8 @@ class Locator:
         self.folders: Counter[FolderPath] = Counter()  # of the names as written
         self._shared: list[str] = []  # the folders that all names start with
         self._home: Files | None = None  # the same for absolute names, where they are to be left out
+        self._moved_to = cache(Files)  # one store for all rows that have moved to one folder
+        self._by_folder: dict[tuple[str, str, str], dict[str, list[str]]] = {}  # see `_nearest`
 
     def could_be_file(self, cell: str) -> bool:
         return self._reading.wants(cell.strip()) or self.is_file(cell)
@@ -214,7 +250,7 @@ class Locator:
         if absolute and self._home and not isinstance(self._tree, Archive):
             inner, home = written.removeprefix(self._home.root), self._home
             if path and f"/{path}".endswith(f"/{inner}"):  # the folder has moved
-                return Files(self._tree.where(path.removesuffix(inner))).sample(inner), written
+                return self._moved_to(self._tree.where(path.removesuffix(inner))).sample(inner), written
             if not path:
                 return Sample(inner, home) if lazily else home.locate(inner), written
         if path:
@@ -232,12 +268,26 @@ class Locator:
         return os.path.isfile(sample.file) or from_here
 
     def _namesakes(self, name: str, tree: Folder, prefix: str) -> list[str]:
-        """The files below `prefix` of this name, which may lack its extension."""
+        """The files below `prefix` of this name, which may lack its extension. A picture's mask is none of them."""
         base = nfc(name.rpartition("/")[2]).lower()
         whole = self._reading.wants(base)
         paths = tree.by_stem.get(stem_key(base) if whole else base, [])
         below = [path for path in paths if path.startswith(posixpath.join(prefix, "")) and self._reading.wants(path)]
+        if below and not self._finds_masks and (self._reading.masks or not whole):
+            below = [path for path in below if path not in _masks_in(tree, self._reading)]
         return [path for path in below if not whole or nfc(path).lower().endswith(base)]
+
+    def _nearest(self, written: list[str]) -> list[str]:
+        """Its `_namesakes` in a folder of the same name, or else all. Each of many folders may have a 0.jpg."""
+        key = self._tree.root, self._prefix, written[-1]
+        if not (by_folder := self._by_folder.get(key, {})):
+            paths = by_folder["/"] = self._namesakes(written[-1], self._tree, self._prefix)
+            if len(paths) < _MANY_NAMESAKES:
+                return paths
+            for path in paths:
+                by_folder.setdefault("".join(nfc(path).split("/")[-2:-1]), []).append(path)
+            self._by_folder[key] = by_folder
+        return by_folder.get(written[-2] if len(written) > 1 else "/", by_folder["/"])
 
     def _search(self, name: str) -> str | None:
         """The namesake with most of the name's folders; then one in the table's split; then one in the same case."""
@@ -245,7 +295,7 @@ class Locator:
         needed = len(written) - 1 - len(self._shared)  # the folders that tell the names apart must be there
         stated = _split_of(written[-2:-1])
         ranked: dict[tuple[int, bool, bool], list[str]] = {}
-        for path in self._namesakes(written[-1], self._tree, self._prefix):
+        for path in self._nearest(written):
             parts = nfc(path).split("/")
             agreed = len(shared_folders([written[-2::-1], parts[-2::-1]]))
             split = _split_of(parts[:-1])
@@ -255,10 +305,22 @@ class Locator:
         best = ranked[max(ranked)] if ranked else []
         if len(best) > 1:
             raise Misread(
-                f"{self._where} lists {quoted(name)}, which could be any of {some(best, 3)}. "
+                f"{self._where} lists {quoted(name)}, which could be any of {some(best, 3, 90)}. "
                 "Name the folder with --files_dir, or write the whole file name."
             )
         return best[0] if best else None
+
+
+def _masks_in(tree: Folder, reading: Reading) -> set[str]:
+    """Worked out once for all of a folder's tables."""
+    if tree.masks is None:
+        media = [path for path in tree.paths if reading.wants(path)] if reading.kind == "picture" else []
+        if reading.masks:
+            tree.masks = set(media) - set(MaskFiles(tree, reading).pictures)
+        else:
+            masks, doubtful = find_masks(media, expected=False)
+            tree.masks = masks - set(doubtful)
+    return tree.masks
 
 
 def _slashed(name: str) -> str:

@@ -4,9 +4,11 @@ import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import filterfalse
+from typing import Literal, NamedTuple
 
 from common.errors import Misread, some
-from readers.layout import MEDIA_NAME, FolderPath, folder_of, nfc, split_named, stem_of
+from readers.layout import MEDIA_NAME, FolderPath, folder_of, nfc, split_named, split_of_shard, stem_of
 from readers.reading import Notes, Reading
 from readers.samples import Sample
 from readers.trees import Folder
@@ -18,34 +20,47 @@ _PICTURES = r"images?|imgs?|photos?|rgb|input|leftimg8bit|sat"
 MASK_NAME = re.compile(rf"(?i)(.*[-_ ]|train|val|test|pixel)?({_MAPS}|ann|gtFine|gtCoarse)(class|object|[-_ ].*)?")
 _MASK_ENDING = re.compile(rf"(?i)[-_. ]({_MAPS})$")
 _MARKED = re.compile(rf"(?i)({_MASKS})[-_. ].+|.+[-_. ]({_MASKS})")
+_PREVIEWS = re.compile(r"(?i)(visuali[sz]ations?|viz|overlays?|previews?)/")
 _ROLE_WORDS = re.compile(rf"\b({_MASKS}|{_PICTURES}|gt(fine|coarse) \w+)\b|(?<=\w)annot\b| l$")
 
 # Telling masks from pictures
 
 
-def find_masks(paths: Sequence[str], expected: bool) -> set[str]:
+_Evidence = Literal["maybe", "likely", "one for each"]
+
+
+class Masks(NamedTuple):
+    paths: set[str]
+    doubtful: list[str]  # those of them that may as well be samples, such as the photos of a class `torn_label`
+
+
+def find_masks(paths: Sequence[str], expected: bool) -> Masks:
     """Those in a folder of masks, and those such as 1_mask.png beside 1.jpg.
 
     Where masks are `expected`, a name such as mask_1.png is enough by itself.
     """
     if not re.search(f"{_MAPS}|ann", "\n".join(paths).lower()):  # a quick look spares most data the slow one
-        return set()
+        return Masks(set(), [])
     stems: dict[FolderPath, set[str]] = defaultdict(set)
     for path in paths:
         stems[folder_of(path)].add(stem_of(path))
-    mask_folders = _mask_folders(stems)
-
-    def is_mask(path: str) -> bool:
+    folders = _mask_folders(stems)
+    evidence: dict[str, _Evidence] = {}
+    for path in paths:
         folder, stem = folder_of(path), stem_of(path)
         ending = _MASK_ENDING.search(stem)
-        if folder in mask_folders or (ending and stem[: ending.start()] in stems[folder]):
-            return True
-        return expected and _is_marked(path)
+        if folder in folders:
+            evidence[path] = folders[folder]
+        elif (ending and stem[: ending.start()] in stems[folder]) or (expected and _is_marked(path)):
+            evidence[path] = "one for each" if ending else "likely"
+    if 3 * len(evidence) < len(paths):  # as with ski_mask.jpg beside ski.jpg, among other photos
+        evidence = {path: "likely" if kind == "one for each" else kind for path, kind in evidence.items()}
+    is_jpeg = {path for path in evidence if path.lower().endswith((".jpg", ".jpeg"))}
+    doubtful = [path for path, kind in evidence.items() if kind == "maybe" or (kind == "likely" and path in is_jpeg)]
+    return Masks(set(evidence), doubtful)
 
-    return set(filter(is_mask, paths))
 
-
-def _mask_folders(stems: dict[FolderPath, set[str]]) -> set[FolderPath]:
+def _mask_folders(stems: dict[FolderPath, set[str]]) -> dict[FolderPath, _Evidence]:
     """Those of `stems`, which has the files of each folder, that are a folder of masks or lie below one."""
     named = {folder[: depth + 1] for folder in stems for depth, name in enumerate(folder) if MASK_NAME.fullmatch(name)}
     below: dict[FolderPath, list[FolderPath]] = {folder[:-1]: [] for folder in named}  # by the parents of those
@@ -53,24 +68,26 @@ def _mask_folders(stems: dict[FolderPath, set[str]]) -> set[FolderPath]:
         for depth in range(len(folder) + 1):
             if folder[:depth] in below:
                 below[folder[:depth]].append(folder)
-    tops = {folder for folder in named if _holds_masks(folder, below[folder[:-1]], stems)}
-    return {folder for folder in stems if any(folder[: depth + 1] in tops for depth in range(len(folder)))}
+    tops = {folder: kind for folder in named if (kind := _evidence(folder, below[folder[:-1]], stems))}
+    return {f: tops[f[:depth]] for f in stems for depth in range(len(f), 0, -1) if f[:depth] in tops}
 
 
-def _holds_masks(folder: FolderPath, nearby: list[FolderPath], stems: dict[FolderPath, set[str]]) -> bool:
-    """The name is not enough: `mask` beside `no_mask`, or beside `cat` and `dog`, is a class."""
+def _evidence(folder: FolderPath, nearby: list[FolderPath], stems: dict[FolderPath, set[str]]) -> _Evidence | None:
+    """That it holds masks. `mask` beside `no_mask`, or beside `cat` and `dog`, is a class."""
     depth = len(folder) - 1
     others = [f for f in nearby if len(f) == depth or not MASK_NAME.fullmatch(f[depth])]
     siblings = {f[depth] for f in others if len(f) > depth}
-    if siblings and all(MEDIA_NAME.fullmatch(name) for name in siblings):
-        return True
     classes = [name for name in siblings if not (MEDIA_NAME.fullmatch(name) or split_named(name))]
     if len(classes) > 1 or (classes and (folder[-1].lower() == "mask" or "mask" in classes[0].lower())):
-        return False
+        return None
     pictures = set().union(*(stems[f] for f in others))
     masks = [stem for f in nearby if f[: depth + 1] == folder for stem in stems[f]]
     paired = sum(stem in pictures or re.sub(r"[-_.][^-_.]*$", "", stem) in pictures for stem in masks)
-    return 2 * paired > len(masks)
+    beside_pictures = all(map(MEDIA_NAME.fullmatch, siblings))
+    if 2 * paired <= len(masks):
+        return "likely" if siblings and beside_pictures else None
+    of_a_split = not classes and split_of_shard(folder[-1].lower().replace("annot", "")) is not None
+    return "one for each" if beside_pictures or of_a_split else "maybe"
 
 
 def _is_marked(path: str) -> bool:
@@ -90,11 +107,16 @@ class MaskFiles:
         self._tree = tree
         self._word = "" if reading.masks == "auto" else _words(reading.masks or "")
         media = [path for path in tree.paths if reading.wants(path)]
-        like_masks = find_masks(media, expected=True)
+        like_masks = find_masks(media, expected=True).paths
         masks = {path for path in media if self._is_named(path)} if self._word else like_masks
         self.pictures = [path for path in media if path not in masks and path not in like_masks]
         # Only folders that both sides have say where a file belongs: train/photos and outlines/train are one place.
         self._shared = self._folder_names(self.pictures) & self._folder_names(masks)
+        # Labelling tools draw each mask over its picture, into a folder of their own.
+        self._previews = [path for path in self.pictures if _PREVIEWS.search(path)]
+        originals = {self._key(path) for path in self.pictures if self._previews and not _PREVIEWS.search(path)}
+        self._previews = [path for path in self._previews if self._key(path) in originals]
+        self.pictures = list(filterfalse(set(self._previews).__contains__, self.pictures))
         self._namesakes = Counter(map(self._key, self.pictures))
         self._masks: dict[tuple[str, ...], list[str]] = defaultdict(list)
         for path in sorted(masks):
@@ -103,24 +125,34 @@ class MaskFiles:
     def describe(self, pictures: Iterable[str]) -> Notes:
         """By the first of these that has a mask."""
         notes = Notes()
+        if self._previews:
+            notes.add(f"note: leaving out {len(self._previews)} previews of masks, such as {self._previews[0]}")
         for picture in pictures:
-            if found := self._masks.get(self._key(picture)):
-                notes.add(f"masks: by name, so {picture} has {found[0]} (--masks overrules that)", topic="masks")
-                break
+            if mask := self._masks.get(self._key(picture)):
+                notes.add(f"masks: by name, so {picture} has {mask[0]} (--masks overrules that)", topic="masks")
+                return notes
+        if self._masks and self.pictures:
+            masks = [path for found in self._masks.values() for path in found]
+            line = f"{len(masks)} files look like masks, such as {masks[0]}, but none is named like a picture"
+            notes.add(f"{line}, such as {self.pictures[0]}", topic="unpaired")
         return notes
 
     def of(self, picture: str) -> Sample | None:
         key = self._key(picture)
         found = self._masks.get(key, [])
+        if picture in found:
+            raise Misread(
+                f"{self._tree.where(picture)} is listed as a picture, but is a mask. See --files_dir, --masks."
+            )
         if found and self._namesakes[key] > 1:
             owners = [path for path in self.pictures if self._key(path) == key]
             raise Misread(
-                f"{self._tree.where(found[0])} could be the mask of any of {some(owners, 3)}. "
+                f"{self._tree.where(found[0])} could be the mask of any of {some(owners, 3, 90)}. "
                 "Give each picture a name of its own, or list the pairs in a manifest."
             )
         if len(found) > 1:
             raise Misread(
-                f"the mask of {self._tree.where(picture)} could be any of {some(found, 3)}. "
+                f"the mask of {self._tree.where(picture)} could be any of {some(found, 3, 90)}. "
                 "Name their folder, or the ending of their names, with --masks."
             )
         return self._tree.samples(found)[0] if found else None

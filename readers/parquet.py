@@ -34,7 +34,8 @@ def read_parquet(root: str, name: str, reading: Reading, remote: Remote | None, 
     path = os.path.join(root, name)
     version = remote.version if remote else str(stamp(path))
     with open_parquet(path, partial(pa.OSFile, copy or path)) as parquet:
-        table = parquet_table(path, parquet, text_and_label_columns(reading), mark_of if reading.marks else None)
+        mark = mark_of if reading.marks else None
+        table = parquet_table(path, parquet, text_and_label_columns(reading), reading.kind, mark)
         groups = [parquet.metadata.row_group(number) for number in range(parquet.num_row_groups)]
         file_size = os.path.getsize(copy or path)
 

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from tqdm import tqdm
 
 from common.data import READING_VERSION
-from common.errors import UsageError, clipped, quoted
+from common.errors import Misread, UsageError, clipped, quoted
 from common.logs import say
 
 if TYPE_CHECKING:  # the processes that index shards should not have to import PyTorch
@@ -28,6 +28,7 @@ if TYPE_CHECKING:  # the processes that index shards should not have to import P
 T = TypeVar("T")
 # A saved index's key holds their values in this order.
 FLAGS = ("file_column", "label_column", "split_column", "group_column", "files_dir", "labels", "encoding")
+LATER_FLAGS = ("splits", "no_label")  # in the key only where they are not "auto", so that stored runs keep theirs
 _WHO = ("speaker", "spk", "patient", "subject", "participant", "group")
 GROUP_NAMES = (
     *(who + ending for who in _WHO for ending in ("_id", "id", "", "_name")),
@@ -48,6 +49,8 @@ class Reading:
     group_column: str | None = None
     files_dir: str | None = None
     labels: str = "auto"
+    splits: str = "auto"
+    no_label: str | None = "auto"
     encoding: str | None = None
     # Whether files that are listed by absolute paths are named relative to the folder that holds them all.
     # The held-out share depends on the names, and so stays the same when that folder moves.
@@ -57,6 +60,7 @@ class Reading:
     cache_gb: float = math.inf  # what downloads may take up
     group_names: Sequence[str] = ()  # of a column of groups, which need not be there
     marks: bool = False  # whether copies will be looked for
+    settled: bool = False  # whether a run has begun on this source, and so goes on with any guess that it began with
 
     def __post_init__(self) -> None:
         try:
@@ -67,13 +71,13 @@ class Reading:
     @classmethod
     def for_run(cls, cfg: "RunConfig", extensions: Collection[str], divides: bool, **options: Any) -> "Reading":
         """A source that the run never `divides`, as it is all for validation, needs no column of splits or groups."""
-        flags = {name: getattr(cfg, name) for name in FLAGS} | options
+        flags = {name: getattr(cfg, name) for name in FLAGS + LATER_FLAGS} | options
         if not divides:
             flags |= {"split_column": None, "group_column": None}
         if cfg.hold_out == "groups":
             flags |= {"group_names": [cfg.group_column] if cfg.group_column else GROUP_NAMES, "marks": True}
         portable = not began_with_absolute_names(Path(cfg.output_dir))
-        return cls(extensions, **flags, portable=portable, cache_gb=cfg.cache_gb)
+        return cls(extensions, **flags, portable=portable, cache_gb=cfg.cache_gb, settled=_is_settled(cfg, divides))
 
     @classmethod
     def for_predicting(cls, cfg: "RunConfig", extensions: Collection[str]) -> "Reading":
@@ -82,8 +86,10 @@ class Reading:
             file_column=cfg.file_column,
             files_dir=cfg.files_dir,
             labels="folders" if cfg.labels == "folders" else "none",
+            splits="none",
             encoding=cfg.encoding,
             predicting=True,
+            settled=True,
             cache_gb=cfg.cache_gb,
         )
 
@@ -95,6 +101,23 @@ class Reading:
 
     def wants(self, name: str) -> bool:
         return name[name.rfind(".") :].lower() in self.extensions
+
+    def doubt(self, question: str) -> None:
+        """For a guess that may drop, relabel or re-pair samples. `question` ends with the flags that settle it."""
+        if not self.settled:
+            raise Misread(question)
+        if not self.predicting:
+            tell(f"warning: the run goes on as it began, but a new one would be refused: {question}")
+
+
+def _has_begun(cfg: "RunConfig") -> bool:
+    return any(Path(cfg.output_dir).glob("checkpoints/step-*/manifest.json"))
+
+
+def _is_settled(cfg: "RunConfig", divides: bool) -> bool:
+    """--eval_only may bring new --val_data, and an imported model has had no data at all."""
+    is_own = cfg.action != "list" and (divides or cfg.action != "score")
+    return is_own and _has_begun(cfg) and not cfg.accept_changes
 
 
 def began_with_absolute_names(run: Path) -> bool:
@@ -155,8 +178,7 @@ class Notes:
 
 def stopping_losses(cfg: "RunConfig", losses: Mapping[str, float]) -> list[str]:
     """Those that this launch does not go on with. A run that has begun on such data may finish on it."""
-    has_begun = any(Path(cfg.output_dir).glob("checkpoints/step-*/manifest.json"))
-    if cfg.action == "predict" or (cfg.action == "train" and has_begun):
+    if cfg.action == "predict" or (cfg.action == "train" and _has_begun(cfg)):
         return []
     return [problem for problem, share in losses.items() if share > cfg.max_skipped]
 

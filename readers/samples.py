@@ -100,6 +100,7 @@ def is_cut_already(span: tuple[float, float], seconds: float, tolerance: float) 
 # Stores. A saved index names each by its class and its fields, so those must stay as they are.
 
 _UNPACKED_AT_ONCE = 1 << 26  # bytes; a larger member of a zip file is unpacked as it is read
+_LARGE_MEMBER, _MOST_SWELLING = 1 << 28, 100  # no picture, sound or table of that size packs so well
 
 
 @dataclass(frozen=True)
@@ -168,7 +169,12 @@ class Zip:
 
     def open(self, sample: Sample) -> BinaryIO:
         archive = _open_zip(self.path, os.getpid(), os.stat(self.path).st_mtime_ns)
-        member = archive.open(archive.infolist()[sample.key])
+        entry = archive.infolist()[sample.key]
+        if entry.file_size > max(_LARGE_MEMBER, _MOST_SWELLING * entry.compress_size):
+            raise OSError(
+                f"it unpacks to {entry.file_size >> 20} MB, more than the limit of {_MOST_SWELLING} times its size"
+            )
+        member = archive.open(entry)
         if sample.size > _UNPACKED_AT_ONCE:
             return cast(BinaryIO, member)
         with member:

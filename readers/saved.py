@@ -29,7 +29,16 @@ from common.files import LAUNCH, appearing, sync, taking_turns
 from common.logs import say
 from readers.cache import Block, RemoteTar, RowGroups
 from readers.index import Index
-from readers.reading import FLAGS, Record, began_with_absolute_names, check_losses, recording, stamp, stopping_losses
+from readers.reading import (
+    FLAGS,
+    LATER_FLAGS,
+    Record,
+    began_with_absolute_names,
+    check_losses,
+    recording,
+    stamp,
+    stopping_losses,
+)
 from readers.samples import Absent, Cells, Files, Tar, Zip
 from readers.sources import expanded
 
@@ -67,6 +76,7 @@ def saved_listing(
     flags = [*(getattr(cfg, name) for name in FLAGS), began_with_absolute_names(indexes.output_dir)]
     if (cfg.test_split, cfg.hold_out) != ("val", "files"):  # runs that began before there was a choice keep their key
         flags += [cfg.test_split, cfg.hold_out]
+    flags += [[name, getattr(cfg, name)] for name in LATER_FLAGS if getattr(cfg, name) != "auto"]
     key = _digest([_LAYOUT, READING_VERSION, _FIRST_RELEASE, sources, found, flags, options])
     trusted = partial(_is_trusted, cfg, leaves_out)
     saved = _find(indexes, key, trusted)

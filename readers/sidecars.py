@@ -6,6 +6,7 @@ import posixpath
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 from common.errors import Misread, first_line, raise_if_out_of_memory, some
@@ -123,6 +124,8 @@ def read_sidecars(
     is_tar = isinstance(tree, Archive) and not tree.is_zip
     if not paired.sidecars:
         return notes
+    for path in chain.from_iterable(paired.sidecars.values()):  # all of them, since an edit changes no folder's time
+        tree.watch(path)
     rows, known = [], dict[bytes | None, tuple[dict[str, Any], str | None]]()
     with tree.small_files() as read:
         for sample, path in zip(samples, paired.media, strict=True):

@@ -7,6 +7,7 @@ them and shows the notes; and splits.py divides that. No sample is decoded on th
 import os
 import posixpath
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,10 @@ from common.data import FEW_FILES
 from common.errors import Misread, UsageError, clipped, quoted, some
 from readers import hub
 from readers.columns import file_columns, label_meanings
-from readers.folders import TABLE_SUFFIXES, find_tables, read_split_tables, read_tree
+from readers.folders import TABLE_SUFFIXES, find_tables, read_tree
 from readers.index import Index, as_column, mapped
-from readers.layout import named_for_splits, split_named, split_of_shard, stem_of
+from readers.layout import named_for_splits, split_named, split_of_shard, stem_key, stem_of
+from readers.lists import read_split_tables
 from readers.manifests import Manifest
 from readers.parquet import read_dataset
 from readers.reading import Notes, Reading, progress, tell
@@ -27,7 +29,7 @@ from readers.remote import is_address, list_shards, matching_files
 from readers.samples import Rows
 from readers.shards import Shard, read_remote_shards, read_shards
 from readers.tables import find_column, open_parquet, packed_columns
-from readers.trees import Folder
+from readers.trees import Archive, Folder
 
 # From a source to an index
 
@@ -45,7 +47,7 @@ def index_sources(sources: Sequence[tuple[str, Reading]]) -> list[Index]:
     for from_cells in (True, False):  # folder names are never numbers that a spreadsheet has reformatted
         alike = [number for number, (_, notes) in enumerate(found) if ("label" in notes.roles) == from_cells]
         labels = {label for number in alike for label in indexes[number].counts("label")}
-        meanings = label_meanings(labels, sources[0][0], from_cells) if labels else {}
+        meanings = label_meanings(labels, *sources[0], from_cells) if labels else {}
         if any(label != meaning for label, meaning in meanings.items()):
             for number in alike:
                 index = indexes[number]
@@ -87,6 +89,8 @@ def _count_unread_labels(index: Index, source: str, notes: Notes) -> None:
 
 def _require_masks(index: Index, source: str, masks: str, notes: Notes) -> Index:
     """A split without any, such as a competition's test set, cannot be scored, and becomes unused."""
+    if not index.count_filled("mask_name") and "unpaired" in notes.lines:
+        raise Misread(f"in {source}, {notes.lines['unpaired']}. Each picture needs one mask, named as it is.")
     if not index.count_filled("mask_name"):
         named = "" if masks == "auto" else f" called {quoted(masks)}"
         raise Misread(
@@ -195,6 +199,9 @@ def _read_folder(tree: Folder, reading: Reading) -> Rows:
     loose = sum(map(reading.wants, tree.paths))
     shards, statistics = _find_shards(tree, reading, has_loose=loose > 0)
     use_shards = bool(shards) and loose < _FEW_LOOSE_FILES
+    if loose and not use_shards and (packed := _packed_besides(tree, shards, reading)):
+        question = f"{tree.root} holds {loose} loose files, and others in {packed}."
+        reading.doubt(f"{question} Give --data the packed ones, or move those away.")
     rows = read_shards([Shard(tree.root, name) for name in shards], reading) if use_shards else read_tree(tree, reading)
     rows.notes.include(tree.notes)
     if statistics:
@@ -220,6 +227,19 @@ def _find_shards(tree: Folder, reading: Reading, has_loose: bool) -> tuple[list[
     if len(statistics) == len(shards) and not has_loose:  # reading them will say what they lack
         return shards, set()
     return [path for path in shards if path not in statistics], statistics
+
+
+def _packed_besides(tree: Folder, shards: list[str], reading: Reading) -> str | None:
+    """A shard or a zip file that is no backup of the loose files, since most of its names are not among theirs."""
+    if parquet := [path for path in shards if path.lower().endswith(".parquet")]:
+        return parquet[0]
+    for path in [*shards, *(path for path in tree.paths if path.lower().endswith(".zip"))][:_FEW_LOOSE_FILES]:
+        with suppress(UsageError):  # it is compressed or damaged, and so of no use
+            members = list(filter(reading.wants, Archive(tree.root, path).paths))
+            unpacked = {stem_key(member) for member in members if stem_key(member) in tree.by_stem}
+            if 2 * len(unpacked) < len(set(map(stem_key, members))):
+                return path
+    return None
 
 
 def _is_statistics(tree: Folder, path: str, beside_tar: bool, reading: Reading) -> bool:

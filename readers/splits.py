@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
@@ -182,8 +182,11 @@ def load_validation(
     if not cfg.val_data:
         splits = index_splits(cfg, extensions, demo, masks=masks)
         return splits.test or splits.val
+    reading = _reading(cfg, extensions, None, masks, divides=False)
     with recording() as record:
-        (samples,) = index_sources([(cfg.val_data, _reading(cfg, extensions, None, masks, divides=False))])
+        (samples,) = index_sources([(cfg.val_data, reading)])
+    if classes:
+        _check_spellings(samples.counts("label"), classes, replace(reading, labels="folders"))
     check_losses(cfg, record.losses)
     val, test = given_for_scoring(cfg, samples, classes)
     return without_listed_copies(cfg, test) or without_listed_copies(cfg, val) or test or val
@@ -209,6 +212,10 @@ def _read_and_divide(
         found.insert(0, Index.of(demo()))
     both = Index.join(found) if cfg.val_data else found[0]  # a saved index is one table
     samples, val_data = both[: len(found[0])], both[len(found[0]) :]
+    if sources:
+        reading = sources[0][1]
+        _check_spellings(both.counts("label"), (samples.split("train") or samples).counts("label"), reading)
+        _check_one_label_each(samples, reading)
     hold_out = partial(hold_out_files, cfg)
     train, val, test, unused, copies = partition(cfg, samples, val_data, hold_out, for_probe=for_probe)
     if cfg.rating_column and ratings and not train.count_filled("rating"):
@@ -254,11 +261,25 @@ def _describe_classes(train: Index) -> None:
         tell(f"warning: the class {quoted(name)} dominates, with {share:.0%} of the labelled training samples")
     if len(counts) > 20 and len(counts) > 0.9 * counts.total():
         tell("warning: nearly every sample has a class of its own. If these are not classes, add --labels none")
-    first_label: dict[str, str | None] = {}
-    for sample in train.take(train.may_repeat()):
-        if first_label.setdefault(sample.title, sample.label) != sample.label:
-            tell(f"warning: {sample.title} is listed with several labels, and counts as one sample of each")
-            break
+
+
+def _check_spellings(labels: Iterable[str], trained: Collection[str], reading: Reading) -> None:
+    """Training may have both `a` and `A`, or whatever --labels folders insists on."""
+    first: dict[str, str] = {}
+    for label in sorted({*labels, *trained}):
+        other = first.setdefault(label.casefold(), label)
+        meant = label in trained and other in trained and (len(label) == 1 or reading.labels == "folders")
+        if other != label and not meant:
+            question = f"the labels {quoted(other)} and {quoted(label)} differ only in letter case."
+            reading.doubt(f"{question} Spell them alike or rename one, or add --labels none.")
+
+
+def _check_one_label_each(samples: Index, reading: Reading) -> None:
+    first: dict[str, str] = {}
+    for sample in samples.take(samples.may_repeat() & samples.filled("label")):
+        if (other := first.setdefault(sample.title, sample.label or "")) != sample.label:
+            question = f"{clipped(sample.title, 200)} is listed as {quoted(other)} and as {quoted(sample.label)}."
+            reading.doubt(f"{question} Keep one row for each file, or add --labels none.")
 
 
 # Choosing samples

@@ -53,15 +53,21 @@ def find_column(wanted: Sequence[str], header: Sequence[str]) -> str | None:
 # Text
 
 _HEADER_WITHIN = 30  # rows
-_SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", " ": "spaces"}
+_SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
+# By how a line is split: after its key; there and at two spaces or more; or at every space.
+_SPACED = {" ": "\n", "aligned": r"\s{2,}", "words": r"\s+"}
+TOTAL = re.compile(r"(?i)(grand |sub ?)?(totals?|sum|summe|gesamt|totale):?")  # a spreadsheet's last row
 JSON = json.JSONDecoder(parse_float=str)  # the label 1.10 is not 1.1
 
 
-def read_table(file: TextFile, header_names: Sequence[str], is_file: Callable[[str], bool]) -> Table:
-    """Any of `header_names` marks the header. Failing that, the rows begin with the first cell that `is_file`."""
+def read_table(file: TextFile, header_names: Sequence[str], is_file: Callable[[str], bool], prose: bool) -> Table:
+    """Any of `header_names` marks the header. Failing that, the rows begin with the first cell that `is_file`.
+
+    Where spaces separate, a row is a key and the rest of its line. Unless that is `prose`, it may be aligned columns.
+    """
     if str(file.name).lower().endswith((".jsonl", ".ndjson", ".json")):
         return _json_table(file)
-    return _delimited_table(file, header_names, is_file)
+    return _delimited_table(file, header_names, is_file, prose)
 
 
 def _json_table(file: TextFile) -> Table:
@@ -84,12 +90,15 @@ def _json_table(file: TextFile) -> Table:
     return Table(str(file.name), list(dict.fromkeys(name for _, row in rows() for name in row)), rows, "JSON Lines")
 
 
-def _delimited_table(file: TextFile, header_names: Sequence[str], is_file: Callable[[str], bool]) -> Table:
+def _delimited_table(file: TextFile, header_names: Sequence[str], is_file: Callable[[str], bool], prose: bool) -> Table:
     early = list(islice(file.lines(), _HEADER_WITHIN))
     if not any(map(str.strip, early)):
         raise UsageError(f"{file.name} is empty. It needs one row for each file.")
     delimiter, skipped, header = _find_header(early, header_names, is_file)
     headed = header is not None
+    if delimiter == " " and not prose:
+        delimiter = _spacing(early[skipped:])
+        header = header and [column_key(cell) for cell in _cells(early[skipped - 1], delimiter)]
     if header is None:
         width = max(len(_cells(line, delimiter)) for line in early[skipped:])
         header = [str(number + 1) for number in range(width)]
@@ -98,7 +107,7 @@ def _delimited_table(file: TextFile, header_names: Sequence[str], is_file: Calla
         raise UsageError(f"{file.name} has two columns named {quoted(twice[0])}. Rename one.")
 
     def rows(quoting: bool) -> NumberedRows:
-        for number, cells in _records(file, skipped, delimiter, quoting):
+        for number, cells in records(file, skipped, delimiter, quoting):
             if len(cells) > len(columns) and any(map(str.strip, cells[len(columns) :])):
                 problem = f"{len(cells)} cells under {len(columns)} columns"
                 raise UsageError(f"{file.name}, line {number}: {problem}. Put quotes around cells with {delimiter!r}.")
@@ -108,10 +117,10 @@ def _delimited_table(file: TextFile, header_names: Sequence[str], is_file: Calla
                 yield number, dict(zip(columns, cells, strict=False))
 
     # With commas, a cell that holds one needs quotes. With tabs or bars, many programs never write any.
-    quoting = delimiter != " "
+    quoting = delimiter not in _SPACED
     if delimiter in "\t|" and not any(line.startswith('"') for line in early[: skipped + 1]):
         quoting = _follows_quoting(file, skipped, delimiter)
-    form = f"separated by {_SEPARATORS[delimiter]}"
+    form = f"separated by {_SEPARATORS.get(delimiter, 'spaces')}"
     if not quoting:
         form += ", quotes as text"
     if not headed:
@@ -120,11 +129,20 @@ def _delimited_table(file: TextFile, header_names: Sequence[str], is_file: Calla
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
-    if delimiter == " ":  # a key, and the rest of the line
-        return line.strip().split(maxsplit=1)
+    if delimiter in _SPACED:
+        key, *rest = line.strip().split(maxsplit=1) or [""]
+        return [key, *re.split(_SPACED[delimiter], rest[0])] if rest else [key]
     if delimiter in "\t|" and line.count('"') % 2:
         return line.rstrip("\n").split(delimiter)
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _spacing(lines: Sequence[str]) -> str:
+    """In aligned columns, the widest cell may be followed by a single space."""
+    aligned, words = ({len(_cells(line, each)) for line in lines if line.strip()} for each in ("aligned", "words"))
+    if max(aligned) < 3:
+        return " "
+    return "words" if len(words) == 1 < len(aligned) else "aligned"
 
 
 class Header(NamedTuple):
@@ -194,12 +212,12 @@ def _shape(cell: str) -> str:
     return "id" if re.fullmatch(r"\S*\d\S*", cell.strip()) else ""
 
 
-def _records(file: TextFile, skipped: int, delimiter: str, quoting: bool) -> Iterator[tuple[int, list[str]]]:
+def records(file: TextFile, skipped: int, delimiter: str, quoting: bool) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not blank, each with the number of its first line."""
     lines = islice(file.lines(), skipped, None)
     if not quoting:
         for number, line in enumerate(lines, skipped + 1):
-            cells = _cells(line, " ") if delimiter == " " else line.rstrip("\n").split(delimiter)
+            cells = _cells(line, delimiter) if delimiter in _SPACED else line.rstrip("\n").split(delimiter)
             if any(map(str.strip, cells)):
                 yield number, cells
         return
@@ -236,7 +254,7 @@ def _follows_quoting(file: TextFile, skipped: int, delimiter: str) -> bool:
     if not any('"' in line for line in file.lines()):
         return True
     try:
-        with_quotes = sum('"' in "".join(cells) for _, cells in _records(file, skipped, delimiter, quoting=True))
+        with_quotes = sum('"' in "".join(cells) for _, cells in records(file, skipped, delimiter, quoting=True))
     except Misread:
         return False
     return with_quotes <= sum('""' in line for line in file.lines())
@@ -245,6 +263,7 @@ def _follows_quoting(file: TextFile, skipped: int, delimiter: str) -> bool:
 # Parquet and Arrow
 
 _BATCH_BYTES = 1 << 25
+_LARGEST_CELL = {"picture": 1 << 27, "sound": 1 << 30, "video": 1 << 30}  # in bytes. Text is limited as pictures are
 
 
 Mark = Callable[[Any, int], int]  # from a file and its size
@@ -269,15 +288,29 @@ def open_parquet(where: str, opener: Callable[[], Any]) -> Iterator[Any]:
         yield pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
 
 
-def parquet_table(where: str, parquet: Any, wanted: Sequence[str], mark: Mark | None = None) -> ArrowTable:
+def parquet_table(where: str, parquet: Any, wanted: Sequence[str], kind: str, mark: Mark | None = None) -> ArrowTable:
     """It is read a batch at a time, so that its media are never all in memory."""
     schema, metadata = parquet.schema_arrow, parquet.metadata
+    _check_cells(where, metadata, dict.fromkeys(packed_columns(schema), _LARGEST_CELL[kind]))
     size = sum(metadata.row_group(number).total_byte_size for number in range(parquet.num_row_groups))
     rows = min(max(1, metadata.num_rows * _BATCH_BYTES // (1 + size)), 4096)
     # The names of ClassLabels, as `datasets` notes them.
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
-    classes = {name: kind.get("names") for name, kind in features.items() if isinstance(kind, dict)}
+    classes = {name: each.get("names") for name, each in features.items() if isinstance(each, dict)}
     return arrow_table(where, schema, parquet.iter_batches(rows, use_threads=False), classes, wanted, mark)
+
+
+def _check_cells(where: str, metadata: Any, limits: Mapping[str, int]) -> None:
+    """Before any is unpacked. Only sums are stated, so a large cell shows in a mean, or by how well it packs."""
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        for chunk in map(group.column, range(group.num_columns)):
+            name, size = chunk.path_in_schema.partition(".")[0], chunk.total_uncompressed_size
+            limit, mean = limits.get(name, _LARGEST_CELL["picture"]), size / max(1, group.num_rows)
+            if mean > limit or (size > limit and mean > limit / 1000 and size > 15 * chunk.total_compressed_size):
+                raise Misread(
+                    f"{where}: the column {quoted(name)} has a cell larger than the limit of {limit >> 20} MB, or "
+                    "unpacks as if it had. Take that row out, or write smaller row groups."
+                )
 
 
 def arrow_table(

@@ -31,6 +31,7 @@ class Folder:
         self.root, self.files, self._chosen = root, Files(root), paths
         self.whole = paths is None
         self.notes = Notes()  # of damage, once it has been listed
+        self.masks: set[str] | None = None  # those of its paths that are, once someone has needed to know
         self._elsewhere: dict[str, Folder] = {}
 
     @cached_property

@@ -4,9 +4,8 @@
 The legend then turns each mask into classes, and is stored with the export.
 """
 
-import csv
-import json
 import re
+import zlib
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,13 +17,12 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from common.errors import Unreadable, UsageError, quoted, some
-from common.files import TextFile, replacing
+from common.files import replacing
 from common.logs import say
-from common.run import report
 from readers.images import MAX_PIXELS, picture_file
 from readers.samples import Sample
 from readers.splits import spread
-from readers.tables import Header, likeliest_header
+from recipes.finetune.class_file import Entry, read_class_file
 
 IGNORED = -1  # in place of a class
 
@@ -49,9 +47,9 @@ class Legend:
     def spell(self, value: int) -> str:
         return _spelled(value, self.coding)
 
-    def read(self, mask: Sample) -> np.ndarray:
-        """Each pixel's position in `names`, or IGNORED."""
-        found = _codes(_open_mask(mask), self.coding, mask.file)
+    def read(self, mask: Sample, size: tuple[int, int]) -> np.ndarray:
+        """Each pixel's position in `names`, or IGNORED. `size` is that of its picture."""
+        found = _codes(_open_mask(mask, size), self.coding, mask.file)
         known = np.array([*self.values, *self.ignored])
         order = known.argsort()
         position = order[np.searchsorted(known[order], found).clip(max=len(known) - 1)]
@@ -69,14 +67,21 @@ def _spelled(value: int, coding: Coding) -> str:
 # Mask files
 
 
-def _open_mask(mask: Sample) -> Image.Image:
+def _open_mask(mask: Sample, size: Sequence[int]) -> Image.Image:
+    """One that does not have its picture's `size`, upright or turned, is not decoded."""
     with picture_file(mask) as file:
         image = Image.open(file)
         if image.width * image.height > MAX_PIXELS:
             raise ValueError(f"more than the limit of {MAX_PIXELS:,} pixels")
+        if sorted(image.size) != sorted(size):
+            raise ValueError(misfit(image.size, size))
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
         return image
+
+
+def misfit(mask: Sequence[int], picture: Sequence[int]) -> str:
+    return f"the mask is {mask[0]}x{mask[1]}, but its picture is {picture[0]}x{picture[1]}"
 
 
 def _has_numbers(image: Image.Image) -> bool:
@@ -118,148 +123,11 @@ def write_mask(path: Path, values: np.ndarray, palette: Sequence[int]) -> None:
         image.save(temporary, "PNG")
 
 
-# The file that names the classes, and perhaps gives their numbers or colours
-
-_NAMES = re.compile(r"(?i)(class(es|_?names|_?dict)|label_?(map|colou?rs)|id2label)\.(txt|csv|json)|labels\.txt")
-_NAME_COLUMNS = ("name", "names", "class", "class_name", "label")
-_NUMBER_COLUMNS = ("id", "class_id", "index", "value", "number", "pixel_value")
-_HEADER = {*_NAME_COLUMNS, *_NUMBER_COLUMNS, "r", "g", "b", "red", "green", "blue", "color", "colour", "hex", "rgb"}
-
-
-class Entry(NamedTuple):
-    name: str
-    number: int | None = None
-    colour: int | None = None  # 0xRRGGBB
-
-
-def find_class_file(data: str | None) -> Path | None:
-    """At the top of the data's folder, or beside its manifest."""
-    if not data:
-        return None
-    folder = Path(data) if Path(data).is_dir() else Path(data).parent
-    found = sorted(path for path in folder.glob("*") if _NAMES.fullmatch(path.name) and path != Path(data))
-    found = [path for path in found if not report.is_ours(path)]  # a classifier's run may have left a classes.csv
-    if len(found) > 1:
-        names = some([path.name for path in found])
-        raise UsageError(f"each of {names} could name the classes. Choose with --classes.")
-    return found[0] if found and Path(data).exists() else None
-
-
-def read_class_file(path: Path, encoding: str | None) -> list[Entry]:
-    if not path.is_file():
-        raise UsageError(f"--classes {path} is not a file. Check the path.")
-    lines = [line.strip() for line in TextFile(path, lambda: path.open("rb"), encoding).lines()]
-    entries = _from_json("".join(lines), path) if path.suffix.lower() == ".json" else _from_lines(lines, path)
-    if len(entries) < 2:
-        raise UsageError(f"{path} names fewer than two classes. List them all, also the background, one on each line.")
-    for field in ("number", "colour"):
-        values = [getattr(entry, field) for entry in entries]
-        repeated = {value for value, count in Counter(values).items() if value and count > 1}
-        if twice := [entry.name for entry in entries if getattr(entry, field) in repeated]:
-            raise UsageError(f"{path} gives {some(twice)} the same {field}. Give each class its own.")
-    return entries
-
-
-def _from_json(text: str, path: Path) -> list[Entry]:
-    try:
-        content = json.loads(text)
-        if isinstance(content, list):
-            return [Entry(name.strip()) for name in content]
-        if all(isinstance(value, int) for value in content.values()):
-            return [Entry(name, number) for name, number in content.items()]
-        return [Entry(name.strip(), int(number)) for number, name in content.items()]
-    except (ValueError, AttributeError, RecursionError):
-        raise UsageError(f'cannot read {path}. Write a list of names, or pairs such as {{"0": "sky"}}.') from None
-
-
-def _from_lines(lines: list[str], path: Path) -> list[Entry]:
-    lines = [line for line in lines if line.strip(",;\t") and not re.match(r"#(?![0-9a-fA-F]{6}\b)|```|sep=", line)]
-    if not lines:
-        return []
-    early = lines[:5]  # a title may stand above the header
-    header = likeliest_header(early, _has_colour_columns)
-    if _has_colour_columns(header.cells):
-        return _from_colour_table(header, lines[header.line :], path)
-    for number, line in enumerate(early):
-        words = set(_words(line.lower()))
-        if len(words) > 1 and words <= _HEADER and words & set(_NAME_COLUMNS):
-            lines = lines[number:]
-            break
-    if _is_header(lines[0]):
-        lines = lines[1:]
-    entries = [_entry(line) for line in lines]
-    plain = [line for line, entry in zip(lines, entries, strict=True) if entry.colour is None]
-    if plain and len(plain) < len(lines):
-        raise UsageError(f"{path}: {quoted(plain[0])} has no colour, as other lines do. Mend or remove that line.")
-    shapes = {(entry.number is None, entry.colour is None) for entry in entries}
-    if len(shapes) > 1 or len({entry.name for entry in entries}) < len(entries):  # such as "grade 1" and "grade 2"
-        return [Entry(line.strip(',;"')) for line in lines]
-    return entries
-
-
-def _columns(cells: list[str]) -> list[str]:
-    names = [cell.strip().lower() for cell in cells]
-    return [name[0] if name in ("red", "green", "blue") else name for name in names]
-
-
-def _has_colour_columns(cells: list[str]) -> bool:
-    return {"r", "g", "b"} <= set(_columns(cells))
-
-
-def _from_colour_table(header: Header, lines: list[str], path: Path) -> list[Entry]:
-    """Spreadsheets may write 128 as 128.0. Cells beyond the header are someone's notes."""
-    columns = _columns(header.cells)
-    numbered = [column for column in columns if column in _NUMBER_COLUMNS][:1]
-    others = [column for column in columns if column not in ("r", "g", "b", *numbered)]
-    named = [column for column in others if column in _NAME_COLUMNS] or others
-    entries = []
-    for cells in csv.reader(lines, delimiter=header.delimiter):
-        row = dict(zip(columns, map(str.strip, cells), strict=False))
-        try:
-            red, green, blue, *number = (_whole(row[column]) for column in ["r", "g", "b", *numbered])
-            colour = int.from_bytes(bytes([red, green, blue]))
-        except (KeyError, ValueError):
-            line = quoted(header.delimiter.join(cells))
-            raise UsageError(f"{path}: {line} does not fit the header. Mend or remove that line.") from None
-        name = row.get(named[0], "") if named else ""
-        entries.append(Entry(name or f"#{colour:06x}", number[0] if number else None, colour))
-    return entries
-
-
-def _whole(text: str) -> int:
-    value = float(text.replace(",", "."))
-    if not value.is_integer():
-        raise ValueError(text)
-    return int(value)
-
-
-def _is_header(line: str) -> bool:
-    words = _words(line.lower())
-    if len(words) == 1:  # a class may be called red
-        return words[0] in _NAME_COLUMNS
-    return _HEADER.issuperset(words) or (not re.search(r"\d", line) and bool(re.search("[,;\t]", line)))
-
-
-def _words(line: str) -> list[str]:
-    return re.findall(r"[^\s,;:=\"()\[\]]+", line)
-
-
-def _entry(line: str) -> Entry:
-    words = [word.removesuffix(".0") if re.fullmatch(r"\d+\.0", word) else word for word in _words(line)]
-    numbers = [int(word) for word in words if word.isdecimal()]
-    colours = [int(word[1:], 16) for word in words if re.fullmatch("#[0-9a-fA-F]{6}", word)]
-    name = " ".join(word for word in words if not re.fullmatch(r"\d+|#[0-9a-fA-F]{6}", word))
-    if len(numbers) in (3, 4) and max(numbers[-3:]) < 256:
-        colours, numbers = [int.from_bytes(bytes(numbers[-3:]))], numbers[:-3]
-    if not name or len(numbers) > 1 or not (numbers or colours):
-        return Entry(line.strip(',;"'))
-    return Entry(name, numbers[0] if numbers else None, colours[0] if colours else None)
-
-
 # The survey
 
 _SURVEYED = 1000  # masks of each split
 _MOST_COLOURS, _MOST_CLASSES = 256, 4096
+_BACKGROUND = re.compile(r"(?i)_*(background|bg)_*")
 _NO_CLASS = re.compile(r"(?i)_*(void|ignored?|unlabell?ed)_*")
 
 
@@ -273,42 +141,58 @@ class _Seen(NamedTuple):
     pixels: dict[tuple[int | None, int], int]  # by the stored number, if there is one, and the colour
 
 
+class Survey(NamedTuple):
+    legend: Legend
+    shares: list[float]  # of the training pixels, for each class
+    digest: str  # of how many pixels of each value each mask has, which an edit is all but sure to change
+
+
 def survey(
-    train: Sequence[Sample], val: Sequence[Sample], file: Path | None, encoding: str | None, ignore: Sequence[str]
-) -> tuple[Legend, list[float]]:
-    """The legend, and each class's share of the training pixels. `file` names the classes; `ignore` is --ignore."""
+    train: Sequence[Sample],
+    val: Sequence[Sample],
+    file: Path | None,
+    encoding: str | None,
+    ignore: Sequence[str],
+    legend: Legend | None = None,
+) -> Survey:
+    """`file` names the classes, and `ignore` is --ignore. Neither counts if the `legend` is known."""
     seen = _look_at(train, training=True) + _look_at(val, training=False)
     if not any(mask.training for mask in seen):
-        raise UsageError(f"none of the training masks can be read, such as that of {train[0].file}.")
-    entries = read_class_file(file, encoding) if file else []
+        raise UsageError(f"no training mask can be read and has its picture's size, such as that of {train[0].file}.")
+    legend = legend or _legend(seen, file, read_class_file(file, encoding) if file else [], ignore)
+    counts = [_count(mask, legend.coding) for mask in seen]
+    _check(legend, seen, counts, file)
+    pixels = sum((count for count, mask in zip(counts, seen, strict=True) if mask.training), Counter[int]())
+    total = max(1, sum(pixels[value] for value in legend.values))
+    shares = [pixels[value] / total for value in legend.values]
+    _describe(legend, shares, file if legend.names != list(map(legend.spell, legend.values)) else None)
+    exact = [sorted(count.items()) for count, mask in zip(counts, seen, strict=True) if not mask.lossy]
+    return Survey(legend, shares, f"{zlib.crc32(repr(exact).encode()):08x}")
+
+
+def _legend(seen: list[_Seen], file: Path | None, entries: list[Entry], ignore: Sequence[str]) -> Legend:
     coding = _coding(seen, entries)
-    counts = [_count(mask, coding) for mask in seen]
-    found = sorted(set().union(*counts))
+    found = sorted(set().union(*(_count(mask, coding) for mask in seen)))
     lossy = [mask.file for mask in seen if mask.lossy]
     if lossy and coding != "two tones":
         raise UsageError(f"{lossy[0]} is a JPEG, whose compression has blurred the classes. Save the masks as PNG.")
-
-    classes = _named(entries, coding, found)
+    numbers = {int(number) for word in ignore for number in word.split(",") if re.fullmatch(r"-?\d+", number)}
+    classes = _named(entries, coding, found, numbers, file)
     if entries and not classes:
         say(f"note: {file} does not say which colour is which class, so they are called by their colours")
     ignored = _ignored(ignore, coding, found, classes, seen)
     spelled = {value: _spelled(value, coding) for value in found}
     kept = {value: name for value, name in (classes or spelled).items() if value not in ignored}
-    legend = Legend(list(kept.values()), coding, list(kept), ignored, _palette(seen, coding, list(kept)))
-    _check(legend, seen, counts, file)
-
-    pixels = sum((count for count, mask in zip(counts, seen, strict=True) if mask.training), Counter[int]())
-    total = max(1, sum(pixels[value] for value in kept))
-    shares = [pixels[value] / total for value in kept]
-    _describe(legend, shares, file if classes else None)
-    return legend, shares
+    return Legend(list(kept.values()), coding, list(kept), ignored, _palette(seen, coding, list(kept)))
 
 
 def _look_at(samples: Sequence[Sample], training: bool) -> list[_Seen]:
     seen = []
-    for mask in [sample.mask for sample in spread(samples, _SURVEYED) if sample.mask]:
+    for sample, mask in [(sample, sample.mask) for sample in spread(samples, _SURVEYED) if sample.mask]:
         with suppress(Unreadable):  # it is listed when it is needed
-            image = _open_mask(mask)
+            with picture_file(sample) as file:
+                size = Image.open(file).size
+            image = _open_mask(mask, size)
             pixels = _histogram(image)
             if len(pixels) > _MOST_CLASSES and image.format != "JPEG":
                 raise UsageError(f"{mask.file} has {len(pixels)} values, so it is no mask of classes. Check --masks.")
@@ -378,18 +262,35 @@ def _are_grey_levels(values: Sequence[int]) -> bool:
     return 255 in values and bool(others) and (others == [0] or (len(others) > 1 and min(gaps) >= 16))
 
 
-def _named(entries: list[Entry], coding: Coding, found: list[int]) -> dict[int, str]:
-    """By value. Empty if the class file does not say."""
+def _named(
+    entries: list[Entry], coding: Coding, found: list[int], ignored: set[int], file: Path | None
+) -> dict[int, str]:
+    """By value. Empty if the class file does not say. `ignored` has the numbers that --ignore gives."""
     if coding == "colour":
         ordered = sorted(entries, key=lambda entry: entry.number or 0)
         return {entry.colour: entry.name for entry in ordered if entry.colour is not None}
     stated = {index if e.number is None else e.number: e.name for index, e in enumerate(entries)}
-    counted_from_1 = [value for value in found if value != 255] == list(range(1, len(entries) + 1))
     if list(stated) == list(range(len(entries))) and len(found) == len(entries) and _are_grey_levels(found):
         return dict(zip(found, stated.values(), strict=True))
-    if entries and entries[0].number is None and counted_from_1:
-        return {number + 1: name for number, name in stated.items()}
+    if entries and entries[0].number is None:
+        first = _first_number([entry.name for entry in entries], set(found) - ignored - {255}, ignored, file)
+        return {number + first: name for number, name in stated.items()}
     return dict(sorted(stated.items()))
+
+
+def _first_number(names: list[str], values: set[int], ignored: set[int], file: Path | None) -> int:
+    """Bare names count from 0 if the masks hold that, and from 1 if they hold the last number that gives."""
+    has_first, has_last = 0 in values, len(names) in values
+    if has_first != has_last:
+        return int(has_last)
+    if len(names) in ignored or _BACKGROUND.fullmatch(names[0]) or _NO_CLASS.fullmatch(names[0]):
+        return 0
+    held = f"both 0 and {len(names)}" if has_first else f"neither 0 nor {len(names)} as a class"
+    remedy = f", or leave out the value that has no name: --ignore 0 or --ignore {len(names)}" if has_first else ""
+    raise UsageError(
+        f"the {len(names)} names in {file} may start at 0 or at 1, as the masks hold {held}. "
+        f"Write each one's number before it{remedy}."
+    )
 
 
 def _ignored(
@@ -398,7 +299,7 @@ def _ignored(
     ignored = set[int]()
     for word in wanted:
         if word.lower() == "auto":
-            ignored |= {value for value, name in classes.items() if _NO_CLASS.fullmatch(name)}
+            ignored |= {value for value, name in classes.items() if _NO_CLASS.fullmatch(name) or value < 0}
             is_class = 255 in classes if classes else _are_grey_levels(found)
             if coding != "colour" and not is_class:
                 ignored.add(255)

@@ -8,7 +8,7 @@ import math
 import os
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path, PurePosixPath
@@ -29,11 +29,14 @@ from readers.augment import to_tensor
 from readers.images import ImageSet
 from readers.samples import Memory, Sample
 from readers.splits import Splits, facts_about_masks, fingerprint, having, spread
-from recipes.finetune.legend import IGNORED, Legend, find_class_file, survey, write_mask
+from recipes.finetune.class_file import find_class_file
+from recipes.finetune.legend import IGNORED, Legend, misfit, survey, write_mask
 from recipes.vision.figures import as_image, picture
 from recipes.vision.models import Blueprint
 
 # Data
+
+_LEGEND, _CONTENTS = "classes or ignored values", "pixels in its masks"  # among the facts about the training data
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +44,7 @@ class MaskedSplits(Splits):
     legend: Legend
     shares: list[float]  # of the training pixels, for each class
     missing: dict[str, str]  # the pictures that were left out, for `Run.skip`
+    contents: str | None  # a digest of the masks. A run that began without one has none
 
     @property
     def files(self) -> int:
@@ -50,24 +54,32 @@ class MaskedSplits(Splits):
         train, val = (
             fingerprint(samples) | {"masks": facts_about_masks(samples)} for samples in (self.train, self.val)
         )
-        return train | {"classes": len(self.classes), "classes or ignored values": asdict(self.legend)}, val
+        train |= {"classes": len(self.classes), _LEGEND: asdict(self.legend)}
+        return train | ({_CONTENTS: self.contents} if self.contents else {}), val
 
 
-def with_masks(cfg: RunConfig, splits: Splits, class_file: str | None, ignore: Sequence[str]) -> MaskedSplits:
-    """For training a segmenter: only the pictures that have a mask, and what the masks mean."""
+def with_masks(
+    cfg: RunConfig, splits: Splits, class_file: str | None, ignore: Sequence[str], saved: Mapping[str, Any]
+) -> MaskedSplits:
+    """For training a segmenter: only the pictures that have a mask, and what the masks mean.
+
+    `saved` is the facts about a resumed run's training data. An earlier release's run keeps the legend that it has had.
+    """
     if splits.test and not having(splits.test, "mask"):  # as in most competitions
         splits = replace(splits, test=splits.test[:0], unused=splits.unused + splits.test)
     train, val, test = (having(samples, "mask") for samples in (splits.train, splits.val, splits.test))
     for name, kept, samples in [("training", train, splits.train), ("validation", val, splits.val)]:
         if not kept:
             raise UsageError(f"no {name} picture has a mask, such as {samples[0].file}. Check the names, or --masks.")
-    file = Path(class_file) if class_file else on_main(lambda: find_class_file(cfg.data))
-    legend, shares = on_main(lambda: survey(train, val, file, cfg.encoding, ignore))
+    stored = Legend(**saved[_LEGEND]) if _LEGEND in saved and _CONTENTS not in saved else None
+    file = Path(class_file) if class_file else None
+    if not file and not stored:
+        file = on_main(lambda: find_class_file(cfg.data, cfg.encoding))
+    legend, shares, contents = on_main(lambda: survey(train, val, file, cfg.encoding, ignore, stored))
     unmasked = (having(samples, "mask", False) for samples in (splits.train, splits.val, splits.test))
     missing = {sample.file: "it has no mask" for samples in unmasked for sample in samples}
-    return MaskedSplits(
-        train, val, legend.names, splits.unused, splits, test, legend=legend, shares=shares, missing=missing
-    )
+    own: Any = {"legend": legend, "shares": shares, "missing": missing, "contents": None if stored else contents}
+    return MaskedSplits(train, val, legend.names, splits.unused, splits, test, **own)
 
 
 @dataclass(frozen=True)
@@ -126,10 +138,10 @@ class MaskSet:
         sample = self.samples[index]
         if not sample.mask:
             raise Unreadable(sample.file, "it has no mask")
-        image, mask = self._pictures[index]["image"], self._legend.read(sample.mask)
+        image = self._pictures[index]["image"]
+        mask = self._legend.read(sample.mask, image.size)
         if mask.shape != (image.height, image.width):
-            sizes = f"{mask.shape[1]}x{mask.shape[0]}, but its picture is {image.width}x{image.height}"
-            raise Unreadable(sample.mask.file, f"the mask is {sizes}")
+            raise Unreadable(sample.mask.file, misfit(mask.shape[::-1], image.size))
         return self._view(image, mask)
 
 

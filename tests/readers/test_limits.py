@@ -7,15 +7,24 @@ import resource
 import signal
 import struct
 import time
+import zipfile
 
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from layouts import folder, splits, tar, utterances, zipped
+from PIL import Image
 
 from common.config import RunConfig, parse
-from common.errors import UsageError
+from common.errors import Unreadable, UsageError
+from readers.images import picture_file
+from readers.samples import Files
 from readers.sound import decode_sound
+from readers.sources import read_source
 from readers.splits import index_splits
+from recipes.finetune.class_file import read_class_file
+from recipes.finetune.legend import Legend
 from recipes.hub import check_model_names
 
 SPARE_MEMORY, CPU_SECONDS = 150 << 20, 5
@@ -34,7 +43,7 @@ def refusal(action):
             resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
             resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + CPU_SECONDS,) * 2)
             action()
-        except (UsageError, ValueError) as error:
+        except (UsageError, Unreadable, ValueError) as error:
             message = str(error)
         except BaseException as error:
             message = f"unexpected {type(error).__name__}"
@@ -121,3 +130,43 @@ def test_a_recording_of_seven_hours(tmp_path):
         assert len(decode_sound(file, 16_000, 6 * 3600, span=(25_000, 25_002))) == 32_000
         os.truncate(tmp_path / "long.wav", 44 + 2 * 48_000)  # its header still says seven hours
         assert len(decode_sound(file, 16_000, 6 * 3600)) == 48_000
+
+
+@pytest.mark.parametrize("column", ["image", "label"])
+def test_a_parquet_cell_of_200_mb(tmp_path, column):
+    cells = {"image": [b"a"] * 20, "label": ["x"] * 20}
+    cells[column][3] *= 200 << 20
+    pq.write_table(pa.table(cells), tmp_path / "x.parquet", write_statistics=False)
+    del cells
+    assert f"'{column}' has a cell larger than the limit of 128 MB" in refusal(lambda: splits(tmp_path / "x.parquet"))
+
+
+def test_a_zip_member_of_1_gb(tmp_path):
+    path = tmp_path / "x.zip"
+    with (
+        zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+        archive.open("a.jpg", "w") as file,
+    ):
+        for _ in range(1024):
+            file.write(bytes(1 << 20))
+
+    def read():
+        with picture_file(read_source(str(path), [".jpg"])[0]):
+            pass
+
+    assert "more than the limit of 100 times" in refusal(read)
+
+
+def test_a_mask_of_another_size_is_not_decoded(tmp_path):
+    Image.new("1", (12_000, 12_000)).save(tmp_path / "mask.png")
+    legend = Legend(["a", "b"], "number", [0, 1], [], [])
+    mask = Files(str(tmp_path)).sample("mask.png")
+    assert "the mask is 12000x12000, but its picture is 60x40" in refusal(lambda: legend.read(mask, (60, 40)))
+
+
+def test_huge_subtitles_and_class_files(tmp_path):
+    cue = "1\n00:00:01,000 --> 00:00:02,000\n"
+    for text in ("word " * 10_000_000, ("word " * 2_000 + "\n") * 5_000):
+        folder(tmp_path, {"a.wav": "sound", "a.srt": cue + text})
+        assert "than the limit" in refusal(lambda: utterances(tmp_path))
+        assert "limit of" in refusal(lambda: read_class_file(tmp_path / "a.srt", None))

@@ -11,7 +11,8 @@ from PIL import Image
 
 from common.config import parse
 from common.errors import UsageError
-from recipes.finetune.legend import read_class_file, write_mask
+from recipes.finetune.class_file import read_class_file
+from recipes.finetune.legend import write_mask
 from recipes.finetune.segmentation import MaskedCrop, MaskSet
 from train_finetune import Config, load_data
 
@@ -229,7 +230,7 @@ def test_a_class_file_names_them(tmp_path, convert, text, classes, names):
 
 
 def test_values_that_most_masks_have_and_the_file_lacks_are_refused(tmp_path):
-    (write(tmp_path) / "classes.txt").write_text("a\nb\n")
+    (write(tmp_path) / "classes.txt").write_text("0 a\n1 b\n")
     with pytest.raises(UsageError, match=r"masks/0.png holds 2, which .*classes.txt does not list"):
         read(tmp_path)
     with pytest.raises(UsageError, match="--ignore 'sky' fits nothing"):
@@ -310,3 +311,145 @@ def test_a_line_without_its_colour_is_refused_by_name(tmp_path, header, line):
     (tmp_path / "class_dict.csv").write_text(f"{header}sky,0,0,0\n{line}\n")
     with pytest.raises(UsageError, match=line):
         read_class_file(tmp_path / "class_dict.csv", None)
+
+
+def voc(root, pictures="JPEGImages", masks="SegmentationClass", lists="ImageSets/Segmentation", row="{}"):
+    """With a picture that has no mask, and that no list names."""
+    write(root, pictures + "/{}{}.jpg", masks + "/{}{}.png")
+    scene(0)[0].save(root / pictures / "other.jpg")
+    (root / lists).mkdir(parents=True, exist_ok=True)
+    for name, wanted in [("train", ["train"]), ("val", ["val"]), ("trainval", ["train", "val"])]:
+        lines = [row.format(f"{split}{number}") for split, number in FILES if split in wanted]
+        (root / lists / f"{name}.txt").write_text("\n".join(lines))
+    return root
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {},
+        {"lists": ""},
+        {"pictures": "images", "masks": "annotations/trimaps", "lists": "annotations", "row": "{} 1 2 1"},
+        {"pictures": "images", "masks": "masks", "lists": "masks", "row": "{}.jpg"},
+    ],
+    ids=["voc", "at the top", "above the masks", "among the masks"],
+)
+def test_splits_as_lists_of_names(tmp_path, layout):
+    assert (read(voc(tmp_path, **layout))[1] == expected()).all()
+    splits = load_data(parse(Config, ["--task", "segment", "--data", str(tmp_path)]))[0]
+    assert all(sample.name.endswith(".jpg") for sample in splits.train)
+    assert [sample.name.rpartition("/")[2] for sample in splits.unused] == ["other.jpg"]
+
+
+def test_lists_for_other_tasks_and_lists_as_flags(tmp_path):
+    lists = voc(tmp_path) / "ImageSets/Segmentation"
+    (tmp_path / "ImageSets/Main").mkdir()
+    (tmp_path / "ImageSets/Main/train.txt").write_text("val0\nother\n")
+    (tmp_path / "ImageSets/Main/val.txt").write_text("train0\n")
+    assert (read(tmp_path)[1] == expected()).all()
+    assert (read(lists / "train.txt", "--val_data", lists / "val.txt", "--files_dir", tmp_path)[1] == expected()).all()
+
+
+def test_a_picture_is_never_its_own_mask(tmp_path):
+    write(tmp_path)
+    for text in ["file\ntrain/masks/0.png\ntrain/masks/1.png\n", "file,mask\ntrain/masks/0.png,train/masks/0.png\n"]:
+        (tmp_path / "list.csv").write_text(text)
+        with pytest.raises(UsageError, match=r"but is a mask|as its own mask"):
+            read(tmp_path / "list.csv")
+
+
+def test_previews_of_masks_are_left_out(tmp_path):
+    write(tmp_path, "JPEGImages/{}/{}.jpg", "SegmentationClass/{}/{}.png")
+    write(tmp_path, "SegmentationClassVisualization/{}/{}.jpg", "SegmentationClass/{}/{}.png")
+    assert (read(tmp_path)[1] == expected()).all()
+
+
+def test_masks_that_are_named_like_no_picture(tmp_path):
+    with pytest.raises(
+        UsageError, match=r"6 files .* such as masks/task-0-.*images/train0.jpg\. Each picture needs one"
+    ):
+        read(write(tmp_path, "images/{}{}.jpg", "masks/task-{1}-{0}-sky.png"))
+
+
+def test_a_class_file_in_each_split(tmp_path):
+    for split in ("train", "val"):
+        (write(tmp_path) / split / "_classes.csv").write_text("Pixel Value, Class\n0, sky\n1, road\n2, car\n")
+    assert read(tmp_path)[0].names == ["sky", "road", "car"]
+    (tmp_path / "val/_classes.csv").write_text("Pixel Value, Class\n0, sky\n1, car\n2, road\n")
+    with pytest.raises(UsageError, match="they differ"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("values", "names", "flags", "wanted"),
+    [
+        ((1, 2, 3, 0), "a b c", ["--ignore", 0], {1: "a", 2: "b", 3: "c"}),
+        ((0, 1, 2, 3), "a b c", ["--ignore", 3], {0: "a", 1: "b", 2: "c"}),
+        ((1, 3, 3, 1), "a b c", [], {1: "a", 2: "b", 3: "c"}),
+        ((1, 2, 2, 1), "background b c", [], {0: "background", 1: "b", 2: "c"}),
+        ((1, 2, 3, 0), "a b c", [], None),
+        ((1, 2, 2, 1), "a b c", [], None),
+        ((0, 1, 2, 0), "a b c", ["--ignore", 0], None),
+    ],
+)
+def test_bare_names_count_from_where_the_masks_show(tmp_path, values, names, flags, wanted):
+    (write(tmp_path, convert=mapped(*values)) / "classes.txt").write_text(names.replace(" ", "\n"))
+    if wanted:
+        legend, _ = read(tmp_path, *flags)
+        assert dict(zip(legend.values, legend.names, strict=True)) == wanted
+    else:
+        with pytest.raises(UsageError, match="may start at 0 or at 1"):
+            read(tmp_path, *flags)
+
+
+def test_a_last_class_in_one_mask_shifts_no_name(tmp_path):
+    (write(tmp_path) / "classes.txt").write_text("sky\nroad\ncar\n")
+    mapped(0, 1, 2, 3)(scene(0)[1]).save(tmp_path / "train/masks/0.png")
+    with pytest.raises(UsageError, match="both 0 and 3"):
+        read(tmp_path)
+
+
+NUMBERED = [("sky", 1, None), ("road, route", 4, None)]
+
+
+@pytest.mark.parametrize(
+    ("text", "entries"),
+    [
+        ("building, edifice\nsky\n", [("building, edifice",), ("sky",)]),
+        ("bottle\nlabel\ncap\nTotal\n", [("bottle",), ("label",), ("cap",)]),
+        ("Class\nbuilding, edifice\nsky\n", [("building, edifice",), ("sky",)]),
+        ("label,#0000ff\ncap,#000001\n", [("label", None, 255), ("cap", None, 1)]),
+        ("-1 ignore\n1 sky\n4 wall 2\n", [("ignore", -1), ("sky", 1), ("wall 2", 4)]),
+        ("sky 1\nroad, route 4\n", NUMBERED),
+        ("id name\n1. sky\n4. road, route\n", NUMBERED),
+        ('1,sky,blue\n4,"road, route",grey\n', NUMBERED),
+        ('id,name,description\n1,sky,blue\n4,"road, route",\nTotal,2,\n', NUMBERED),
+        ("Idx\tRatio\tTrain\tVal\tName\n1\t0.17\t11\t3\tsky\n4\t0.3\t10\t2\troad, route\n", NUMBERED),
+        ("Our classes\n\nPixels;Label;Class ID\n500;sky;1,0\n;;\n20;road, route;4,0\n520;Total;\n", NUMBERED),
+        ('class,name\n1,sky\nclass,name\n4,"road, route"\n', NUMBERED),
+        (',name\n0,sky\n1,"road"\n', [("sky",), ("road",)]),
+    ],
+)
+def test_stated_numbers_are_kept_and_no_name_is_lost(tmp_path, text, entries):
+    (tmp_path / "a.csv").write_text(text)
+    assert read_class_file(tmp_path / "a.csv", None) == [(*entry, None, None)[:3] for entry in entries]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("background\n2 sky\n4 road\n", "'background' has no number"),
+        ("id,name\n1,sky\n,road\n3,car\n", "',road' does not fit"),
+        ("name,id,trainId\nsky,23,10\nroad,7,0\n", "id, trainid"),
+        ("name,rank\nsky,7\nroad,3\n", "values of rank"),
+        ("0 sky\n0 road\n", "the same number"),
+        ("My classes\n\nsky\nroad\n", "may be a title"),
+        ("".join(f"class{i}\n" for i in range(50_000)), "limit of 20,000 lines"),
+        ("sky\n" + "a 1 " * 30_000, "limit of 1,000 characters"),
+    ],
+    ids=range(8),
+)
+def test_a_class_file_that_could_be_misread_is_refused(tmp_path, text, message):
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(UsageError, match=message):
+        read_class_file(tmp_path / "a.csv", None)

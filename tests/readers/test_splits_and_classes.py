@@ -54,10 +54,15 @@ TREES = {
     "photos and drawings": {"photos/1.jpg": (None, "photos"), "drawings/1.jpg": (None, "drawings")},
     "shard numbers": {"00000/000000007.jpg": (None, None), "00001/000010003.jpg": (None, None)},
     "named shards": {f"part_{n}/{c}/1.jpg": (None, c) for n, c in enumerate("ab")},
+    "a memory card": {f"DCIM/{name}/1.jpg": (None, None) for name in ("100GOPRO", "101GOPRO", "104_PANA")},
+    "banknotes": {f"{name}/1.jpg": (None, name) for name in ("100EUROS", "200EUROS")},
+    "pictures to predict": two_classes(train="seg_train", test="seg_test") | {"seg_pred/1.jpg": (None, None)},
+    "a class alone in its split": {"train/test/1.jpg": ("train", "test"), "train/cat/1.jpg": ("train", "cat")}
+    | {"val/test/1.jpg": ("val", "test"), "test/cat/1.jpg": ("test", "cat")},
     "numbered classes": {"00000/00000_00001.jpg": (None, "00000"), "00001/00000_00001.jpg": (None, "00001")},
     "digits": {"0/0.jpg": (None, "0"), "1/1.jpg": (None, "1")},
     "unlabelled": {"a/1.jpg": (None, "a"), "b/1.jpg": (None, "b"), "Unlabeled/1.jpg": (None, None)},
-    "minus one": {"0/a.jpg": (None, "0"), "1/a.jpg": (None, "1"), "-1/a.jpg": (None, None)},
+    "minus one": {"0/a.jpg": (None, "0"), "2/a.jpg": (None, "2"), "-1/a.jpg": (None, None)},
     "versions": {"1.1/a.jpg": (None, "1.1"), "1.10/a.jpg": (None, "1.10")},
 }
 

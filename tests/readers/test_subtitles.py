@@ -2,7 +2,6 @@
 
 import random
 import time
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -257,7 +256,7 @@ def test_times_count_from_the_start_of_the_picture(tmp_path, name):
     assert inside == ((4.5, 5.5), "one") and "after the recording's end, at 5." in beyond[1]
 
 
-def test_huge_cues_and_files_are_refused_quickly(tmp_path):
+def test_odd_cues_take_no_time(tmp_path):
     data = folder(tmp_path / "data", {"a.wav": wav(tmp_path, 4)})
     (data / "a.srt").write_text(srt(["one" + "\n" * 50_000 + "two", "[<{(" * 2_400, "many words\n" * 2_000]))
     began = time.process_time()
@@ -266,13 +265,7 @@ def test_huge_cues_and_files_are_refused_quickly(tmp_path):
         ("[<{(" * 13)[:50],
         "a.srt: the cue is longer than the limit of 10,000 ",
     ]
-    (data / "a.srt").write_text(srt([("word " * 2_000 + "\n") * 5_000]))
-    tracemalloc.start()
-    with pytest.raises(UsageError, match="limit of 32,000,000 characters"):
-        read(data)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 100e6 and time.process_time() - began < 10
+    assert time.process_time() - began < 2
 
 
 def test_time_grows_with_the_number_of_cues(tmp_path):

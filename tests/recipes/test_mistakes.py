@@ -14,7 +14,7 @@ from common.config import RunConfig
 from common.files import write_csv
 from readers.images import IMAGE_EXTENSIONS
 from readers.splits import index_splits
-from recipes.finetune.legend import find_class_file
+from recipes.finetune.class_file import find_class_file
 
 COLOURS = ["blue", "green", "red"]
 
@@ -150,7 +150,7 @@ def test_a_runs_tables_inside_the_data_are_not_read(tmp_path):
     assert len(split(tmp_path).unused) == 3
 
     write_csv(tmp_path / "classes.csv", ["label", "samples", "precision", "recall"], [["red", 1, 1, 1]])
-    assert find_class_file(str(tmp_path)) is None
+    assert find_class_file(str(tmp_path), None) is None
 
 
 # Five labels a class among unlabelled photos
