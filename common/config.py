@@ -114,7 +114,7 @@ class RunConfig:
         "auto", "none: folder names are not classes; folders: they are, whatever they look like", harmless=True
     )
     splits: Literal["auto", "folders", "none"] = setting(
-        "auto", "folders: folder names are splits; none: only --split_column names any", harmless=True
+        "auto", "folders: folder names are splits; none: no folder, list or column is taken for one", harmless=True
     )
     no_label: str | None = setting("auto", "The label that means none; auto: -1, unless it is a class", harmless=True)
     encoding: str | None = setting(None, "Of text files that are not UTF-8, such as cp1252", harmless=True)

@@ -7,10 +7,9 @@ import os
 import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 
 from common.errors import Misread, UsageError, some
-from readers.layout import named_for_splits
+from readers.layout import named_for_splits, split_named, stem_of
 from readers.manifests import ListsNoFiles, Manifest
 from readers.reading import Notes, Reading
 from readers.samples import Rows, Sample
@@ -58,22 +57,24 @@ def read_lists(
 
     found: dict[str, _Found] = {}
     for path in sorted(tables, key=lambda path: (path.lower().endswith(".txt"), path.count("/")))[:_MOST_TABLES]:
-        with suppress(ListsNoFiles):
-            found |= _other_table(tree, path, bool(classes), has_splits, reading)
-    if classes:
-        for path, (rows, _) in found.items():
+        rows, said = _other_table(tree, path, bool(classes), has_splits, reading)
+        is_whole = {os.path.abspath(row.file) for row in rows} >= set(files)
+        if rows and not is_whole and not has_splits and reading.splits == "auto" and split_named(stem_of(path)):
+            said.roles.add("split")  # a val.txt without its train.txt
+        if "label" in said.roles:
             _check_classes(rows, by_folder, tree.where(path), reading)
-        found = {path: each for path, each in found.items() if "split" in each[1].roles and not has_splits}
+        if ("split" in said.roles and not has_splits) or ("columns" in said.roles and not classes):
+            found[path] = (rows if is_whole and (not has_splits or "split" in said.roles) else []), said
     if not found:
         return [], notes
-    path, (rows, said) = next(iter(found.items()))
-    is_whole = {os.path.abspath(row.file) for row in rows} >= set(files) and (not has_splits or "split" in said.roles)
-    if len(found) == 1 and is_whole and said.roles & {"label", "split", "rating", "mask"}:
+    (rows, said), *others = found.values()
+    if rows and not others and said.roles & {"label", "split", "rating"}:
         return rows, said
-    without = "--splits none" if classes or reading.masks or reading.labels == "none" else "--labels none --splits none"
+    roles = set().union(*(said.roles for _, said in found.values()))
+    flags = [flag for role, flag in [("columns", "--labels none"), ("split", "--splits none")] if role in roles]
     reading.doubt(
-        f"the files of {tree.root} are listed in {some(found, 3, 60)}. To use a table, give it as --data, with "
-        f"--label_column if need be. To go without, add {without}."
+        f"files of {tree.root} are listed in {some(found, 3, 60)}. To use a table, give it as --data, with "
+        f"--label_column if need be. To go without, add {' '.join(flags)}."
     )
     return [], notes
 
@@ -117,24 +118,26 @@ def _divides(splits: Mapping[str, str]) -> bool:
     return {"train"} < set(splits.values()) - {"unused"}
 
 
-def _other_table(tree: Folder, path: str, has_classes: bool, has_splits: bool, reading: Reading) -> dict[str, _Found]:
-    """By its path, if it says something of the files that the run could use."""
+def _other_table(tree: Folder, path: str, has_classes: bool, has_splits: bool, reading: Reading) -> _Found:
+    """No rows, unless it lists some of the files. It has the role "columns" if any of those could be labels."""
     wants_labels = reading.labels == "auto"
-    if not wants_labels and (has_splits or reading.splits != "auto") and not reading.masks:
-        return {}
+    if not wants_labels and (has_splits or reading.splits != "auto"):
+        return [], Notes()
     try:
         manifest = Manifest(tree, path, reading, of_tree=True)
         rows = [row for row, _ in manifest.rows()] if manifest.finds_files else []
     except UsageError as error:
-        if isinstance(error, Misread) and not has_classes and not path.lower().endswith(".txt") and wants_labels:
+        if isinstance(error, Misread) and wants_labels and not has_classes and not path.lower().endswith(".txt"):
             reading.doubt(f"{str(error).rstrip('.')}. To go without that table, add --labels none.")
-        return {}
-    roles = manifest.notes.roles
-    if has_classes:  # without a header, any column would be taken for the labels
-        useful = "split" in roles or (wants_labels and "label" in roles and bool(manifest.header))
-    else:
-        useful = bool(roles & {"split", "mask"} or (wants_labels and (manifest.header or "label" in roles)))
-    return {path: (rows, manifest.notes)} if useful and any(row.size for row in rows) else {}
+        return [], Notes()
+    if not any(row.size for row in rows):
+        return [], Notes()
+    notes = manifest.notes
+    if has_classes and not manifest.header:  # any column would be taken for the labels, such as a box's corner
+        notes.roles.discard("label")
+    if wants_labels and ("label" in notes.roles or manifest.header):
+        notes.roles.add("columns")
+    return rows, notes
 
 
 def _check_classes(rows: Sequence[Sample], by_folder: Mapping[str, str | None], where: str, reading: Reading) -> None:

@@ -73,7 +73,7 @@ class Reading:
         """A source that the run never `divides`, as it is all for validation, needs no column of splits or groups."""
         flags = {name: getattr(cfg, name) for name in FLAGS + LATER_FLAGS} | options
         if not divides:
-            flags |= {"split_column": None, "group_column": None}
+            flags |= {"split_column": None, "group_column": None, "splits": "none" if cfg.splits == "none" else "auto"}
         if cfg.hold_out == "groups":
             flags |= {"group_names": [cfg.group_column] if cfg.group_column else GROUP_NAMES, "marks": True}
         portable = not began_with_absolute_names(Path(cfg.output_dir))

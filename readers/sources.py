@@ -94,8 +94,8 @@ def _require_masks(index: Index, source: str, masks: str, notes: Notes) -> Index
     if not index.count_filled("mask_name"):
         named = "" if masks == "auto" else f" called {quoted(masks)}"
         raise Misread(
-            f"found no masks{named} for the pictures of {source}. Give the folder that holds both images/ and masks/, "
-            "or name the masks' folder, file ending or column with --masks."
+            f"found no masks{named} for the pictures of {source}. Give the folder that holds both images/ and masks/ "
+            "as --data or --files_dir, or name the masks' folder, file ending or column with --masks."
         )
     unscored = {"val", "test"} - index.take(index.filled("mask_name")).counts("split").keys()
     for split in sorted(unscored & index.counts("split").keys()):

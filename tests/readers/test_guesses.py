@@ -2,6 +2,7 @@
 
 import random
 import time
+from dataclasses import replace
 
 import pytest
 from layouts import content, folder, samples_of, splits, tar, zipped
@@ -10,8 +11,9 @@ from common.config import RunConfig
 from common.errors import UsageError
 from readers.images import IMAGE_EXTENSIONS
 from readers.layout import split_of_shard
+from readers.reading import recording
 from readers.sources import read_source
-from readers.splits import load_validation
+from readers.splits import index_splits, load_validation
 
 
 def files(*folders, count=3, ending="jpg"):
@@ -181,6 +183,23 @@ def test_any_other_table_that_lists_them_is_refused(tmp_path, tables):
     assert len(meanings(tmp_path, labels="none")) == 3
 
 
+@pytest.mark.parametrize("folders", [["images"], ["cat", "dog"]])
+def test_a_list_of_validation_files_is_not_trained_on(tmp_path, folders):
+    folder(folder(tmp_path, files(*folders)), {"val.txt": f"{folders[0]}/1.jpg\n"})
+    assert refusal(tmp_path).endswith("To go without, add --splits none.")
+
+
+def test_a_run_that_has_begun_goes_on_with_its_guesses(tmp_path, capsys):
+    data = folder(tmp_path / "data", files("train/steam", "train/diesel", "bus/city"))
+    run = folder(tmp_path / "run", {"checkpoints/step-1/manifest.json": "{}"})
+    cfg = RunConfig(data=str(data), output_dir=str(run))
+    assert index_splits(cfg, IMAGE_EXTENSIONS, list).classes == ["diesel", "steam"]
+    assert "a new one would be refused" in capsys.readouterr().out
+    for changes in ({"accept_changes": True}, {"list_data": "x.csv"}):
+        with pytest.raises(UsageError, match="--splits"):
+            index_splits(replace(cfg, **changes), IMAGE_EXTENSIONS, list)
+
+
 def test_a_table_beside_class_folders(tmp_path):
     names = files("mon", "tue", count=2)
 
@@ -246,6 +265,14 @@ def test_a_file_with_two_labels(tmp_path):
 )
 def test_columns_that_are_aligned_with_spaces(tmp_path, text, labels):
     assert [sample.label for sample in samples_of(folder(tmp_path, {"x.txt": text}) / "x.txt")] == labels
+
+
+def test_every_sidecar_is_watched(tmp_path, monkeypatch):
+    monkeypatch.setattr("readers.reading._MOST_LOOSE_FILES", 4)
+    folder(folder(tmp_path, files("a", count=20)), {f"a/{i}.cls": str(i % 2) for i in range(20)})
+    with recording() as record:
+        samples_of(tmp_path)
+    assert {str(tmp_path / f"a/{i}.cls") for i in range(20)} <= record.stamps.keys()
 
 
 def test_a_moved_manifest_takes_linear_time_and_one_store(tmp_path):

@@ -13,7 +13,7 @@ from common.config import parse
 from common.errors import UsageError
 from recipes.finetune.class_file import read_class_file
 from recipes.finetune.legend import write_mask
-from recipes.finetune.segmentation import MaskedCrop, MaskSet
+from recipes.finetune.segmentation import MaskedCrop, MaskSet, with_masks
 from train_finetune import Config, load_data
 
 COLOURS = np.zeros((256, 3), np.uint8)
@@ -453,3 +453,21 @@ def test_a_class_file_that_could_be_misread_is_refused(tmp_path, text, message):
     (tmp_path / "a.csv").write_text(text)
     with pytest.raises(UsageError, match=message):
         read_class_file(tmp_path / "a.csv", None)
+
+
+def test_an_edit_of_the_same_size_changes_the_facts(tmp_path):
+    def facts():
+        return load_data(parse(Config, ["--task", "segment", "--data", str(tmp_path)]))[0].fingerprints()[0]
+
+    write(tmp_path, mask="{}/masks/{}.tif", convert=mapped(0, 255, 255, 0))
+    before = facts()
+    write(tmp_path, mask="{}/masks/{}.tif", convert=mapped(255, 0, 0, 255))
+    assert [name for name, value in facts().items() if value != before[name]] == ["pixels in its masks"]
+
+
+def test_a_run_of_an_earlier_release_keeps_its_legend(tmp_path):
+    cfg = parse(Config, ["--task", "segment", "--data", str(write(tmp_path))])
+    splits = load_data(cfg)[0]
+    saved = {name: value for name, value in splits.fingerprints()[0].items() if name != "pixels in its masks"}
+    (tmp_path / "classes.txt").write_text("a\nb\n")  # which a new run is refused for
+    assert with_masks(cfg, splits.whole, None, ["auto"], saved).fingerprints()[0] == saved
