@@ -113,7 +113,7 @@ class Manifest:
         table = self._table
         for number, row in table.rows():
             name = as_file_name(row.get(self._file)) or f"{self._name} ({table.unit} {number} names no file)"
-            if TOTAL.fullmatch(name) and not self._files.is_file(name):
+            if (TOTAL.fullmatch(name) or name == "```") and not self._files.is_file(name):
                 continue
             sample, path = self._files.find(name, lazily)
             if self._mask and (mask := as_file_name(row.get(self._mask))):

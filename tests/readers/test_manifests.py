@@ -37,6 +37,8 @@ def pairs(samples):
         CLEAN.replace("/", "\\"),
         "Our photos, spring 2024, by site\n\n" + CLEAN,
         "Image\n" + CLEAN,
+        CLEAN + "Total,3\n",
+        f"```csv\n{CLEAN}```\n",
         "sep=;\n" + CLEAN.replace(",", ";"),
         CLEAN.replace("img/c", "file_name,label\nimg/c"),
     ],
