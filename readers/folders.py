@@ -26,9 +26,9 @@ from readers.layout import (
     stem_key,
     stem_of,
 )
-from readers.lists import read_lists, read_split_tables
+from readers.lists import place, read_lists, read_split_tables
 from readers.manifests import ListsNoFiles, Manifest
-from readers.masks import MaskFiles, find_masks
+from readers.masks import find_masks, mask_files
 from readers.reading import Notes, Reading
 from readers.samples import Rows, Sample
 from readers.sidecars import pair_sidecars, read_sidecars
@@ -127,7 +127,7 @@ def _by_metadata(tree: Folder, manifests: dict[str, str], media: list[str], read
             rows.append((sample, f"{folder}/" if folder and os.path.isabs(path) else path))
     if reading.masks:
         masks = {os.path.abspath(sample.mask.file) for sample, _ in rows if sample.mask}
-        media = [path for path in MaskFiles(tree, reading).pictures if os.path.abspath(tree.where(path)) not in masks]
+        media = [path for path in mask_files(tree, reading).pictures if os.path.abspath(tree.where(path)) not in masks]
     named = {path for _, path in rows}
     rest = [path for path in media if path not in named]  # but perhaps listed under another spelling
     listed = {os.path.abspath(sample.file) for sample, _ in rows} if rest else set()
@@ -145,7 +145,7 @@ def _without_metadata(
 ) -> Contents:
     """The files with their sidecars, unless other tables or subtitles turn out to list the samples."""
     notes = Notes()
-    masks = MaskFiles(tree, reading) if reading.masks else None
+    masks = mask_files(tree, reading) if reading.masks else None
     if masks:
         media = masks.pictures
     elif reading.kind == "picture" and reading.labels != "folders":
@@ -170,8 +170,8 @@ def _without_metadata(
         listing = _as_listed([], Notes())
     notes.include(listing.notes)
     if listing.samples:
-        listed = {os.path.abspath(sample.file) for sample in listing.samples}
-        unlisted = [(s, path) for s, path in zip(samples, media, strict=True) if os.path.abspath(s.file) not in listed]
+        listed = set(map(place, listing.samples))
+        unlisted = [(s, path) for s, path in zip(samples, media, strict=True) if place(s) not in listed]
         if unlisted:
             notes.add(f"note: leaving out {len(unlisted)} files of {tree.root} that its tables do not list")
         if not reading.text_columns:
@@ -219,13 +219,17 @@ def _by_own_tables(
     groups, numbers = group_by_folder(media, [None] * len(media))
     judged = judge_folders(groups, set(), False, replace(reading, settled=True, predicting=True), packed=False)
     classes = [judged.labels[number] for number in numbers] if len(set(judged.labels) - {None}) > 1 else []
-    rows, notes = read_lists(tree, tables, samples, classes, any(judged.splits), reading)
+    splits = set(filter(None, judged.splits))
+    rows, notes = read_lists(tree, tables, samples, classes, splits, reading)
     if not classes:
-        return _as_listed([(row, "") for row in rows], notes)  # their folders have no say
-    if splits := {os.path.abspath(row.file): row.split for row in rows if row.split}:
-        rest = "unused" if "train" in splits.values() else "train"
-        for sample in samples:
-            sample.split = splits.get(os.path.abspath(sample.file), rest)
+        paths = dict(zip(map(place, samples), media, strict=True))  # folders give only the splits that a table does not
+        return _as_listed([(row, "" if row.split else paths.get(place(row), "")) for row in rows], notes)
+    if stated := {place(row): row.split for row in rows if row.split}:
+        listed = set(stated.values())
+        for sample, number in zip(samples, numbers, strict=True):
+            own = judged.splits[number]
+            sample.split = stated.get(place(sample), own if own and own not in listed else "unused")
+        notes.roles.add("split")
     notes.roles -= {"label"}
     return _as_listed([], notes)
 
@@ -355,8 +359,8 @@ def judge_folders(groups: Sequence[Group], roles: set[str], listed: bool, readin
     if listed or "label" in roles or reading.labels == "none":
         return Judged(splits, [], notes)
     depth = level.depth if level else None
-    classes, passed = find_classes(stems, depth, reading.labels == "folders", reading.no_label == "auto")
-    if classes and (unsure := [name for name in passed if _LACKS_A_LABEL.fullmatch(name)]):
+    classes, passed = find_classes(stems, depth, reading.labels == "folders", reading.no_label is not None)
+    if classes and (unsure := [name for name in passed if _LACKS_A_LABEL.fullmatch(name) and name != reading.no_label]):
         reading.doubt(f"is the folder {unsure[0]} a class? If so, add --no_label none, or else --no_label {unsure[0]}.")
     if passed:
         notes.add(f"not classes: the folders {some(passed)} (--labels folders overrules that)")

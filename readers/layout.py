@@ -92,9 +92,14 @@ def split_named(name: str) -> str | None:
 
 
 def split_of_shard(name: str) -> str | None:
-    """By the last such word in "train-00001.parquet", "data/test/0.parquet" or "in1k-dev-3.tar"."""
-    if found := [word for word in re.findall("[a-z]+", name.lower()) if word in _WORDS]:
-        return _WORDS[found[-1]]
+    """By the last such word in "train-00001.parquet", "data/test/0.parquet" or "bullet_train-dev-3.tar".
+
+    A word that is only a part of a longer name, as in "test/training_shoes-0.tar", yields to a plainer one.
+    """
+    fields, words = re.split("[-.]", name.lower().rpartition("/")[2]), re.findall("[a-z]+", name.lower())
+    for candidates, table in [(fields, _WORDS), (words, _PLAIN | {"dev": "val"}), (words, _WORDS)]:
+        if found := [word for word in candidates if word in table]:
+            return table[found[-1]]
     for part in reversed(name.split("/")):
         if parsed := _parse(part):
             return parsed.split
@@ -209,9 +214,11 @@ MEDIA_NAME = re.compile(
     r"(?i)(jpe?g|png|raw|rgb|all|input|original)?[-_ ]?(images?|imgs?|photos?|pictures?|pics|frames|files|data|videos?|"
     r"clips|audios?|wavs?|recordings|jpe?g|png|rgb|leftImg8bit)([-_ ]?(dir|folder|\d+))?"
 )
-_UNLABELLED = re.compile(r"(?i)[-_]*(un|no|not|without)[-_ ]?(label+(ed|s)?|annotated|sorted|sup|supervised)([-_ ].*)?")
-_SHARD = re.compile(r"(?i)(shard|part|batch|chunk|fold|images|videos)[-_ ]?\d+")
-_CAMERA = re.compile(r"[1-9]\d\d[A-Z_][0-9A-Z_]{4}")  # as the standard for memory cards, DCF, has them
+_UNLABELLED = re.compile(
+    r"(?i)[-_]*(un|no|not|without)[-_ ]?(label+(ed|s)?|annotated|sorted|sup|supervised)([-_ \d].*)?"
+)
+_SHARD = re.compile(r"(?i)(shard|part|batch|chunk|fold|images|videos)[-_ ]?\d+|\d{3}(apple|canon|nikon|msdcf|media)")
+_CAMERA = re.compile(r"(?i)[1-9]\d\d[a-z_]\w{4}")  # as the standard for memory cards, DCF, has them
 
 
 def find_classes(
@@ -222,15 +229,15 @@ def find_classes(
     The class is the first name on the way down that is neither a split, nor a wrapper, nor plainly no class.
     """
     left = _without_splits(stems, split_depth)  # of each folder, what may still name a class
-    passed: list[str] = []
+    passed, parent = list[str](), ""
     while names := {rest[0] for rest in left.values() if rest}:
         is_wrapper = len(names) == 1 and split_depth is None and all(len(rest) > 1 for rest in left.values())
         if not is_wrapper:
             firsts = {rest[0]: stems[folder] for folder, rest in reversed(left.items()) if rest}
-            if whatever_the_names or not _are_no_classes(firsts):
+            if whatever_the_names or not _are_no_classes(firsts, parent):
                 break
             passed += sorted(names)
-        left = {folder: rest[1:] for folder, rest in left.items()}
+        left, parent = {folder: rest[1:] for folder, rest in left.items()}, min(names)
     if not whatever_the_names:
         alone = _alone_in_their_split(left, split_depth)
         unlabelled = {f for f, rest in left.items() if guess_unlabelled and rest and _UNLABELLED.fullmatch(rest[0])}
@@ -253,13 +260,16 @@ def _without_splits(folders: Collection[FolderPath], depth: int | None) -> dict[
     return {folder: folder[depth + 2 :] if folder in twice else folder[depth + 1 :] for folder in folders}
 
 
-def _are_no_classes(firsts: dict[str, str]) -> bool:
+def _are_no_classes(firsts: dict[str, str], parent: str) -> bool:
     """`firsts` has the stem of the first file in each of some sibling folders."""
     names = [name for name in firsts if not _UNLABELLED.fullmatch(name)]
     if all(_SHARD.fullmatch(name) or re.fullmatch("(?i)label+ed", name) for name in names):
         return bool(names)
     if all(map(_CAMERA.fullmatch, names)):  # unlike 100EUROS and 200EUROS, they count up
-        return int(max(names)[:3]) - int(min(names)[:3]) < max(50, 2 * len(names))
+        counts_up = (
+            len({name[3:] for name in names}) == 1 < len(names) and int(max(names)[:3]) - int(min(names)[:3]) < 50
+        )
+        return counts_up or parent.upper() == "DCIM"
     if all(MEDIA_NAME.fullmatch(name) for name in names):
         return len({re.sub(r"[\d\W_]", "", name.lower()) for name in names}) == 1  # photos and frames may be classes
     # Padded numbers are classes as often as not. Shards count from 0, and their files go on counting: 00001/000010000.

@@ -5,18 +5,72 @@ Each is read or refused, unless it adds nothing to what the folders say.
 
 import os
 import posixpath
+import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 
-from common.errors import Misread, UsageError, some
+from common.errors import UsageError, some
 from readers.layout import named_for_splits, split_named, stem_of
 from readers.manifests import ListsNoFiles, Manifest
 from readers.reading import Notes, Reading
 from readers.samples import Rows, Sample
 from readers.trees import Folder
 
-_MOST_TABLES = 20  # that are opened to see whether they list files
+_MOST_TABLES = 100  # that are opened to see whether they list files
 _Found = tuple[list[Sample], Notes]
+_Classes = Mapping[str, str | None]  # what the folders give each file; empty if they are no classes
+
+
+def read_lists(
+    tree: Folder,
+    tables: Sequence[str],
+    samples: Sequence[Sample],
+    classes: Sequence[str | None],
+    splits: Collection[str],
+    reading: Reading,
+) -> _Found:
+    """The rows that count, for pictures or videos. The folders give these `splits`, and each sample these `classes`."""
+    by_folder = dict(zip(map(place, samples), classes, strict=False))
+    tables = [path for path, file in zip(tables, tree.samples(list(tables)), strict=True) if file.size]
+    named = named_for_splits(tables)
+    rows, notes = list[Sample](), Notes()
+    if reading.splits != "none" and not (classes and set(named.values()) <= {*splits, "unused"}):
+        rows, notes = _split_lists(tree, named, bool(classes), reading)
+    if not _agrees_with_folders(rows, by_folder, f"the lists of {tree.root}", reading):
+        return [], notes
+    if notes.losses or (rows and (classes or any(row.label for row in rows))):
+        return rows, notes
+    if not rows:
+        return _other_tables(tree, tables, set(map(place, samples)), by_folder, splits, reading)
+    others = [path for path in tables if path not in named]
+    files = {place(row) for row in rows if row.size}
+    labelled, said = _other_tables(tree, others, files, {}, ("train", "val", "test"), reading)
+    by_file = {place(row): row for row in labelled}
+    for row in rows:
+        if other := by_file.get(place(row)):
+            row.label, row.rating = other.label, other.rating
+    notes.include(said)
+    return rows, notes
+
+
+def place(sample: Sample) -> str:
+    return os.path.abspath(sample.file)
+
+
+def _agrees_with_folders(rows: Iterable[Sample], by_folder: _Classes, where: str, reading: Reading) -> bool:
+    """A table may call the folders' classes by other names, but neither divide nor join them."""
+    pairs = {(by_folder[place(row)], row.label) for row in rows if row.label and by_folder.get(place(row))}
+    if reading.labels == "auto" and any(len(set(side)) < len(pairs) for side in zip(*pairs, strict=True)):
+        reading.doubt(
+            f"the labels in {where} are not the folders' classes. To use them, give a table as --data. "
+            "To take the folders for the classes, add --labels folders."
+        )
+        return False
+    return True
+
+
+# Tables that are named for the splits
 
 
 def read_split_tables(tree: Folder, splits: Mapping[str, str], reading: Reading, lazily: bool) -> Rows:
@@ -25,131 +79,127 @@ def read_split_tables(tree: Folder, splits: Mapping[str, str], reading: Reading,
     twice = [stem for stem, count in Counter(posixpath.splitext(path)[0] for path in used).items() if count > 1]
     if twice:
         raise UsageError(f"{tree.root} has {twice[0]} in several formats. Give one as --data.")
-    notes = Notes()
-    notes.add(f"splits: the tables {some(used, 6, 60)}", topic="splits")
-    if unused := [path for path in splits if path not in used]:
-        notes.add(f"note: not reading {some(unused, 6, 60)}")
-    manifests = {path: Manifest(tree, path, reading, splits[path], of_tree=not reading.text_columns) for path in used}
-    if not reading.text_columns and not all(manifest.finds_files for manifest in manifests.values()):
+    manifests = {}
+    for path in used:
+        if reading.text_columns:
+            manifests[path] = Manifest(tree, path, reading, splits[path])
+            continue
+        with suppress(ListsNoFiles):
+            manifest = Manifest(tree, path, reading, splits[path], of_tree=True)
+            if manifest.finds_files and not manifest.finds_by_chance:
+                manifests[path] = manifest
+    if not reading.text_columns and not _divide(splits[path] for path in manifests):
         raise ListsNoFiles
+    notes = Notes()
+    notes.add(f"splits: the tables {some(manifests, 6, 60)}", topic="splits")
+    if unused := [path for path in splits if path not in manifests]:
+        notes.add(f"note: not reading {some(unused, 6, 60)}")
     return Rows.join([Rows([], notes), *(each.as_split(splits[path], lazily) for path, each in manifests.items())])
 
 
-def read_lists(
-    tree: Folder,
-    tables: Sequence[str],
-    samples: Sequence[Sample],
-    classes: Sequence[str | None],
-    has_splits: bool,
-    reading: Reading,
-) -> _Found:
-    """The rows that count, for pictures or videos. The folders give each sample these `classes`, if any."""
-    files = [os.path.abspath(sample.file) for sample in samples]
-    by_folder = dict(zip(files, classes, strict=False))
-    rows, notes = list[Sample](), Notes()
-    if reading.splits == "auto" and not (classes and has_splits):
-        rows, notes = _split_lists(tree, tables, reading)
-    if rows:
-        _check_classes(rows, by_folder, f"the lists of {tree.root}", reading)
-        return rows, notes
-    if notes.losses:
-        return [], notes
-
-    found: dict[str, _Found] = {}
-    for path in sorted(tables, key=lambda path: (path.lower().endswith(".txt"), path.count("/")))[:_MOST_TABLES]:
-        rows, said = _other_table(tree, path, bool(classes), has_splits, reading)
-        is_whole = {os.path.abspath(row.file) for row in rows} >= set(files)
-        if rows and not is_whole and not has_splits and reading.splits == "auto" and split_named(stem_of(path)):
-            said.roles.add("split")  # a val.txt without its train.txt
-        if "label" in said.roles:
-            _check_classes(rows, by_folder, tree.where(path), reading)
-        if ("split" in said.roles and not has_splits) or ("columns" in said.roles and not classes):
-            found[path] = (rows if is_whole and (not has_splits or "split" in said.roles) else []), said
-    if not found:
-        return [], notes
-    (rows, said), *others = found.values()
-    if rows and not others and said.roles & {"label", "split", "rating"}:
-        return rows, said
-    roles = set().union(*(said.roles for _, said in found.values()))
-    flags = [flag for role, flag in [("columns", "--labels none"), ("split", "--splits none")] if role in roles]
-    reading.doubt(
-        f"files of {tree.root} are listed in {some(found, 3, 60)}. To use a table, give it as --data, with "
-        f"--label_column if need be. To go without, add {' '.join(flags)}."
-    )
-    return [], notes
+def _divide(splits: Iterable[str]) -> bool:
+    return {"train"} < set(splits) - {"unused"}
 
 
-def _split_lists(tree: Folder, tables: Sequence[str], reading: Reading) -> _Found:
-    """From tables named for the splits. Of several sets, a segmenter takes the one whose pictures have masks."""
-    named = named_for_splits(tables)
+def _split_lists(tree: Folder, named: Mapping[str, str], has_classes: bool, reading: Reading) -> _Found:
+    """Of several sets of them, a segmenter takes the one whose pictures have masks."""
     sets: dict[str, dict[str, str]] = defaultdict(dict)
     for path, split in named.items():
         sets[posixpath.dirname(path)][path] = split
-    if len(sets) == 1 or not all(map(_divides, sets.values())):
-        sets = {"": named}
+    if not all(_divide(each.values()) for each in sets.values()):
+        sets = {"": dict(named)} if _divide(named.values()) else {}
     found, notes = [], Notes()
-    for splits in filter(_divides, sets.values()):
+    for splits in sets.values():
         try:
-            rows, said = read_split_tables(tree, splits, reading, lazily=False)
-            found.append((list(rows), said))
+            listed, said = read_split_tables(tree, splits, reading, lazily=False)
+            found.append((list(listed), said))
         except ListsNoFiles:
             pass
         except UsageError as error:
-            notes.lose(f"the tables of {tree.root} cannot be read", str(error).rstrip("."))
+            notes.lose(f"the tables of {tree.root} cannot be read", f"{str(error).rstrip('.')}, or add --splits none")
             return [], notes
-    files = [{row.file for row in rows} for rows, _ in found]
-    training = [row.title for rows, _ in found for row in rows if row.split == "train"]
-    has_folds = list(named.values()).count("train") > len(sets) and 3 * len(set(training)) < 2 * len(training)
-    if not has_folds and len(set().union(*files)) == sum(map(len, files)):
-        notes.include(*(said for _, said in found))
-        return [row for rows, _ in found for row in rows], notes
-    masked = [each for each in found if all(row.mask for row in each[0])]
-    different = {frozenset((row.file, row.split) for row in rows) for rows, _ in masked or found}
-    if len(different) > 1 or has_folds:
+    if _repeats(file for rows, _ in found for file in {row.title for row in rows}):
+        found = [each for each in found if all(row.mask for row in each[0])] or found
+        found = list({frozenset((row.title, row.split) for row in each[0]): each for each in found}.values())
+    rows = [row for each, _ in found for row in each]
+    # One plain pair of lists may share a few files, which then count as copies.
+    may_be_folds = has_classes or len(found) > 1 or list(named.values()).count("train") > len(sets)
+    if may_be_folds and _repeats(file for file, _ in {(row.title, row.split) for row in rows}):
         reading.doubt(
-            f"{tree.root} has several lists for a split, among {some(named, 4, 60)}. Give the ones that you mean as "
-            f"--data and --val_data, with --files_dir {tree.root}, or add --splits none."
+            f"the lists of {tree.root} put some files into several splits: {some(named, 4, 60)}. Give the ones that "
+            f"you mean as --data and --val_data, with --files_dir {tree.root}, or add --splits none."
         )
-        return [], notes
-    return (masked or found)[0]
-
-
-def _divides(splits: Mapping[str, str]) -> bool:
-    return {"train"} < set(splits.values()) - {"unused"}
-
-
-def _other_table(tree: Folder, path: str, has_classes: bool, has_splits: bool, reading: Reading) -> _Found:
-    """No rows, unless it lists some of the files. It has the role "columns" if any of those could be labels."""
-    wants_labels = reading.labels == "auto"
-    if not wants_labels and (has_splits or reading.splits != "auto"):
-        return [], Notes()
-    try:
-        manifest = Manifest(tree, path, reading, of_tree=True)
-        rows = [row for row, _ in manifest.rows()] if manifest.finds_files else []
-    except UsageError as error:
-        if isinstance(error, Misread) and wants_labels and not has_classes and not path.lower().endswith(".txt"):
-            reading.doubt(f"{str(error).rstrip('.')}. To go without that table, add --labels none.")
-        return [], Notes()
-    if not any(row.size for row in rows):
-        return [], Notes()
-    notes = manifest.notes
-    if has_classes and not manifest.header:  # any column would be taken for the labels, such as a box's corner
-        notes.roles.discard("label")
-    if wants_labels and ("label" in notes.roles or manifest.header):
-        notes.roles.add("columns")
+        if has_classes or any("/" in path for path in named):  # a run that has begun did not read such lists
+            return [], notes
+    if has_classes and (missing := [row.name for row in rows if not row.size]):
+        notes.add(f"warning: {len(missing)} files that the lists name are missing, such as {some(missing[:1], 1, 90)}")
+    notes.include(*(said for _, said in found))
     return rows, notes
 
 
-def _check_classes(rows: Sequence[Sample], by_folder: Mapping[str, str | None], where: str, reading: Reading) -> None:
-    """A table may call the folders' classes by other names, but not divide them."""
-    if reading.labels != "auto":
-        return
-    labels: dict[str, str] = {}
-    for row in rows:
-        folder = by_folder.get(os.path.abspath(row.file))
-        if folder and row.label and labels.setdefault(folder, row.label) != row.label:
-            reading.doubt(
-                f"the files in the folder {folder} have different labels in {where}. To use those, give the table as "
-                "--data. To take the folders for the classes, add --labels folders."
-            )
-            return
+def _repeats(names: Iterable[str]) -> bool:
+    return max(Counter(names).values(), default=0) > 1
+
+
+# Other tables
+
+_NO_LABELS = re.compile(r"(?i)submission|licen[cs]e|readme|credits|attribution")
+_LABELS = re.compile(r"(?i)label|class|annot|split|partition")  # in the name of a table without a header
+
+
+def _other_tables(
+    tree: Folder, tables: Sequence[str], files: set[str], by_folder: _Classes, splits: Collection[str], reading: Reading
+) -> _Found:
+    """The one that has labels or splits for all `files`. Others that could have any are refused."""
+    wants_labels = reading.labels == "auto" and not reading.masks
+    wants_splits = reading.splits == "auto" and not {"train", "val"} <= set(splits)
+    tables = [path for path in tables if (wants_labels or wants_splits) and not _NO_LABELS.search(stem_of(path))]
+    tables.sort(key=lambda path: (path.lower().endswith(".txt"), not _LABELS.search(stem_of(path)), path.count("/")))
+    flags: dict[str, list[str]] = {}  # by table, those that it takes to go without
+    usable, notes = [], Notes()
+    for path in tables[:_MOST_TABLES]:
+        if not (manifest := _opened(tree, path, wants_labels and not by_folder, reading, notes)):
+            continue
+        rows, roles, stem = [row for row, _ in manifest.rows()], manifest.notes.roles, stem_of(path)
+        is_whole = set(map(place, rows)) >= files
+        has_labels = "label" in roles and bool(manifest.header or "label" in stem.lower())
+        if has_labels and wants_labels:
+            _agrees_with_folders(rows, by_folder, tree.where(path), reading)
+        may_have_labels = manifest.header or ("label" in roles and (_LABELS.search(stem) or split_named(stem)))
+        if wants_labels and may_have_labels and not by_folder:
+            flags.setdefault(path, []).append("--labels none")
+        stated = {row.split or "" for row in rows} if is_whole or "split" in roles else {split_named(stem) or ""}
+        has_splits = wants_splits and bool(stated - {"", "unused", *splits})
+        if has_splits:
+            flags.setdefault(path, []).append("--splits none")
+        if path not in flags:
+            notes.add(f"note: not reading {path}. To use a table's labels, give it as --data", topic="not read")
+        elif is_whole and (has_labels or has_splits or "rating" in roles) and ("label" not in roles or has_labels):
+            usable.append((rows, manifest.notes))
+    if len(flags) == len(usable) == 1:
+        return usable[0]
+    if flags:
+        without = " ".join(sorted({flag for each in flags.values() for flag in each}))
+        reading.doubt(
+            f"files of {tree.root} are listed in {some(flags, 3, 60)}. To use a table, give it as --data, with "
+            f"--label_column if need be. To go without, add {without}."
+        )
+    return [], notes
+
+
+def _opened(tree: Folder, path: str, is_needed: bool, reading: Reading, notes: Notes) -> Manifest | None:
+    """If it lists some of the files."""
+    try:
+        manifest = Manifest(tree, path, reading, of_tree=True)
+        if manifest.finds_files and not manifest.finds_by_chance and [row for row, _ in manifest.rows() if row.size]:
+            return manifest
+    except ListsNoFiles:
+        pass
+    except UsageError as error:
+        with suppress(OSError), tree.open(path) as file:
+            start = file.read(4096).lower().replace(b"\0", b"")
+            if is_needed and any(ending.encode() in start for ending in reading.extensions):
+                reading.doubt(f"{str(error).rstrip('.')}. To go without that table, add --labels none.")
+        if not path.lower().endswith(".txt"):
+            notes.add(f"note: not reading {path}: {error}", topic="not readable")
+    return None

@@ -22,7 +22,7 @@ from readers.layout import (
     stem_key,
     stem_of,
 )
-from readers.masks import MaskFiles, find_masks
+from readers.masks import mask_files, masks_in
 from readers.reading import Notes, Reading
 from readers.samples import Files, Rows, Sample
 from readers.tables import TOTAL, ArrowTable, Table, find_column, open_parquet, parquet_table, read_table
@@ -66,7 +66,7 @@ class Manifest:
             self._masks = Locator(tree, path, reading, likely_split, of_tree, finds_masks=True)
             self.notes.include(self._masks.survey(as_file_name(row.get(self._mask)) for _, row in table.rows()))
         elif reading.masks:
-            self._masks_by_name = MaskFiles(tree.elsewhere(reading.files_dir) if reading.files_dir else tree, reading)
+            self._masks_by_name = mask_files(tree.elsewhere(reading.files_dir) if reading.files_dir else tree, reading)
             self.notes.include(self._masks_by_name.describe(path for _, path in self.rows()))
 
     def _read(self, tree: Folder, path: str) -> Table:
@@ -107,6 +107,14 @@ class Manifest:
     @property
     def finds_files(self) -> bool:
         return self._files.found_any
+
+    @property
+    def finds_by_chance(self) -> bool:
+        """Where files are called 0.jpg, 1.jpg and so on, a list of epochs or of classes seems to name them."""
+        if not all(as_file_name(row.get(self._file)).isdecimal() for _, row in islice(self._table.rows(), 20)):
+            return False
+        is_named = not self._table.headed or re.search("id$|file|image|img|photo|pic|video|clip|name", self._file)
+        return not is_named or bool(re.search(r"(?i)class(es|_?names|_?dict|_?ind)|label_?map", self._name))
 
     def rows(self, lazily: bool = False) -> Iterator[tuple[Sample, str]]:
         """Each row's sample and path. `lazily` leaves the files unseen, and their sizes 0."""
@@ -197,7 +205,7 @@ class Locator:
         self._shared: list[str] = []  # the folders that all names start with
         self._home: Files | None = None  # the same for absolute names, where they are to be left out
         self._moved_to = cache(Files)  # one store for all rows that have moved to one folder
-        self._by_folder: dict[tuple[str, str, str], dict[str, list[str]]] = {}  # see `_nearest`
+        self._by_folder: dict[tuple[str, str, str, int], dict[FolderPath, list[str]]] = {}  # see `_nearest`
 
     def could_be_file(self, cell: str) -> bool:
         return self._reading.wants(cell.strip()) or self.is_file(cell)
@@ -274,20 +282,20 @@ class Locator:
         paths = tree.by_stem.get(stem_key(base) if whole else base, [])
         below = [path for path in paths if path.startswith(posixpath.join(prefix, "")) and self._reading.wants(path)]
         if below and not self._finds_masks and (self._reading.masks or not whole):
-            below = [path for path in below if path not in _masks_in(tree, self._reading)]
+            below = [path for path in below if path not in masks_in(tree, self._reading)]
         return [path for path in below if not whole or nfc(path).lower().endswith(base)]
 
-    def _nearest(self, written: list[str]) -> list[str]:
-        """Its `_namesakes` in a folder of the same name, or else all. Each of many folders may have a 0.jpg."""
-        key = self._tree.root, self._prefix, written[-1]
+    def _nearest(self, written: list[str], needed: int) -> list[str]:
+        """Its `_namesakes` that have the last `needed` of its folders. Each of many folders may have a 0.jpg."""
+        key = self._tree.root, self._prefix, written[-1], needed
         if not (by_folder := self._by_folder.get(key, {})):
-            paths = by_folder["/"] = self._namesakes(written[-1], self._tree, self._prefix)
+            paths = self._namesakes(written[-1], self._tree, self._prefix)
             if len(paths) < _MANY_NAMESAKES:
                 return paths
             for path in paths:
-                by_folder.setdefault("".join(nfc(path).split("/")[-2:-1]), []).append(path)
+                by_folder.setdefault(tuple(nfc(path).split("/")[-1 - needed : -1]), []).append(path)
             self._by_folder[key] = by_folder
-        return by_folder.get(written[-2] if len(written) > 1 else "/", by_folder["/"])
+        return by_folder.get(tuple(written[-1 - needed : -1]), [])
 
     def _search(self, name: str) -> str | None:
         """The namesake with most of the name's folders; then one in the table's split; then one in the same case."""
@@ -295,7 +303,7 @@ class Locator:
         needed = len(written) - 1 - len(self._shared)  # the folders that tell the names apart must be there
         stated = _split_of(written[-2:-1])
         ranked: dict[tuple[int, bool, bool], list[str]] = {}
-        for path in self._nearest(written):
+        for path in self._nearest(written, max(0, needed)):
             parts = nfc(path).split("/")
             agreed = len(shared_folders([written[-2::-1], parts[-2::-1]]))
             split = _split_of(parts[:-1])
@@ -309,18 +317,6 @@ class Locator:
                 "Name the folder with --files_dir, or write the whole file name."
             )
         return best[0] if best else None
-
-
-def _masks_in(tree: Folder, reading: Reading) -> set[str]:
-    """Worked out once for all of a folder's tables."""
-    if tree.masks is None:
-        media = [path for path in tree.paths if reading.wants(path)] if reading.kind == "picture" else []
-        if reading.masks:
-            tree.masks = set(media) - set(MaskFiles(tree, reading).pictures)
-        else:
-            masks, doubtful = find_masks(media, expected=False)
-            tree.masks = masks - set(doubtful)
-    return tree.masks
 
 
 def _slashed(name: str) -> str:

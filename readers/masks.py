@@ -87,7 +87,8 @@ def _evidence(folder: FolderPath, nearby: list[FolderPath], stems: dict[FolderPa
     if 2 * paired <= len(masks):
         return "likely" if siblings and beside_pictures else None
     of_a_split = not classes and split_of_shard(folder[-1].lower().replace("annot", "")) is not None
-    return "one for each" if beside_pictures or of_a_split else "maybe"
+    says_so = all(map(_MASK_ENDING.search, masks)) or any(re.search(rf"(?i)[-_ ]({_PICTURES})$", c) for c in classes)
+    return "one for each" if beside_pictures or of_a_split or says_so else "maybe"
 
 
 def _is_marked(path: str) -> bool:
@@ -173,6 +174,24 @@ class MaskFiles:
     def _key(self, path: str) -> tuple[str, ...]:
         *folders, name = map(self._without_roles, posixpath.splitext(path)[0].split("/"))
         return name, *sorted(folder for folder in folders if folder in self._shared)
+
+
+def mask_files(tree: Folder, reading: Reading) -> MaskFiles:
+    if "pairs" not in tree.known:
+        tree.known["pairs"] = MaskFiles(tree, reading)
+    return tree.known["pairs"]
+
+
+def masks_in(tree: Folder, reading: Reading) -> set[str]:
+    """The files that are surely no pictures of their own."""
+    if "masks" not in tree.known:
+        media = [path for path in tree.paths if reading.kind == "picture" and reading.wants(path)]
+        if reading.masks:
+            tree.known["masks"] = set(media) - set(mask_files(tree, reading).pictures)
+        else:
+            masks, doubtful = find_masks(media, expected=False)
+            tree.known["masks"] = masks - set(doubtful)
+    return tree.known["masks"]
 
 
 def _words(name: str) -> str:

@@ -271,7 +271,8 @@ def _check_spellings(labels: Iterable[str], trained: Collection[str], reading: R
         meant = label in trained and other in trained and (len(label) == 1 or reading.labels == "folders")
         if other != label and not meant:
             question = f"the labels {quoted(other)} and {quoted(label)} differ only in letter case."
-            reading.doubt(f"{question} Spell them alike or rename one, or add --labels none.")
+            flag = "--labels folders if they are two folders' classes" if other in trained and label in trained else ""
+            reading.doubt(f"{question} Spell them alike or rename one, or add {flag or '--labels none'}.")
 
 
 def _check_one_label_each(samples: Index, reading: Reading) -> None:

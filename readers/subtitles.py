@@ -178,7 +178,7 @@ def _cue(times: str, body: list[str], is_vtt: bool) -> _Cue:
         return _Cue(None, times, "a cue's times cannot be read")
     span, text = (_seconds(both[1]), _seconds(both[2])), "\n".join(body)
     if is_vtt:
-        text = re.split(r"(?:^|\n)\n(?:NOTE|STYLE|REGION)(?!\S)", text, maxsplit=1)[0]
+        text = re.split(r"(?:^|\n)\n(?:NOTE|STYLE|REGION|WEBVTT)(?!\S)", text, maxsplit=1)[0]
     if len(text) > _MOST_IN_CUE:
         return _Cue(span, "", f"the cue is longer than the limit of {_MOST_IN_CUE:,} characters")
     return _Cue(span, text)
@@ -200,12 +200,17 @@ _MARKUP = re.compile(
     re.IGNORECASE,
 )
 _UNSPOKEN = re.compile(
-    r"\[[^\[\]]*\]:?|[\u2669-\u266c]|^ *\([^()]*\)(?= *$| +[A-Z])|^ *\uff08[^\uff08\uff09]*\uff09"  # notes on sounds
+    r"\[[^\[\]]*\]:?|[\u2669-\u266c]|^ *\([^()]*\)(?::|(?= *$| +[-A-Z]))|^ *\uff08[^\uff08\uff09]*\uff09"
+    r"|(?<=[.!?]) +\([^().!?]*\) *$|(?<!\S)\*[a-z ]+\*(?!\S)"  # notes on sounds
     r"|(?<=[\u4e00-\u9fff])[(\uff08][\u3041-\u30fc]+[)\uff09]"  # a reading of kanji
     r"|[\u200b\u200e\u200f\u202a-\u202e\u2066-\u2069]",  # marks of direction
     re.MULTILINE,
 )
-_TURN = re.compile(r"^ *(?:[-\u2013\u2014](?!\d)|>>+)| >>+ (?=[A-Z])", re.MULTILINE)  # another speaker begins
+_TURN = re.compile(  # another speaker begins, and a broadcaster may name them
+    r"(?:^ *>>+ *| >>+ (?=[A-Z]))(?:[A-Z][\w.'-]*(?: [A-Z\d][\w.'-]*){0,2}:\s(?![a-z]))?"
+    r"|^ *[-\u2013\u2014](?!\d)|(?<=[.!?]) (?=[A-Z]{2,}[A-Z\d ]{0,20}:)",
+    re.MULTILINE,
+)
 
 
 def _spoken(text: str) -> str:
@@ -223,15 +228,18 @@ def _without_repeats(written: list[_Cue]) -> tuple[list[_Cue], bool]:
     too, so a cue that is just the same again is no sign of that, unless it is too short to be said.
     """
     shown = [cue._replace(text=_spoken(cue.text)) for cue in written]
-    new, signs = {}, 0
+    new, signs = {}, 0.0
     for number in range(1, len(shown)):
         before, cue = shown[number - 1 : number + 1]
-        start, end = cue.span or (0, 0)
+        (_, until), (start, end) = before.span or (0, 0), cue.span or (0, 0)
         words = _after(before.text, cue.text)
-        if words is not None and before.span and abs(start - before.span[1]) <= _OVERLAP_S:
+        if words:
+            new[number] = words
+            signs += 1 if cue.text.endswith(f"\n{words}") else 0.9  # "Thank you" may well precede "Thank you all"
+        elif words == "" and abs(start - until) <= _OVERLAP_S:
             new[number] = words
             restyled = cue.text == before.text and written[number].text.split() != written[number - 1].text.split()
-            signs += bool(words) or restyled or end - start < _OVERLAP_S
+            signs += restyled or end - start < _OVERLAP_S
     if signs < 2 or 2 * signs < sum(bool(cue.text) for cue in shown):
         return shown, False
     cues = list[_Cue]()
@@ -251,12 +259,18 @@ def _after(before: str, text: str) -> str | None:
         for tail in tails:
             if flat.startswith(tail) and text[len(tail) :].startswith(separator):
                 return text[len(tail) + 1 :]
-    return "" if flat in tails else None
+    if flat in tails:
+        return ""
+    is_unspaced = before[-1:] >= "\u3000"  # as Chinese and Japanese are
+    return text[len(before) :] if is_unspaced and text.startswith(before) else None
 
 
 # Up to five words, such as "Ann Lee (she/her)", and a colon. What is said follows on this line or on the next.
 _WORD = r"[^\s:\uff1a!?]{1,40}"
-_LABEL = re.compile(rf"^(?!\d)(?P<name>{_WORD}(?: {_WORD}){{0,4}}) ?(?::(?:\s|$)|\uff1a)", re.MULTILINE)
+_LABEL = re.compile(rf"^(?!\d{{1,4}}\b)(?P<name>{_WORD}(?: {_WORD}){{0,4}}) ?(?::(?:\s|$)|\uff1a)", re.MULTILINE)
+
+
+_HEADINGS = {"Note", "Tip", "Warning", "Remember", "Example", "Ok", "Okay", "Ps"}  # said aloud, however they recur
 
 
 def _without_speakers(cues: list[_Cue]) -> tuple[list[_Cue], list[str]]:
@@ -270,22 +284,35 @@ def _without_speakers(cues: list[_Cue]) -> tuple[list[_Cue], list[str]]:
 
 def _speakers(texts: list[str]) -> set[str]:
     """Ordinary speech has colons too. So labels must stand out, take turns from the start, or be the file's rule."""
-    names = Counter[str]()
-    for text in texts:
-        for match in _LABEL.finditer(text):
-            initials = "".join(word[0] for word in match["name"].partition(" (")[0].split())
-            if initials.isupper() and not text[match.end() :][:1].islower():
-                names[match["name"]] += 1
-    has_lower_case = any(text != text.upper() for text in texts)
-    in_capitals = [name for name in names if name.partition(" (")[0].isupper()]
-    speakers = {name for name in in_capitals if has_lower_case or names[name] > 1}
+    labels = [(match["name"], text[match.end() :][:1]) for text in texts for match in _LABEL.finditer(text)]
+    labels = [(name, after) for name, after in labels if name.title() not in _HEADINGS]
+    names = Counter(name for name, after in labels if _is_capitalised(name) and not after.islower())
+
+    in_capitals = Counter(name for name, _ in labels if _is_in_capitals(name))
+    if all(text == text.upper() for text in texts):
+        in_capitals = Counter({name: count for name, count in in_capitals.items() if count > 1})
+    speakers = set(in_capitals) if in_capitals.total() > 1 else set()
 
     recurring = {name for name, count in names.items() if count > 1}
-    if len(recurring) > 1 and _LABEL.match(texts[0]):
+    first = next(filter(None, map(_LABEL.match, texts[:2])), None)
+    if len(recurring) > 1 and first and first["name"] in recurring:
         speakers |= recurring
 
-    opening = Counter(match["name"] for match in map(_LABEL.match, texts) if match)
+    opening = Counter(match["name"] for match in map(_LABEL.match, texts) if match and match["name"] not in _HEADINGS)
     usual = {name for name, count in opening.items() if count > 1}
-    if opening.total() >= max(3, 0.8 * len(texts)) and 2 * sum(opening[name] for name in usual) >= opening.total():
+    least = 8 if any(re.search(r" [a-z]", name) for name in usual) else 3  # "He said" may open a few cues
+    if opening.total() >= max(least, 0.8 * len(texts)) and 2 * sum(opening[name] for name in usual) >= opening.total():
         speakers |= {name for name in opening if name in usual or name in names or opening.total() == len(texts)}
-    return speakers | {name for name in opening if re.fullmatch(r"Speaker[ _]\w{1,2}", name)}
+    full_names = {name for name in opening if re.fullmatch(r"\D+ \D+", name) and _is_capitalised(name)}
+    if speakers or full_names & usual:
+        speakers |= full_names
+    return speakers | {name for name in opening if re.fullmatch(r"(?i)speaker[ _]\w{1,2}", name)}
+
+
+def _is_capitalised(name: str) -> bool:
+    return all(word[0].isupper() or word.isdecimal() for word in name.partition(" (")[0].split())
+
+
+def _is_in_capitals(name: str) -> bool:
+    letters = list(filter(str.isalpha, name.partition(" (")[0]))
+    return len(letters) > 1 and all(map(str.isupper, letters))

@@ -110,7 +110,10 @@ def _delimited_table(file: TextFile, header_names: Sequence[str], is_file: Calla
         for number, cells in records(file, skipped, delimiter, quoting):
             if len(cells) > len(columns) and any(map(str.strip, cells[len(columns) :])):
                 problem = f"{len(cells)} cells under {len(columns)} columns"
-                raise UsageError(f"{file.name}, line {number}: {problem}. Put quotes around cells with {delimiter!r}.")
+                remedy = (
+                    "Separate them by tabs" if delimiter in _SPACED else f"Put quotes around cells with {delimiter!r}"
+                )
+                raise UsageError(f"{file.name}, line {number}: {problem}. {remedy}.")
             # Files that were joined repeat their header. The lengths rule out most rows cheaply.
             alike = headed and len(cells[0].strip()) <= len(columns[0]) + 2 and column_key(cells[0]) == columns[0]
             if not (alike and list(map(column_key, cells)) == columns):
@@ -139,10 +142,10 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 def _spacing(lines: Sequence[str]) -> str:
     """In aligned columns, the widest cell may be followed by a single space."""
-    aligned, words = ({len(_cells(line, each)) for line in lines if line.strip()} for each in ("aligned", "words"))
-    if max(aligned) < 3:
+    aligned, words = ([len(_cells(line, each)) for line in lines if line.strip()] for each in ("aligned", "words"))
+    if 2 * sum(count > 2 for count in aligned) < len(aligned):
         return " "
-    return "words" if len(words) == 1 < len(aligned) else "aligned"
+    return "words" if set(words) == {max(aligned)} else "aligned"
 
 
 class Header(NamedTuple):

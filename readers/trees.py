@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from common.errors import UsageError, first_line
 from common.files import TextFile
@@ -31,7 +31,7 @@ class Folder:
         self.root, self.files, self._chosen = root, Files(root), paths
         self.whole = paths is None
         self.notes = Notes()  # of damage, once it has been listed
-        self.masks: set[str] | None = None  # those of its paths that are, once someone has needed to know
+        self.known: dict[str, Any] = {}  # what has been worked out from its paths, for all its tables to share
         self._elsewhere: dict[str, Folder] = {}
 
     @cached_property

@@ -77,7 +77,7 @@ def _from_lines(lines: list[str], path: Path) -> list[Entry]:
     lines = ["" if re.match(r"\s*(#(?![0-9a-fA-F]{6}\b|[,;\t])|```|sep=|[,;|\s]*$)", line) else line for line in lines]
     while lines and not lines[-1]:
         lines.pop()
-    if lines and any(map(TOTAL.fullmatch, re.split(r'\s*[,;|\t"]\s*', lines[-1].strip()))):
+    if lines and _is_total(re.split(r"\s*[,;|\t]\s*", lines[-1].replace('"', "").strip(" "))):
         lines.pop()
     if not any(lines):
         return []
@@ -90,11 +90,35 @@ def _from_lines(lines: list[str], path: Path) -> list[Entry]:
     return list(_under_header([column_key(name) for name in header], [cells for _, cells in rows], delimiter, path))
 
 
+def _is_total(cells: list[str]) -> bool:
+    """A class may be called so too, but then has its number."""
+    is_first = TOTAL.fullmatch(cells[0]) and (len(cells) > 1 or not cells[0].islower())
+    return bool(is_first or ("" in cells and any(map(TOTAL.fullmatch, cells))))
+
+
 # A table with a header
 
 _NAMES = ("name", "names", "class_name", "classname", "label_name", "class", "classes", "label", "labels", "category")
-_NUMBERS = ("id", "idx", "index", "value", "number", "no", "no.", "nr", "#", "code", "pixel", "grey", "gray")
-_NUMBER = re.compile(rf"((class|label|category|pixel|mask|train)_?)?({'|'.join(map(re.escape, _NUMBERS))})")
+_NUMBERS = (
+    "id",
+    "idx",
+    "index",
+    "value",
+    "number",
+    "no",
+    "no.",
+    "nr",
+    "#",
+    "code",
+    "pixel",
+    "grey",
+    "gray",
+    "int",
+    "num",
+)
+_NUMBER = re.compile(
+    rf"((class|label|category|pixel|mask|train|gr[ae]y(scale)?)_?)?({'|'.join(map(re.escape, _NUMBERS))})"
+)
 _COLOURS = ("color", "colour", "hex", "rgb")
 _CHANNELS = (("r", "red"), ("g", "green"), ("b", "blue"))
 
@@ -118,7 +142,8 @@ def _under_header(header: list[str], rows: list[list[str]], delimiter: str, path
     others = [name for name in columns if name not in (*channels, colour) and any(columns[name])]
     whole = [name for name in others if 2 * sum(map(_is_whole, columns[name])) > len(rows)]
     texts = [name for name in others if name not in whole and not _NUMBER.fullmatch(name)]
-    name_column = find_column(_NAMES, texts) or next(iter(texts), None)
+    distinct = [name for name in texts if len(set(columns[name])) > 0.9 * len(rows)]
+    name_column = find_column(_NAMES, distinct) or next(iter(distinct), None) or find_column(_NAMES, texts)
     number_column = _column_of_numbers({name: columns[name] for name in whole}, bool(channels or colour), path)
     if not name_column and not (channels or colour):
         raise UsageError(f"{path} has no column of names among {some(header)}. Call it `name`.")
@@ -147,7 +172,9 @@ def _column_of_numbers(columns: dict[str, list[str]], has_colours: bool, path: P
         return named[0]
     distinct = [name for name, cells in columns.items() if len(set(cells)) == len(cells)]
     unsure = named or [name for name in distinct if name or columns[name] != list(map(str, range(len(columns[name]))))]
-    if unsure and (named or not has_colours):
+    if has_colours and not named:  # then counts of pixels are no reason to ask
+        unsure = [name for name in unsure if all(_whole(cell) < 256 for cell in filter(_is_whole, columns[name]))]
+    if unsure:
         names = some([name or "the unnamed one" for name in unsure])
         raise UsageError(f"in {path}, do the masks hold the values of {names}? Call that column `id`, and no other.")
     return None
@@ -171,8 +198,11 @@ _BETWEEN = ' \t,;:=|"()[]'
 _GAP, _WHOLE = f"[{re.escape(_BETWEEN)}]{{1,40}}", r"-?\d{1,9}(?:\.0+)?"
 _HEX = re.compile(r"#([0-9a-fA-F]{6})\b")
 _RGB = re.compile(rf"(?<![\w.-])({_WHOLE}){_GAP}({_WHOLE}){_GAP}({_WHOLE})(?![\w.]|{_GAP}{_WHOLE}(?![\w.]))")
-_LEADING = re.compile(rf"(?P<number>{_WHOLE})(?:\.| -)?(?P<gap>{_GAP})(?P<name>.*[^\W\d].*)")
-_TRAILING = re.compile(rf"(?P<name>.*[^\W\d].*?)(?P<gap>{_GAP})(?P<number>{_WHOLE})")
+_LEADING = re.compile(
+    rf"(?i)(class |label |\[)?(?P<number>{_WHOLE})(?P<gap>(\.| ->?)?{_GAP}|[._-])(?P<name>.*[^\W\d].*)"
+)
+_TRAILING = re.compile(rf"(?P<name>.*[^\W\d].*?)(?P<gap>{_GAP})(?P<number>{_WHOLE})[)\]]?")
+_WITH_OPACITY = re.compile(r"(\d+\s+\D.*(\s+\d+){3})\s+(0|255)")  # as medical viewers list their labels
 _LONGEST_LINE = 1000
 
 
@@ -191,11 +221,16 @@ def _without_header(lines: list[str], path: Path) -> list[Entry]:
     def refuse(line: str, problem: str) -> UsageError:
         return UsageError(f"{path}: {quoted(line)} {problem}. Mend or remove that line.")
 
-    filled = [line.strip().strip(',;"') for line in lines if line]
+    filled = [line.partition(" # ")[0].strip().strip(',;"') for line in lines if line]
     if long := [line for line in filled if len(line) > _LONGEST_LINE]:
         raise refuse(long[0], f"is longer than the limit of {_LONGEST_LINE:,} characters")
     if set(re.split(r"[\s:=]+", filled[0].lower())) <= {*_NAMES, *_NUMBERS, *"rgb", *_COLOURS} and " " in filled[0]:
         filled.pop(0)  # a header, in words
+    if all(map(_WITH_OPACITY.fullmatch, filled)):
+        filled = [line.rsplit(maxsplit=1)[0] for line in filled]
+    title = _title_of(lines)
+    if title and len(filled) > 1 and not re.search(r"\d", title) and all(re.search(r"\d", each) for each in filled[1:]):
+        filled, title = filled[1:], None  # the others state what they stand for
     texts, colours = zip(*map(_colour_in, filled), strict=True) if filled else ((), ())
     plain = [line for line, colour in zip(filled, colours, strict=True) if colour is None]
     if plain and len(plain) < len(filled):
@@ -203,14 +238,16 @@ def _without_header(lines: list[str], path: Path) -> list[Entry]:
     for pattern in (_LEADING, _TRAILING):
         matches = [pattern.fullmatch(text) for text in texts]
         names = [_name_in(match) for match in matches if match]
-        if 2 * len(names) < len(texts) or 2 * len(set(names)) <= len(names):  # as in "grade 1" and "grade 2"
+        if 2 * len(names) < len(texts) or len(set(names)) < 0.8 * len(names):  # as in "grade 1" and "grade 2"
             continue
         if len(names) < len(texts):
             raise refuse(filled[matches.index(None)], "has no number, as other lines do")
         numbers = [_whole(match["number"]) for match in matches if match]
         return list(map(Entry, names, numbers, colours))
-    if plain and (title := _title_of(lines)):
+    if plain and title:
         raise refuse(title, "may be a title, which would shift every name")
+    if plain and len({re.sub(r"\d+", "", text) for text in texts if re.search(r"\b\d+\b", text)}) == len(texts):
+        raise refuse(texts[0], "has a number, as all lines do, but not first or last")
     if plain and (several := [text for text in texts if len(re.findall(rf"[,;\t|] *{_WHOLE}\b", text)) > 1]):
         raise refuse(several[0], "has several numbers, and no header says which the masks hold")
     return [Entry(text or f"#{colour:06x}", None, colour) for text, colour in zip(texts, colours, strict=True)]
@@ -222,7 +259,7 @@ def _name_in(match: re.Match[str]) -> str:
     name = match["name"]
     if delimiter and match.re is _LEADING:
         name = name.partition('"' if match["gap"].endswith('"') else delimiter)[0]
-    return name.strip(' \t,;:=|"')
+    return name.strip(' \t,;:=|"').removesuffix(" -")
 
 
 def _title_of(lines: Sequence[str]) -> str | None:
@@ -230,4 +267,6 @@ def _title_of(lines: Sequence[str]) -> str | None:
     blocks = "\n".join(lines).strip("\n").replace("\n\n\n", "\n\n").split("\n\n")
     first = blocks[0].partition("\n")[0]
     is_apart = len(blocks) == 2 and blocks[0].count("\n") < min(2, blocks[1].count("\n"))
+    if first.lower().strip("_") == "background":
+        return None
     return first if is_apart or first.rstrip(",;\t").endswith(":") else None

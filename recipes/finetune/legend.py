@@ -281,6 +281,8 @@ def _named(
 def _first_number(names: list[str], values: set[int], ignored: set[int], file: Path | None) -> int:
     """Bare names count from 0 if the masks hold that, and from 1 if they hold the last number that gives."""
     has_first, has_last = 0 in values, len(names) in values
+    if has_first and _BACKGROUND.fullmatch(names[1]) and len(names) - 1 not in values:
+        raise UsageError(f"{file}: {quoted(names[0])} may be a title. Remove it, or number the names.")
     if has_first != has_last:
         return int(has_last)
     if len(names) in ignored or _BACKGROUND.fullmatch(names[0]) or _NO_CLASS.fullmatch(names[0]):

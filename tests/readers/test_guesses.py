@@ -100,8 +100,8 @@ def test_packed_samples_beside_previews(tmp_path, pack, name):
 
 
 def test_a_shards_split_is_its_last_such_word():
-    names = ["bullet_train-dev-000.tar", "dev_kit-train-0.tar", "test/0.tar"]
-    assert list(map(split_of_shard, names)) == ["val", "train", "test"]
+    names = ["bullet_train-dev-000.tar", "dev_kit-train-0.tar", "test/training_shoes-0.tar", "train-a_evaluation-0.tar"]
+    assert list(map(split_of_shard, names)) == ["val", "train", "test", "train"]
 
 
 WORDS = ["train", "test", "val", "training", "mask", "masks", "labels", "torn_label", "part_1", "part_2", "cat", "bus"]
@@ -151,13 +151,14 @@ def test_lists_divide_class_folders(tmp_path, place, spelling):
 
 
 @pytest.mark.parametrize("names", [("train1", "val1", "train2", "val2"), ("a/train", "a/val", "b/train", "b/val")])
-def test_several_sets_of_lists_need_a_choice(tmp_path, names):
-    folder(tmp_path, [f"images/p{i}.jpg" for i in range(6)])
+@pytest.mark.parametrize("classes", ["a", "ab"])
+def test_several_sets_of_lists_need_a_choice(tmp_path, names, classes):
+    folder(tmp_path, [f"images/{classes[i % len(classes)]}/p{i}.jpg" for i in range(6)])
     rows = ["p0 p1 p2 p3 p4", "p5", "p1 p2 p3 p4 p5", "p0"]
     folder(tmp_path, {f"{name}.txt": each.replace(" ", "\n") for name, each in zip(names, rows, strict=True)})
-    assert "several lists for a split" in refusal(tmp_path)
+    assert "into several splits" in refusal(tmp_path)
     found = splits(tmp_path / f"{names[2]}.txt", val_data=str(tmp_path / f"{names[3]}.txt"), files_dir=str(tmp_path))
-    assert (len(found.train), list(map(content, found.val))) == (5, ["images/p0.jpg"])
+    assert (len(found.train), list(map(content, found.val))) == (5, ["images/a/p0.jpg"])
 
 
 def test_a_table_that_lists_all_files_is_read(tmp_path):
@@ -173,9 +174,11 @@ def test_a_table_that_lists_all_files_is_read(tmp_path):
         {"a.csv": "file,label\n0.jpg,cat\n1.jpg,dog\n"},
         {"a.csv": "file,breed\n0.jpg,cat\n1.jpg,dog\n2.jpg,cat\n"},
         dict.fromkeys(["a.csv", "b.csv"], "file,label\n0.jpg,cat\n1.jpg,dog\n2.jpg,cat\n"),
+        {"a.csv": "file,label\n0.jpg,cat\n1.jpg,dog,big\n2.jpg,cat\n"},
+        {"a.csv/partition.txt": "0.jpg 0\n1.jpg 1\n2.jpg 2\n"},
         {"a.csv": "file,label\n0.jpg,caf\xe9\n".encode("cp1252")},
     ],
-    ids=["some files", "no known column", "two", "unreadable"],
+    ids=["some files", "no known column", "two", "ragged", "no header", "unreadable"],
 )
 def test_any_other_table_that_lists_them_is_refused(tmp_path, tables):
     message = refusal(folder(folder(tmp_path, files("images")), tables))
@@ -200,6 +203,28 @@ def test_a_run_that_has_begun_goes_on_with_its_guesses(tmp_path, capsys):
             index_splits(replace(cfg, **changes), IMAGE_EXTENSIONS, list)
 
 
+def test_tables_that_only_seem_to_list_numbered_files(tmp_path):
+    curve = "epoch,loss\n0,0.5\n1,0.25\n2,0.125\n"
+    tables = {"logs/train.csv": curve, "logs/val.csv": curve, "classes.txt": "0 cat\n1 dog\n2 fox\n"}
+    tables |= {"LICENSE.txt": "0.jpg by A\n1.jpg by B\n2.jpg by C\n", "boxes.txt": "0.jpg;1;2\n1.jpg;3;4\n2.jpg;5;6\n"}
+    assert set(meanings(folder(folder(tmp_path, files("images")), tables)).values()) == {(None, None)}
+
+
+def test_lists_beside_a_table_of_labels_or_split_folders(tmp_path):
+    lists = {"train.txt": "0\n1\n", "val.txt": "2\n", "test.txt": "", "labels.csv": "id,label\n0,a\n1,b\n2,a\n"}
+    found = meanings(folder(folder(tmp_path / "flat", files("images")), lists))
+    assert list(found.values()) == [("train", "a"), ("train", "b"), ("val", "a")]
+    lists = {"train.txt": "train/a/0.jpg\ntrain/b/0.jpg\n", "val.txt": "train/a/1.jpg\n"}
+    found = meanings(folder(folder(tmp_path / "deep", files("test/a", "train/a", "train/b", count=2)), lists))
+    assert [split for split, _ in found.values()] == ["test", "test", "train", "val", "train", "unused"]
+
+
+def test_a_table_of_labels_leaves_the_folders_their_splits(tmp_path):
+    table = {"labels.csv": "file,label\ntrain/0.jpg,a\nval/0.jpg,b\n"}
+    found = meanings(folder(folder(tmp_path, files("train", "val", count=1)), table))
+    assert list(found.values()) == [("train", "a"), ("val", "b")]
+
+
 def test_a_table_beside_class_folders(tmp_path):
     names = files("mon", "tue", count=2)
 
@@ -210,6 +235,7 @@ def test_a_table_beside_class_folders(tmp_path):
     by_folder = {name: (None, name[:3]) for name in names}
     assert meanings(table("label", "1 1 2 2")) == meanings(table("lens", "a b a b")) == by_folder
     assert "--labels folders" in refusal(table("label", "cat dog cat dog"))
+    assert "--labels folders" in refusal(table("label", "cat cat cat cat"))
     assert meanings(tmp_path, labels="folders") == by_folder
     assert list(meanings(table("split", "train val train val")).values()) == [
         (split, day) for day in ("mon", "tue") for split in ("train", "val")
@@ -261,6 +287,7 @@ def test_a_file_with_two_labels(tmp_path):
         ("a.png  1.5   mono\nb.png  10.25 stereo\n", ["1.5", "10.25"]),
         ("file   kind    label\na.png  mono    hot dog\nb.png  stereo  cat\n", ["hot dog", "cat"]),
         ("a.png   hot dog\nb.png   cat\n", ["hot dog", "cat"]),
+        ("a.png red fox\nb.png grey  wolf\nc.png red fox\n", ["red fox", "grey  wolf", "red fox"]),
     ],
 )
 def test_columns_that_are_aligned_with_spaces(tmp_path, text, labels):

@@ -402,6 +402,12 @@ def test_bare_names_count_from_where_the_masks_show(tmp_path, values, names, fla
             read(tmp_path, *flags)
 
 
+def test_a_title_above_bare_names_shifts_none(tmp_path):
+    (write(tmp_path) / "classes.txt").write_text("My classes\nbackground\ncat\ndog\n")
+    with pytest.raises(UsageError, match="'My classes' may be a title"):
+        read(tmp_path)
+
+
 def test_a_last_class_in_one_mask_shifts_no_name(tmp_path):
     (write(tmp_path) / "classes.txt").write_text("sky\nroad\ncar\n")
     mapped(0, 1, 2, 3)(scene(0)[1]).save(tmp_path / "train/masks/0.png")
@@ -421,6 +427,13 @@ NUMBERED = [("sky", 1, None), ("road, route", 4, None)]
         ("label,#0000ff\ncap,#000001\n", [("label", None, 255), ("cap", None, 1)]),
         ("-1 ignore\n1 sky\n4 wall 2\n", [("ignore", -1), ("sky", 1), ("wall 2", 4)]),
         ("sky 1\nroad, route 4\n", NUMBERED),
+        ("sky (1)\nroad, route (4)\n", NUMBERED),
+        ("names:\nClass 1: sky # above\nClass 4: road, route\n", NUMBERED),
+        ("1-sky\n4-road, route\n", NUMBERED),
+        ("id,category,object\n1,thing,hat\n2,thing,total\n", [("hat", 1), ("total", 2)]),
+        ("name,label_int,color\nsky,4,#0000ff\nroad,1,#000001\n", [("sky", 4, 255), ("road", 1, 1)]),
+        ("4 sky 0 0 255 255\n1 road 0 0 1 255\n", [("sky", 4, 255), ("road", 1, 1)]),
+        ("10 cent\n20 cent\n1 euro\n", [("10 cent",), ("20 cent",), ("1 euro",)]),
         ("id name\n1. sky\n4. road, route\n", NUMBERED),
         ('1,sky,blue\n4,"road, route",grey\n', NUMBERED),
         ('id,name,description\n1,sky,blue\n4,"road, route",\nTotal,2,\n', NUMBERED),
@@ -442,12 +455,14 @@ def test_stated_numbers_are_kept_and_no_name_is_lost(tmp_path, text, entries):
         ("id,name\n1,sky\n,road\n3,car\n", "',road' does not fit"),
         ("name,id,trainId\nsky,23,10\nroad,7,0\n", "id, trainid"),
         ("name,rank\nsky,7\nroad,3\n", "values of rank"),
+        ("name,rank,r,g,b\nsky,7,0,0,1\nroad,3,0,0,2\n", "values of rank"),
+        ("the 4 sky\nthe 1 road\n", "not first or last"),
         ("0 sky\n0 road\n", "the same number"),
         ("My classes\n\nsky\nroad\n", "may be a title"),
         ("".join(f"class{i}\n" for i in range(50_000)), "limit of 20,000 lines"),
         ("sky\n" + "a 1 " * 30_000, "limit of 1,000 characters"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_class_file_that_could_be_misread_is_refused(tmp_path, text, message):
     (tmp_path / "a.csv").write_text(text)

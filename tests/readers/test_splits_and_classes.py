@@ -49,12 +49,17 @@ TREES = {
     | {"annotations/train/1.png": LEFT_OUT, "annotations/val/2.png": LEFT_OUT},
     "masks within classes": {f"{c}/images/1.png": (None, c) for c in "ab"} | {"a/masks/1.png": LEFT_OUT},
     "masks by their ending": {"1.jpg": (None, None), "1_mask.png": LEFT_OUT, "ski_mask.jpg": (None, None)},
+    "masks that say so": {"train/a/1.png": ("train", "a"), "test/a/2.png": ("test", "a"), "gt/a/2_mask.png": LEFT_OUT},
     "face masks": {"mask/1.jpg": (None, "mask"), "nomask/1.jpg": (None, "nomask")},
     "a class of masks": {f"{name}/1.jpg": (None, name) for name in ("masks", "hats", "gloves")},
     "photos and drawings": {"photos/1.jpg": (None, "photos"), "drawings/1.jpg": (None, "drawings")},
     "shard numbers": {"00000/000000007.jpg": (None, None), "00001/000010003.jpg": (None, None)},
     "named shards": {f"part_{n}/{c}/1.jpg": (None, c) for n, c in enumerate("ab")},
     "a memory card": {f"DCIM/{name}/1.jpg": (None, None) for name in ("100GOPRO", "101GOPRO", "104_PANA")},
+    "numbered animals": {f"{name}/1.jpg": (None, name) for name in ("101_CATS", "102_DOGS")},
+    "years without labels": {
+        f"{name}2017/1.jpg": (name if name != "unlabeled" else None, None) for name in ("train", "val", "unlabeled")
+    },
     "banknotes": {f"{name}/1.jpg": (None, name) for name in ("100EUROS", "200EUROS")},
     "pictures to predict": two_classes(train="seg_train", test="seg_test") | {"seg_pred/1.jpg": (None, None)},
     "a class alone in its split": {"train/test/1.jpg": ("train", "test"), "train/cat/1.jpg": ("train", "cat")}

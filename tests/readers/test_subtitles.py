@@ -138,6 +138,7 @@ def test_text_is_as_a_player_shows_it_less_what_is_not_spoken(tmp_path):
         r"{\i1}one\Ntwo\hthree<br>four": "one two three four",
         "from a --> b\nand back": "from a --> b and back",
         "(laughs) Yes, the EU (and Norway)": "Yes, the EU (and Norway)",
+        "(narrator): *sighs* Once. (laughs)": "Once.",
         "- (sighs)\n- -5 degrees": "-5 degrees",
         "this&notthat, R&D": "this&notthat, R&D",
         "NOTE this": "NOTE this",
@@ -160,24 +161,29 @@ def test_rolling_captions_give_each_line_once(tmp_path, form, seed):
     for i, line in enumerate(lines):
         if form.endswith("lines"):
             texts.append("\n".join(lines[max(0, i - (1 if form == "two lines" else 2)) : i + 1]))
-            times.append((i, i + 1))
+            times.append((i, i + 1 - seed % 2 / 2))  # perhaps with pauses
         else:  # with a cue of 10 ms that shows the finished line
             new = line.replace(" ", "<00:00:00.500><c> ") + "</c>" if form == "tagged" else line
             texts += [f"{lines[i - 1] if i else ' '}\n{new}", f"{line}\n "]
             times += [(i, i + 0.99), (i + 0.99, i + 1)]
-    assert spoken(tmp_path, texts, times) == [((i, i + 1), line) for i, line in enumerate(lines)]
+    spans = times if form.endswith("lines") else [(i, i + 1) for i in range(20)]
+    assert spoken(tmp_path, texts, times) == list(zip(spans, lines, strict=True))
 
 
 @pytest.mark.parametrize(
     ("texts", "wanted"),
     [
-        (["one", "one two", "one two three", "four"], [(0, 1, "one"), (1, 2, "two"), (2, 3, "three"), (3, 4, "four")]),
+        (["a", "a b", "a b c", "a b c d", "e"], [(i, i + 1, word) for i, word in enumerate("abcde")]),
+        (
+            ["\u4e00\u4e8c\u4e09\u56db"[:n] for n in range(1, 5)],
+            [(i, i + 1, "\u4e00\u4e8c\u4e09\u56db"[i]) for i in range(4)],
+        ),
         (
             ["<u>a</u> b c", "a <u>b</u> c", "a b <u>c</u>", "<u>d</u> e", "d <u>e</u>"],
             [(0, 3, "a b c"), (3, 5, "d e")],
         ),
     ],
-    ids=["growing", "highlighted"],
+    ids=["growing", "unspaced", "highlighted"],
 )
 def test_captions_that_go_word_by_word(tmp_path, texts, wanted):
     times = [(i, i + 1) for i in range(len(texts))]
@@ -193,8 +199,21 @@ def test_captions_that_go_word_by_word(tmp_path, texts, wanted):
         ["Step 1: Mix.", "Step 2: Stir.", "Step 3: Bake.", "Step 4: Eat."],
         ["Hello.", "Note: It is hot.", "Example: A pan.", "Note: It is cold.", "Example: Ice.", "Bye.", "Yes."],
         ["NASA: the agency", "\u4ed6\u8bf4\uff1a\u597d", "\u4ed6\u8bf4\uff1a\u4e0d", "one", "two"],
+        ["Thank you", "Thank you very much", "Good morning", "Good morning everyone"],
+        ["DNA: The code of life.", "OK: I will start.", "AI\u7684\u95ee\u9898\uff1a\u597d", "one"],
+        ["Er sagte: Ja.", "Sie sagte: Nein.", "Er sagte: Doch.", "Sie sagte: Gut."],
     ],
-    ids=["repeated", "echoed", "colons", "steps", "recurring colons", "capitals and no case"],
+    ids=[
+        "repeated",
+        "echoed",
+        "colons",
+        "steps",
+        "recurring colons",
+        "capitals and no case",
+        "a drill",
+        "acronyms",
+        "reported",
+    ],
 )
 def test_ordinary_repeats_and_colons_stay(tmp_path, texts, capsys):
     assert spoken(tmp_path, texts) == texts
@@ -208,11 +227,27 @@ def test_ordinary_repeats_and_colons_stay(tmp_path, texts, capsys):
         ["|Ann: |One.", "|Ann: |Two.", "|Ann: |Three.", "|Cy: |Four.", "he said: five", "six"],
         ["|Ann: |One", "two", "|Bo: |Three", "Remember: four", "|Ann: |Five", "six", "|Bo: |Seven"],
         ["One.", "|MAN 2: |Two.", "|- ANN (off): |Three.", "|[SPEAKER_00]: |Four."],
-        ["|>> ANN: |ONE.", "WARNING: TWO.", "|>> ANN: |THREE.", "FOUR."],
+        ["|ANN: |ONE.", "WARNING: TWO.", "|ANN: |THREE.", "|>> Reporter: |FOUR."],
+        ["|JOHN: |hello", "one", "|MARY: |two"],
+        ["Welcome.", "|Ann: |One", "|Bo: |Two", "three", "|Ann: |Four", "|Bo: |Five", "six"],
+        ["|Ann Lee: |One.", "two", "|Bo Ray: |Three.", "four", "|Ann Lee: |five", "six"],
+        ["|15551234567: |One", "|Ann: |Two", "|Ann: |Three"],
         ["|Speaker 1: |one", "|Speaker 2: |two"],
         ["|\u7530\u4e2d\uff1a|\u4e00", "|\u7530\u4e2d\uff1a|\u4e8c", "|\u4f50\u85e4\uff1a|\u4e09"],
     ],
-    ids=["meeting", "most cues", "at turns", "capitals", "broadcast", "numbered", "no case"],
+    ids=[
+        "meeting",
+        "most cues",
+        "at turns",
+        "capitals",
+        "broadcast",
+        "lower case",
+        "after a jingle",
+        "full names",
+        "by telephone",
+        "numbered",
+        "no case",
+    ],
 )
 def test_speakers_names_are_dropped(tmp_path, texts, capsys):
     """What lies between bars is not spoken."""
