@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from statistics import mean
 
@@ -39,16 +40,17 @@ def race(setup: Setup) -> Iterator[Comparison]:
     if not importlib.util.find_spec("lightly_train"):
         raise Unavailable("lightly-train is not installed: pip install '.[bench]'")
     track, seeds = _Track(setup), range(setup.rounds or 3)
-    trials = best_rate(lambda rate: track.theirs(rate, TRIAL_EPOCHS, seed=0), FIRST_RATE)
+    lightly = cache(track.theirs)  # a trial may be one of its shorter runs
+    trials = best_rate(lambda rate: lightly(rate, TRIAL_EPOCHS, 0), FIRST_RATE)
     rate = max(trials, key=lambda rate: trials[rate].val)
-    idle = track.theirs(rate, epochs=0, seed=0).seconds
+    idle = lightly(rate, 0, 0).seconds
     epochs = round(TRIAL_EPOCHS * (SECONDS - idle) / (min(trial.seconds for trial in trials.values()) - idle))
-    full = [track.theirs(rate, epochs, seed) for seed in seeds]
+    full = [lightly(rate, epochs, seed) for seed in seeds]
     goal = mean(result.val for result in full)
 
     steps, ours = shortest(lambda steps: [track.ours(steps, seed) for seed in seeds], OUR_LENGTHS, goal)
     fewer = sorted({max(1, epochs // share) for share in (8, 4, 2)})
-    needed, theirs = shortest(lambda epochs: [track.theirs(rate, epochs, seed) for seed in seeds], fewer, goal)
+    needed, theirs = shortest(lambda epochs: [lightly(rate, epochs, seed) for seed in seeds], fewer, goal)
     if needed is None:
         needed, theirs = epochs, full
 
