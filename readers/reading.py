@@ -9,12 +9,12 @@ import json
 import math
 import os
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 from tqdm import tqdm
 
@@ -60,6 +60,7 @@ class Reading:
     cache_gb: float = math.inf  # what downloads may take up
     group_names: Sequence[str] = ()  # of a column of groups, which need not be there
     marks: bool = False  # whether copies will be looked for
+    end_of_sound: Callable[[BinaryIO, float], float] | None = None  # that of sound.py, which only speech has
     settled: bool = False  # whether a run has begun on this source, and so goes on with any guess that it began with
 
     def __post_init__(self) -> None:

@@ -38,7 +38,7 @@ from readers.reading import Reading, progress, tell, watch, watch_loose
 from readers.remote import is_address
 from readers.samples import WORKING_DIRECTORY, Files, Rows, Sample, is_cut_already, located, part_of_file, unreadable
 from readers.saved import Listing, saved_listing
-from readers.sound import AUDIO_EXTENSIONS, decode_sound, sound_seconds
+from readers.sound import AUDIO_EXTENSIONS, decode_sound, end_of_sound, sound_seconds
 from readers.sources import check_flags, read_rows
 from readers.trees import Folder
 
@@ -313,7 +313,9 @@ def index_corpus(cfg: RunConfig, source: str, text_column: str | None, transcrib
             corpus = _measured(corpus, known)
         if not corpus:
             example = next((f": {clipped(file, 200)}: {why}" for file, why in corpus.left_out.items()), "")
-            needs = "It needs transcripts in a table, or beside each a.wav as a.txt or a.srt. See also --files_dir."
+            needs = (
+                "It needs sound files with transcripts, in a table or in a .txt or .srt beside each. See --files_dir."
+            )
             raise UsageError(f"{source} has no usable utterance{example}. {needs}")
         if transcribed and cfg.hold_out == "groups" and not corpus.samples.count_filled("group"):
             corpus = replace(corpus, samples=_with_speaker_folders(corpus.samples))
@@ -459,6 +461,7 @@ def read_utterances(
         texts = [text_column] if text_column else TEXT_NAMES
         divides = not _is_only_for_validation(cfg, source)
         reading = Reading.for_run(cfg, AUDIO_EXTENSIONS, divides, text_columns=texts, label_column=None, labels="none")
+        reading = replace(reading, end_of_sound=end_of_sound)
     else:
         reading = Reading.for_predicting(cfg, AUDIO_EXTENSIONS)
     if folders := _kaldi_folders(Path(source)):

@@ -1,10 +1,10 @@
 """SRT and WebVTT files as utterances: each cue gives what is spoken in its time."""
 
 import html
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from itertools import takewhile
@@ -14,9 +14,8 @@ from common.errors import Misread, quoted, some
 from common.files import TextFile
 from readers.layout import nfc
 from readers.reading import Notes, Reading
-from readers.samples import Sample
+from readers.samples import Sample, raise_unless_damaged
 from readers.sidecars import Owners
-from readers.sound import end_of_sound
 from readers.trees import Folder
 
 # Whose subtitles, and in which language?
@@ -109,7 +108,7 @@ def read_cues(
     cues, speakers = _without_speakers(cues)
     if speakers:
         notes.add(f"note: dropping the speakers' names from cues, such as {some(speakers, 4)}", topic="speakers")
-    cues = _checked([cue._replace(text=" ".join(cue.text.split())) for cue in cues], recording)
+    cues = _checked([cue._replace(text=" ".join(cue.text.split())) for cue in cues], _length(recording, cues, reading))
     cues += [cue for cue in written if not cue.span]
 
     samples, language = [], _stated_language(_ending(file, path))
@@ -123,12 +122,18 @@ def read_cues(
     return samples, notes
 
 
-def _checked(cues: list[_Cue], recording: Sample) -> list[_Cue]:
-    """Those that have words or a problem. Where two overlap, the sound of each has words of the other."""
+def _length(recording: Sample, cues: list[_Cue], reading: Reading) -> float:
     last_start = max((cue.span[0] for cue in cues if cue.span and cue.text), default=0.0)
-    length = float("inf")
-    with suppress(Exception), recording.open() as file:  # a damaged recording is listed when it is read
-        length = end_of_sound(file, last_start)
+    try:
+        with recording.open() as file:
+            return reading.end_of_sound(file, last_start) if reading.end_of_sound else math.inf
+    except Exception as error:  # a damaged recording is listed when it is read
+        raise_unless_damaged(error, recording.file)
+        return math.inf
+
+
+def _checked(cues: list[_Cue], length: float) -> list[_Cue]:
+    """Those that have words or a problem. Where two overlap, the sound of each has words of the other."""
     latest, until = 0, 0.0  # the cue that ends last so far, and when
     for number, cue in enumerate(cues):
         start, end = cue.span or (0, 0)

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from common.compare import COSTS, cost_rows
-from common.errors import first_line
+from common.errors import first_line, raise_if_out_of_memory
 from common.files import write_json
 from common.hardware import describe
 from common.logs import format_table, say, score_rows
@@ -93,8 +93,10 @@ def _measure(run: Run, models: Mapping[str, tuple[nn.Module, int]]) -> dict[str,
 def _time(run: Run, model: nn.Module, size: int, use_onnx: bool) -> dict[str, Any]:
     pixels = torch.zeros(1, 3, size, size, dtype=torch.uint8)
     if use_onnx:
-        with suppress(Exception):  # then PyTorch is timed
+        try:
             return {"runtime": "onnxruntime", "milliseconds": onnx.milliseconds(_traced(model, pixels), pixels)}
+        except Exception as error:  # then PyTorch is timed
+            raise_if_out_of_memory(error)
     pixels = pixels.to(run.accelerator.device)
     with run.accelerator.autocast():  # `cpu` waits for the device
         return {"runtime": "PyTorch", "milliseconds": onnx.median_milliseconds(lambda: model(pixels)[0].cpu())}

@@ -8,7 +8,9 @@ import signal
 import struct
 import time
 import zipfile
+from contextlib import suppress
 
+import numpy as np
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -39,7 +41,11 @@ def refusal(action):
         signal.alarm(60)  # a child that only waits never reaches its cap on CPU time
         message = "no error"
         try:
-            cap = psutil.Process().memory_info().vms + SPARE_MEMORY
+            cap, held = psutil.Process().memory_info().vms + SPARE_MEMORY, []
+            resource.setrlimit(resource.RLIMIT_AS, (cap - SPARE_MEMORY, cap))
+            with suppress(MemoryError):  # what earlier tests have freed is still mapped, and would be spare too
+                while True:
+                    held.append(np.empty(8 << 20, np.uint8))
             resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
             resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + CPU_SECONDS,) * 2)
             action()

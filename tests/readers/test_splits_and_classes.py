@@ -49,7 +49,7 @@ TREES = {
     | {"annotations/train/1.png": LEFT_OUT, "annotations/val/2.png": LEFT_OUT},
     "masks within classes": {f"{c}/images/1.png": (None, c) for c in "ab"} | {"a/masks/1.png": LEFT_OUT},
     "masks by their ending": {"1.jpg": (None, None), "1_mask.png": LEFT_OUT, "ski_mask.jpg": (None, None)},
-    "masks that say so": {"train/a/1.png": ("train", "a"), "test/a/2.png": ("test", "a"), "gt/a/2_mask.png": LEFT_OUT},
+    "masks that say so": two_classes(train="train", test="test") | {"gt/x/1_mask.png": LEFT_OUT},
     "face masks": {"mask/1.jpg": (None, "mask"), "nomask/1.jpg": (None, "nomask")},
     "a class of masks": {f"{name}/1.jpg": (None, name) for name in ("masks", "hats", "gloves")},
     "photos and drawings": {"photos/1.jpg": (None, "photos"), "drawings/1.jpg": (None, "drawings")},

@@ -43,6 +43,6 @@ def test_unlabelled_validation_data_inside_the_data_is_not_trained_on(recipe, tm
     make_photos(data / "train", 3)
     for i in range(4):
         picture(data / "query" / f"{i}.jpg", seed=7000 + i)
-    call("--data", data, "--val_data", data / "query", "--list_data", tmp_path / "list.csv")
+    call("--data", data, "--val_data", data / "query", "--splits", "folders", "--list_data", tmp_path / "list.csv")
     splits = [row["split"] for row in table(tmp_path / "list.csv")]
     assert (splits.count("train"), splits.count("val")) == (9, 4)
