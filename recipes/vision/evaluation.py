@@ -279,6 +279,8 @@ def _penalty_by_a_fifth(
     for c in _PENALTIES:
         weights = fit_logistic(x[~held], y[~held], c, weights, iterations, shared)  # from the last one's fit
         hits = int((_best(x[held], weights) == y[held]).sum())
+        if hits == held.sum():  # those can tell no more, and a strong penalty may still miss the other rows
+            hits += int((_best(x[~held], weights) == y[~held]).sum())
         if hits > best_hits:
             best_hits, best_c, best_weights = hits, c, weights
     held = held.nonzero()[:, 0]
