@@ -142,6 +142,7 @@ p { margin: .2em 0 .8em; color: #555 }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: 3px 14px 3px 0; text-align: left; vertical-align: top; border-bottom: 1px solid #e6e6e6 }
 .numbers :is(th, td):not(:first-child) { text-align: right }
+.numbers th:not(:first-child) { max-width: 170px; overflow-wrap: break-word }
 .pictures :is(th, td) { padding: 3px; border: 0; font-size: 12px }
 .pictures th { max-width: 112px; overflow-wrap: anywhere; font-weight: normal; vertical-align: bottom }
 .matrix :is(th, td) { padding: 1px; border: 0; font-size: 12px; text-align: right; vertical-align: middle }
