@@ -126,13 +126,13 @@ def _by_metadata(tree: Folder, manifests: dict[str, str], media: list[str], read
             sample.seconds = sample.seconds if sample.span else None  # files at hand are measured instead
             rows.append((sample, f"{folder}/" if folder and os.path.isabs(path) else path))
     if reading.masks:
-        masks = {os.path.abspath(sample.mask.file) for sample, _ in rows if sample.mask}
+        masks = {place(sample.mask) for sample, _ in rows if sample.mask}
         media = [path for path in mask_files(tree, reading).pictures if os.path.abspath(tree.where(path)) not in masks]
     named = {path for _, path in rows}
     rest = [path for path in media if path not in named]  # but perhaps listed under another spelling
-    listed = {os.path.abspath(sample.file) for sample, _ in rows} if rest else set()
+    listed = {place(sample) for sample, _ in rows} if rest else set()
     pairs = zip(tree.samples(rest), rest, strict=True)
-    others = [(sample, path) for sample, path in pairs if os.path.abspath(sample.file) not in listed]
+    others = [(sample, path) for sample, path in pairs if place(sample) not in listed]
     covered = tuple(posixpath.join(folder, "") for folder in manifests)
     if unlisted := [path for _, path in others if path.startswith(covered)]:
         count = f"{len(unlisted)} files of {tree.root}"
@@ -171,11 +171,11 @@ def _without_metadata(
     notes.include(listing.notes)
     if listing.samples:
         listed = set(map(place, listing.samples))
-        unlisted = [(s, path) for s, path in zip(samples, media, strict=True) if place(s) not in listed]
+        unlisted = [sample for sample in samples if place(sample) not in listed]
         if unlisted:
             notes.add(f"note: leaving out {len(unlisted)} files of {tree.root} that its tables do not list")
         if not reading.text_columns:
-            listing.samples.extend(replace(sample, split="unused") for sample, _ in unlisted)
+            listing.samples.extend(replace(sample, split="unused") for sample in unlisted)
             listing.paths.extend("" for _ in unlisted)
         return listing._replace(notes=notes)
 

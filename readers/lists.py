@@ -158,9 +158,10 @@ def _other_tables(
     flags: dict[str, list[str]] = {}  # by table, those that it takes to go without
     usable, notes = [], Notes()
     for path in tables[:_MOST_TABLES]:
-        if not (manifest := _opened(tree, path, wants_labels and not by_folder, reading, notes)):
+        if not (opened := _opened(tree, path, wants_labels and not by_folder, reading, notes)):
             continue
-        rows, roles, stem = [row for row, _ in manifest.rows()], manifest.notes.roles, stem_of(path)
+        manifest, rows = opened
+        roles, stem = manifest.notes.roles, stem_of(path)
         is_whole = set(map(place, rows)) >= files
         has_labels = "label" in roles and bool(manifest.header or "label" in stem.lower())
         if has_labels and wants_labels:
@@ -187,12 +188,16 @@ def _other_tables(
     return [], notes
 
 
-def _opened(tree: Folder, path: str, is_needed: bool, reading: Reading, notes: Notes) -> Manifest | None:
-    """If it lists some of the files."""
+def _opened(
+    tree: Folder, path: str, is_needed: bool, reading: Reading, notes: Notes
+) -> tuple[Manifest, list[Sample]] | None:
+    """With its rows, if it lists some of the files."""
     try:
         manifest = Manifest(tree, path, reading, of_tree=True)
-        if manifest.finds_files and not manifest.finds_by_chance and [row for row, _ in manifest.rows() if row.size]:
-            return manifest
+        if manifest.finds_files and not manifest.finds_by_chance:
+            rows = [row for row, _ in manifest.rows()]
+            if any(row.size for row in rows):
+                return manifest, rows
     except ListsNoFiles:
         pass
     except UsageError as error:

@@ -4,7 +4,6 @@ import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import filterfalse
 from typing import Literal, NamedTuple
 
 from common.errors import Misread, some
@@ -117,7 +116,8 @@ class MaskFiles:
         self._previews = [path for path in self.pictures if _PREVIEWS.search(path)]
         originals = {self._key(path) for path in self.pictures if self._previews and not _PREVIEWS.search(path)}
         self._previews = [path for path in self._previews if self._key(path) in originals]
-        self.pictures = list(filterfalse(set(self._previews).__contains__, self.pictures))
+        previews = set(self._previews)
+        self.pictures = [path for path in self.pictures if path not in previews]
         self._namesakes = Counter(map(self._key, self.pictures))
         self._masks: dict[tuple[str, ...], list[str]] = defaultdict(list)
         for path in sorted(masks):
