@@ -153,6 +153,7 @@ class TrainingSpeech(data.Utterances):
             item = family.item(wave)
             try:
                 item["labels"] = family.labels(sample.text or "", item["length"], family.language_of(sample.language))
+                item["labels"] = family.with_tags(item["labels"], sample)
                 return {"pieces": [item]}
             except ValueError as error:
                 problem = str(error)
@@ -220,7 +221,7 @@ def build_model(cfg: Config, run: Run, corpus: speech.Corpus) -> tuple[Any, Fami
         model.freeze_feature_encoder()
     parameters.freeze(model, cfg.freeze, within=model.base_model_prefix)
     if cfg.lora:
-        run.expect("the frozen model", models.add_lora(model, cfg.lora))
+        run.expect("the frozen model", models.add_lora(model, cfg.lora, family))
     family.spare_frozen(model)
     return model.train(), family
 

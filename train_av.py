@@ -232,8 +232,7 @@ def build_model(cfg: Config, run: Run) -> SeLaVi:
     model = SeLaVi(cfg)
     if cfg.init_from and not run.resumed:
         export.warm_start(model, cfg.init_from)
-    if accelerator.num_processes > 1 and accelerator.device.type == "cuda":
-        nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    parameters.synchronise_batch_norms(model, accelerator)
     parameters.set_up(model, cfg, accelerator)
     encoders.note_ignored_flags(cfg, model.video, model.audio)
     picture, sound = parameters.millions(model.video), parameters.millions(model.audio)
@@ -483,7 +482,7 @@ def load_model(folder: str | os.PathLike[str]) -> SeLaVi:
 
 
 def open_export(run: Run) -> SeLaVi:
-    return load_model(run.dir / "model").to(run.accelerator.device)
+    return load_model(run.export_dir).to(run.accelerator.device)
 
 
 def export_model(cfg: Config, run: Run, model: nn.Module, splits: Splits, val: ClipSet) -> dict[str, float]:

@@ -365,16 +365,15 @@ def build_model(cfg: Config, run: Run, pairs: int) -> Encoder:
     if parameters.batch_norms(model):
         several = accelerator.num_processes > 1
         model.splits = cfg.bn_splits or (4 if parts.memory == "queue" and not several else 1)
-        if parts.memory in ("batch", "momentum") and several and accelerator.device.type == "cuda":
-            from timm.layers import convert_sync_batchnorm
-
-            convert_sync_batchnorm(model)
+        if parts.memory in ("batch", "momentum"):
+            parameters.synchronise_batch_norms(model, accelerator)
     parameters.set_up(
         model,
         cfg,
         accelerator,
         within="backbone",
         output=output,
+        may_be_unused=[model.backbone],
         fixed_batch_norm=model.backbone if cfg.fixed_batch_norm else None,
         views=pairs,
         channels_last=model.normalize.channels_last,
@@ -555,7 +554,7 @@ def evaluate(
 
 
 def load_regressor(cfg: Config, run: Run) -> reiqa.QualityModel:
-    return reiqa.QualityModel.load(run.dir / "model", cfg.content_model, cfg.content_levels)
+    return reiqa.QualityModel.load(run.export_dir, cfg.content_model, cfg.content_levels)
 
 
 # Training
@@ -680,7 +679,7 @@ def train(cfg: Config, run: Run) -> None:
     exported = contrast.export_model(run, model, network, splits.val)
     scored = splits.for_verdict()
     metrics = contrast.score(run, exported, network.blueprint, scored, quality, cfg.probe_samples, final=True)
-    on_main(lambda: quality.save(run.dir / "model"))  # the regressor, which that has fitted
+    on_main(lambda: quality.save(run.export_dir))  # the regressor, which that has fitted
     sources = [cfg.backbone if cfg.starts_pretrained else None, cfg.content_model]
     contrast.write_model_card(run, network.blueprint, cfg.method, metrics, sources)
     run.finish(metrics)

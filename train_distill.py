@@ -500,7 +500,10 @@ def build_model(cfg: Config, run: Run, teachers: Mapping[str, Teacher]) -> Disti
     _, predictions = model.eval()(torch.zeros(2, 3, cfg.image_size, cfg.image_size, dtype=torch.uint8))
     output = torch.stack([cls.sum() + patch.sum() if cfg.patches else cls.sum() for cls, patch in predictions]).sum()
     fixed = model.student if cfg.fixed_batch_norm else None
-    parameters.set_up(model, cfg, run.accelerator, within="student", output=output, fixed_batch_norm=fixed)
+    spare = [model.student, *(layer for layer in model.projectors.modules() if isinstance(layer, nn.Linear))]
+    parameters.set_up(
+        model, cfg, run.accelerator, within="student", output=output, may_be_unused=spare, fixed_batch_norm=fixed
+    )
     student, projectors = parameters.millions(model.student), parameters.millions(model.projectors)
     start = "" if cfg.starts_pretrained or cfg.init_from else ", from random weights"
     say(f"student {cfg.student}{start}: {student} parameters, and {projectors} in projectors")
@@ -609,8 +612,8 @@ def evaluate(
 
 def score_export(cfg: Config, run: Run, targets: Targets, splits: Splits) -> dict[str, float]:
     """Read back from disk and run in float32, so that these are the scores that its users will get."""
-    model = Distiller(replace(cfg, student=str(run.dir / "model"), pretrained=False), targets.teachers)
-    head = distill.load_export(run.dir / "model", model, targets)
+    model = Distiller(replace(cfg, student=str(run.export_dir), pretrained=False), targets.teachers)
+    head = distill.load_export(run.export_dir, model, targets)
     model.to(run.accelerator.device)
     if cfg.patches:
         run.illustrate(lambda: distill.patch_figure(run, model, targets, splits.val))

@@ -11,7 +11,7 @@ The same command again resumes the run. See docs/finetune.md and docs/runs.md.
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -112,6 +112,10 @@ BACKBONE_SETTINGS = ("backbone_rate", "relative_steps", "layer_decay", "drop_pat
 CONFIGS = PACKAGED / "finetune"
 DEMO, SEGMENT_DEMO = CONFIGS / "demo.yaml", CONFIGS / "demo_segment.yaml"
 RELATIVE_RATES = {"classify": 6.0, "segment": 1.2}  # --backbone_rate: either gives 0.006 at its config's --lr
+
+
+def demo_for(given: Mapping[str, Any]) -> Path:
+    return SEGMENT_DEMO if given.get("task") == "segment" else DEMO
 
 
 def choose_settings(cfg: Config, pictures: int, on_cpu: bool) -> None:
@@ -273,13 +277,15 @@ def build_model(cfg: Config, run: Run, labels: Sequence[str], legend: Legend | N
     if model.frozen:
         for name in cfg.changed(*BACKBONE_SETTINGS):
             say(f"note: --{name} has no effect with --mode probe")
-        model.requires_grad_(False)
+        net.requires_grad_(False)
         for layer in model.last_layers:
             layer.requires_grad_(True)
     # A trial pass shows which parameters the loss can reach.
     output = model.eval()(torch.zeros(2, 3, card.blueprint.image_size, card.blueprint.image_size))[0].sum()
     fixed = model if model.frozen or (cfg.fixed_batch_norm and (cfg.pretrained or cfg.init_from)) else None
-    parameters.set_up(model, cfg, run.accelerator, within="net", output=output, fixed_batch_norm=fixed)
+    parameters.set_up(
+        model, cfg, run.accelerator, within="net", output=output, may_be_unused=[net], fixed_batch_norm=fixed
+    )
     return model.train()
 
 
@@ -350,7 +356,7 @@ def load_model(folder: str | os.PathLike[str]) -> Classifier:
 
 
 def open_export(run: Run) -> Classifier:
-    return load_model(run.dir / "model").to(run.accelerator.device)
+    return load_model(run.export_dir).to(run.accelerator.device)
 
 
 # Training
@@ -435,9 +441,7 @@ def train(cfg: Config, run: Run) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
-    cfg = parse(Config, argv, demo=DEMO, description=__doc__)
-    if cfg.task == "segment" and not cfg.data:
-        cfg = parse(Config, argv, demo=SEGMENT_DEMO)
+    cfg = parse(Config, argv, demo=demo_for, description=__doc__)
     masks = cfg.masks if cfg.task == "segment" else None
     if cfg.action == "list":
         return list_data(cfg, images.IMAGE_EXTENSIONS, needs_labels=not masks, masks=masks)

@@ -353,7 +353,7 @@ def build_model(cfg: Config, labels: Sequence[str], placement: Placement, resume
     model = Classifier(net, replace(card, crop=crop, changes=changes, settings=outputs.model_settings(cfg)))
 
     # Dense weights are loaded before the experts copy their MLPs, and a mixture's afterwards.
-    stored = moe.starting_weights(cfg.init_from, net, model.card) if cfg.init_from and not resumed else {}
+    stored = moe.starting_weights(cfg.init_from, model) if cfg.init_from and not resumed else {}
     dense_start = bool(stored) and not any(".experts." in name for name in stored)
     if dense_start:
         model.load(stored)
@@ -405,6 +405,7 @@ def load_classifier(folder: str | os.PathLike[str], rank: int = 0, ranks: int = 
     apply_swin_moe_changes(cfg, model.net)
     model.add_experts(cfg, Placement(cfg.experts, rank, ranks))
     model.load(stored.net)
+    model.load_state_dict(stored.others, strict=False)  # any parameters that you have added
     return model.eval()
 
 
@@ -415,7 +416,7 @@ def load_with_normalisation(folder: Path) -> nn.Module:
 
 
 def open_export(run: Run) -> Classifier:
-    model = load_classifier(run.dir / "model", run.accelerator.process_index, run.accelerator.num_processes)
+    model = load_classifier(run.export_dir, run.accelerator.process_index, run.accelerator.num_processes)
     return model.to(run.accelerator.device)
 
 
@@ -426,7 +427,7 @@ def make_optimizer(cfg: Config, model: Classifier) -> torch.optim.Optimizer:
     groups: dict[float, list[Tensor]] = {}
     positions = model.net.no_weight_decay() if hasattr(model.net, "no_weight_decay") else ()
     spared = {"position_mlp", "project", "embeddings", *positions}  # `project` and `embeddings` are the cosine router's
-    for name, p in model.net.named_parameters():
+    for name, p in model.named_parameters():
         if p.requires_grad:
             decayed = p.ndim > 1 and not any(f".{part}." in f".{name}." for part in spared)
             groups.setdefault(cfg.weight_decay if decayed else 0.0, []).append(p)

@@ -1,10 +1,12 @@
 """What the GPU check does, case by case. Each function runs in a process of its own, and returns its findings."""
 
-import importlib
+import importlib.util
 import json
 import os
 import shutil
 import socket
+import subprocess
+import sys
 import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -165,10 +167,56 @@ def correctness(recipe: str, mode: str, folder: Path) -> Findings:
 
 def _join_a_group_of_one() -> None:
     """As `accelerate launch` does with configs/accelerate/fsdp.yaml."""
+    os.environ.update(FSDP, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(_free_port()), WORLD_SIZE="1")
+    os.environ.update(RANK="0", LOCAL_RANK="0")
+
+
+def _free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    os.environ.update(FSDP, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE="1", RANK="0", LOCAL_RANK="0")
+        return probe.getsockname()[1]
+
+
+# What only several processes, or loader workers beside a GPU, can show
+
+
+def speech_under_ddp(folder: Path) -> Findings:
+    """Each kind of CTC model, with and without LoRA. DDP objects in the second step to a tensor without a gradient."""
+    flags = [*small_flags("asr", folder), "--max_steps", 3]
+    ranks = ["none", 2] if importlib.util.find_spec("peft") else ["none"]
+    models = [inputs.untrained_recogniser(folder / kind, kind) for kind in inputs.SPEECH_KINDS]
+    _on_two_processes("asr", [[*flags, "--model", model, "--lora", rank] for model in models for rank in ranks], folder)
+    return {}
+
+
+def synchronised_batch_norm(folder: Path) -> Findings:
+    """The run checks its export, whose timm encoder has plain batch norm, against the synchronised live one."""
+    encoder = inputs.untrained_teacher(folder / "encoder", "test_efficientnet")
+    _on_two_processes("av", [[*small_flags("av", folder), "--video_model", encoder, "--max_steps", 3]], folder)
+    return {}
+
+
+def _on_two_processes(recipe: str, jobs: Sequence[Sequence[object]], folder: Path) -> None:
+    if torch.cuda.device_count() == 1:
+        raise Skipped("needs two GPUs")
+    runs = [[*map(str, flags), "--output_dir", str(folder / f"run-{number}")] for number, flags in enumerate(jobs)]
+    (folder / "runs.py").write_text(f"import train_{recipe}\nfor flags in {runs!r}:\n    train_{recipe}.main(flags)\n")
+    command = [sys.executable, "-m", "torch.distributed.run", "--master_addr", "127.0.0.1", "--master_port"]
+    command += [str(_free_port()), "--nproc_per_node", "2", str(folder / "runs.py")]
+    path = os.pathsep.join([str(Path(__file__).parent.parent), *sys.path])
+    subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": path})
+
+
+def with_workers(recipe: str, folder: Path) -> Findings:
+    """--eval_only and --predict, whose workers inherit their data set as they do a large one."""
+    flags = small_flags(recipe, folder)
+    _train(recipe, [*flags, "--max_steps", 1], folder / "run")
+    main, data = importlib.import_module(f"train_{recipe}").main, str(flags[1])
+    for large in (0, 10**9):
+        with patch("common.loader._LARGE_SAMPLES", large):
+            for action in (["--eval_only"], ["--predict", data]):
+                main(["--output_dir", str(folder / "run"), "--workers", "2", *action])
+    return {}
 
 
 # Speed

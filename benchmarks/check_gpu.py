@@ -1,7 +1,8 @@
 """python -m benchmarks.check_gpu [RECIPE ...]: does every recipe work on this GPU, and how fast is it?
 
-First, small runs side by side: each recipe under bf16, fp16, FSDP and --compile, with an export and a resume. Then,
-one at a time, speed at real sizes. Each result is printed and saved as it comes. Nothing is downloaded.
+First, small runs side by side: each recipe under bf16, fp16, FSDP and --compile, with an export and a resume;
+predictions with loader workers; and with two GPUs, the speech models and synchronised batch norm. Then, one at a time,
+speed at real sizes. Each result is printed and saved as it comes. Nothing is downloaded.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -33,7 +35,10 @@ from common.files import write_json
 from . import _gpu_cases as cases
 from ._gpu_cases import Findings
 
-RECIPES, MODES = ("distill", "contrast", "moe", "av", "asr", "finetune"), ("bf16", "fp16", "fsdp", "compile")
+RECIPES, MODES = (
+    ("distill", "contrast", "moe", "av", "asr", "finetune"),
+    ("bf16", "fp16", "fsdp", "workers", "ddp", "compile"),
+)
 NEEDS = {"av": ["av"], "asr": ["av", "evaluate", "jiwer"]}
 CORRECTNESS_SHARE = 0.55  # of the time, at most
 GOALS: dict[str, dict[str, tuple[float, float]]] = {  # case: {figure: (lowest, highest)}
@@ -143,6 +148,19 @@ def _end(process: Any) -> None:
     process.join()
 
 
+def correctness_cases(recipes: Sequence[str], modes: Sequence[str]) -> list[Case]:
+    found = []
+    for mode, recipe in product(modes, recipes):
+        work: Any = partial(cases.correctness, recipe, mode)
+        if mode == "workers":
+            work = partial(cases.with_workers, recipe)
+        if mode == "ddp":
+            work = {"asr": cases.speech_under_ddp, "av": cases.synchronised_batch_norm}.get(recipe)
+        if work:
+            found.append(Case(f"{recipe} {mode}", work, NEEDS.get(recipe, ())))
+    return found
+
+
 def speed_cases(recipes: Sequence[str], compiled: bool, toy: bool) -> list[Case]:
     """Those with a goal come first."""
     each = {
@@ -176,11 +194,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     device = torch.cuda.get_device_name() if on_gpu else "a CPU"
     results = Results(args.json, device)
     recipes, seconds = args.recipes or RECIPES, 60 * args.minutes
-    checks = [
-        Case(f"{recipe} {mode}", partial(cases.correctness, recipe, mode), NEEDS.get(recipe, ()))
-        for mode in args.modes
-        for recipe in recipes
-    ]
+    checks = correctness_cases(recipes, args.modes)
     with patch.dict(os.environ, HF_HUB_OFFLINE="1"):
         with patch.dict(os.environ, OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="3"):
             run_cases(checks, together, began + CORRECTNESS_SHARE * seconds, results)

@@ -1,28 +1,34 @@
 """python -m benchmarks.drill [RECIPE ...]: kill runs at random moments, and check that each ends as an unbroken one.
 
 Each trial starts a small run afresh, sends SIGKILL to all of its processes, and runs the same command again. Its last
-checkpoint, its export, results.json and metrics.jsonl must then equal the unbroken run's. It uses CPUs only.
+checkpoint, its export, results.json and metrics.jsonl must then equal the unbroken run's. Then drill_outputs.py kills
+exports and predictions at each file. It uses CPUs only.
 """
 
 import argparse
-import importlib
+import importlib.util
 import json
 import multiprocessing
 import os
 import random
+import signal
 import socket
 import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
+from common.errors import exit_on_error
+
 from . import inputs
+from .drill_outputs import drill_outputs
 
 RECIPES, STEPS = ("distill", "contrast", "moe", "av", "asr", "finetune"), 12
 MARKS = "results.json", "checkpoints/step-*"  # they appear when training starts, and with its first save
@@ -69,22 +75,46 @@ def make_flags(recipe: str, scratch: Path) -> list[str]:
     return ["--data", str(data), *extra, *FLAGS[recipe].split(), *SHARED.split()]
 
 
-def _be_a_rank(recipe: str, flags: list[str], environment: dict[str, str], log: Path) -> None:
+def _be_a_rank(
+    recipe: str, flags: list[str], environment: dict[str, str], log: Path, prepare: Callable[[], None] | None = None
+) -> None:
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     for stream in (1, 2):
         os.dup2(descriptor, stream)
     os.environ.update(environment)
     torch.set_num_threads(1)
     tqdm.set_lock(threading.RLock())  # its own would be left behind by every kill
-    importlib.import_module(f"train_{recipe}").main(flags)
+    script = importlib.import_module(f"train_{recipe}")
+    if prepare:
+        prepare()
+    with exit_on_error():
+        script.main(flags)
+
+
+def _context() -> Any:
+    context = multiprocessing.get_context("forkserver")  # its children have the libraries imported already
+    context.set_forkserver_preload(_PRELOADED)
+    return context
+
+
+def launch_one(recipe: str, flags: Sequence[str], out: Path, prepare: Callable[[], None] | None) -> str:
+    """On one process, which calls `prepare` first."""
+    log, environment = out.with_suffix(".log"), {"OMP_NUM_THREADS": "1", "ACCELERATE_USE_CPU": "1"}
+    log.write_bytes(b"")
+    arguments = recipe, [*flags, "--output_dir", str(out)], environment, log, prepare
+    process = _context().Process(target=_be_a_rank, args=arguments)
+    process.start()
+    process.join()
+    if process.exitcode not in (0, 2, -signal.SIGKILL):
+        raise SystemExit(f"train_{recipe}.py failed:\n{log.read_text()}")
+    return {0: "done", 2: "refused"}.get(process.exitcode, "killed")
 
 
 def launch(
     recipe: str, flags: Sequence[str], out: Path, processes: int, kill: tuple[str, float] | None = None
 ) -> dict[str, float]:
     """Returns the seconds from each of `MARKS` to the end. `kill` is one of those, and the seconds after it."""
-    context = multiprocessing.get_context("forkserver")  # its children have the libraries imported already
-    context.set_forkserver_preload(_PRELOADED)
+    context = _context()
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
@@ -158,6 +188,13 @@ def drill(recipe: str, kills: int, seed: int, scratch: Path) -> tuple[int, Count
     return identical, phases
 
 
+def drill_files(recipe: str, scratch: Path, jobs: Sequence[str] = ()) -> dict[str, tuple[int, list[str]]]:
+    """By default, all the jobs that the recipe has."""
+    converts = recipe not in ("av", "asr") and importlib.util.find_spec("onnxscript")
+    jobs = jobs or ["export", "predict", *(["onnx"] if converts else [])]
+    return drill_outputs(recipe, make_flags(recipe, scratch), STEPS, partial(launch_one, recipe), scratch, jobs)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.drill", description=__doc__)
     parser.add_argument("recipes", nargs="*", metavar="RECIPE", help=f"default: all of {' '.join(RECIPES)}")
@@ -172,6 +209,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         where = ", ".join(f"{count} {name}" for name, count in phases.most_common())
         print(f"{recipe}: {identical} of {args.kills} bit-identical; killed {where}", flush=True)
         failed |= identical < args.kills
+        with tempfile.TemporaryDirectory() as scratch:
+            for job, (kills, faults) in drill_files(recipe, Path(scratch)).items():
+                print(
+                    f"{recipe}, {job}: killed at each of {kills} changes; {'; '.join(faults) or 'no fault'}", flush=True
+                )
+                failed |= bool(faults)
     raise SystemExit(int(failed))
 
 

@@ -99,6 +99,24 @@ def untrained_wav2vec2(folder: Path) -> Path:
     return folder
 
 
+SPEECH_KINDS = ("wav2vec2", "hubert", "wavlm", "data2vec-audio", "wav2vec2-conformer", "wav2vec2-bert")
+
+
+def untrained_recogniser(folder: Path, kind: str) -> Path:
+    """A tiny one of the `SPEECH_KINDS`, without a head."""
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    stem = {"conv_dim": (8, 8), "conv_kernel": (80, 9), "conv_stride": (40, 8), "num_conv_pos_embeddings": 4}
+    spectrogram = kind == "wav2vec2-bert"
+    config = transformers.AutoConfig.for_model(kind, **sizes, **({} if spectrogram else stem))
+    transformers.AutoModel.from_config(config).save_pretrained(folder)
+    extractor = transformers.SeamlessM4TFeatureExtractor if spectrogram else transformers.Wav2Vec2FeatureExtractor
+    extractor().save_pretrained(folder)
+    return folder
+
+
 def untrained_teacher(folder: Path, name: str) -> Path:
     import timm
 

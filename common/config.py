@@ -9,7 +9,7 @@ import os
 import re
 import textwrap
 import types
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,12 +18,13 @@ from typing import Any, ClassVar, Literal, NoReturn, TypeVar, Union, get_args, g
 import yaml
 
 from common.checkpoint import Checkpoint, stored_settings
-from common.errors import UsageError, clipped, quoted
-from common.exports import find_start, is_model_folder, read_config, read_results
+from common.errors import UsageError, clipped, for_shell, quoted
+from common.exports import find_start, is_model_folder, read_config
 from common.files import TextFile
 from common.launcher import accumulation_steps
 from common.logins import take_login
 from common.logs import say
+from common.owned import read_results
 
 PACKAGED = Path(__file__).parent.parent / "configs"  # found from here, because a script may be copied anywhere alone
 
@@ -266,7 +267,7 @@ def choose(cfg: RunConfig, values: Mapping[str, Any], why: str) -> None:
 def _spelled(value: Any) -> str:
     if isinstance(value, list):
         return " ".join(map(_spelled, value)) or "none"
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+    return str(value).lower() if value is None or isinstance(value, bool) else for_shell(value)
 
 
 def differences(cfg: RunConfig, saved: Mapping[str, Any]) -> dict[str, str]:
@@ -301,9 +302,16 @@ def seconds(duration: str) -> float:
 
 
 def parse(
-    cls: type[_Config], argv: Sequence[str] | None = None, *, demo: Path | None = None, description: str | None = None
+    cls: type[_Config],
+    argv: Sequence[str] | None = None,
+    *,
+    demo: Path | Callable[[Mapping[str, Any]], Path] | None = None,
+    description: str | None = None,
 ) -> _Config:
-    """Build `cls` from the command line. The YAML file `demo` replaces the defaults when there is no --data."""
+    """Build `cls` from the command line. The YAML file `demo` replaces the defaults when there is no --data.
+
+    With several demos, `demo` is a function of the settings that were given.
+    """
     flags, unknown = _parser(cls, description).parse_known_args(argv)
     if unknown:
         _reject_name(cls, unknown[0].split("=")[0], "unknown argument")
@@ -315,6 +323,8 @@ def parse(
         shared = RunConfig.__dataclass_fields__
         values = {name: value for name, value in _inherited(cls, values).items() if name not in shared} | values
     values = _override(values, _typed(cls, given, "--"))
+    if callable(demo):
+        demo = demo(values)
     if values.get("data") is not None:
         demo = None
     folder = values.get("output_dir") or cls(**(read_settings(cls, demo) if demo else {})).output_dir

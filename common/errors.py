@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import reprlib
+import shlex
 import sys
 import time
 from collections.abc import Collection, Iterator
@@ -14,6 +15,7 @@ from typing import NoReturn
 from common.logins import without_login
 
 _NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+_CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _NO_MEMORY = r"out of memory|can(no|')t allocate memory|not enough memory|ALLOC_FAILED|bad_alloc|Invalid buffer size"
 
 
@@ -51,7 +53,7 @@ def exit_on_error() -> Iterator[None]:
     except RunError as error:
         _exit(str(error), 1)
     except KeyboardInterrupt:
-        _exit("interrupted before training began", 130)
+        _exit("interrupted. The same command again goes on from what was saved.", 130)
     except Exception as error:
         if out_of_memory(error):
             advice = getattr(error, "__notes__", ["Lower --batch_size, or give the job more memory."])[-1]  # by `Run`
@@ -68,7 +70,7 @@ def _exit(message: str, status: int) -> NoReturn:
     message = without_login(message)  # of an argument that was refused
     if len(message) > 900:  # a path or a library's message can be of any length
         message = f"{message[:300]} ... {message[-200:]}"
-    print(f"error: {message}", file=sys.stderr)
+    print(f"error: {harmless(message)}", file=sys.stderr)
     raise SystemExit(status)
 
 
@@ -105,6 +107,19 @@ def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote inside one of ours."""
     lines = without_login(str(error)).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
+
+
+def harmless(text: str) -> str:
+    """For a terminal, which would obey an escape code or reorder the line at a mark in a file's name."""
+    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def for_shell(value: object) -> str:
+    """As one word of a command that the user may paste."""
+    text = str(value)
+    if os.name == "nt":
+        return text if re.fullmatch(r"[\w.:/\\=-]+", text) else f'"{text}"'
+    return shlex.quote(text)
 
 
 def clipped(text: str, width: int = 60) -> str:

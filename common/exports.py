@@ -2,7 +2,10 @@
 
 import json
 import os
-from collections.abc import Mapping
+import secrets
+import shutil
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +15,24 @@ from torch import Tensor
 
 from common.checkpoint import MANIFEST, Checkpoint, find_latest, open_chosen, write_tensors
 from common.errors import UsageError, first_line
-from common.files import replacing
+from common.files import replacing, sync, write_json
+from common.owned import read_results
 
 EXPORT_VERSION = 1
 VERSION_KEY = "plainloop_format"  # in config.json. An export without it has version 1
 WEIGHTS = "model.safetensors"
+PRODUCER = "plainloop"  # a converted model that names it in its first bytes is ours
+_CONTENTS = ".plainloop.contents"  # the names that an export had when it was made
 
 
 def read_export(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     return read_config(folder), read_part(folder / WEIGHTS)
+
+
+def write_model(folder: Path, config: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None:
+    """Into a folder that is not in use yet, such as that of `begin_export`."""
+    write_json(folder / "config.json", {**config, VERSION_KEY: EXPORT_VERSION})
+    write_part(folder / WEIGHTS, weights)
 
 
 def write_part(path: Path, tensors: Mapping[str, Tensor]) -> None:
@@ -100,10 +112,79 @@ def find_start(source: Path | str) -> Checkpoint | Path:
     return folder
 
 
-def read_results(run: Path) -> dict[str, Any]:
-    """A run's results.json, or nothing if it is missing, damaged or not ours."""
-    try:
-        results = json.loads((run / "results.json").read_bytes())
-        return results if "plainloop" in results["versions"] else {}
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
-        return {}
+def starting_weights(source: Path | str) -> dict[str, Tensor]:
+    """Those of `find_start`: a checkpoint's entry "model", or an export's model.safetensors."""
+    start = find_start(source)
+    return start.read("model").tensors if isinstance(start, Checkpoint) else read_part(start / WEIGHTS)
+
+
+# Replacing an export as a whole. A new one is made in .model.partial, and the old one leaves as .model.old.
+
+
+def begin_export(folder: Path) -> Path:
+    """An empty folder for the export that is to replace that in `folder`."""
+    finish_replacing(folder)
+    partial = partial_export(folder)
+    partial.mkdir()
+    return partial
+
+
+def partial_export(folder: Path) -> Path:
+    folder = folder.resolve()  # it may be a link to another disk
+    return folder.with_name(f".{folder.name}.partial")
+
+
+def replace_export(folder: Path) -> None:
+    """With what `begin_export` now holds. Files that others have put into `folder` stay."""
+    folder, partial = folder.resolve(), partial_export(folder)
+    names = sorted(os.listdir(partial))
+    for path in partial.rglob("*"):
+        sync(path)
+    write_json(partial / _CONTENTS, names)
+    sync(partial)
+    if folder.exists():
+        folder.rename(partial.with_suffix(".old"))
+    partial.rename(folder)
+    sync(folder.parent)
+    finish_replacing(folder)
+
+
+def finish_replacing(folder: Path) -> None:
+    """Also after a kill at any point: then `folder` has the new export if that was in place, and else the old one."""
+    folder, partial = folder.resolve(), partial_export(folder)
+    old = partial.with_suffix(".old")
+    shutil.rmtree(partial, ignore_errors=True)
+    if not old.exists():
+        return
+    if not folder.exists():
+        old.rename(folder)
+        return
+    for name in _added_by_others(old):
+        if not os.path.lexists(folder / name):
+            (old / name).rename(folder / name)
+        elif (old / _CONTENTS).exists():  # without that list, a file of this name is the earlier export's
+            (old / name).rename(folder / f"{name}.{secrets.token_hex(2)}.yours")
+    shutil.rmtree(old.rename(partial))
+
+
+def _added_by_others(folder: Path) -> list[str]:
+    ours = {_CONTENTS, *(json.loads((folder / _CONTENTS).read_bytes()) if (folder / _CONTENTS).exists() else ())}
+    for path in filter(is_our_conversion, folder.glob("*.onnx")):
+        ours |= {path.name, f"{path.name}.data"}
+    ours |= {path.name for pattern in (".*partial", ".onnx-*") for path in folder.glob(pattern)}  # of killed launches
+    return sorted(set(os.listdir(folder)) - ours)
+
+
+def add_conversion(folder: Path, files: Sequence[Path]) -> None:
+    """Move `files` into an export. The last is the one that names the others, so an earlier one of it goes first."""
+    if len(files) > 1:
+        (folder / files[-1].name).unlink(missing_ok=True)
+    for file in files:
+        with replacing(folder / file.name) as temporary:
+            shutil.move(file, temporary)
+
+
+def is_our_conversion(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return PRODUCER.encode() in file.read(32)
+    return False

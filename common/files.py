@@ -1,6 +1,7 @@
 """Reading text strictly, and writing files that are complete or absent."""
 
 import csv
+import hashlib
 import io
 import json
 import os
@@ -82,7 +83,8 @@ def sync(path: Path) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path to write to. It takes the place of `path` only if the block succeeds."""
-    temporary = path.with_name(f".{path.name}.partial")
+    short = hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]  # the name itself may be as long as one can be
+    temporary = path.with_name(f".{short}.partial")
     try:
         yield temporary
         sync(temporary)

@@ -24,6 +24,7 @@ from common.config import RunConfig
 from common.errors import UsageError, explained, first_line, raise_if_out_of_memory
 from common.launcher import accumulation_steps, launchers_variable, user_chose_threads
 from common.logs import say
+from common.ranks import wait_for_all
 
 _GRANTS = ("SLURM_GPUS_ON_NODE", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
 _NO_GRANT = ("", "-1", "NoDevFiles", "none", "void", "all")  # CUDA images say "all" on any machine
@@ -137,6 +138,7 @@ class _ShardingAccelerator(Accelerator):
     """Makes FSDP2 treat a model as DDP does. Accelerate's own preparation is made for language models."""
 
     def prepare(self, *things: Any, **options: Any) -> Any:
+        wait_for_all()  # one machine may have read its data for longer than NCCL would wait
         model = next((thing for thing in things if isinstance(thing, nn.Module)), None)
         if model is None or not self.is_fsdp2:
             return super().prepare(*things, **options)

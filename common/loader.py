@@ -14,10 +14,12 @@ import pickle
 import random
 import signal
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sized
+from collections.abc import Collection, Generator, Iterable, Iterator, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from multiprocessing import resource_tracker
+from operator import length_hint
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -115,6 +117,7 @@ class Workers:
         number, stream = next(self._numbers), _Stream(decoder, iter(jobs), self._pack(decoder))
         try:
             if stream.parcel is None:  # only a new process can get it
+                stream.decoder = _on_the_host(decoder)
                 self._end_turn()
                 self.close()
             self._streams[number] = stream
@@ -231,6 +234,35 @@ class _Packer(pickle.Pickler):
         if isinstance(thing, torch.Tensor | np.ndarray) and thing.nbytes > _LARGE_BYTES and _forking():
             raise pickle.PicklingError("too large to copy")
         return NotImplemented
+
+
+def _on_the_host(decoder: Decoder) -> Decoder:
+    """For new forks, which cannot read a GPU's tensors: a copy without any, that shares all else that is large."""
+    shared: list[Any] = []
+    moved = []
+
+    class Copier(pickle.Pickler):
+        def persistent_id(self, thing: Any) -> int | None:
+            is_long = isinstance(thing, Collection) and thing is not decoder.samples and length_hint(thing) > 1000
+            if not is_long and not isinstance(thing, torch.Tensor | np.ndarray | FunctionType | type):
+                return None
+            if isinstance(thing, torch.Tensor) and not thing.is_cpu:
+                moved.append(thing)
+                thing = thing.detach().cpu()
+            shared.append(thing)
+            return len(shared) - 1
+
+    class Reader(pickle.Unpickler):
+        def persistent_load(self, number: int) -> Any:
+            return shared[number]
+
+    parcel = io.BytesIO()
+    try:
+        Copier(parcel).dump(decoder)
+    except Exception as error:  # pickling fails with every kind of exception
+        raise_if_out_of_memory(error)
+        return decoder
+    return Reader(io.BytesIO(parcel.getvalue())).load() if moved else decoder
 
 
 class _Worker(Dataset[Loaded | RunError]):

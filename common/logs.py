@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
+from common.errors import harmless
+
 
 def is_main() -> bool:
     return os.environ.get("RANK", "0") == "0"
@@ -27,7 +29,7 @@ def say(message: str) -> None:
     if is_main():
         encoding = sys.stdout.encoding or "utf-8"
         with printing():
-            tqdm.write(message.encode(encoding, "backslashreplace").decode(encoding), file=sys.stdout)
+            tqdm.write(harmless(message).encode(encoding, "backslashreplace").decode(encoding), file=sys.stdout)
 
 
 def printable(text: str) -> str:

@@ -17,7 +17,8 @@ _T = TypeVar("_T")
 _P = ParamSpec("_P")
 
 BACKGROUND = "plainloop background"  # the name of the thread that saves
-_host_groups: dict[Any, Any] = {}  # by the main group, which a program may replace, and the thread
+_host_groups: dict[Any, Any] = {}  # by the main group, which a program may replace, and the purpose
+STEP_WAIT, WORK_WAIT = timedelta(hours=1), timedelta(days=2)
 
 
 # The group of launched processes. It lasts as long as the program, which may make several runs.
@@ -31,12 +32,23 @@ def rank() -> int:
     return dist.get_rank() if several() else 0
 
 
-def host_group(thread: str = "") -> Any:
-    """Bookkeeping travels between CPUs, so that it never waits for a GPU's queue. Saving has a group of its own."""
-    key = dist.group.WORLD, (thread or threading.current_thread().name) == BACKGROUND
+def host_group(purpose: str = "") -> Any:
+    """Bookkeeping travels between CPUs, so that it never waits for a GPU's queue. No two threads share a group.
+
+    Between steps, a long silence means a dead machine. Elsewhere one rank may be at work for the others.
+    """
+    if threading.current_thread().name == BACKGROUND:
+        purpose = BACKGROUND
+    key = dist.group.WORLD, purpose
     if key not in _host_groups:
-        _host_groups[key] = dist.new_group(backend="gloo", timeout=timedelta(hours=1))
+        _host_groups[key] = dist.new_group(backend="gloo", timeout=STEP_WAIT if purpose == "steps" else WORK_WAIT)
     return _host_groups[key]
+
+
+def wait_for_all() -> None:
+    """After work that may take some ranks far longer than others, and before a collective that would not wait."""
+    if several():
+        dist.barrier(host_group())
 
 
 def begin_together() -> None:
@@ -46,8 +58,7 @@ def begin_together() -> None:
 
 def end_together() -> None:
     """No rank may leave while another still talks to it."""
-    if several():
-        dist.barrier(host_group())
+    wait_for_all()
     atexit.register(_disband)
 
 
@@ -112,7 +123,7 @@ def largest(*values: int) -> list[int]:
     if not several():
         return list(values)
     tensor = torch.tensor(values, dtype=torch.int64)
-    dist.all_reduce(tensor, dist.ReduceOp.MAX, group=host_group())
+    dist.all_reduce(tensor, dist.ReduceOp.MAX, group=host_group("steps"))
     return tensor.tolist()
 
 

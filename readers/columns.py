@@ -28,6 +28,7 @@ LABEL_NAMES = ("label", "class", "class_name", "category", "labels", "cls", "fin
 _SPLIT_NAMES = ("split", "set", "subset", "partition", "splits", "data_split", "split_name", "usage", "phase", "fold")
 _SURELY_SPLITS = ("partition", "splits", "data_split", "split_name")  # whatever they hold, as `split` is
 _LANGUAGE_NAMES = ("language", "lang", "locale", "text_language", "language_code")
+_TAG_NAMES = ("emo_target", "event_target", "with_or_wo_itn")
 _CHANNEL_NAMES = ("channel_selector", "channel", "channel_id", "channel_index", "channel_number", "chan")
 _YES, _NO = ("1", "1.0", "true", "yes", "y"), ("0", "0.0", "false", "no", "n")
 _MOST_VALUES = 40  # that a column of splits or channels can have
@@ -109,6 +110,7 @@ class Columns:
         self._times = _Times(cutting, table.name)
         self._channel = find_column(_CHANNEL_NAMES, cutting)
         self._language = find_column(_LANGUAGE_NAMES, self._free) if reading.kind == "sound" else None
+        self._tags = [name for name in self._free if name in _TAG_NAMES and reading.kind == "sound"]
 
     def _named(self, name: str | None, role: str) -> str | None:
         """A column that a flag names must be there."""
@@ -184,6 +186,7 @@ class Columns:
             "label": self._label,
             "text": self._text,
             "language": self._language,
+            **{name.removesuffix("_target"): name for name in self._tags},
             "rating": self._rating,
             "split": self._split,
             "group": self._group,
@@ -208,6 +211,8 @@ class Columns:
             sample.text = as_transcript(row.get(self._text), where)
         if self._group:
             sample.group = as_text(row.get(self._group)) or None
+        if tags := [tag for name in self._tags if (tag := as_text(row.get(name)).strip("<|> "))]:
+            sample.tags = "".join(f"<|{tag}|>" for tag in tags)
         if self._language:
             sample.language = as_text(row.get(self._language)) or None
         if self._channel:

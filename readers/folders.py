@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from common.errors import UsageError, some
+from common.errors import UsageError, for_shell, some
 from common.files import TextFile
 from readers.layout import (
     FolderPath,
@@ -64,7 +64,6 @@ def read_tree(tree: Folder, reading: Reading) -> Rows:
 
 METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.tsv", "metadata.parquet")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json")
-_OF_A_RUN = re.compile(r"(.*/|)(classes|mistakes|predictions)(\.plainloop)?\.csv")  # if its report lies beside them
 
 
 class Tables(NamedTuple):
@@ -76,9 +75,6 @@ def find_tables(tree: Folder) -> Tables:
     """A metadata.parquet is a manifest only if it holds no media, and no other lies beside it."""
     suffixes = (*TABLE_SUFFIXES, "metadata.parquet")
     found = [path for path in tree.paths if path.lower().endswith(suffixes)]
-    if guesses := {path: f"{match[1]}report.html" for path in found if (match := _OF_A_RUN.fullmatch(path))}:
-        reports = set(guesses.values()).intersection(tree.paths)
-        found = [path for path in found if guesses.get(path) not in reports]
     named = [path for path in found if path.rpartition("/")[2].lower() in METADATA_FILES]
     with_text = {posixpath.dirname(path) for path in named if path.lower().endswith(TABLE_SUFFIXES)}
     metadata: dict[str, str] = {}
@@ -361,7 +357,9 @@ def judge_folders(groups: Sequence[Group], roles: set[str], listed: bool, readin
     depth = level.depth if level else None
     classes, passed = find_classes(stems, depth, reading.labels == "folders", reading.no_label is not None)
     if classes and (unsure := [name for name in passed if _LACKS_A_LABEL.fullmatch(name) and name != reading.no_label]):
-        reading.doubt(f"is the folder {unsure[0]} a class? If so, add --no_label none, or else --no_label {unsure[0]}.")
+        reading.doubt(
+            f"is the folder {unsure[0]} a class? If so, add --no_label none, or else --no_label {for_shell(unsure[0])}."
+        )
     if passed:
         notes.add(f"not classes: the folders {some(passed)} (--labels folders overrules that)")
     if len(set(classes.values())) < (2 if packed else 1):

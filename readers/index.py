@@ -29,7 +29,7 @@ _DIGESTED_AT_ONCE = 1 << 18
 # from `name`.
 _COLUMNS = {
     **{"name": TEXT, "store": pa.int32(), "size": pa.int64(), "key": pa.int64(), "lot": pa.uint64()},
-    **dict.fromkeys(["label", "split", "text", "group", "language", "problem"], TEXT),
+    **dict.fromkeys(["label", "split", "text", "group", "language", "tags", "problem"], TEXT),
     **dict.fromkeys(["rating", "start", "end", "seconds"], pa.float64()),
     **{
         "channel": pa.int64(),
@@ -40,7 +40,7 @@ _COLUMNS = {
     **{"mask_name": TEXT, "mask_store": pa.int32(), "mask_size": pa.int64(), "mask_key": pa.int64()},
 }
 # The columns that are just as a sample has them.
-_PLAIN = ("label", "split", "text", "group", "language", "rating", "channel", "seconds", "problem", "mark")
+_PLAIN = ("label", "split", "text", "group", "language", "tags", "rating", "channel", "seconds", "problem", "mark")
 
 
 class Index(Sequence[Sample]):

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 
-from common.errors import UsageError, some
+from common.errors import UsageError, for_shell, some
 from readers.layout import named_for_splits, split_named, stem_of
 from readers.manifests import ListsNoFiles, Manifest
 from readers.reading import Notes, Reading
@@ -127,7 +127,7 @@ def _split_lists(tree: Folder, named: Mapping[str, str], has_classes: bool, read
     if may_be_folds and _repeats(file for file, _ in {(row.title, row.split) for row in rows}):
         reading.doubt(
             f"the lists of {tree.root} put some files into several splits: {some(named, 4, 60)}. Give the ones that "
-            f"you mean as --data and --val_data, with --files_dir {tree.root}, or add --splits none."
+            f"you mean as --data and --val_data, with --files_dir {for_shell(tree.root)}, or add --splits none."
         )
         if has_classes or any("/" in path for path in named):  # a run that has begun did not read such lists
             return [], notes

@@ -292,17 +292,17 @@ class Fetcher:
     def wait(self, piece: Piece, interrupted: Callable[[], object]) -> None:
         """Unless it is not wanted yet: then its samples are read from their source."""
         path = self._path(piece)
-        began, warned = time.monotonic(), False
+        deadline = None  # from the first failure
         while path in self._wanted and not path.exists():
             if reason := interrupted():
                 raise Interrupted(reason)
             with suppress(FileNotFoundError):
                 problem = _note_of(path).read_text("utf-8", "replace")
-                if time.monotonic() - began > remote.PATIENCE_S:
-                    raise Unreachable(problem or remote.failure(piece.block.path, OSError(errno.ENOSPC, "")))
-                if not warned:
+                if deadline is None:
                     say(f"warning: cannot fetch {piece.block.path}; trying again for {remote.PATIENCE_S:g} s")
-                warned = True
+                    deadline = time.monotonic() + remote.PATIENCE_S
+                if time.monotonic() > deadline:
+                    raise Unreachable(problem or remote.failure(piece.block.path, OSError(errno.ENOSPC, "")))
             time.sleep(0.005)
 
     def close(self) -> None:

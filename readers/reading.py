@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 from tqdm import tqdm
 
 from common.data import READING_VERSION
-from common.errors import Misread, UsageError, clipped, quoted
+from common.errors import Misread, UsageError, clipped, harmless, quoted
 from common.logs import say
 
 if TYPE_CHECKING:  # the processes that index shards should not have to import PyTorch
@@ -201,7 +201,7 @@ def stop_for(cfg: "RunConfig", problem: str) -> None:
 def progress(things: Iterable[T], source: str, unit: str, total: int | None = None) -> Iterable[T]:
     """A bar that appears only if indexing takes a while."""
     pause = 0.2 if sys.stderr.isatty() else 30  # a log gets it only now and then
-    title = f"indexing {clipped(source, 40)}"
+    title = f"indexing {harmless(clipped(source, 40))}"
     return tqdm(things, title, total, leave=False, unit=unit, delay=max(2, pause), mininterval=pause, maxinterval=60)
 
 

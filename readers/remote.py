@@ -10,25 +10,30 @@ import os
 import posixpath
 import re
 import tempfile
+import time
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import bracex
-from tenacity import RetryError, Retrying, retry_if_exception, stop_after_delay, wait_exponential
+from tenacity import RetryCallState, RetryError, Retrying, retry_if_exception, wait_exponential
 
 from common.data import Unreachable
 from common.errors import UsageError, clipped, first_line, out_of_memory, raise_if_out_of_memory
 from common.logins import with_login, without_login
+from common.logs import say
 
 PATIENCE_S = 120.0  # for a server that has answered before
 _FIRST_PATIENCE_S = 10.0  # for one that has not, whose address may be wrong
+SILENCE_S = 25.0  # after which a web server counts as stalled
 PAUSES = wait_exponential(multiplier=0.25, max=20)  # seconds between attempts
 _GAP = 1 << 20  # bytes; a request costs about as much as fetching these
 _MAX_NAMES = 1_000_000  # that a pattern may spell out
 _VERSIONS = ("ETag", "etag", "md5Hash", "blob_id", "mtime", "Last-Modified")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _T = TypeVar("_T")
 
 
@@ -38,10 +43,29 @@ class Remote(NamedTuple):
     version: str  # whatever the server has that changes with the content
 
     def download(self, file: Path) -> None:
+        """For as long as it takes. From a web server, one that breaks off goes on from there while that gains any."""
         system, path = self._checked()
-        system.get_file(path, str(file))
+        if not _is_web(self.address):
+            system.get_file(path, str(file))
+        else:
+            with file.open("wb") as stream:
+                self._stream(stream)
         if file.stat().st_size != self.size:
             raise OSError("the download was cut short")
+
+    def _stream(self, file: BinaryIO) -> None:
+        while (start := file.tell()) < self.size:
+            system, path = self._checked() if start else _file_system(self.address)
+            if start and len(answer := system.cat_file(path, 0, 1)) != 1:  # this server ignores ranges
+                file.write(answer[start:])
+                return
+            try:
+                system.get_file(path, file, headers={"Range": f"bytes={start}-"} if start else {})
+                return
+            except Exception as error:
+                if file.tell() == start or not _may_pass(error) or getattr(error, "errno", None) in _NO_ROOM:
+                    raise
+                say(f"warning: {self.address} broke off at {file.tell() / self.size:.0%}, and goes on from there")
 
     def open(self, whole: bool) -> Any:
         system, path = self._checked()
@@ -98,14 +122,18 @@ def _list(name: str) -> list[Remote]:
 
     def look() -> dict[str, Any]:
         try:
-            if glob.has_magic(path):
-                return system.glob(path, detail=True)
-            return {path: system.info(path)} if _is_shard(path) else system.find(path, detail=True)
+            if _is_shard(name) and not glob.has_magic(name):
+                return {path: system.info(path)}
+            found = system.glob(path, detail=True) if glob.has_magic(name) else system.find(path, detail=True)
+            if not found and _is_web(name):  # listing passes over a refusal
+                system.info(with_login(re.sub(r"[^/]*[*?[].*", "", name)))
+            return found
         except Exception as error:
             raise_if_out_of_memory(error)
             cause = error.__cause__ or error  # fsspec's HTTP takes every failure for "not found"
             status = getattr(cause, "status", None) or 0
-            if isinstance(error.__cause__, OSError) or status >= 429:
+            broke_off = _is_web(name) and not status and not isinstance(cause, FileNotFoundError)
+            if broke_off or isinstance(error.__cause__, OSError) or status >= 429:
                 raise OSError(first_line(cause)) from None
             if isinstance(error, PermissionError) or status in (401, 403):
                 advice = "Check your credentials. A run stores no password, so give its address with that each time."
@@ -138,10 +166,42 @@ def _described(address: str, info: dict[str, Any]) -> Remote:
 def _file_system(address: str) -> tuple[Any, str]:
     from fsspec.core import url_to_fs
 
+    whole = with_login(address)
     try:
-        return url_to_fs(with_login(address), use_listings_cache=False)
+        return url_to_fs(whole, use_listings_cache=False, **_options(whole))
     except (ImportError, ValueError) as error:
         raise UsageError(f"cannot open {clipped(address, 200)}: {first_line(error).rstrip('.')}.") from None
+
+
+def _options(address: str) -> dict[str, Any]:
+    if _is_web(address):
+        from aiohttp import ClientTimeout
+
+        # aiohttp's own limit is five minutes for the whole answer. Spelling a signature anew would break it.
+        timeout = ClientTimeout(total=None, sock_connect=SILENCE_S, sock_read=SILENCE_S)
+        return {"client_kwargs": {"timeout": timeout}, "encoded": "=" in address.partition("?")[2]}
+    if address.lower().startswith("hf://"):
+        from huggingface_hub import constants
+
+        if constants.HF_HUB_OFFLINE:
+            raise UsageError(f"{clipped(address, 200)} is read from the Hub as the run goes. Set HF_HUB_OFFLINE=0.")
+    if address.lower().startswith(("s3://", "s3a://")) and _lacks_s3_credentials():
+        return {"anon": True}  # which a public bucket accepts
+    return {}
+
+
+@cache
+def _lacks_s3_credentials() -> bool:
+    from fsspec import config, get_filesystem_class
+
+    get_filesystem_class("s3")  # its error says what to install
+    from botocore.session import get_session
+
+    return not config.conf.get("s3", {}).keys() - {"endpoint_url"} and get_session().get_credentials() is None
+
+
+def _is_web(address: str) -> bool:
+    return address.lower().startswith(("http://", "https://"))
 
 
 # Patterns, also on a disk: wildcards, and braces as in a shell, such as {000..127} or {train,val}
@@ -174,12 +234,20 @@ def spelled_out(pattern: str) -> list[str]:
 
 
 def retrying(address: str, attempt: Callable[[], _T], patience: float | None = None) -> _T:
-    """The last attempt is made when the `patience`, in seconds, runs out."""
-    limit = patience or PATIENCE_S
+    """The last attempt is made when the `patience` runs out: so many seconds after the first has failed."""
+    limit, deadline = patience or PATIENCE_S, 0.0
+
+    def seconds_left(state: RetryCallState) -> float:
+        nonlocal deadline
+        if not deadline:
+            deadline = time.monotonic() + limit
+            say(f"warning: cannot fetch {address}; trying again for {limit:g} s")
+        return max(0.0, deadline - time.monotonic())
+
     retry = Retrying(
         retry=retry_if_exception(_may_pass),
-        stop=stop_after_delay(limit),
-        wait=lambda state: min(PAUSES(state), max(0, limit - (state.seconds_since_start or 0))),
+        stop=lambda state: not seconds_left(state),
+        wait=lambda state: min(PAUSES(state), seconds_left(state)),
     )
     try:
         return retry(attempt)
@@ -193,7 +261,8 @@ def _may_pass(error: BaseException) -> bool:
 
 
 def failure(address: str, error: BaseException) -> str:
-    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+    if getattr(error, "errno", None) in _NO_ROOM:
         return f"no room for {address} in {tempfile.gettempdir()}. Lower --cache_gb, or set TMPDIR to a larger disk."
     cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
-    return f"cannot read {address}: {first_line(cause).rstrip('.')}. Once it can be read, run the same command again."
+    problem = "the server has stopped answering" if isinstance(cause, TimeoutError) else first_line(cause).rstrip(".")
+    return f"cannot read {address}: {problem}. Once it can be read, run the same command again."

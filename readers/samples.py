@@ -45,6 +45,7 @@ class Sample:
     seconds: float | None = None  # the length that a manifest states
     mask: "Sample | None" = None  # a picture of each pixel's class
     language: str | None = None  # as its source writes it
+    tags: str | None = None  # FunASR's, of the emotion, the event and the style: "<|HAPPY|><|Speech|><|withitn|>"
     problem: str | None = None  # why it cannot be used, if listing it has shown that
     mark: int | None = field(default=None, compare=False)  # of its bytes, if listing has seen them: see copies.py
 

@@ -29,7 +29,7 @@ from readers.remote import is_address, list_shards, matching_files
 from readers.samples import Rows
 from readers.shards import Shard, read_remote_shards, read_shards
 from readers.tables import find_column, open_parquet, packed_columns
-from readers.trees import Archive, Folder
+from readers.trees import Archive, Folder, without_outputs
 
 # From a source to an index
 
@@ -64,6 +64,8 @@ def _index(source: str, reading: Reading) -> tuple[Index, Notes]:
         _count_unread_labels(index, source, notes)
     notes.show(source)
     if not index:
+        if other := notes.lines.get("other kind"):
+            raise UsageError(f"found no {reading.kind}s in {source}: {other}.")
         usual = ", ".join(list(reading.extensions)[:4])
         raise UsageError(f"found no samples in {source}. Expected files such as {usual}, a manifest, Parquet or tars.")
     if reading.label_column and not index.count_filled("label"):
@@ -132,7 +134,7 @@ def read_rows(source: str, reading: Reading, lazily: bool = False) -> Rows:
         return rows
     if os.path.isfile(source) and Path(source).suffix.lower() in TABLE_SUFFIXES:
         return _read_manifest(Folder(os.path.dirname(source)), Path(source).name, reading, lazily)
-    files = [source] if os.path.isfile(source) else matching_files(source)
+    files = [source] if os.path.isfile(source) else without_outputs(matching_files(source))
     if files:
         return _read_files(files, reading, lazily)
     if repository := hub.as_repository(source):
@@ -149,7 +151,7 @@ def expanded(source: str) -> Sequence[object]:
     """What a pattern or an address stands for now."""
     if is_address(source):
         return list_shards(source)
-    return [source] if os.path.exists(source) else matching_files(source)
+    return [source] if os.path.exists(source) else without_outputs(matching_files(source))
 
 
 def _read_manifest(tree: Folder, name: str, reading: Reading, lazily: bool) -> Rows:
@@ -188,6 +190,11 @@ def _read_data_sets(splits: dict[str, Any], root: str, reading: Reading) -> Rows
 # Which of the things in a folder are the data: manifests, shards or loose files?
 
 _FEW_LOOSE_FILES = 10  # so few beside shards are previews; more, and the shards are someone's backup
+_KINDS = {  # for a folder that was given to the wrong script
+    (".mp4", ".mov", ".mkv", ".avi", ".webm"): "videos, which train_av.py reads",
+    (".wav", ".flac", ".mp3", ".ogg", ".m4a"): "recordings, which train_asr.py reads",
+    (".jpg", ".jpeg", ".png", ".tif", ".webp"): "pictures, which train_finetune.py and the other image scripts read",
+}
 
 
 def _read_folder(tree: Folder, reading: Reading) -> Rows:
@@ -204,6 +211,10 @@ def _read_folder(tree: Folder, reading: Reading) -> Rows:
         reading.doubt(f"{question} Give --data the packed ones, or move those away.")
     rows = read_shards([Shard(tree.root, name) for name in shards], reading) if use_shards else read_tree(tree, reading)
     rows.notes.include(tree.notes)
+    if not loose and not shards:
+        for endings, reader in _KINDS.items():
+            if count := sum(path.lower().endswith(endings) for path in tree.paths):
+                rows.notes.add(f"it holds {count} {reader}", "other kind")
     if statistics:
         rows.notes.add(f"not shards, since they hold no samples: {some(sorted(statistics), 3)}")
     if loose and shards:

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from common import owned
 from common.config import RunConfig
 from common.data import READING_VERSION, Limit
 from common.errors import UsageError, clipped, quoted, some
@@ -30,7 +31,6 @@ from readers.dividing import (
     units,
     without_listed_copies,
 )
-from readers.folders import METADATA_FILES
 from readers.index import Index, as_column, digest, joined, mapped, spelled
 from readers.ledger import Ledger, entries
 from readers.read_ahead import foresee_mixing
@@ -419,11 +419,8 @@ def check_listing(cfg: RunConfig) -> None:
     if not path.exists() or (path.is_file() and not path.stat().st_size):
         return
     is_source = any(source and os.path.exists(source) and path.samefile(source) for source in (cfg.data, cfg.val_data))
-    if path.is_file() and not is_source and path.name.lower() not in METADATA_FILES:
-        with path.open("rb") as file:
-            if file.read(11) == b"file,split,":
-                return
-    raise UsageError(f"--list_data would overwrite {path}, which is not an earlier listing. Give another file.")
+    if is_source or not owned.is_listing(path.name, owned.within(path.parent)):
+        raise UsageError(f"--list_data would overwrite {path}, which is not an unchanged listing. Give another file.")
 
 
 def write_listing(path: Path, parts: Mapping[str, Index], copies: Sequence[Sequence[str]] = ()) -> dict[str, int]:
@@ -449,6 +446,7 @@ def write_listing(path: Path, parts: Mapping[str, Index], copies: Sequence[Seque
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             write_csv(path, ["file", "split", *header], rows())
+            owned.note_listing(path)
         except OSError as error:
             raise UsageError(f"cannot write {path}: {error.strerror}. Give --list_data another file.") from None
     counts = {split: len(part) for split, part in parts.items() if part}

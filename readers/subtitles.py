@@ -10,7 +10,7 @@ from functools import cache
 from itertools import takewhile
 from typing import NamedTuple
 
-from common.errors import Misread, quoted, some
+from common.errors import Misread, for_shell, quoted, some
 from common.files import TextFile
 from readers.layout import nfc
 from readers.reading import Notes, Reading
@@ -96,7 +96,7 @@ def read_cues(
         return [replace(recording, problem="it has no subtitles")], notes
     file = subtitles[0]
     if len({other.rpartition(".")[0] for other in subtitles}) > 1:  # the same name in both formats counts as one
-        example = _ending(max(subtitles, key=len), path)
+        example = for_shell(_ending(max(subtitles, key=len), path))
         raise Misread(
             f"{tree.root} has the subtitles {some(subtitles, 4)}. Choose one kind, as in --text_column {example}."
         )

@@ -7,12 +7,13 @@ import tarfile
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, BinaryIO, NamedTuple
 
+from common import owned
 from common.errors import UsageError, first_line
 from common.files import TextFile
 from readers.layout import nfc, stem_key
@@ -45,7 +46,8 @@ class Folder:
             names = sorted(os.listdir(self.root or "."))
         except OSError as error:
             raise UsageError(f"cannot list {self.root}: {error.strerror}. Make it readable.") from None
-        return Folder(self.root, [name for name in names if not _is_junk(name)])
+        ours = owned.outputs_among(names, owned.within(self.root))
+        return Folder(self.root, [name for name in names if not _is_junk(name) and name not in ours])
 
     def elsewhere(self, root: str) -> "Folder":
         """Another folder that this one's tables point to. They share it, so that it is walked and held only once."""
@@ -104,13 +106,39 @@ def _walk(folder: str, notes: Notes, prefix: str = "", above: frozenset[str] = f
         if os.path.basename(folder) not in _SYSTEM_FOLDERS:
             notes.lose(f"cannot list {folder}: {error.strerror}", "Its files are left out: make it readable")
         return
+    ours = _outputs(folder, [entry.name for entry in entries], owned.within(folder), notes)
     for entry in entries:
-        if _is_junk(entry.name):
+        if _is_junk(entry.name) or entry.name in ours:
             continue
         if _is_folder(entry):
             yield from _walk(entry.path, notes, f"{prefix}{entry.name}/", above | {real})
         else:
             yield prefix + entry.name
+
+
+def _outputs(folder: str, names: Collection[str], opener: owned.Opener, notes: Notes) -> set[str]:
+    """Predictions that were read back as labels would score themselves."""
+    ours = owned.outputs_among(names, opener)
+    if "predictions.csv" in ours and "predictions.csv" in names:
+        notes.add(f"not read, since plainloop wrote them: the predictions in {folder}", "outputs")
+    return ours
+
+
+def without_outputs(files: list[str]) -> list[str]:
+    """Of those that a pattern matches."""
+
+    @cache
+    def ours_in(folder: str) -> set[str]:
+        with suppress(OSError):
+            return owned.outputs_among(os.listdir(folder or "."), owned.within(folder))
+        return set()
+
+    def is_ours(path: str) -> bool:
+        folder, name = os.path.split(path)
+        return path != top and bool(name) and (name in ours_in(folder) or is_ours(folder))
+
+    top = os.path.commonpath([os.path.dirname(file) for file in files]) if files else ""
+    return [file for file in files if not is_ours(file)]
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
@@ -144,6 +172,9 @@ class Archive(Folder):
         members, notes = (_list_zip(path), Notes()) if self.is_zip else _list_tar(copy or path, path)
         paths = [_path(member) for member in members]
         named = list(zip(paths, members, strict=True))
+        self._store = Zip(root, path) if self.is_zip else Tar(root, copy or path)
+        for folder in {posixpath.dirname(each) for each in paths if each.endswith(owned.MARKS)}:
+            named = self._without_outputs(named, posixpath.join(folder, ""), notes)
         if _JUNK.search(f"/{'/'.join(paths)}/"):  # one look spares most archives a look at each name
             visible = [(path, member) for path, member in named if not _JUNK.search(f"/{path}/")]
             # Unless all of it lies under a hidden folder.
@@ -153,8 +184,19 @@ class Archive(Folder):
             self._members[member_path].append(member)
         super().__init__(path, [member_path for member_path, _ in named])
         self.notes = notes
-        self._store = Zip(root, path) if self.is_zip else Tar(root, copy or path)
         self._as_folder = False
+
+    def _without_outputs(self, named: list[tuple[str, Member]], folder: str, notes: Notes) -> list[tuple[str, Member]]:
+        below = {path.removeprefix(folder): member for path, member in named if path.startswith(folder)}
+
+        def opener(name: str) -> BinaryIO:
+            if name not in below:
+                raise FileNotFoundError(name)
+            return Sample(name, self._store, size=below[name].size, key=below[name].key).open()
+
+        ours = _outputs(f"{self.name}/{folder}", {name.partition("/")[0] for name in below}, opener, notes)
+        gone = {folder + name for name in below if name.partition("/")[0] in ours}
+        return [pair for pair in named if pair[0] not in gone]
 
     def as_folder(self) -> None:
         """Name and order the members as if the archive had been unpacked."""

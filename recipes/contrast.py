@@ -17,7 +17,7 @@ from common.errors import UsageError
 from common.exports import find_start
 from common.logs import say
 from common.ranks import concatenate, on_main
-from common.run import Run, outputs
+from common.run import Run, outputs, parameters
 from common.run.report import Figure, chart, table, tag
 from common.state import fits, load_weights, subset, unsharded, weights
 from readers.images import IMAGE_EXTENSIONS
@@ -144,8 +144,9 @@ def warm_start(network: Any, source: str | Path) -> None:
     if network.halves:
         stored = replace(stored, net=network.halves.parted(stored.net))
     export.load_backbone(stored, network.backbone, network.normalize)
-    absent = []
-    for name in ("heads", "predictors", "jigsaw_heads", "jigsaw_joins"):
+    absent, heads = [], ("heads", "predictors", "jigsaw_heads", "jigsaw_joins")
+    parameters.take_what_fits(network, stored.others, str(source), besides=("backbone", "normalize", *heads))
+    for name in heads:
         part, own = getattr(network, name), subset(stored.others, name)
         if fits(part, own):
             load_weights(part, own)

@@ -19,7 +19,7 @@ from common.errors import UsageError
 from common.logs import say
 from common.orders import Batch
 from common.ranks import gather_objects, on_main, sum_over_ranks, sync_buffers
-from common.run import Run, outputs, speed
+from common.run import Run, outputs, parameters, speed
 from common.run.parameters import millions
 from common.run.report import Figure, table
 from common.run.verdict import DOWNLOAD
@@ -103,6 +103,7 @@ def warm_start(network: Any, source: str | Path) -> None:
             load_weights(projector, own)
         else:
             say(f"note: {source} has no matching projector for {name}; it starts afresh")
+    parameters.take_what_fits(network, stored.others, str(source), besides=("student", "normalize", "projectors"))
 
 
 # The matrix with which PHI-S spreads variance evenly over the channels
@@ -259,7 +260,7 @@ def export_model(
         net |= {f"{layer}.weight": last.weight.reshape(-1, *shape[1:]).contiguous(), f"{layer}.bias": last.bias}
         projector = export.Projector(layer, len(last.bias))
     card = export.Card(network.blueprint, network.normalize, projector=projector)
-    others = prefixed(subset(trained, "projectors"), "projectors") | prefixed(weights(targets), "targets")
+    others = export.around(trained, "student") | prefixed(weights(targets), "targets")
     export.write_encoder(run, card, net, others, model=model, embedder=embedder, val=val)
 
 
@@ -283,7 +284,8 @@ def load_export(folder: Path, network: Any, targets: Any) -> Head | None:
     """The reverse of `export_model`."""
     card, stored = export.read(folder)
     export.load_backbone(stored, network.student, network.normalize)
-    load_weights(network.projectors, subset(stored.others, "projectors"))
+    own = {name: x for name, x in stored.others.items() if not name.startswith("targets.")}
+    load_weights(network, weights(network) | own)
     load_weights(targets, subset(stored.others, "targets"))
     if not card.projector or network.embeds_through_projector:
         return None
@@ -378,11 +380,11 @@ def split_off_baselines(scores: Mapping[str, float]) -> tuple[dict[str, float], 
 
 def compare_costs(run: Run, teachers: Mapping[str, Teacher], metrics: Mapping[str, float]) -> None:
     """After the export, when the teachers have done their work: what each model scores and costs."""
-    encoder, blueprint = export.load_encoder(run.dir / "model")
+    encoder, blueprint = export.load_encoder(run.export_dir)
     size, scored = blueprint.image_size, run.results["baselines"]
     candidates = {_STUDENT: (encoder, size)}
     if DOWNLOAD in scored:  # a cost does not depend on the weights
-        headless: Any = export.load_encoder(run.dir / "model")[0]
+        headless: Any = export.load_encoder(run.export_dir)[0]
         if headless[1].num_classes:
             headless[1].reset_classifier(0)
         candidates[DOWNLOAD] = headless, size

@@ -30,7 +30,7 @@ from common.exports import find_start
 from common.logs import say
 from common.orders import Batch
 from common.ranks import end_together, on_main, sum_over_ranks
-from common.run import Run, outputs
+from common.run import Run, outputs, parameters
 from common.run.report import Figure, colour, legend, table, tag
 from common.run.speed import compile_in_pieces, send
 from common.state import load_weights, subset, unwrap
@@ -130,9 +130,10 @@ def use_fused_attention(net: Any) -> None:
             layer.fused_attn = True
 
 
-def starting_weights(source: str, net: Any, card: Card) -> dict[str, Tensor]:
-    """What --init_from holds for `net`, with or without experts. `card` takes over its pixel statistics."""
-    stored = export.read_start(source)
+def starting_weights(source: str, network: Any) -> dict[str, Tensor]:
+    """What --init_from holds for the timm model, with or without experts. The rest of `network` is loaded now."""
+    stored, net, card = export.read_start(source), network.net, network.card
+    parameters.take_what_fits(network, stored.others, source, besides=("net", "normalize"))
     load_weights(card.normalize, stored.normalize)
     return _with_head_for(card.labels, net, stored.net, stored.head_labels(card.labels), source)
 
@@ -415,8 +416,9 @@ def export_model(run: Run, model: nn.Module, card: Card, val: Sequence[Sample], 
 
     def write(folder: Path) -> None:
         net: Any = unwrap(model).net
-        trained = subset(run.best_weights(), "net")
-        export.write(folder, card, classifier.sharpened(trained, net, [net.get_classifier()], sharpness))
+        trained = run.best_weights()
+        calibrated = classifier.sharpened(subset(trained, "net"), net, [net.get_classifier()], sharpness)
+        export.write(folder, card, calibrated, export.around(trained, "net"))
 
     sharpness = classifier.calibrate(run, model, card, val, logits)
     return outputs.export(

@@ -155,6 +155,7 @@ def _sense_voice_pieces(path, words):
     from sentencepiece import sentencepiece_model_pb2 as pb
 
     tags = {24884: "zh", 24885: "en", 24993: "Speech", 25004: "NEUTRAL", 25016: "withitn", 25017: "woitn"}
+    tags |= {24995: "BGM", 25001: "HAPPY"}
     pieces = {0: "<unk>", 1: "<s>", 2: "</s>"} | {3 + i: f"\u2581{word}" for i, word in enumerate(words)}
     pieces |= {number: f"<|{tag}|>" for number, tag in tags.items()}
     model = pb.ModelProto()

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from common.config import RunConfig, differences, marked
 from common.data import READING_VERSION, Difference, Ledger, Splits
-from common.errors import UsageError, some
+from common.errors import UsageError, for_shell, some
 from common.logs import say
 from common.ranks import gather_objects, main_only, rank
 
@@ -135,7 +135,7 @@ class Changes:
             remedy = f"--accept_changes does not cover this. {remedy}"
         raise UsageError(
             f"{self._cfg.output_dir} holds a different run: {'; '.join(changes)}. "
-            f"{remedy} a new --output_dir (--init_from {self._cfg.output_dir} keeps the weights).{more}"
+            f"{remedy} a new --output_dir (--init_from {for_shell(self._cfg.output_dir)} keeps the weights).{more}"
         )
 
     def announce(self, rewound: Mapping[str, Any] | None) -> None:

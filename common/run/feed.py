@@ -75,7 +75,10 @@ class Feed:
     def _skipped(self) -> "Skipped":
         """Not before the folder is open."""
         share = 1.0 if self._run.cfg.predict else self._run.cfg.max_skipped
-        return Skipped(self._folder.predictions / "skipped.csv", share, kept=not self._folder.locked_out)
+        skipped = Skipped(self._folder.skipped, share, kept=not self._folder.locked_out)
+        if self._folder.predicting:  # it is listed elsewhere until the predictions are complete
+            skipped.where = f", listed in {self._folder.predictions / 'skipped.csv'}"
+        return skipped
 
     @property
     def _layout(self) -> Layout:
@@ -88,6 +91,9 @@ class Feed:
         if self._ahead:
             self._ahead.close()
         remove_cache(launch_cache())
+        self.close_skipped()
+
+    def close_skipped(self) -> None:
         self._skipped.close()
 
     def plan(self, order: Shuffled, files: int, passes: int) -> int:
@@ -236,8 +242,8 @@ class Feed:
         if any_new:
             self._skipped.add({file: why for part in gather_objects(new) for file, why in part.items()}, limit)
         if any_empty:
-            listed = self._folder.predictions / "skipped.csv"
-            raise RunError(f"found no readable file to fill a batch. The reasons are in {listed}.")
+            where = "above" if self._folder.predicting else f"in {self._folder.skipped}"
+            raise RunError(f"found no readable file to fill a batch. The reasons are {where}.")
         if reason:
             self._leave(_REASONS[reason])
         if any_outage:
@@ -312,7 +318,7 @@ class Skipped:
 
     def __init__(self, path: Path, share: float, kept: bool = True) -> None:
         self._path, self._share, self._kept = path, share, kept
-        self._where = f", listed in {path}" if kept else ""
+        self.where = f", listed in {path}" if kept else ""
         self.known: set[str] = set()
         self.limits: Sequence[Limit] = ()
         self._moves: dict[str, str] = {}
@@ -338,7 +344,7 @@ class Skipped:
             self.known.add(file)
             count = len(self.known)
             if count <= self._NAMED_ON_SCREEN or count.bit_count() == 1:
-                say(f"warning: skipped {clipped(file, 200)}: {reason} ({count} so far{self._where})")
+                say(f"warning: skipped {clipped(file, 200)}: {reason} ({count} so far{self.where})")
         if further:
             further.count(reasons)
             self._enforce(further)
@@ -354,7 +360,7 @@ class Skipped:
     def _enforce(self, limit: Limit) -> None:
         if problem := limit.problem(self._share):
             self._list(limit.unusable)
-            raise RunError(f"{problem}{self._where}. Raise the limit, or mend the data and add --accept_changes.")
+            raise RunError(f"{problem}{self.where}. Raise the limit, or mend the data and add --accept_changes.")
 
     def _list(self, reasons: Mapping[str, str]) -> dict[str, str]:
         """Returns those that are new."""
@@ -380,6 +386,7 @@ class Skipped:
         if self._appended:
             with suppress(OSError):  # it is complete already, and a full disk has its own message
                 self.rewrite()
+        self._kept = self._appended = False
 
 
 def read_skipped(path: Path) -> dict[str, str]:

@@ -18,23 +18,20 @@ import torch
 import yaml
 from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 
-from common import __version__
+from common import __version__, exports
 from common.checkpoint import Checkpoint, Entry, find_latest, list_steps, open_chosen, tidy
 from common.config import RunConfig, differences, marked, to_dict
 from common.data import Indexes, open_indexes
-from common.errors import Misread, RunError, UsageError
-from common.exports import WEIGHTS, check_start, check_version, read_results
+from common.errors import Misread, RunError, UsageError, for_shell
 from common.files import LAUNCH, sync, write_json, write_text
 from common.logs import say
+from common.owned import PREDICTION_FILES, RUN_FILES, read_results
 from common.ranks import gather_objects, main_only, on_main
 from common.run.changes import Changes, read_differently
+from common.run.predictions import Predictions
 
-_PREDICTIONS = ("predictions.csv", "embeddings.npy", "skipped.csv")
-_OUR_NAMES = ("config.yaml", "metrics.jsonl", "results.json", "checkpoints", "model", "copies.csv", *_PREDICTIONS)
-_PREDICTIONS_MARK = ".plainloop.predictions"  # in a --predict_to folder: those files there are ours to replace
 _REWIND_MARK = ".plainloop.rewind.json"  # the latest rewind: the change that it made, and the settings that it had
 _SCRATCH = ".plainloop.scratch"
-PRODUCER = "plainloop"  # a converted model that names it in its first bytes is ours
 _LIBRARIES = (
     "torch",
     "torchvision",
@@ -52,10 +49,12 @@ class Folder:
     """Every rank calls its methods, and rank 0 does the work. `names` are the script's own files."""
 
     def __init__(self, cfg: RunConfig, names: Sequence[str]) -> None:
-        self._cfg, self._names = cfg, (*_OUR_NAMES, *names)
+        self._cfg, self.names = cfg, list(names)
         self._output_dir = Path(cfg.output_dir)
         self.path = self._writing_place()
+        self.export = self.path / "model"  # while a new one is being made, that
         self.predictions = Path(cfg.predict_to) if cfg.predict_to else self.path
+        self.predicting = Predictions(self.predictions, self.path, cfg.predict) if cfg.predict else None
         self._lock = Lock(self.path)
         self.training = cfg.action == "train"  # otherwise this launch only uses the export
         self.resume_point: Checkpoint | None = None
@@ -88,24 +87,34 @@ class Folder:
             if not all(gather_objects(self.path.is_dir())):
                 raise UsageError(f"not every machine sees {self.path}. Put --output_dir on a shared file system.")
             self.results = on_main(lambda: read_results(self.path))
+            if not self.locked_out:
+                on_main(self._clear_up)
             if self.training:
                 self._find_start()
             else:
                 self._require_export()
-            if self._cfg.predict:
-                self._claim_predictions()
+            if self.predicting:
+                on_main(self.predicting.open)
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
         if self._lock.held:
-            shutil.rmtree(self.path / _SCRATCH, ignore_errors=True)
+            with suppress(OSError):  # the next launch tries again
+                self._clear_up()
+            if self.predicting:
+                self.predicting.close()
             if self._indexes:
                 self._indexes.forget_new()
         self._lock.release()
         open_indexes.pop(self._cfg.output_dir, None)
         os.environ.pop(LAUNCH, None)
+
+    def _clear_up(self) -> None:
+        """What this launch, or one that was killed, has left half done."""
+        shutil.rmtree(self.path / _SCRATCH, ignore_errors=True)
+        exports.finish_replacing(self.path / "model")
 
     def make_scratch(self) -> Path:
         (self.path / _SCRATCH).mkdir(exist_ok=True)
@@ -114,7 +123,7 @@ class Folder:
     @main_only
     def _refuse_if_foreign(self) -> None:
         folder = self._output_dir
-        taken = [name for name in self._names if (folder / name).exists()]
+        taken = [name for name in (*RUN_FILES, *PREDICTION_FILES, *self.names) if (folder / name).exists()]
         if taken and not read_results(folder) and not any(folder.glob("checkpoints/step-*/manifest.json")):
             raise UsageError(
                 f"{folder} holds {', '.join(taken)} from something other than a plainloop run, "
@@ -127,26 +136,19 @@ class Folder:
         on_main(self._lock.confirm)
 
     def _require_export(self) -> None:
-        check_version(self.path / "model")
-        if not (self.path / "model" / WEIGHTS).is_file():
+        exports.check_version(self.export)
+        if not (self.export / exports.WEIGHTS).is_file():
             raise UsageError(f"{self.path} has no export yet. Run the training command again to finish the run.")
+        if self.results.get("imported") and self._cfg.eval_only and not (self._cfg.data or self._cfg.val_data):
+            raise UsageError(f"{self.path} holds an imported model, which has no data to be scored on. Add --data.")
+        if self.results and not self.results.get("finished"):
+            say(f"note: {self.path} has trained on since this export, and has not finished")
 
-    @main_only
-    def _claim_predictions(self) -> None:
-        """Only what an earlier --predict wrote may be replaced."""
-        folder = self.predictions
-        if folder.resolve() != self.path.resolve():
-            taken = [name for name in _PREDICTIONS if (folder / name).exists()]
-            if taken and not (folder / _PREDICTIONS_MARK).exists():
-                raise UsageError(f"{folder} holds {', '.join(taken)} of its own. Choose another --predict_to.")
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-                (folder / _PREDICTIONS_MARK).touch()
-            except OSError as error:
-                raise UsageError(f"cannot write to {folder}: {error.strerror}. Choose another --predict_to.") from None
-            (folder / "skipped.csv").unlink(missing_ok=True)  # it lists an earlier prediction's files
-        if (folder / "predictions.csv").exists():
-            say(f"note: this replaces the predictions in {folder}. To keep them, give a new --predict_to DIR")
+    @property
+    def skipped(self) -> Path:
+        """Where this launch lists the files that it cannot use."""
+        apart = self.predicting and not self.predicting.in_the_run
+        return (self.predicting.partial if self.predicting and apart else self.path) / "skipped.csv"
 
     # Resuming
 
@@ -154,8 +156,8 @@ class Folder:
         if self.results.get("imported"):
             raise UsageError(
                 f"{self._output_dir} holds an imported model, which training would overwrite. "
-                f"Choose another --output_dir, and add --config {self._output_dir / 'config.yaml'} "
-                f"--init_from {self._output_dir}."
+                f"Choose another --output_dir, and add --config {for_shell(self._output_dir / 'config.yaml')} "
+                f"--init_from {for_shell(self._output_dir)}"
             )
         target = _rewind_target(self._cfg)
         self._rewinding = target is not None
@@ -164,7 +166,7 @@ class Folder:
             self.changes = Changes(self._cfg, self.resume_point.manifest)
             self.changes.check_settings()
         elif self._cfg.init_from:
-            check_start(self._cfg.init_from)
+            exports.check_start(self._cfg.init_from)
 
     @main_only
     def _latest_checkpoint(self) -> Checkpoint | None:
@@ -174,7 +176,7 @@ class Folder:
         if latest is None and reached > 0:
             raise RunError(
                 f"the run in {folder} reached step {reached}, but its checkpoints are gone. Restore them, "
-                f"or use a new --output_dir (with --init_from {folder / 'model'} if it was exported)."
+                f"or use a new --output_dir (with --init_from {for_shell(folder / 'model')} if it was exported)."
             )
         return latest
 
@@ -193,7 +195,7 @@ class Folder:
 
     def has_finished(self, step: int, total_steps: int) -> bool:
         """Whether neither an update nor the export is left to do."""
-        exported = on_main((self.path / "model" / WEIGHTS).exists)
+        exported = on_main((self.path / "model" / exports.WEIGHTS).exists)
         if not exported or self.results.get("export_settings", {}) != export_settings(self._cfg):
             return False
         return bool(self.results.get("finished")) and self.results["step"] == step == total_steps
@@ -224,23 +226,24 @@ class Folder:
         if self.results["finished"]:  # a stop during a conversion must leave these results as they are
             self.training = False
 
-    @main_only
-    def drop_conversions(self) -> None:
-        """After a new export: remove the files that were converted from an earlier one."""
+    def begin_export(self) -> None:
+        self.confirm_lock()
+        self.export = on_main(lambda: exports.begin_export(self.path / "model"))
+
+    def replace_export(self) -> None:
+        """With the one that was begun, if any was."""
+        if self.export != self.path / "model":
+            self.confirm_lock()
+            on_main(self._replace_export)
+            self.export = self.path / "model"
+
+    def _replace_export(self) -> None:
         for field in dataclasses.fields(self._cfg):
             name, flag = field.metadata.get("converts"), field.name
-            if not name or not (path := self.path / "model" / name).is_file():
-                continue
-            if ours := is_our_conversion(path):
-                path.unlink()
-                path.with_name(f"{path.name}.data").unlink(missing_ok=True)
-            if not getattr(self._cfg, flag):
-                say(f"note: {path} {'is removed, as it held' if ours else 'still holds'} earlier weights. Add --{flag}")
-
-
-def is_our_conversion(path: Path) -> bool:
-    with path.open("rb") as file:
-        return PRODUCER.encode() in file.read(32)
+            if name and (path := self.path / "model" / name).is_file() and not getattr(self._cfg, flag):
+                fate = "is removed, as it held" if exports.is_our_conversion(path) else "still holds"
+                say(f"note: {path} {fate} earlier weights. Add --{flag}")
+        exports.replace_export(self.path / "model")
 
 
 def export_settings(cfg: RunConfig) -> dict[str, Any]:
@@ -297,6 +300,8 @@ def _rewind(cfg: RunConfig, run: Path, step: int) -> None:
         aside.mkdir()
         if (run / "metrics.jsonl").is_file():
             shutil.copy(run / "metrics.jsonl", aside)
+        if (run / "model").exists():  # it may be of a step that is abandoned
+            (run / "model").rename(aside / "model")
         for path in later.values():
             path.rename(aside / path.name)
         sync(folder)

@@ -262,7 +262,7 @@ class Journal:
 
     def finish(self, metrics: Mapping[str, float], skipped: int) -> None:
         folder = self.folder
-        folder.drop_conversions()
+        folder.replace_export()
         # A row describes its own step's weights on the validation data, and ranks them.
         tested = self._split == "test" or getattr(folder.changes.data, "test", None)
         if self.run.exported_steps == [self.run.step] and not tested:
@@ -300,6 +300,7 @@ class Journal:
                 position["ended_early"] = self.ended_early
         if settings := export_settings(self.cfg):
             position["export_settings"] = settings
+        position["writes"] = self.folder.names
         if self.folder.changes.listed:
             position["changes"] = self.folder.changes.listed
         return {**position, **extra, "processes": run.accelerator.num_processes, **self.scores, "final": {}}

@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
@@ -24,9 +24,9 @@ from torch import Tensor, nn
 
 from common.config import RunConfig, completed, marked, to_dict
 from common.data import Samples
-from common.errors import RunError, UsageError, first_line
-from common.exports import EXPORT_VERSION, VERSION_KEY, WEIGHTS, export_folder, read_config, write_part
-from common.files import could_be_hub_id, replacing, write_csv, write_json, write_text
+from common.errors import RunError, UsageError, first_line, for_shell
+from common.exports import WEIGHTS, begin_export, export_folder, read_config, replace_export, write_model
+from common.files import could_be_hub_id, write_csv, write_text
 from common.logins import without_login
 from common.logs import format_table, say
 from common.orders import Batch
@@ -54,12 +54,14 @@ def export(
     compute_exported: Callable[[_Exported, Batch], Tensor] | None = None,
     batch_size: int | None = None,
 ) -> _Exported:
-    """Write the run's `model` folder, read it back and check it. Returns what was read, for the final scores.
+    """Write a new export, read it back and check it. Returns what was read, for the final scores.
 
+    It lies in `run.export_dir`, where more may be added, until `run.finish` puts it in the place of `model`.
     Only rank 0 calls `write`, so gather the weights beforehand. Both models must `compute` the same from the first
     batches of `samples`. `compute_exported` is for an export that is not called as the live `model` is.
     """
-    on_main(lambda: write(run.dir / "model"))
+    folder = run.begin_export()
+    on_main(lambda: write(folder))
     exported = read(run)
     if len(samples):
         live, read_back = partial(compute, model), partial(compute_exported or compute, exported)
@@ -68,10 +70,9 @@ def export(
 
 
 def write_export(folder: Path, config: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None:
-    """config.json and model.safetensors. Each is replaced whole; other files in the folder are left alone."""
-    folder.mkdir(exist_ok=True)
-    write_json(folder / "config.json", {**config, VERSION_KEY: EXPORT_VERSION})
-    write_part(folder / WEIGHTS, weights)
+    """config.json and model.safetensors. They replace the export in `folder` together, and other files stay."""
+    write_model(begin_export(folder), config, weights)
+    replace_export(folder)
 
 
 @torch.no_grad()
@@ -94,9 +95,9 @@ def check_export(
     worst = max(gather_objects(max(differences)))
     tolerance = 1e-3 if run.accelerator.device.type == "cpu" else 2e-2  # TF32 and fused kernels round more coarsely
     if worst > tolerance:
-        on_main(lambda: (run.dir / "model" / WEIGHTS).unlink(missing_ok=True))
+        on_main(lambda: (run.export_dir / WEIGHTS).unlink(missing_ok=True))
         raise RunError(
-            f"the export, read back, differs from the trained model by {worst:.1%}, so its weights were removed. "
+            f"the export, read back, differs from the trained model by {worst:.1%}, so it was not kept. "
             "The script changes the model in a way that loading does not repeat. Mend that, and run the same "
             "command again: the checkpoints are intact."
         )
@@ -193,7 +194,7 @@ def write_model_card(
         steps=name_steps(run.exported_steps),
         settings=yaml.safe_dump(settings, sort_keys=False),
     )
-    write_text(run.dir / "model" / "README.md", f"---\n{yaml.safe_dump(header)}---\n{card}\n")
+    write_text(run.export_dir / "README.md", f"---\n{yaml.safe_dump(header)}---\n{card}\n")
 
 
 _CARD = """\
@@ -300,7 +301,8 @@ def upload(cfg: RunConfig, run_dir: Path) -> None:
     if card.is_file():  # an earlier release may have written a password into it
         write_text(card, without_login(card.read_text(encoding="utf-8")))
     api, private = HfApi(), None
-    again = f"The model is intact in {run_dir / 'model'}. To try again: --output_dir {run_dir} --push_to_hub {repo}"
+    again = f"The model is intact in {run_dir / 'model'}. To try again: "
+    again += f"--output_dir {for_shell(run_dir)} --push_to_hub {repo}"
     try:
         repo = api.create_repo(repo, private=not public, exist_ok=True).repo_id
         with suppress(HfHubHTTPError):
@@ -316,17 +318,40 @@ def upload(cfg: RunConfig, run_dir: Path) -> None:
 # Predictions
 
 
-@main_only
 def write_predictions(run: Run, files: Sequence[str], embeddings: Tensor | None, **columns: Sequence[object]) -> None:
-    """predictions.csv and, if there are embeddings, embeddings.npy, row for row."""
-    table, array = run.predictions_dir / "predictions.csv", run.predictions_dir / "embeddings.npy"
-    header, rows = ["file", *columns], zip(files, *columns.values(), strict=True)
-    if embeddings is None:
-        write_csv(table, header, rows)
-        say(f"wrote {len(files)} rows to {table}")
-        return
-    with replacing(array) as temporary:  # so that a failure leaves both files as they were
-        with temporary.open("wb") as file:
-            np.save(file, embeddings.numpy())
-        write_csv(table, header, rows)
-    say(f"wrote {len(files)} rows to {table} and {array}")
+    """predictions.csv and, if there are embeddings, embeddings.npy, row for row. That completes the predictions."""
+
+    def write() -> None:
+        write_csv(
+            run.predictions_dir / "predictions.csv", ["file", *columns], zip(files, *columns.values(), strict=True)
+        )
+        if embeddings is not None:
+            with (run.predictions_dir / "embeddings.npy").open("wb") as file:
+                np.save(file, embeddings.numpy())
+
+    on_main(write)
+    say(f"predicted {len(files)} rows")
+    run.finish_predictions()
+
+
+def file_names(names: Iterable[str], suffix: str) -> list[str]:
+    """For a file about each of the samples with these `names`: alike, but never outside its folder or twice."""
+    found, taken = [], set[str]()
+    for name in names:
+        portable = re.sub(r'[<>:"|?*\x00-\x1f]', "_", re.sub(r"\.\w{1,5}$", "", name))
+        *folders, stem = [part for part in re.split(r"[/\\]", portable) if part.strip(".")] or ["_"]
+        folder = "".join(f"{_fitted(part, '')}/" for part in folders)
+        unique, number = folder + _fitted(stem, suffix), 1
+        while unique.lower() in taken:
+            number += 1
+            unique = folder + _fitted(stem, f"-{number}{suffix}")
+        taken.add(unique.lower())
+        found.append(unique)
+    return found
+
+
+def _fitted(stem: str, ending: str) -> str:
+    """A name may have 255 bytes."""
+    while len(os.fsencode(stem + ending)) > 255:
+        stem = stem[: min(len(stem), 256) - 1]
+    return stem + ending

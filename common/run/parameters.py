@@ -1,6 +1,8 @@
 """A model's parameters: which of them train, which are sharded together, and how many there are."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -8,9 +10,11 @@ from torch import Tensor, nn
 
 from common.config import RunConfig
 from common.errors import UsageError
+from common.exports import starting_weights
+from common.logs import say
 from common.ranks import gather_objects
 from common.run.speed import use_channels_last
-from common.state import unwrap
+from common.state import fits, load_weights, unwrap, weights
 
 
 def set_up(
@@ -20,6 +24,7 @@ def set_up(
     *,
     within: str = "",
     output: Tensor | None = None,
+    may_be_unused: Sequence[nn.Module] = (),
     fixed_batch_norm: nn.Module | None = None,
     views: int = 1,
     channels_last: bool = True,
@@ -27,13 +32,14 @@ def set_up(
     """Freeze, settle batch norm and lay out the weights. Call it on the built model, before making the optimizer.
 
     within            the start of a name that --freeze may leave off, such as "backbone"
-    output            a scalar from a trial pass: what it does not depend on is frozen too
+    output            a scalar from a trial pass
+    may_be_unused     the parts in which what `output` does not depend on is frozen too. Others may serve the loss
     fixed_batch_norm  the part of the model that keeps its statistics
     views             how many inputs one sample adds to a pass
     channels_last     whether the model's input is stored so
     """
     if output is not None:
-        freeze_unreached(model, output)
+        freeze_unreached(nn.ModuleList(may_be_unused), output)
     freeze(model, cfg.freeze, within)
 
     fixed = [] if fixed_batch_norm is None else batch_norms(fixed_batch_norm)
@@ -64,8 +70,61 @@ def freeze(model: nn.Module, prefixes: Sequence[str], within: str = "") -> None:
 def freeze_unreached(model: nn.Module, output: Tensor) -> None:
     """Freeze what the scalar `output` does not depend on. DDP would wait for those gradients forever."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not parameters:
+        return
     for parameter, gradient in zip(parameters, torch.autograd.grad(output, parameters, allow_unused=True), strict=True):
         parameter.requires_grad_(gradient is not None)
+
+
+def take_what_fits(model: nn.Module, stored: Mapping[str, Tensor], source: str, besides: Sequence[str]) -> None:
+    """For a warm start: each direct part or parameter of `model` that `stored` has in the same shape."""
+    state = weights(model)
+    for part in dict.fromkeys(name.partition(".")[0] for name in state):
+        if part in besides:
+            continue
+        own, theirs = (
+            {name: x for name, x in each.items() if name.partition(".")[0] == part} for each in (state, stored)
+        )
+        if {name: x.shape for name, x in own.items()} == {name: x.shape for name, x in theirs.items()}:
+            state |= theirs
+        else:
+            say(f"note: {source} has no {part} of this shape, so that starts afresh")
+    load_weights(model, state)
+
+
+def check_state(state: Mapping[str, Any], cfg: RunConfig, check_start: bool) -> None:
+    """On all ranks: refuse a script that would lose a parameter, or pass over --freeze or --init_from."""
+    stored = {p for thing in state.values() if isinstance(thing, nn.Module) for p in thing.parameters()}
+    for name, thing in state.items():
+        groups = thing.param_groups if isinstance(thing, torch.optim.Optimizer) else []
+        if lost := [p for group in groups for p in group["params"] if p not in stored]:
+            raise UsageError(
+                f"the {name} trains a parameter of the shape {list(lost[0].shape)} that no checkpoint would hold. "
+                "Make it a part of the model."
+            )
+    if cfg.freeze and all(p.requires_grad for p in stored):
+        raise UsageError("this script does not offer --freeze. Let it call parameters.freeze(model, cfg.freeze).")
+    model = state.get("model")
+    if check_start and cfg.init_from and isinstance(model, nn.Module):
+        live, start = weights(model), {}
+        with suppress(UsageError):  # the script may read it in a way of its own
+            start = starting_weights(cfg.init_from)
+        varied = [name for name, x in start.items() if x.numel() and x.min() < x.max()]
+        if varied and fits(model, start) and not any(start[name].equal(live[name]) for name in varied):
+            raise UsageError(
+                "this script does not offer --init_from. Let it load starting_weights(cfg.init_from) into its model."
+            )
+
+
+def synchronise_batch_norms(model: nn.Module, accelerator: Accelerator) -> None:
+    """Over several GPUs. PyTorch's own converter would drop the activation that timm keeps inside the layer."""
+    if accelerator.num_processes > 1 and accelerator.device.type == "cuda":
+        from timm.layers import convert_sync_batchnorm
+
+        modes = {name: layer.training for name, layer in model.named_modules()}
+        convert_sync_batchnorm(model)
+        for name, layer in model.named_modules():
+            layer.training = modes.get(name, layer.training)
 
 
 def batch_norms(model: nn.Module) -> list[nn.Module]:

@@ -18,16 +18,11 @@ from markupsafe import Markup
 from common.config import RunConfig, marked, to_dict
 from common.files import write_csv, write_text
 from common.logs import score_rows
+from common.owned import EVAL_FOLDER, REPORT_TABLES, is_report, within
 
 _HTML = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
 _MOST_SKIPPED, _MOST_POINTS, _MOST_IN_LEGEND = 200, 400, 16
 _PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#777777")  # Okabe and Ito's
-# The tables that may lie beside a report, and their columns.
-_TABLES = {
-    "classes.csv": ("label", "samples", "precision", "recall"),
-    "mistakes.csv": ("file", "label", "predicted", "confidence"),
-}
-_EVAL_FOLDER = "eval_only"  # in the run's. It has the report of the latest --eval_only
 
 _Points = Sequence[tuple[float, float]]
 _Marks = Sequence[tuple[float, str]]  # places along the x axis, and what happened there
@@ -67,24 +62,24 @@ class Report:
 
     def write_evaluation(self, metrics: Mapping[str, float | None]) -> Path:
         """For --eval_only, which may be of other data. So it has a folder of its own. Returns the page."""
-        folder = self._folder / _EVAL_FOLDER
+        folder = self._folder / EVAL_FOLDER
         folder.mkdir(exist_ok=True)
-        _remove(folder, _TABLES)
+        _remove(folder, REPORT_TABLES)
         header, *cells = score_rows({"export": metrics})
         return self._write(folder, {}, [Figure("Scores", "", table(header, cells, "numbers")), *self.figures])
 
     def forget_export(self) -> None:
         """Remove what describes an export that is about to be replaced."""
-        _remove(self._folder, _TABLES)
-        if _remove(self._folder / _EVAL_FOLDER, ["report.html", *_TABLES]):
+        _remove(self._folder, REPORT_TABLES)
+        if _remove(self._folder / EVAL_FOLDER, ["report.html", *REPORT_TABLES]):
             with suppress(OSError):  # it may hold other files
-                (self._folder / _EVAL_FOLDER).rmdir()
+                (self._folder / EVAL_FOLDER).rmdir()
 
     def _write(self, folder: Path, results: Mapping[str, Any], figures: Sequence[Figure]) -> Path:
         run, path = self._folder.resolve().name, _place(folder / "report.html")
         write_text(path, _PAGE.render(name=run, results=results, figures=figures, settings=_settings(self._cfg)) + "\n")
         for name, rows in self.tables.items():
-            write_csv(_place(folder / name), _TABLES[name], rows)
+            write_csv(_place(folder / name), REPORT_TABLES[name], rows)
         return path
 
 
@@ -100,15 +95,7 @@ def _settings(cfg: RunConfig) -> dict[str, Any]:
 
 
 def is_ours(path: Path) -> bool:
-    """Whether it is a report, or one of the tables beside one."""
-    try:
-        with path.open("rb") as file:
-            start = file.read(200)
-    except OSError:
-        return False
-    if path.suffix == ".html":
-        return b'content="plainloop"' in start
-    return any(start.startswith(f"{','.join(columns)}\r\n".encode()) for columns in _TABLES.values())
+    return is_report(path.name, within(path.parent))
 
 
 def _aside(path: Path) -> Path:

@@ -19,7 +19,7 @@ An early stop saves, then leaves the `with` block from inside `steps` or `batche
 
 Only `Run` changes the position. Its parts read it, and each has a file here: `Folder` (the lock, and what to resume),
 `Changes` (what a resume must match), `Feed` (batches and stops), `Updates` (losses and non-finite steps), `Journal`
-(metrics, results and the report), `Saver` (checkpoints) and `Best` (the weights to export).
+(metrics, results and the report), `Saver` (checkpoints), `Best` (the weights to export) and `Predictions`.
 """
 
 import re
@@ -36,12 +36,12 @@ from torch import Tensor
 
 from common.config import RunConfig, interval
 from common.data import Samples, Splits
-from common.errors import Diverged, RunError, UsageError, first_line, out_of_memory
+from common.errors import Diverged, RunError, UsageError, first_line, for_shell, out_of_memory
 from common.hardware import describe, return_freed_memory
 from common.loader import lost_worker, no_shared_memory, seed_host
 from common.logs import say
 from common.orders import Batch, Shuffled, derive_seed
-from common.ranks import begin_together, end_together, gather_rows
+from common.ranks import begin_together, end_together, gather_rows, on_main, wait_for_all
 from common.run import outputs, parameters, speed
 from common.run.best import Best
 from common.run.dry_run import DryFeed, DryFolder, DryJournal
@@ -94,7 +94,7 @@ class Run:
         else:
             self._journal = Journal(self, self._folder, self._updates)
             self._feed = Feed(self, self._folder, self._stop)
-        self.dir, self.predictions_dir = self._folder.path, self._folder.predictions
+        self.dir = self._folder.path
         self._open_steps: Generator[list[Batch], None, None] | None = None
         self._failure: Diverged | None = None  # raised once the best weights are exported
 
@@ -110,6 +110,12 @@ class Run:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> bool:
+        if error is None and self._folder.predicting:  # those that the script has written by itself
+            try:
+                self.finish_predictions()
+            except (OSError, RunError) as failure:
+                self.__exit__(type(failure), failure, None)
+                raise
         if self._open_steps:
             self._open_steps.close()
         failed_save = self._saver.close(error)
@@ -178,7 +184,14 @@ class Run:
     ) -> None:
         """The first half of `start`, for a script that needs `total_steps` before it can build its model."""
         self._check_order("plan", ["entered", "planned"], _ONCE)
+        if self.cfg.action != "train":
+            flags = {"score": "--eval_only", "predict": "--predict"}
+            raise UsageError(
+                f"this script does not offer {flags.get(self.cfg.action, 'that flag without training')}, and would "
+                'train instead. Let it call run.start() only if cfg.action is "train".'
+            )
         self._stage = "planned"
+        wait_for_all()
         order = train_set if isinstance(train_set, Shuffled) else Shuffled(train_set)
         if splits is not None:
             self._folder.changes.expect_data(splits)
@@ -192,6 +205,7 @@ class Run:
         """The second half of `start`."""
         self._check_order("restore", ["planned"], _ONCE)
         self._stage = "started"
+        parameters.check_state(state, self.cfg, check_start=not self.resumed and self._folder.changes.data is None)
         self._saver.track(state)
         self._best.track(state)
         model = state.get("model")
@@ -209,7 +223,7 @@ class Run:
             self.finished = self._folder.has_finished(self.step, self.total_steps)
         if self.finished:
             self._journal.show_finished()
-            self._upload()
+            outputs.upload(self.cfg, self.dir)
         else:
             self._folder.go_ahead(self.step)
             self._journal.open()
@@ -222,6 +236,37 @@ class Run:
     def scratch(self) -> Path:
         """A folder that all ranks see, for files that this launch alone needs. It goes when the launch ends."""
         return self._folder.make_scratch()
+
+    @property
+    def export_dir(self) -> Path:
+        """The `model` folder or, from `begin_export` until `finish`, the one that will then take its place."""
+        return self._folder.export
+
+    def begin_export(self) -> Path:
+        """On all ranks. Returns the new `export_dir`, which is empty."""
+        self._folder.begin_export()
+        return self.export_dir
+
+    @property
+    def predictions_dir(self) -> Path:
+        """Where to write for --predict. Its files replace the earlier predictions together, once the run is left."""
+        predicting = self._folder.predicting
+        return predicting.partial if predicting else self._folder.predictions
+
+    def prediction_path(self, name: str) -> Path:
+        """For a further file or folder in `predictions_dir`. One of the user's under that name is refused at once."""
+        if predicting := self._folder.predicting:
+            on_main(lambda: predicting.refuse_foreign([name]))
+        return self.predictions_dir / name
+
+    def finish_predictions(self) -> None:
+        """On all ranks: put them into place now."""
+        if predicting := self._folder.predicting:
+            self._feed.close_skipped()
+            wait_for_all()  # every rank has written its files
+            on_main(predicting.publish)
+            on_main(predicting.close)
+            self._folder.predicting = None
 
     def reseed(self, *purpose: int | str) -> None:
         """Seed the global generators from --seed and `purpose`. `steps` does so for each step and rank."""
@@ -492,14 +537,15 @@ class Run:
         self._saver.wait()
         self.finished = True
         self._journal.finish(metrics, self._feed.skipped_files())
+        self._feed.stop_listening()  # nothing is left to save, so a signal may end an upload or a conversion at once
         if self._failure:
             raise Diverged(f"the model of step {self.exported_step} is exported, but {self._failure}")
         if self.cfg.push_to_hub and (self.results.get("verdict") or {}).get("outcome") == "worse":
-            again = f"--output_dir {self.dir} --push_to_hub {self.cfg.push_to_hub}"
+            again = f"--output_dir {for_shell(self.dir)} --push_to_hub {self.cfg.push_to_hub}"
             raise RunError(
                 f"the model is worse than at step 0, so it is not uploaded. To upload it regardless: {again}"
             )
-        self._upload()
+        outputs.upload(self.cfg, self.dir)
 
     def print_scores(self, metrics: Mapping[str, float]) -> None:
         """For --eval_only: print them as JSON, and make them the `final` of `results`. results.json stays as it is."""
@@ -526,11 +572,6 @@ class Run:
             self._save()
         self._journal.note_stop(reason)
         raise Stopped
-
-    def _upload(self) -> None:
-        if self.cfg.push_to_hub:
-            self._feed.stop_listening()  # nothing is left to save, so a signal may end this at once
-            outputs.upload(self.cfg, self.dir)
 
 
 # Errors that are no bugs, although PyTorch reports them like one

@@ -19,7 +19,9 @@ shift
 margin=${MARGIN_SECONDS:-300}  # for launching, one last step and one save
 precision=${MIXED_PRECISION:-bf16}
 config=${ACCELERATE_CONFIG:-${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}/accelerate/default_config.yaml}
-export HF_HUB_OFFLINE=${HF_HUB_OFFLINE:-1}  # models come from the cache: fill it with a --dry_run where the Hub is in reach
+offline=1  # models come from the cache: fill it with a --dry_run where the Hub is in reach
+[[ $* == *hf://* || $* == *--push[_-]to[_-]hub* ]] && offline=0
+export HF_HUB_OFFLINE=${HF_HUB_OFFLINE:-$offline}
 export PET_SIGNALS_TO_HANDLE=SIGTERM,SIGINT,SIGUSR1 TORCH_ELASTIC_SHUTDOWN_TIMEOUT=$margin
 
 result() {  # a field of results.json as a number; 0 if there is none yet

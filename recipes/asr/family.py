@@ -4,10 +4,8 @@ To add a kind of model, subclass `Family` and name it in `FAMILIES` of models.py
 """
 
 import re
-import shutil
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,8 +15,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from common.exports import EXPORT_VERSION, VERSION_KEY, WEIGHTS
-from common.files import sync
 from common.run.speed import send
+from readers.samples import Sample
+from readers.speech import Corpus
 
 AUTO = "auto"
 # In a model's config: a code, AUTO, or "" for none. A model without it is used as release 0dc087b would.
@@ -98,6 +97,13 @@ text = recognise(wave)["text"]  # a NumPy array at 16 kHz; a file name needs FFm
         """Raises ValueError if the model could not write them for an input of that length."""
         raise NotImplementedError
 
+    def with_tags(self, labels: list[int], sample: Sample) -> list[int]:
+        """For a model that also tells what kind of sound it hears."""
+        return labels
+
+    def look_at(self, corpus: Corpus) -> None:
+        """Before training on it, for whatever the export has to remember of that."""
+
     def inputs(self, x: Tensor, within: Tensor) -> Inputs:
         """From padded `features`, and where they are no padding."""
         return {self.input_name: x, **({"attention_mask": within.long()} if self.masked else {})}
@@ -124,11 +130,11 @@ text = recognise(wave)["text"]  # a NumPy array at 16 kHz; a file name needs FFm
         """As `transformers.pipeline` loads it."""
         tied = (model._tied_weights_keys or ()) if getattr(model.config, "tie_word_embeddings", False) else ()
         setattr(model.config, VERSION_KEY, EXPORT_VERSION)
-        with replacing_files(folder) as partial:
-            untied = {name: x for name, x in weights.items() if name not in tied}
-            model.save_pretrained(partial, state_dict=untied, max_shard_size="10TB")
-            self.extractor.save_pretrained(partial)
-            self.tokenizer.save_pretrained(partial)
+        untied = {name: x for name, x in weights.items() if name not in tied}
+        model.save_pretrained(folder, state_dict=untied, max_shard_size="10TB")
+        (folder / WEIGHTS).chmod(folder.stat().st_mode & 0o666)  # for whoever can read the folder
+        self.extractor.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
 
 
 def padded(items: Items, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -140,20 +146,6 @@ def padded(items: Items, device: torch.device) -> tuple[Tensor, Tensor]:
 def within(lengths: Tensor, x: Tensor) -> Tensor:
     """[utterances, time]: where `x` is no padding."""
     return torch.arange(x.shape[1], device=x.device) < send(lengths, x.device)[:, None]
-
-
-@contextmanager
-def replacing_files(folder: Path) -> Iterator[Path]:
-    """A place to write the files of `folder`. Each then replaces the old one whole, the weights last."""
-    partial = folder / ".partial"
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    yield partial
-    for file in sorted(partial.iterdir(), key=lambda file: file.name == WEIGHTS):
-        file.chmod(folder.stat().st_mode & 0o666)
-        sync(file)
-        file.replace(folder / file.name)
-    partial.rmdir()
 
 
 # Names of languages, and what differs between their scripts: letter case, and spaces between words

@@ -51,6 +51,9 @@ def open_to_train(
         earlier = saved.get("the vocabulary", {}).get(_PLACES, "")
         model, extractor, tokenizer = open_recogniser(name, language, corpus, checkpoint, earlier, heard)
     family = family_of(model, extractor, tokenizer, language, limit)
+    if not lora:  # which freezes all these anyway
+        _freeze_unreached(model, family, [model])
+    family.look_at(corpus)
     if family.language is not None and (not run.resumed or "the language" in saved):
         run.expect("the language", {"code": family.language})
     if hasattr(tokenizer, "get_vocab") and (not run.resumed or "the vocabulary" in saved):
@@ -63,7 +66,7 @@ def open_to_train(
 def open_export(run: Run, language: str | None, limit: float) -> tuple[Any, Family]:
     """At the end of training, the export has to remember its language. Afterwards, --language may overrule it."""
     overruling = None if run.cfg.action == "train" else language
-    model, extractor, tokenizer = open_recogniser(str(run.dir / "model"), overruling)
+    model, extractor, tokenizer = open_recogniser(str(run.export_dir), overruling)
     return model.to(run.accelerator.device).eval(), family_of(model, extractor, tokenizer, language, limit)
 
 
@@ -154,6 +157,16 @@ def _freeze_unused(model: Any, family: Family, corpus: Corpus) -> None:
     raise UsageError("the model's vocabulary cannot spell any transcript. Choose a model for their language.")
 
 
+def _freeze_unreached(model: Any, family: Family, parts: Sequence[nn.Module]) -> None:
+    """In these `parts`. A Conformer has a layer that it never calls, and WavLM passes its attention's adapters by."""
+    if isinstance(family, ctc.Ctc | whisper.EncoderDecoder) and not family.window:  # 30 s would take long
+        items, training = [family.item(torch.linspace(0, 4500, family.rate).sin().numpy())], model.training
+        with torch.random.fork_rng(devices=[]):
+            output = family.outputs(model.eval(), family.batch(items, torch.device("cpu")))
+        parameters.freeze_unreached(nn.ModuleList(parts), output.sum())
+        model.train(training)
+
+
 # Languages
 
 
@@ -193,12 +206,17 @@ def _plain_language(model: Any, flag: str | None, chosen: str | None, corpus: Co
 
 # The script masks features itself, within each utterance's true length. Dropped layers would stall DDP.
 _SWITCHED_OFF = ("mask_time_prob", "mask_feature_prob", "layerdrop", "encoder_layerdrop", "decoder_layerdrop")
+_PARTS = {  # any of these files shows that a folder has it
+    "feature extractor": ("preprocessor_config.json", "processor_config.json"),
+    "tokenizer": ("tokenizer.json", "vocab.json", "tokenizer.model"),
+}
 
 
 def _load(name: str, to_train: bool) -> Parts:
     return_freed_memory()
     if name == SCRATCH:
         return _scratch()
+    funasr.refuse_short_name(name)
     if folder := funasr.find_folder(name):
         return funasr.load(folder)
     try:
@@ -235,10 +253,28 @@ def _load_pretrained(name: str, to_train: bool) -> Parts:
         if to_train or os.name == "nt":
             for tensor in (*model.parameters(), *model.buffers()):
                 tensor.data = tensor.data.clone()
-        extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
+        extractor = transformers.AutoFeatureExtractor.from_pretrained(_place_of("feature extractor", name))
         trained_head = writes or not report["missing_keys"]
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name) if trained_head else None
+        tokenizer = transformers.AutoTokenizer.from_pretrained(_place_of("tokenizer", name)) if trained_head else None
+        if config.model_type == "whisper" and tokenizer is not None and "<|notimestamps|>" not in tokenizer.get_vocab():
+            raise _lacks("tokenizer", name)
     return model, extractor, tokenizer
+
+
+def _place_of(part: str, name: str) -> str:
+    """transformers' Trainer may leave that part in the folder above its checkpoints, or out."""
+    if not os.path.isdir(name):
+        return name
+    is_checkpoint = os.path.isfile(os.path.join(name, "trainer_state.json"))
+    for folder in [name, os.path.dirname(os.path.abspath(name))] if is_checkpoint else [name]:
+        if any(os.path.isfile(os.path.join(folder, file)) for file in _PARTS[part]):
+            return folder
+    raise _lacks(part, name)
+
+
+def _lacks(part: str, name: str) -> UsageError:
+    files = "tokenizer_config.json, and tokenizer.json or vocab.json" if part == "tokenizer" else _PARTS[part][0]
+    return UsageError(f"{name} has no {part}. Copy in its files from the model that it was trained from: {files}.")
 
 
 def _switch_off_masks_and_drops(config: Any) -> None:
@@ -316,7 +352,7 @@ _HEADS = ("lm_head", "ctc_head")  # a CTC model's, which is small and may have n
 _OUTPUTS = ("proj_out", "output_layer", "ctc_lo", *_HEADS)
 
 
-def add_lora(model: nn.Module, rank: int) -> dict[str, Any]:
+def add_lora(model: nn.Module, rank: int, family: Family) -> dict[str, Any]:
     """To every linear layer that is not frozen yet. Returns facts about the frozen weights, for `Run.expect`."""
     try:
         from peft import LoraConfig, inject_adapter_in_model
@@ -332,7 +368,9 @@ def add_lora(model: nn.Module, rank: int) -> dict[str, Any]:
     inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=_SCALE * rank, target_modules=targets), model)
     for parameter in heads:
         parameter.requires_grad_(True)
-    return _fingerprint(p for p in model.parameters() if not p.requires_grad)
+    facts = _fingerprint(p for p in model.parameters() if not p.requires_grad)
+    _freeze_unreached(model, family, [layer for name, layer in model.named_modules() if ".lora_" in name])
+    return facts
 
 
 def _fingerprint(frozen: Iterable[Tensor]) -> dict[str, Any]:
@@ -342,7 +380,8 @@ def _fingerprint(frozen: Iterable[Tensor]) -> dict[str, Any]:
 
 def save_only_trained(model: nn.Module) -> None:
     """Leave the frozen weights out of its state. Call it after `accelerator.prepare`, which needs all of them."""
-    frozen = {name for name, p in model.named_parameters(remove_duplicate=False) if not p.requires_grad}
+    every = model.named_parameters(remove_duplicate=False)
+    frozen = {name for name, p in every if not p.requires_grad and ".lora_" not in name}
 
     def leave_out(_module: nn.Module, state: dict[str, Tensor], prefix: str, _metadata: Any) -> None:
         for name in frozen:

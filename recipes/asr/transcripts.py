@@ -7,7 +7,6 @@ import tempfile
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jiwer
@@ -16,10 +15,9 @@ import torch
 from markupsafe import Markup
 from torch import Tensor
 
-from common.errors import Unreadable, UsageError
+from common.errors import Unreadable
 from common.files import write_text
-from common.logs import say
-from common.ranks import gather_objects, on_each, on_main
+from common.ranks import gather_objects, on_each
 from common.run import Run, outputs
 from common.run.report import Figure, table, tag
 from readers.samples import Sample, located, unreadable
@@ -232,7 +230,6 @@ def _as_characters(texts: Sequence[str]) -> list[str]:
 
 # --subtitles: a file of timed cues for each recording, however long that is
 
-_MARK = ".plainloop.subtitles"
 _UNTIMED_PIECE_S = 7  # a model that gives no times gets one cue for each piece
 _SHORTEST_CUE_S = 0.1
 
@@ -240,10 +237,9 @@ _SHORTEST_CUE_S = 0.1
 @torch.no_grad()
 def write_subtitles(run: Run, network: Any, family: Family, corpus: Corpus, form: str) -> None:
     """And predictions.csv, which names them. The ranks share out the recordings."""
-    folder, accelerator = run.predictions_dir / "subtitles", run.accelerator
-    on_main(lambda: _claim(folder))
+    folder, accelerator = run.prediction_path("subtitles"), run.accelerator
     samples = corpus.samples
-    files = [folder / f"{name}.{form}" for name in _names(samples)]
+    files = [folder / name for name in outputs.file_names((sample.name for sample in samples), f".{form}")]
 
     def mine() -> dict[int, Heard | str]:
         found: dict[int, Heard | str] = {}  # or why it cannot be read
@@ -262,30 +258,7 @@ def write_subtitles(run: Run, network: Any, family: Family, corpus: Corpus, form
     found = dict(sorted(pair for part in on_each(mine) for pair in part.items()))
     run.skip({samples[index].title: reason for index, reason in found.items() if isinstance(reason, str)})
     heard = {index: each for index, each in found.items() if isinstance(each, Heard)}
-    say(f"wrote {len(heard)} files to {folder}")
     write_predictions(run, corpus, heard, subtitles=[str(files[index]) for index in heard])
-
-
-def _claim(folder: Path) -> None:
-    if folder.exists() and not (folder / _MARK).exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UsageError(f"{folder} holds files of its own. Choose another --predict_to.")
-    folder.mkdir(exist_ok=True)
-    (folder / _MARK).touch()
-
-
-def _names(samples: Sequence[Sample]) -> list[str]:
-    """As the recordings are named, so that a player finds them; but always within the folder, and each only once."""
-    names, taken = [], set[str]()
-    for sample in samples:
-        parts = re.split(r"[/\\]", re.sub(r"\.\w{1,5}$", "", sample.name))
-        name = "/".join(re.sub(r'[:*?"<>|\0]', "_", part)[:200] for part in parts if part.strip(".")) or "recording"
-        unique, number = name, 1
-        while unique.lower() in taken:
-            number += 1
-            unique = f"{name}-{number}"
-        names.append(unique)
-        taken.add(unique.lower())
-    return names
 
 
 def _timed_cues(network: Any, family: Family, sample: Sample, device: torch.device) -> tuple[list[Cue], str | None]:

@@ -1,6 +1,7 @@
 """transformers' encoder-decoder recognisers: Moonshine and its like, and Whisper with its languages and timestamps."""
 
 import hashlib
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.errors import UsageError, some
+from common.files import write_json
 from common.logs import say
 from common.ranks import largest
 from common.run.speed import send
@@ -63,6 +65,11 @@ class EncoderDecoder(Family):
         """So that `pipeline` writes what was scored. Its own beam search can end in long repetitions."""
         model.generation_config.num_beams = 1
         super().save(folder, model, weights)
+        file = folder / "tokenizer_config.json"
+        settings = json.loads(file.read_bytes())
+        if isinstance(settings.get("extra_special_tokens"), list):  # transformers 4 reads a list only by its old name
+            settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+            write_json(file, settings)
 
 
 def _first(settings: list[Any], name: str) -> Any:

@@ -16,13 +16,21 @@ from torch import Tensor, nn
 from common.checkpoint import Checkpoint
 from common.config import RunConfig
 from common.errors import Unreadable, UsageError
-from common.exports import export_folder, find_start, is_model_folder, read_config, read_export
+from common.exports import (
+    export_folder,
+    find_start,
+    is_model_folder,
+    read_config,
+    read_export,
+    starting_weights,
+    write_model,
+)
 from common.files import write_csv
 from common.logs import say
 from common.ranks import on_main
-from common.run import Run, outputs
+from common.run import Run, outputs, parameters
 from common.run.report import Figure, table, tag
-from common.state import fits, load_weights, subset
+from common.state import load_weights, subset
 from readers.clips import ClipSet
 from recipes.av.encoders import DESCRIPTION, pretrained_names
 from recipes.av.videos import Rows, plain
@@ -67,7 +75,7 @@ def write(
         "preprocessing": pixels | {name: settings[name] for name in _SOUND_STATISTICS + _INPUT_SETTINGS},
         "plainloop_settings": settings,
     }
-    outputs.write_export(folder, config, weights)
+    write_model(folder, config, weights)
 
 
 def _describe(name: str, folder: Path) -> None:
@@ -112,13 +120,10 @@ def write_card(run: Run, clusters: int, metrics: Mapping[str, float], pretrained
 
 def warm_start(model: nn.Module, source: str) -> None:
     """Clusters have no names, so the heads are kept if they have the same shape."""
-    start = find_start(source)
-    stored = start.read("model").tensors if isinstance(start, Checkpoint) else read_export(start)[1]
-    for name, part in model.named_children():
-        if name.endswith("heads") and not fits(part, subset(stored, name)):
-            say(f"note: the {name} of {source} have another shape; they start afresh")
-        else:
-            load_weights(part, subset(stored, name))
+    stored = starting_weights(source)
+    for name in ("video", "audio"):
+        load_weights(model.get_submodule(name), subset(stored, name))
+    parameters.take_what_fits(model, stored, source, besides=("video", "audio"))
 
 
 def architecture(source: str) -> dict[str, Any]:

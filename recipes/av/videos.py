@@ -38,6 +38,7 @@ def whole_videos(run: Run, clips: ClipSet, read: Read, every: float, segments: b
     If `read` gives the probabilities `both`, `place` is that of the clip that is most like the video's cluster.
     With `segments`, they are also written to segments.csv.
     """
+    path = run.prediction_path("segments.csv") if segments else None
     if segments:  # twice as often, or a short scene could be half of one clip and half of the next
         every = (every or max(1.0, clips.format.seconds)) / 2
     rows = _scan(run, clips, read, every, math.inf if segments else _MOST_CLIPS)
@@ -56,16 +57,13 @@ def whole_videos(run: Run, clips: ClipSet, read: Read, every: float, segments: b
         fit = rows["both"][torch.arange(len(owners)), found["both"][:, :, 0].argmax(dim=1)[owners], 0]
         pairs = zip(rows["place"].split(counts.tolist()), fit.split(counts.tolist()), strict=True)
         found["place"] = torch.stack([places[own.argmax()] for places, own in pairs])
-    if segments:
-        on_main(lambda: _write_segments(run, clips, rows))
+    if path:
+        on_main(lambda: _write_segments(path, clips, rows))
     return found
 
 
-def _write_segments(run: Run, clips: ClipSet, rows: Rows) -> None:
+def _write_segments(path: Path, clips: ClipSet, rows: Rows) -> None:
     """Neighbouring clips of one cluster form a segment."""
-    path = run.predictions_dir / "segments.csv"
-    if path.exists() and not path.read_bytes().startswith(",".join(_SEGMENTS).encode()):
-        raise UsageError(f"{path} is not from an earlier --segments. Choose another --predict_to.")
     confidence, cluster = rows["both"][:, :, 0].max(dim=1)
     kinds, counts = torch.stack([rows["index"], cluster], dim=1).unique_consecutive(dim=0, return_counts=True)
     spans, confidences = rows["times"].split(counts.tolist()), confidence.split(counts.tolist())
@@ -74,7 +72,7 @@ def _write_segments(run: Run, clips: ClipSet, rows: Rows) -> None:
         start, end = (round(time, 2) for time in (times[0, 0].item(), times[-1, 1].item()))
         table.append([clips.samples[video].title, start, end, number, sure.mean().item()])
     write_csv(path, _SEGMENTS, table)
-    say(f"wrote {len(table)} segments to {path}")
+    say(f"found {len(table)} segments")
 
 
 @dataclass(frozen=True)
@@ -132,7 +130,7 @@ def _scan(run: Run, clips: ClipSet, read: Read, every: float, most: float) -> Ro
             places.append((min(spare, max(0, first)) + 0.5) / (spare + 1) if count > 1 else 0.5)
             times.append([start + number * share, start + (number + 1) * share])
     if not videos:
-        raise UsageError("none of the videos can be read. The reasons are in skipped.csv.")
+        raise UsageError("none of the videos can be read. The warnings above say why.")
     scan = _Scan(clips, [clips.samples[video] for video in videos], places)
     rows = run.collect(scan, lambda batch: {**read(batch), "audible": batch["audible"]})
     known = {

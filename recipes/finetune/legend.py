@@ -7,7 +7,7 @@ The legend then turns each mask into classes, and is stored with the export.
 import re
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,15 +49,19 @@ class Legend:
 
     def read(self, mask: Sample, size: tuple[int, int]) -> np.ndarray:
         """Each pixel's position in `names`, or IGNORED. `size` is that of its picture."""
-        found = _codes(_open_mask(mask, size), self.coding, mask.file)
+        image = _open_mask(mask, size)
         known = np.array([*self.values, *self.ignored])
         order = known.argsort()
-        position = order[np.searchsorted(known[order], found).clip(max=len(known) - 1)]
-        outside = known[position] != found
-        if outside.any():
-            value = self.spell(int(found[outside][0]))
-            raise Unreadable(mask.file, f"the value {value} is not one of the classes (--classes, --ignore)")
-        return np.where(position < len(self.values), position, IGNORED).astype(np.int32)
+        parts = []
+        for strip in _strips(image):
+            found = _codes(strip, self.coding, mask.file)
+            position = order[np.searchsorted(known[order], found).clip(max=len(known) - 1)]
+            outside = known[position] != found
+            if outside.any():
+                value = self.spell(int(found[outside][0]))
+                raise Unreadable(mask.file, f"the value {value} is not one of the classes (--classes, --ignore)")
+            parts.append(np.where(position < len(self.values), position, IGNORED).astype(np.int16))
+        return np.concatenate(parts)
 
 
 def _spelled(value: int, coding: Coding) -> str:
@@ -78,6 +82,13 @@ def _open_mask(mask: Sample, size: Sequence[int]) -> Image.Image:
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
         return image
+
+
+def _strips(image: Image.Image) -> Iterator[Image.Image]:
+    """Of whole rows. A photo's mask takes gigabytes as 64-bit numbers."""
+    step = max(1, (1 << 21) // image.width)
+    for top in range(0, image.height, step):
+        yield image.crop((0, top, image.width, min(image.height, top + step)))
 
 
 def misfit(mask: Sequence[int], picture: Sequence[int]) -> str:
@@ -193,10 +204,12 @@ def _look_at(samples: Sequence[Sample], training: bool) -> list[_Seen]:
             with picture_file(sample) as file:
                 size = Image.open(file).size
             image = _open_mask(mask, size)
-            pixels = _histogram(image)
+            pixels = Counter[tuple[int | None, int]]()
+            for strip in _strips(image):
+                pixels.update(_histogram(strip))
             if len(pixels) > _MOST_CLASSES and image.format != "JPEG":
                 raise UsageError(f"{mask.file} has {len(pixels)} values, so it is no mask of classes. Check --masks.")
-            kept = dict(Counter(pixels).most_common(_MOST_CLASSES))
+            kept = dict(pixels.most_common(_MOST_CLASSES))
             seen.append(_Seen(mask.file, training, image.format == "JPEG", image.mode == "P", kept))
     return seen
 

@@ -59,7 +59,9 @@ def last_layers(net: Any) -> list[nn.Module]:
 def warm_start(network: Any, source: str) -> bool:
     """Take the weights of --init_from. Returns whether its head was among them: only one for the same classes is."""
     stored = export.read_start(source)
-    labels, whole = list(network.card.labels), _joined(stored)
+    labels, whole, live = list(network.card.labels), _joined(stored), weights(network)
+    own = {name.partition(".")[0] for name in live} - {"net", "normalize", "linear", "decoder"}  # of an edited script
+    whole = {name: x for name, x in live.items() if name.partition(".")[0] in own} | whole
     if stored.head_labels(labels) == labels and fits(network, whole):
         load_weights(network, whole)
         return True
@@ -249,12 +251,11 @@ def export_model(run: Run, model: nn.Module, card: Card, val: Sequence[Sample], 
     trained = weights(model)
     network: Any = unwrap(model)
     net = classifier.sharpened(subset(trained, "net"), network.net, network.last_layers, sharpness)
-    own_layers = {name: x for name, x in trained.items() if not name.startswith(("net.", "normalize."))}
     return outputs.export(
         run,
         model,
         ImageSet(val, card.view),
-        write=lambda folder: export.write(folder, card, net, own_layers),
+        write=lambda folder: export.write(folder, card, net, export.around(trained, "net")),
         read=read,
         compute=lambda live, batch: sharpness * logits(live, batch),
         compute_exported=logits,

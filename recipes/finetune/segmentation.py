@@ -5,13 +5,11 @@ A `model` here is the script's `Segmenter`, prepared or not.
 
 import io
 import math
-import os
 import random
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +18,7 @@ import torch.nn.functional as F
 from PIL import Image, ImageColor, ImageDraw, ImageEnhance, ImageOps
 from torch import Tensor
 
+from common.checkpoint import stored_settings
 from common.config import RunConfig
 from common.errors import Unreadable, UsageError
 from common.orders import Batch
@@ -72,6 +71,10 @@ def with_masks(
         if not kept:
             raise UsageError(f"no {name} picture has a mask, such as {samples[0].file}. Check the names, or --masks.")
     stored = Legend(**saved[_LEGEND]) if _LEGEND in saved and _CONTENTS not in saved else None
+    if stored:
+        before = stored_settings(Path(cfg.output_dir, "checkpoints"))
+        if list(ignore) != before["ignore"] or Path(class_file or "").name != Path(before["classes"] or "").name:
+            raise UsageError(f"the run in {cfg.output_dir} began with another --ignore or --classes. Start a new one.")
     file = Path(class_file) if class_file else None
     if not file and not stored:
         file = on_main(lambda: find_class_file(cfg.data, cfg.encoding))
@@ -103,7 +106,7 @@ class MaskedCrop:
         left, top = (random.randint(*each) for each in ranges)
         box, size = (left, top, left + side, top + side), (self.size, self.size)
         # Pillow pads with 0, which is to mean "ignored".
-        shifted = Image.fromarray(mask - IGNORED).crop(box).resize(size, Image.Resampling.NEAREST)
+        shifted = Image.fromarray(mask.astype(np.int32) - IGNORED).crop(box).resize(size, Image.Resampling.NEAREST)
         image = image.crop(box).resize(size, Image.Resampling.BICUBIC)
         if self.flip and random.random() < 0.5:
             image, shifted = ImageOps.mirror(image), ImageOps.mirror(shifted)
@@ -175,7 +178,7 @@ def shapes() -> list[Sample]:
 # Segmenting a picture of any size and shape
 
 _OVERLAP = 1 / 3  # of neighbouring windows, at least
-_AT_ONCE = 1 << 26  # logits at the picture's own size
+_AT_ONCE = 1 << 22  # logits at the picture's own size
 
 
 @dataclass(frozen=True)
@@ -211,12 +214,17 @@ def segment(model: Any, blueprint: Blueprint, pixels: Tensor, size: list[int]) -
 
 
 def _best_class(logits: Tensor, size: list[int]) -> Tensor:
-    """A few classes at a time: for a photo from a phone, all at once would take gigabytes."""
-    step = max(1, _AT_ONCE // math.prod(size))
-    best, classes = logits.new_full(size, -math.inf), logits.new_zeros(size, dtype=torch.long)
-    for first in range(0, logits.shape[1], step):
-        values, indices = F.interpolate(logits[:, first : first + step], size, mode="bilinear")[0].max(dim=0)
-        best, classes = torch.maximum(best, values), torch.where(values > best, indices + first, classes)
+    """Enlarged bilinearly, a strip of rows at a time: for a photo from a phone, all at once would take gigabytes."""
+    (height, width), rows = size, logits[0].permute(1, 2, 0)  # [rows, columns, classes]
+    places = ((torch.arange(height, device=rows.device) + 0.5) * (len(rows) / height) - 0.5).clamp(min=0)
+    classes = torch.empty(size, dtype=torch.int16, device=rows.device)
+    step = max(1, _AT_ONCE // (width * rows.shape[2]))
+    for first in range(0, height, step):
+        place = places[first : first + step]
+        above = place.long()
+        strip = rows[above].lerp(rows[(above + 1).clamp(max=len(rows) - 1)], place.frac()[:, None, None])
+        strip = F.interpolate(strip.permute(2, 0, 1)[None], (len(place), width), mode="bilinear")
+        classes[first : first + step] = strip[0].argmax(dim=0)
     return classes
 
 
@@ -227,10 +235,12 @@ def count_pixels(
 
     def count(batch: Batch) -> dict[str, Tensor]:
         predicted = segment(model, blueprint, batch["pixels"], batch["host"][0].tolist())[0].cpu()
-        true = batch["mask"][0].cpu().long()
-        predicted, true = predicted[true != IGNORED], true[true != IGNORED]
-        counts = [x.bincount(minlength=len(legend.names)) for x in (true[true == predicted], predicted, true)]
-        return {"counts": torch.stack(counts)[None]}
+        counts = torch.zeros(3, len(legend.names), dtype=torch.long)
+        parts = (x.flatten().split(_AT_ONCE) for x in (predicted, batch["mask"][0].cpu()))
+        for guess, true in zip(*parts, strict=True):
+            guess, true = guess[true != IGNORED], true[true != IGNORED]
+            counts += torch.stack([x.bincount(minlength=len(legend.names)) for x in (true[true == guess], guess, true)])
+        return {"counts": counts[None]}
 
     return run.collect(MaskSet(samples, WholeView(blueprint.image_size), legend), count, batch_size=1)
 
@@ -244,16 +254,12 @@ def guessed(counts: Tensor) -> Tensor:
 
 # Predictions
 
-_FOLDER = "predicted_masks"
-_MARK = ".plainloop.masks"  # shows that the folder is ours to overwrite
-
 
 def predict_masks(run: Run, model: Any, blueprint: Blueprint, legend: Legend, samples: Sequence[Sample]) -> None:
     """A PNG for each picture, and predictions.csv, which names them."""
-    folder = run.predictions_dir.absolute() / _FOLDER
-    on_main(lambda: _claim(folder))
-    paths = [folder / name for name in _file_names(samples)]
-    numbers = np.array(legend.numbers)
+    folder = run.prediction_path("predicted_masks")
+    paths = [folder / name for name in outputs.file_names((sample.name for sample in samples), ".png")]
+    numbers = np.array(legend.numbers, np.uint16)
 
     def save(batch: Batch) -> dict[str, Tensor]:
         classes, embedding = segment(model, blueprint, batch["pixels"], batch["host"][0].tolist())
@@ -266,31 +272,6 @@ def predict_masks(run: Run, model: Any, blueprint: Blueprint, legend: Legend, sa
     read = rows["index"].tolist()
     files, masks = [samples[i].file for i in read], [str(paths[i]) for i in read]
     outputs.write_predictions(run, files, rows["embedding"], mask=masks)
-
-
-def _claim(folder: Path) -> None:
-    if folder.exists() and not (folder / _MARK).exists() and (folder.is_file() or any(folder.iterdir())):
-        raise UsageError(f"{folder} holds files of its own. Choose another --predict_to.")
-    folder.mkdir(exist_ok=True)
-    (folder / _MARK).touch()
-
-
-def _file_names(samples: Sequence[Sample]) -> list[str]:
-    """As the pictures are named within their source, but never leading out of the folder, and never twice."""
-    names, taken = [], set[str]()
-    for sample in samples:
-        portable = re.sub(r'[<>:"|?*\x00-\x1f]', "_", sample.name.replace("\\", "/"))
-        parts = PurePosixPath(portable).parts
-        stem, suffix = os.path.splitext("/".join(part for part in parts if part.strip("./")))
-        if "#" in suffix:  # a row of a table
-            stem += suffix
-        name, number = f"{stem}.png", 1
-        while name.lower() in taken:
-            number += 1
-            name = f"{stem}-{number}.png"
-        taken.add(name.lower())
-        names.append(name)
-    return names
 
 
 # The report
@@ -321,7 +302,8 @@ def _overlays(
             predicted = segment(model, blueprint, item["pixels"][None].to(device), [height, width])[0].cpu()
             photo = as_image(item["pixels"]).resize((width, height))
             cells = [picture(photo, name=sample.name, side=_WIDTH)]
-            for classes in (item["mask"], predicted):
+            step = max(1, len(item["mask"]) // (2 * height))
+            for classes in (item["mask"][::step, ::step], predicted):
                 tint = Image.fromarray(palette[classes.numpy()]).resize(photo.size, Image.Resampling.NEAREST)
                 cells.append(picture(Image.blend(photo.convert("L").convert("RGB"), tint, 0.7), side=_WIDTH))
             rows.append(cells)

@@ -4,19 +4,17 @@ files.py reads the checkpoint, and papers.py converts each kind.
 """
 
 import re
-import shlex
 import tempfile
 from pathlib import Path
 
 import yaml
 from torch import Tensor
 
-from common.errors import UsageError, exit_on_error, quoted, some
-from common.exports import write_part
+from common.errors import UsageError, exit_on_error, for_shell, quoted, some
+from common.exports import begin_export, replace_export, write_model, write_part
 from common.files import write_text
 from common.logs import say
 from common.run.folder import write_results
-from common.run.outputs import write_export
 from common.state import whole_copy
 from recipes.importing import papers
 from recipes.importing.files import Stored, read_checkpoint
@@ -127,15 +125,17 @@ def _write_run(folder: Path, imported: Imported, file: str) -> None:
         with tempfile.TemporaryDirectory(prefix=".plainloop-import-", dir=folder.parent) as scratch:
             run = Path(scratch, "run")
             run.mkdir()
-            write_export(run / "model", imported.config | {"plainloop_source": origin}, _apart(imported.weights))
+            model = begin_export(run / "model")
+            write_model(model, imported.config | {"plainloop_source": origin}, _apart(imported.weights))
             for name, tensors in imported.extras.items():
-                write_part(run / "model" / name, _apart(tensors))
-            write_text(run / "model/README.md", _card(imported, file))
+                write_part(model / name, _apart(tensors))
+            write_text(model / "README.md", _card(imported, file))
+            replace_export(run / "model")
             write_text(run / "config.yaml", yaml.safe_dump(imported.settings, sort_keys=False))
             position = {"finished": True, "step": 0, "total_steps": 0, "initial": {}, "baselines": {}, "final": {}}
             write_results(run, position | {"imported": origin})
             folder.mkdir(exist_ok=True)
-            for part in run.iterdir():
+            for part in sorted(run.iterdir(), key=lambda part: part.name == "config.yaml"):  # which --predict needs
                 part.rename(folder / part.name)
     except OSError as error:
         raise UsageError(f"cannot write {folder}: {error.strerror}. Choose another folder.") from None
@@ -143,7 +143,7 @@ def _write_run(folder: Path, imported: Imported, file: str) -> None:
     say(f"licence: {source.licence}")
     if imported.note:
         say(f"note: {imported.note}")
-    say(f"use it with: plainloop run {imported.recipe} --output_dir {shlex.quote(str(folder))} --predict SOURCE")
+    say(f"use it with: plainloop run {imported.recipe} --output_dir {for_shell(folder)} --predict SOURCE")
 
 
 def _apart(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -3,6 +3,7 @@
 import argparse
 import re
 import warnings
+import zipfile
 from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -64,6 +65,8 @@ class Stored:
         for name, x in found.items():
             if x.shape != expected[name].shape:
                 raise self.incomplete(f"{name} is {list(x.shape)}, and in {model} {list(expected[name].shape)}")
+            if expected[name].is_floating_point() and not x.is_floating_point():
+                raise _quantised(self.path, f"{name} is {x.dtype}")
             if not x.isfinite().all():
                 raise UsageError(f"{name} in {self.path} is not finite. Choose an earlier checkpoint.")
         return {name: x.to(expected[name].dtype) for name, x in found.items()}
@@ -90,17 +93,35 @@ def read_file(path: Path) -> Stored:
     if not tensors:
         found = f"the entries {some(list(map(str, top)))}" if top else f"a {type(content).__name__}"
         raise UsageError(f"{path} holds {found}, and no weights under {some(_HOLDERS)} or at its top.")
-    return Stored(path, tensors, top)
+    for name, x in tensors.items():
+        if x.is_meta:
+            raise UsageError(
+                f"{path} has only the shape of {clipped(name)}. Save the model once its weights are loaded."
+            )
+        is_small = x.element_size() == 1 and x.dtype != torch.bool
+        if x.is_quantized or (is_small and (x.is_floating_point() or name.endswith("weight"))):
+            raise _quantised(path, f"{clipped(name)} is {x.dtype}")
+    if packed := [str(name) for name in weights if "_packed_params" in str(name)]:
+        raise _quantised(path, f"it has {clipped(packed[0])}")
+    return Stored(path, {name: x.to_dense() for name, x in tensors.items()}, top)
+
+
+def _quantised(path: Path, sign: str) -> UsageError:
+    return UsageError(f"{path} is quantised: {sign}. Import the float checkpoint that it was made from.")
 
 
 def _load(path: Path) -> Any:
     try:
         if path.suffix == ".safetensors":
             return load_file(path)
+        if zipfile.is_zipfile(path):
+            _check_sums(path)
         with torch.serialization.safe_globals(_allowed()), warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged file fails in every way imaginable
         raise_if_out_of_memory(error)
+        if isinstance(error, zipfile.BadZipFile):
+            raise UsageError(f"{path} is damaged: {first_line(error)[:100]}. Download or copy it again.") from None
         if foreign := re.search(r"GLOBAL (\S+)", str(error)):
             raise UsageError(
                 f"{path} holds more than weights, and opening its {clipped(foreign[1])} could run code. "
@@ -108,6 +129,16 @@ def _load(path: Path) -> Any:
             ) from None
         cause = "not a PyTorch file" if "weights_only" in str(error) else first_line(error)[:100].rstrip(".")
         raise UsageError(f"cannot read {path}: {cause}. Unpack it if it is an archive, or download it again.") from None
+
+
+def _check_sums(path: Path) -> None:
+    """PyTorch stores them, unless it is told not to, and never looks at them."""
+    with zipfile.ZipFile(path) as archive:
+        for entry in archive.infolist():
+            if entry.CRC and entry.compress_type == zipfile.ZIP_STORED:
+                with archive.open(entry) as file:
+                    while file.read(1 << 24):
+                        pass
 
 
 def _allowed() -> list[Any]:

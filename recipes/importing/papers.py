@@ -397,6 +397,10 @@ def plain_state_dict(stored: Stored, name: str) -> Imported:
     # The model may have been a part of another: backbone.conv1.weight.
     first = next(iter(expected))
     prefixes = [key.removesuffix(f".{first}") for key in stored.tensors if key.endswith(f".{first}")]
+    if first not in stored.tensors and len(prefixes) > 1:
+        raise UsageError(
+            f"{stored.path} holds several models, under {some(prefixes)}. Save the state dict of one, and import that."
+        )
     weights = subset(stored.tensors, prefixes[0]) if first not in stored.tensors and prefixes else stored.tensors
     if (positions := weights.get("pos_embed")) is not None and hasattr(net, "no_embed_class"):
         patches = positions.shape[1] - (0 if net.no_embed_class else net.num_prefix_tokens)
@@ -418,6 +422,10 @@ def plain_state_dict(stored: Stored, name: str) -> Imported:
     note += f"mean {list(net.pretrained_cfg['mean'])}, deviation {list(net.pretrained_cfg['std'])}."
     note += f" Left out: {some(left_out, 3)}." if left_out else ""
     what = f"{blueprint.architecture} at {size} px"
+    if head is not None and len(head) == 1:
+        note += " Its head is left out: one output could be a probability or a quantity, and is no choice of classes."
+        kept = {key: x for key, x in kept.items() if key.rpartition(".")[0] not in classifiers}
+        head = None
     if head is None:
         settings = {"student": blueprint.architecture, "image_size": size}
         config = Card(blueprint, normalize).to_config()

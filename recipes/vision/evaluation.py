@@ -73,7 +73,7 @@ def score_probes(
 
 def _score_linear(run: Run, splits: Splits, known: Mapping[str, Tensor], val: Mapping[str, Tensor]) -> float:
     """A training run keeps its probe beside the export. --eval_only scores that one, unless it is of other classes."""
-    folder, training = run.dir / "model", run.cfg.action == "train"
+    folder, training = run.export_dir, run.cfg.action == "train"
     layer, names = ({}, []) if training else read_probe(folder)
     if not names or names != sorted(splits.train.counts("label")):
         probe = fit_probe(*_labelled(known["embedding"].to(run.accelerator.device), known["label"]), together=True)
@@ -116,7 +116,7 @@ def score_knn(
 def write_predictions(run: Run, samples: Sequence[Sample], rows: Mapping[str, Tensor], **columns: Any) -> None:
     """The `rows` of `embed`, with each picture's `label` and `confidence` if the export has a linear probe."""
     files = [samples[i].file for i in rows["index"].tolist()]
-    layer, names = read_probe(run.dir / "model")
+    layer, names = read_probe(run.export_dir)
     if names:
         confidence, best = _apply_probe(layer, rows["embedding"])
         columns |= {"label": [names[i] for i in best.tolist()], "confidence": confidence.tolist()}

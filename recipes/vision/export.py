@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from common.checkpoint import Checkpoint
 from common.config import choose, marked
 from common.errors import UsageError, explained
-from common.exports import find_start, read_config, read_export, read_part, write_part
+from common.exports import find_start, read_config, read_export, read_part, write_model, write_part
 from common.ranks import on_main
 from common.run import Run, outputs
 from common.state import load_weights, subset, weights
@@ -26,7 +26,7 @@ from readers.samples import Sample
 from recipes import hub
 from recipes.vision.models import Blueprint, Crop, Normalize
 
-# The further file: a distilled student's projectors, a segmenter's own layers, an imported encoder's heads.
+# The further file: a distilled student's projectors, a segmenter's own layers, and any other model's.
 PROJECTORS, SEGMENTER, HEADS = "projectors.safetensors", "segmenter.safetensors", "heads.safetensors"
 
 Embedder = Callable[[Tensor], Tensor]  # from uint8 [images, 3, height, width] to [images, channels]
@@ -72,6 +72,22 @@ def centre_crop(image: Image.Image, size: int, crop_pct: float = 1.0) -> Tensor:
     return TF.pil_to_tensor(TF.center_crop(TF.resize(image, int(size / crop_pct), TF.InterpolationMode.BICUBIC), size))
 
 
+@dataclass(frozen=True)
+class View:
+    """What evaluation sees of a picture. It holds no tensor, since a loader worker cannot read a GPU's."""
+
+    size: int
+    crop: Crop
+    padding: list[float]  # a colour
+
+    def __call__(self, image: Image.Image) -> dict[str, Any]:
+        if (self.crop.crop_mode, self.crop.interpolation) == ("center", "bicubic"):
+            return {"pixels": centre_crop(image, self.size, self.crop.crop_pct)}
+        from timm.data import create_transform
+
+        return {"pixels": create_transform(self.size, mean=self.padding, normalize=False, **self.crop._asdict())(image)}
+
+
 class Projector(NamedTuple):
     """A student's linear map onto its teachers, held in timm's classifier layer."""
 
@@ -99,15 +115,10 @@ class Card:
             return self.projector.width
         return 0 if self.masks else len(self.labels)
 
-    def view(self, image: Image.Image) -> dict[str, Any]:
-        """What evaluation sees of a picture."""
-        size = self.blueprint.image_size
-        if (self.crop.crop_mode, self.crop.interpolation) == ("center", "bicubic"):
-            return {"pixels": centre_crop(image, size, self.crop.crop_pct)}
-        from timm.data import create_transform
-
-        transform = create_transform(size, mean=self.normalize.mean.tolist(), normalize=False, **self.crop._asdict())
-        return {"pixels": transform(image)}
+    @property
+    def view(self) -> View:
+        padded = self.crop.crop_mode == "border"
+        return View(self.blueprint.image_size, self.crop, self.normalize.mean.tolist() if padded else [0.0] * 3)
 
     def build(self) -> Any:
         """The timm model, untrained and before any `changes`."""
@@ -186,13 +197,17 @@ class Stored:
         return list(labels) if self.facts.get("class names") == digest(as_column(labels)) else []
 
 
+def around(tensors: Mapping[str, Tensor], net: str) -> dict[str, Tensor]:
+    """Of the weights of a script's model, all that belong neither to its timm model `net` nor to its `Normalize`."""
+    return {name: x for name, x in tensors.items() if not name.startswith((f"{net}.", "normalize."))}
+
+
 def write(folder: Path, card: Card, net: Mapping[str, Tensor], others: Mapping[str, Tensor] | None = None) -> None:
-    """`net` is the timm model's weights, and `others` a segmenter's layers or a student's projectors. For rank 0."""
+    """`net` is the timm model's weights, and `others` those of the script's layers around it. For rank 0."""
     if others:
-        folder.mkdir(exist_ok=True)
-        write_part(folder / (SEGMENTER if card.masks else PROJECTORS), others)
+        write_part(folder / (SEGMENTER if card.masks else HEADS if card.labels else PROJECTORS), others)
     scale = {_RANGE_KEY: current_range()} if current_range() else {}
-    outputs.write_export(folder, card.to_config() | scale, net)
+    write_model(folder, card.to_config() | scale, net)
 
 
 def read(folder: Path) -> tuple[Card, Stored]:
@@ -201,7 +216,7 @@ def read(folder: Path) -> tuple[Card, Stored]:
         card = Card.from_config(config)
     others = read_part(folder / SEGMENTER) if card.masks else {}
     for file in (folder / PROJECTORS, folder / HEADS):
-        if not card.labels and file.is_file():
+        if file.is_file():
             others |= read_part(file)
     return card, Stored(net, dict(card.normalize.state_dict()), others, card)
 
@@ -218,7 +233,7 @@ def load_encoder(folder: Path) -> tuple[nn.Module, Blueprint]:
 
 def open_encoder(run: Run) -> tuple[nn.Module, Blueprint]:
     """`load_encoder` for the run's own export, on its device."""
-    encoder, blueprint = load_encoder(run.dir / "model")
+    encoder, blueprint = load_encoder(run.export_dir)
     return encoder.to(run.accelerator.device), blueprint
 
 
@@ -260,9 +275,8 @@ def read_start(source: str | Path) -> Stored:
     name = next((name for name in _NET_NAMES if subset(model, name)), None)
     if name is None:
         raise UsageError(f"--init_from {source} holds no image model. Give a run of one of the image scripts.")
-    others = {key: x for key, x in model.items() if not key.startswith((f"{name}.", "normalize."))}
     facts = start.manifest.get("facts", {}).get("the training data", {})
-    return Stored(subset(model, name), subset(model, "normalize"), others, facts=facts)
+    return Stored(subset(model, name), subset(model, "normalize"), around(model, name), facts=facts)
 
 
 def choose_scale(cfg: ImageConfig, train: Index) -> None:

@@ -64,6 +64,7 @@ def source_crop(name: str) -> tuple[int, Crop]:
     config = hub.model_config(name)
     with explained(f"cannot tell how {name} prepares its pictures", "Choose another model."):
         if not hub.is_timm(config):
+            _vit_arguments(name, config)  # which refuses any other
             return _processor_crop(name)
         stated = {"input_size": (3, 224, 224)} | _stated_pixels(name, config)
         pixels = timm.data.resolve_data_config(pretrained_cfg=stated)
@@ -156,7 +157,9 @@ def create_backbone(
     if config.get("plainloop"):
         raise UsageError(f"{name} has layers that timm cannot build. Give it to --teachers or train_finetune.py.")
     if not hub.is_timm(config):
-        raise UsageError(f"{name} is a transformers model, and the trained model must be timm's. Use its timm twin.")
+        raise UsageError(
+            f"{name} is a transformers model, and the trained one must be timm's. {hub.timm_twin(name, config)}"
+        )
     remedy = "Check the size, drop path and model arguments."
     if pretrained:
         remedy += " To do without its weights, add --pretrained false."
@@ -286,7 +289,7 @@ _BLOCK = {
 
 def _vit_arguments(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
     if config.get("model_type") != "vit" or config.get("hidden_act", "gelu") != "gelu":
-        raise UsageError(f"{name} is a transformers model other than a plain ViT. Use its timm twin.")
+        raise UsageError(f"{name} is a transformers model other than a plain ViT. {hub.timm_twin(name, config)}")
     return {
         "patch_size": config["patch_size"],
         "embed_dim": config["hidden_size"],

@@ -3,26 +3,26 @@
 import importlib.util
 import json
 import logging
+import signal
 import statistics
-import tempfile
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.errors import RunError, UsageError, first_line, raise_if_out_of_memory
-from common.exports import read_config
-from common.files import sync
+from common.exports import PRODUCER, add_conversion, is_our_conversion, read_config
 from common.logs import say
 from common.ranks import on_main
 from common.run import Run, outputs
-from common.run.folder import PRODUCER, is_our_conversion
 from recipes.vision.evaluation import read_probe
 from recipes.vision.export import load_encoder
 from recipes.vision.models import Crop, Normalize
@@ -32,6 +32,7 @@ _PACKAGES = ("onnx", "onnxruntime", "onnxscript")
 # Of one picture's output, as a share of its norm. In one picture, rounding may send a token to another expert.
 _TOLERANCE, _TOLERANCE_ONCE = 1e-3, 5e-2
 _MOST_TIMINGS, _TIMING_SECONDS = 200, 0.5
+_FREE_SIZE_SECONDS = 300.0  # of a CPU, for the exporter to work out what a free height and width imply
 
 
 def check_onnx(wanted: bool, int8: bool = False) -> None:
@@ -48,8 +49,8 @@ def export_onnx(run: Run, load: Callable[[Path], nn.Module] | None = None, outpu
     `load` opens the export as a module that takes pixels from 0 to 255. By default it is an encoder. A classifier's
     second result is its `embedding`. If the module has a true `any_size`, the height and the width are left free.
     """
-    folder = run.dir / "model"
-    on_main(lambda: _export(folder, load(folder) if load else load_encoder(folder)[0], output))
+    folder, scratch = run.dir / "model", run.scratch / "onnx"
+    on_main(lambda: _export(folder, scratch, load(folder) if load else load_encoder(folder)[0], output))
     outputs.upload(run.cfg, run.dir)
 
 
@@ -76,32 +77,68 @@ class _Served(nn.Module):
         return named
 
 
-def _export(folder: Path, module: nn.Module, output: str) -> None:
+def _export(folder: Path, scratch: Path, module: nn.Module, output: str) -> None:
     refuse_foreign(folder / FILE)
     config = read_config(folder)
     size = config["pretrained_cfg"]["input_size"][-1]
     labels = config.get("plainloop_masks", {}).get("names") or config.get("label_names", [])
     probe, labels = read_probe(folder) if output == "embedding" and not labels else ({}, labels)
     model = _Served(module, output, "label_names" in config, probe).eval().requires_grad_(False)
-    metadata = {"labels": json.dumps(labels), "preprocessing": json.dumps(_preprocessing(config, model.any_size))}
     say("exporting to ONNX")
-    with tempfile.TemporaryDirectory(prefix=".onnx-", dir=folder) as scratch:
-        with blaming_the_model("does not go through ONNX", folder):
-            _write(Path(scratch, FILE), model, size, metadata)
-            differences = _differences(Path(scratch, FILE), model, size)
-            took = milliseconds(Path(scratch, FILE), _pictures(1, size, size))
-        if not (differences[-1] <= _TOLERANCE_ONCE and differences[-2] <= _TOLERANCE):
-            raise RunError(
-                f"in onnxruntime the model differs from PyTorch's by {differences[-1]:.1%}, so {FILE} was not kept. "
-                f"The rest of {folder} is intact."
-            )
-        for file in sorted(Path(scratch).iterdir(), reverse=True):  # above 2 GB, the weights lie beside the graph
-            sync(file)
-            file.replace(folder / file.name)
+    scratch.mkdir(exist_ok=True)
+
+    def write() -> None:
+        metadata = {"labels": json.dumps(labels), "preprocessing": json.dumps(_preprocessing(config, model.any_size))}
+        _write(scratch / FILE, model, size, metadata)
+
+    with blaming_the_model("does not go through ONNX", folder):
+        try:
+            with _free_sizes() if model.any_size else nullcontext():
+                write()
+        except _TooSlow:
+            say(f"note: the exporter cannot leave this model's height and width free, so they are fixed at {size} px")
+            model.any_size = False
+            write()
+        differences = _differences(scratch / FILE, model, size)
+        took = milliseconds(scratch / FILE, _pictures(1, size, size))
+    if not (differences[-1] <= _TOLERANCE_ONCE and differences[-2] <= _TOLERANCE):
+        raise RunError(
+            f"in onnxruntime the model differs from PyTorch's by {differences[-1]:.1%}, so {FILE} was not kept. "
+            f"The rest of {folder} is intact."
+        )
+    add_conversion(folder, sorted(scratch.iterdir(), reverse=True))  # above 2 GB, the weights lie beside the graph
     say(
         f"wrote {folder / FILE}: its largest difference from PyTorch is {differences[-1]:.1e}, and onnxruntime takes "
         f"{took:.2f} ms for a picture of {size} px on one thread of this CPU"
     )
+
+
+class _TooSlow(BaseException):
+    """The exporter would catch an ordinary exception, and try again in another way."""
+
+
+@contextmanager
+def _free_sizes() -> Iterator[None]:
+    """The exporter reasons about each size as a formula, which for some layers it simplifies without end."""
+
+    def same_padding(_side: Any, kernel: int, stride: int, dilation: int) -> int:
+        """TensorFlow's is one such. On a segmenter's whole cells, it is a constant."""
+        return max((kernel - 1) * dilation + 1 - stride, 0)
+
+    def give_up(*_: object) -> None:
+        raise _TooSlow
+
+    timed = hasattr(signal, "setitimer") and threading.current_thread() is threading.main_thread()
+    if timed:
+        before = signal.signal(signal.SIGVTALRM, give_up)
+        signal.setitimer(signal.ITIMER_VIRTUAL, _FREE_SIZE_SECONDS)
+    try:
+        with patch("timm.layers.padding.get_same_padding", same_padding):
+            yield
+    finally:
+        if timed:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            signal.signal(signal.SIGVTALRM, before)
 
 
 def refuse_foreign(path: Path) -> None:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.errors import explained, raise_if_out_of_memory
+from common.errors import UsageError, explained, raise_if_out_of_memory
 from recipes import hub
 from recipes.vision.models import Features, Normalize, create_timm, measure_processor, square_grid, timm_grid
 
@@ -51,6 +51,10 @@ def load_teacher(name: str, size: int, pretrained: bool = True) -> Teacher:
     rest, or to the model's own size if it takes no other. Unless it is `pretrained`, its weights are random.
     """
     config = hub.model_config(name)
+    if str(config.get("model_type")).startswith("siglip2"):  # SigLIP 2's other models are of the type "siglip"
+        raise UsageError(
+            f"{name} is a NaFlex model, which takes patches and no pictures. {hub.timm_twin(name, config)}"
+        )
     with explained(f"cannot load the teacher {name}", "It must be a pretrained transformers or timm vision model."):
         if config.get("model_type") in _DENSE_ENCODERS:
             dense = _DenseTeacher(name, _DENSE_ENCODERS[config["model_type"]], size, pretrained)
@@ -131,7 +135,7 @@ class _TransformersTeacher(Teacher):
             tokens = self.model.post_layernorm(tokens)
         prefix = tokens.shape[1] - patches
         if not 0 <= prefix <= _MAX_PREFIX_TOKENS:  # a hierarchy, such as Swin, has merged its patches
-            prefix = 0
+            prefix = 1 if config.model_type == "dinov3_convnext" else 0  # which puts their mean first
         patch = square_grid(tokens[:, prefix:])
         if self._pooled:
             return Features(output.pooler_output, patch)

@@ -30,6 +30,13 @@ def test_from_the_command_line_to_the_results(tmp_path, monkeypatch, capsys):
     assert found["expert layer"]["times_dense"] > 1 and found["moe speed"]["samples_per_s"] > 0
 
 
+@pytest.mark.long
+def test_the_cases_for_workers_and_for_two_gpus(tmp_path):
+    results = Results(tmp_path / "found.json", "a CPU")
+    run_cases(check_gpu.correctness_cases(check_gpu.RECIPES, ["workers", "ddp"]), 1, time.monotonic() + 900, results)
+    assert list(results.found.values()) == [{}] * 8
+
+
 def test_the_share_of_the_cards_rate_and_the_goals(tmp_path):
     results = Results(tmp_path / "found.json", "a card")
     results.add("bf16 rate", {"tflops": 600.0})

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from helpers import ROOT, TINY_CNN, ContrastRecipe, fork, results, rows
-from recognisers import save_parakeet, save_whisper
+from recognisers import save_funasr, save_parakeet, save_whisper
 
 from recipes.asr.models import load_recogniser
 
@@ -91,6 +91,14 @@ def test_cuda_in_bf16(train):
     )
     assert_computed_in(seen, "bfloat16")
     assert all(all(each["changed"][1:]) for each in seen.values())
+
+
+def test_sense_voice_repeats_on_cuda(asr, tmp_path):
+    pytest.importorskip("funasr")
+    model = save_funasr(tmp_path / "model", "SenseVoiceSmall", ["do", "re", "mi", "fa", "so", "la", "ti"])
+    jobs = {"run": ["train_asr", asr.flags(tmp_path / "run", "--model", model, "--deterministic", "--max_steps", 2)]}
+    fork(["cuda", tmp_path, json.dumps(jobs)], script=ROOT / "tests/programs/devices.py")
+    assert not (error := json.loads((tmp_path / "run.json").read_text())["error"]), error
 
 
 def test_cuda_in_fp16_recovers_from_an_overflow(train):

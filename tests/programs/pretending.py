@@ -3,6 +3,8 @@
 The numbers are a CPU's. What is pretended is each storage's place, and the rules that follow from it.
 """
 
+import os
+
 import torch
 import torch.nn.functional as F
 from accelerate import PartialState
@@ -33,6 +35,7 @@ class Pretended(TorchFunctionMode):
     def __init__(self, kind):
         super().__init__()
         self.kind, self.device = kind, torch.device(kind, 0)
+        self.process = os.getpid()
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
@@ -42,6 +45,8 @@ class Pretended(TorchFunctionMode):
             return self.move(name, args, kwargs)
         operands = tensors_in([args, kwargs])
         there = any(map(is_there, operands))
+        if there and os.getpid() != self.process:
+            raise RuntimeError(f"{name}: cannot use {self.kind} in a forked process")
         if wanted := kwargs.get("device"):
             there, kwargs["device"] = torch.device(wanted).type == self.kind, self.real(wanted)
         elif there:

@@ -16,6 +16,7 @@ from layouts import folder
 from recognisers import PLAIN, save_ctc, save_whisper
 
 import train_asr
+from benchmarks.inputs import SPEECH_KINDS, untrained_recogniser
 from common.checkpoint import read_weights
 from common.errors import UsageError
 from common.files import write_csv
@@ -364,17 +365,11 @@ def test_mistakes_get_a_clear_error(asr, tiny_teachers, tmp_path):
         asr.run(tmp_path / "b", "--data", tmp_path / "bare")
 
 
-@pytest.mark.parametrize("family", ["Hubert", "WavLM", "Data2VecAudio", "Wav2Vec2Conformer", "Wav2Vec2Bert"])
-def test_other_ctc_families_learn_and_export(asr, tmp_path, family):
+@pytest.mark.parametrize("kind", SPEECH_KINDS[1:])
+def test_other_ctc_families_learn_and_export(asr, tmp_path, kind):
     import transformers
 
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
-    stem = {"conv_dim": (8, 8), "conv_kernel": (80, 9), "conv_stride": (40, 8), "num_conv_pos_embeddings": 4}
-    spectrogram = family == "Wav2Vec2Bert"
-    config = getattr(transformers, f"{family}Config")(**sizes, **({} if spectrogram else stem))
-    transformers.AutoModel.from_config(config).save_pretrained(tmp_path / "model")
-    extractor = transformers.SeamlessM4TFeatureExtractor if spectrogram else transformers.Wav2Vec2FeatureExtractor
-    extractor().save_pretrained(tmp_path / "model")
+    untrained_recogniser(tmp_path / "model", kind)
     flags = ["--model", tmp_path / "model", "--max_steps", 10, "--save_every", 0, "--log_every", 5]
     out, control = (asr.run(tmp_path / f"lr-{lr}", *flags, "--lr", lr) for lr in (0.02, 0))
     assert rows(out)[-1]["loss"] < 0.7 * rows(control)[-1]["loss"]  # on the same batches

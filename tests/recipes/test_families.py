@@ -111,6 +111,58 @@ def test_funasr_models_train_resume_and_export(asr, tmp_path, kind):
         open_recogniser(str(out))
 
 
+@needs_funasr
+def test_sense_voice_trains_on_the_tags_of_its_data_and_on_no_others(asr, tmp_path, monkeypatch):
+    from funasr.models.sense_voice.model import SenseVoiceSmall
+
+    folder, forward, seen = save_funasr(tmp_path / "model", "SenseVoiceSmall", WORDS), SenseVoiceSmall.forward, set()
+    tagged = {"emo_target": "<|HAPPY|>", "event_target": "<|BGM|>", "with_or_wo_itn": "<|withitn|>"}
+    lines = [{"target": "do"} | tagged, {"target": "re"}, {"target": "mi, mi."}]
+    with (tmp_path / "train.jsonl").open("w") as file:
+        for number, line in enumerate(lines):
+            print(json.dumps(line | {"source": str(asr.photos / f"train/{number}.wav")}), file=file)
+
+    def noted(model, **batch):
+        seen.update(tuple(row[1:5]) for row in batch["text"].tolist())
+        return forward(model, **batch)
+
+    monkeypatch.setattr(SenseVoiceSmall, "forward", noted)
+    out = asr.run(
+        tmp_path / "run", "--model", folder, "--data", tmp_path / "train.jsonl", "--val_data", asr.photos / "val"
+    )
+    assert {(25001, 24995, 25016, 3), (-1, -1, 25017, 4), (-1, -1, 25016, 5)} <= seen
+    assert json.loads((out / "model/config.json").read_text())["use_itn"]
+
+
+@needs_funasr
+@pytest.mark.parametrize("kind", ["Paraformer", "SenseVoiceSmall"])
+def test_funasr_losses_do_not_depend_on_how_a_batch_is_split(kind, tmp_path):
+    model, family = model_and_family(open_recogniser(save_funasr(tmp_path / "model", kind, WORDS)))
+    model.eval().sampling_ratio = 0
+    items = [sung(family, "do re mi fa") | {"labels": family.labels(text, 99, None)} for text in ("do", "re mi fa so")]
+    whole, parts = loss_of(model, family, items), sum(loss_of(model, family, [item]) for item in items)
+    torch.testing.assert_close(whole, parts, rtol=1e-3, atol=0)
+
+
+@needs_funasr
+def test_a_funasr_folder_loads_its_own_weights_and_another_kind_names_one_that_works(tmp_path):
+    import yaml
+
+    base, tuned = (tmp_path / name for name in ("base", "tuned"))
+    for folder in (base, tuned):
+        save_funasr(folder, "Paraformer", WORDS)
+    weights = {name: x + 1 for name, x in torch.load(tuned / "model.pt").items()}
+    torch.save(weights, tuned / "model.pt")
+    (tuned / "configuration.json").unlink()  # as FunASR's trainer leaves it
+    settings = yaml.safe_load((tuned / "config.yaml").read_text()) | {"init_param": str(base / "model.pt")}
+    (tuned / "config.yaml").write_text(yaml.safe_dump(settings))
+    torch.testing.assert_close(open_recogniser(str(tuned))[0].state_dict(), weights)
+    (tuned / "config.yaml").write_text(yaml.safe_dump(settings | {"model": "SeacoParaformer"}))
+    for name in (str(tuned), "paraformer-zh"):
+        with pytest.raises(UsageError, match="iic/speech_paraformer-large"):
+            open_recogniser(name)
+
+
 @pytest.mark.long
 @needs_funasr
 @pytest.mark.parametrize("kind", ["Paraformer", "SenseVoiceSmall"])

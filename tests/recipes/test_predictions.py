@@ -80,9 +80,9 @@ def test_predict_to_leaves_the_run_alone(name, request, tmp_path, capsys):
     assert all(row["file"].startswith(str(more)) for row in table(tmp_path / "new/place/predictions.csv"))
     assert [row["file"] for row in table(tmp_path / "new/place/skipped.csv")] == [str(broken)]
     assert (tmp_path / "new/place/embeddings.npy").exists() == (name != "asr")
-    capsys.readouterr()
     predict(more)
-    assert "this replaces the predictions" in capsys.readouterr().out
+    assert (out / "earlier_predictions/1-val/predictions.csv").exists()
+    assert f"are kept in {out / 'earlier_predictions/1-val'}" in capsys.readouterr().out
 
 
 def test_predict_to_overwrites_nobody_elses_files(moe, tmp_path):
