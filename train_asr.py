@@ -85,6 +85,8 @@ class Config(RunConfig):
             raise UsageError("--warmup and --hold add up to more than the run. Lower one.")
         if self.subtitles and not self.predict:
             raise UsageError("--subtitles only says what --predict writes. Add --predict SOURCE.")
+        if self.no_label != "auto":
+            raise UsageError("--no_label is for classes, and speech has transcripts. Drop it.")
         if self.pack and self.data_splits > 1:
             raise UsageError("--data_splits does not go with --pack. Drop one.")
 

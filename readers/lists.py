@@ -90,6 +90,8 @@ def read_split_tables(tree: Folder, splits: Mapping[str, str], reading: Reading,
                 manifests[path] = manifest
     if not reading.text_columns and not _divide(splits[path] for path in manifests):
         raise ListsNoFiles
+    if reading.splits == "none":  # only speech comes here then, whose tables have its transcripts
+        return Rows.join([each.as_split(None, lazily) for each in manifests.values()])
     notes = Notes()
     notes.add(f"splits: the tables {some(manifests, 6, 60)}", topic="splits")
     if unused := [path for path in splits if path not in manifests]:

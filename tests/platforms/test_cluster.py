@@ -131,6 +131,13 @@ def test_the_slurm_template_trains_offline_and_requeues_until_the_end(recipe, tm
     assert f"base_model:\n- {teacher}" in (out / "model/README.md").read_text()
 
 
+@pytest.mark.parametrize(("data", "offline"), [("photos", 1), ("hf://datasets/owner/name/*.tar", 0)])
+def test_the_slurm_template_is_online_only_for_what_needs_the_hub(data, offline, tmp_path, monkeypatch):
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    _, output, _ = sbatch(tmp_path / "bin", tmp_path, "x.py", "--data", data, srun='echo "offline $HF_HUB_OFFLINE"')
+    assert f"offline {offline}" in output
+
+
 SAVES = 'echo \'{"finished": false, "step": 5}\' > "$OUT/results.json"'
 
 

@@ -1,6 +1,7 @@
 """Every recipe on what CI lacks: a pretended CUDA device, a pretended MPS device, and FSDP2 on a CPU mesh."""
 
 import json
+import platform
 
 import pytest
 import torch
@@ -137,6 +138,17 @@ def test_fsdp_in_bf16(train, tmp_path):
         sum(x.stat().st_size for x in checkpoint.glob(f"*[lr]{end}.safetensors")) for end in ("", ".rank1")
     )
     assert first == pytest.approx(second, rel=0.3), "each rank holds and saves half of the state"
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="sets options of glibc")
+@pytest.mark.parametrize("runs", [1, pytest.param(25, marks=pytest.mark.long)])
+def test_no_group_has_two_threads_and_no_buffer_is_used_once_it_is_freed(runs, asr, models, tmp_path):
+    """Whisper under FSDP, with a save beside each step. glibc unmaps or overwrites what is freed."""
+    flags = ["--model", models["whisper"], "--data", asr.photos / "val", "--gradient_checkpointing", "--max_steps", 2]
+    jobs = {str(n): ["train_asr", asr.flags(tmp_path / str(n), *flags, "--save_every", 1)] for n in range(runs)}
+    env = {"ACCELERATE_MIXED_PRECISION": "bf16", "MALLOC_SET_BY_THE_TEST": "1"}  # so that the run leaves malloc alone
+    fork(["fsdp", tmp_path, json.dumps(jobs)], 2, script=ROOT / "tests/programs/threads.py", env=env)
+    assert all(results(tmp_path / name)["finished"] for name in jobs)
 
 
 def test_fsdp_in_fp16_recovers_from_an_overflow(train):

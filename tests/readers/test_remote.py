@@ -97,6 +97,22 @@ def packed(tmp_path_factory):
     return root
 
 
+def test_without_credentials_a_bucket_is_read_as_a_public_one(server, packed, tmp_path, monkeypatch):
+    address, signed, answer = upload(server, packed / "tar"), [], server._app
+
+    def as_public(request, respond):
+        signed.append("HTTP_AUTHORIZATION" in request)
+        return answer(request | {"HTTP_AUTHORIZATION": "AWS4-HMAC-SHA256 Credential=a/b/us-east-1/s3/c"}, respond)
+
+    monkeypatch.setattr(server, "_app", as_public)
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    for name in ("AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE"):
+        monkeypatch.setenv(name, str(tmp_path / "none"))
+    monkeypatch.setattr(remote, "_lacks_s3_credentials", remote._lacks_s3_credentials.__wrapped__)
+    assert len(read_source(address, IMAGE_EXTENSIONS)) == SHARDS * EACH and signed and not any(signed)
+
+
 def room_for(folder, blocks):
     """A --cache_gb that holds so many."""
     stores = {sample.store for sample in read_source(str(folder), IMAGE_EXTENSIONS)}

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from helpers import call, table
 from layouts import corpus, folder, splits, utterances, wav, zipped
 from videos import write_video
 
@@ -249,3 +250,17 @@ def test_a_videos_rows_are_cut_too(tmp_path):
     assert [early[:, 0].float().mean(), late[:, 0].float().mean()] == pytest.approx(expected, abs=2)
     with pytest.raises(Unreadable, match=r"#t=9,10.*before its row's start"):
         ClipSet(found.val, clip)[1]
+
+
+def test_splits_none_pools_the_tables_and_no_label_is_refused(asr, tmp_path):
+    for split in ("train", "val"):
+        lines = [
+            f"{asr.photos / split / row['file_name']},{row['text']}"
+            for row in table(asr.photos / split / "metadata.csv")
+        ]
+        (tmp_path / f"{split}.csv").write_text("\n".join(["file_name,text", *lines]))
+    flags = "--data", tmp_path, "--list_data", tmp_path / "listing.csv"
+    assert call(*flags, script=asr.script) == {"train": 24, "val": 5}
+    assert call(*flags, "--splits", "none", "--val_share", 0.5, script=asr.script)["val"] > 10
+    with pytest.raises(UsageError, match="speech has transcripts"):
+        call(*flags, "--no_label", "none", script=asr.script)
