@@ -6,6 +6,7 @@ recomputes the labels from time to time.
 
     accelerate launch train_av.py                           # a one-minute demo on generated videos
     accelerate launch train_av.py --data videos --output_dir runs/videos
+    accelerate launch train_av.py --supervised --init_from runs/videos --data labelled --output_dir runs/classes
 
 The defaults below are the paper's; a new run replaces those that do not suit its videos and machine, and says so.
 The same command again resumes the run. See docs/av.md and docs/runs.md.
@@ -31,14 +32,14 @@ from common.logs import say
 from common.orders import Batch, derive_seed
 from common.ranks import on_each, on_main, sum_over_ranks, sync_buffers
 from common.run import Run, Shuffled, outputs, parameters
-from common.schedules import set_lr
+from common.schedules import cosine, set_lr
 from common.state import load_weights, subset, weights
 from readers.augment import Grey, Jitter
 from readers.clips import ClipAugment, ClipCache, ClipFormat, ClipSet
 from readers.sources import read_source
-from readers.splits import Splits, index_splits, list_data, load_validation, spread
+from readers.splits import Splits, index_splits, labelled, list_data, load_validation, spread, with_labels
 from readers.video import VIDEO_EXTENSIONS
-from recipes.av import clustering, encoders, export, videos
+from recipes.av import classes, clustering, encoders, export, videos
 
 # Settings
 
@@ -47,6 +48,7 @@ from recipes.av import clustering, encoders, export, videos
 class Config(RunConfig):
     output_dir: str = setting("runs/av", "The run's folder. The same command again resumes it", harmless=True)
     batch_size: int = setting(16, "Clips per update, over all processes", low=2)
+    supervised: bool = setting(False, "Train a classifier: the data's classes take the place of the self-labels")
 
     clusters: int = setting(10, "How many labels to hand out", group="Self-labelling", low=2)
     heads: int = setting(10, "Independent clusterings that share the encoders; the first gives the labels", low=1)
@@ -98,7 +100,7 @@ class Config(RunConfig):
     needs_sound: bool = setting(False, "Skip videos that have no audio track, or else go by their picture", was=True)
     segments: bool = setting(False, "--predict also writes segments.csv, with a row for each scene", harmless=True)
     retrieval_clips: int = setting(10, "Clips of each video in the retrieval score; 0: none", low=0, harmless=True)
-    probe_samples: int = setting(10_000, "Most training videos in the retrieval gallery", low=1, harmless=True)
+    probe_samples: int = setting(10_000, "Most training videos for the probe and for retrieval", low=1, harmless=True)
 
     def check(self) -> None:
         super().check()
@@ -110,6 +112,11 @@ class Config(RunConfig):
             raise UsageError("--marginals kmeans needs a pretrained --video_model or --audio_model. Choose another.")
         if self.min_zoom > self.max_zoom:
             raise UsageError(f"--min_zoom {self.min_zoom:g} exceeds --max_zoom {self.max_zoom:g}. Swap them.")
+
+    @property
+    def idle(self) -> Sequence[str]:
+        """The settings that do not apply, for the report to leave out."""
+        return SELF_LABELLING if self.supervised else ()
 
     @property
     def pretrained(self) -> dict[str, str]:
@@ -129,20 +136,35 @@ class Config(RunConfig):
 
 CONFIGS = PACKAGED / "av"
 DEMO = CONFIGS / "demo.yaml"
+SELF_LABELLING: tuple[str, ...] = (
+    "clusters",
+    "heads",
+    "head_groups",
+    "rounds",
+    "round_power",
+    "marginals",
+    "sigma",
+    "sharpness",
+    "align",
+)
+SELF_LABELLING += ("head", "dropout", "retrieval_clips")
+ON_SCREEN = ("top1", "video_top1", "audio_top1", "linear_top1", "nmi", "video_nmi", "audio_nmi", "agreement", "balance")
 PIXELS = {"video_mean": 0.45, "video_std": 0.225}
 
 # Data
 
 
 def load_data(cfg: Config, run: Run) -> Splits:
-    return index_splits(cfg, VIDEO_EXTENSIONS, demo=lambda: videos.demo_videos(run.dir / "generated"))
+    demo = partial(videos.demo_videos, run.dir / "generated")
+    splits = index_splits(cfg, VIDEO_EXTENSIONS, demo, for_probe=not cfg.supervised)
+    return with_labels(splits) if cfg.supervised else splits
 
 
 def choose_settings(cfg: Config, splits: Splits, device: torch.device) -> None:
     """Fill in what the user has left open, from the packaged config that suits the encoders, videos and machine."""
     if not cfg.unset:
         return
-    count, classes = len(splits.train), len(splits.train.counts("label"))
+    count, kinds = len(splits.train), len(splits.train.counts("label"))
     start = export.architecture(cfg.init_from) if cfg.init_from else {}
     both = {"video_model": cfg.video_model, "audio_model": cfg.audio_model}
     named = {name: both[name] for name in both.keys() - cfg.unset}
@@ -161,8 +183,9 @@ def choose_settings(cfg: Config, splits: Splits, device: torch.device) -> None:
     else:
         config, why = "everyday", f"{count} videos"
     values: dict[str, Any] = read_settings(Config, CONFIGS / f"{config}.yaml") if config else {"freeze": frozen}
-    values["clusters"] = max(2, min(classes if classes > 1 else cfg.clusters, count // 2))
-    choose(cfg, values | start, f"{why}, as in configs/av/{config}.yaml" if config else why)
+    values["clusters"] = max(2, min(kinds if kinds > 1 else cfg.clusters, count // 2))
+    values = {name: value for name, value in (values | start).items() if name not in cfg.idle}
+    choose(cfg, values, f"{why}, as in configs/av/{config}.yaml" if config else why)
 
 
 def validation_set(cfg: Config, splits: Splits) -> ClipSet:
@@ -173,7 +196,10 @@ def validation_set(cfg: Config, splits: Splits) -> ClipSet:
 # Model
 
 
-def make_heads(cfg: Config, width: int) -> nn.ModuleList:
+def make_heads(cfg: Config, width: int, outputs: int = 0) -> nn.ModuleList:
+    """A classifier with so many `outputs` has one linear head."""
+    if outputs:
+        return nn.ModuleList([nn.Sequential(nn.Linear(width, outputs))])
     heads = nn.ModuleList()
     for _ in range(cfg.heads):
         # Made for a linear head too, so that both kinds draw their other weights alike.
@@ -184,13 +210,15 @@ def make_heads(cfg: Config, width: int) -> nn.ModuleList:
 
 
 class SeLaVi(nn.Module):
-    def __init__(self, cfg: Config) -> None:
+    """With `classes`, it is a classifier."""
+
+    def __init__(self, cfg: Config, classes: Sequence[str] = ()) -> None:
         super().__init__()
-        self.cfg = cfg
+        self.cfg, self.classes = cfg, list(classes)
         self.video = encoders.video_encoder(cfg.video_model, cfg.clip, cfg.width)
         self.audio = encoders.audio_encoder(cfg.audio_model, cfg.clip, cfg.width, cfg.mel_bands)
-        self.video_heads = make_heads(cfg, encoders.width_of(self.video))
-        self.audio_heads = make_heads(cfg, encoders.width_of(self.audio))
+        self.video_heads = make_heads(cfg, encoders.width_of(self.video), len(classes))
+        self.audio_heads = make_heads(cfg, encoders.width_of(self.audio), len(classes))
         self._no_split_modules = parameters.block_names(self)
 
     def forward(self, batch: Batch, logits: bool = True) -> dict[str, Tensor]:
@@ -227,17 +255,17 @@ class SeLaVi(nn.Module):
         return x[:, None]
 
 
-def build_model(cfg: Config, run: Run) -> SeLaVi:
+def build_model(cfg: Config, run: Run, names: Sequence[str] = ()) -> tuple[SeLaVi, bool]:
+    """For the classes with these `names`, if any; and whether it has trained heads for them."""
     accelerator = run.accelerator
-    model = SeLaVi(cfg)
-    if cfg.init_from and not run.resumed:
-        export.warm_start(model, cfg.init_from)
+    model = SeLaVi(cfg, names)
+    has_heads = run.resumed or bool(cfg.init_from and export.warm_start(model, cfg.init_from))
     parameters.synchronise_batch_norms(model, accelerator)
     parameters.set_up(model, cfg, accelerator)
     encoders.note_ignored_flags(cfg, model.video, model.audio)
     picture, sound = parameters.millions(model.video), parameters.millions(model.audio)
     say(f"encoders: {picture} parameters for the picture, {sound} for the sound")
-    return model
+    return model, has_heads
 
 
 def features(model: nn.Module, batch: Batch) -> dict[str, Tensor]:
@@ -417,16 +445,23 @@ def most_probable(rows: dict[str, Tensor]) -> dict[str, Tensor]:
 def assign(cfg: Config, run: Run, model: nn.Module, clips: ClipSet) -> dict[str, Tensor]:
     """Videos to clusters, without Sinkhorn-Knopp: by their middle clips, or by their clips' mean probabilities."""
     read = partial(probabilities, model)
-    if cfg.scan_seconds or cfg.segments or not cfg.needs_sound:
-        return most_probable(videos.whole_videos(run, clips, read, cfg.scan_seconds, cfg.segments))
+    if cfg.scan_seconds or cfg.segments or cfg.supervised or not cfg.needs_sound:
+        names = clips.classes if cfg.supervised else ()
+        return most_probable(videos.whole_videos(run, clips, read, cfg.scan_seconds, cfg.segments, names))
     return run.collect(clips, lambda batch: most_probable(read(batch)))
+
+
+def score(cfg: Config, run: Run, rows: dict[str, Tensor], val: ClipSet) -> dict[str, float]:
+    if cfg.supervised:
+        return classes.accuracies(run, rows, val.samples)
+    return clustering.score(run, rows, cfg.clusters, val.samples)
 
 
 def evaluate(cfg: Config, run: Run, model: nn.Module, val: ClipSet) -> dict[str, float]:
     sync_buffers(model.eval())
     rows = assign(cfg, run, model, val)
     model.train()
-    return clustering.score(run, rows, cfg.clusters, val.samples)
+    return score(cfg, run, rows, val)
 
 
 def has_collapsed(cfg: Config, run: Run, model: nn.Module, train_set: ClipSet) -> bool:
@@ -439,7 +474,7 @@ def has_collapsed(cfg: Config, run: Run, model: nn.Module, train_set: ClipSet) -
 def report(cfg: Config, run: Run, model: nn.Module, train_set: ClipSet, val: ClipSet) -> None:
     metrics = evaluate(cfg, run, model, val)
     # Untrained heads often favour one cluster.
-    if run.step >= 100 and not metrics["balance"] > 0 and has_collapsed(cfg, run, model, train_set):
+    if run.step >= 100 and not metrics.get("balance", 1) > 0 and has_collapsed(cfg, run, model, train_set):
         run.collapsed(f"all videos fall into one cluster at step {run.step}. Lower --lr")
     run.report(metrics)
 
@@ -460,9 +495,16 @@ def kmeans_baseline(
 
 
 def score_export(cfg: Config, run: Run, model: SeLaVi, splits: Splits, val: ClipSet) -> dict[str, float]:
-    """On the test split, if there is one. With retrieval, where the gallery is of augmented training clips."""
+    """On the test split, if there is one. With a probe, and retrieval from a gallery of augmented training clips."""
     judged = replace(val, samples=splits.test or splits.val)
-    metrics = evaluate(cfg, run, model, judged)
+    rows = assign(cfg, run, model.eval(), judged)
+    metrics = score(cfg, run, rows, judged)
+    if cfg.supervised:
+        classes.show_mistakes(run, judged, rows)
+        return metrics
+    if splits.has_classes:
+        known = assign(cfg, run, model, replace(val, samples=splits.probe_set(cfg.probe_samples)))
+        metrics |= classes.score_probe(run, splits, known, judged, rows)
     if splits.labelled and cfg.retrieval_clips:
         queries = videos.plain(judged)
         gallery = replace(queries, samples=splits.probe_set(cfg.probe_samples), augment=cfg.augment)
@@ -475,8 +517,8 @@ def score_export(cfg: Config, run: Run, model: SeLaVi, splits: Splits, val: Clip
 
 def load_model(folder: str | os.PathLike[str]) -> SeLaVi:
     """An export, ready to evaluate. Its `cfg` says what it is fed."""
-    cfg, stored = export.read(Path(folder), Config)
-    model = SeLaVi(replace(cfg, audio_mask=0.0))  # masks are for training
+    cfg, names, stored = export.read(Path(folder), Config)
+    model = SeLaVi(replace(cfg, audio_mask=0.0), names)  # masks are for training
     load_weights(model, stored)
     return model.eval()
 
@@ -492,20 +534,38 @@ def export_model(cfg: Config, run: Run, model: nn.Module, splits: Splits, val: C
         out = model(batch)
         return torch.cat([out["video_logits"], out["audio_logits"]], dim=2)
 
-    write = partial(export.write, cfg=cfg, weights=weights(model), pretrained=cfg.pretrained, pixels=PIXELS)
+    def write(folder: Path) -> None:
+        export.write(folder, cfg, trained, cfg.pretrained, PIXELS, val.classes if cfg.supervised else ())
+
+    trained = weights(model)
     exported = outputs.export(run, model, videos.plain(val), write=write, read=open_export, compute=all_logits)
     metrics = score_export(cfg, run, exported, splits, val)
-    everything = replace(val, samples=splits.everything)
-    export.write_clusters(run, everything, assign(cfg, run, exported.eval(), everything), cfg.clusters)
-    export.write_card(run, cfg.clusters, metrics, cfg.pretrained)
+    if not cfg.supervised:
+        everything = replace(val, samples=splits.everything)
+        export.write_clusters(run, everything, assign(cfg, run, exported, everything), cfg.clusters)
+    export.write_card(run, exported, metrics, cfg.pretrained)
     return metrics
 
 
 def predict(cfg: Config, run: Run) -> None:
     samples = read_source(str(cfg.predict), VIDEO_EXTENSIONS, cfg=cfg)
     model = open_export(run)
-    clips = ClipSet(samples, model.cfg.clip)
-    export.write_predictions(run, clips, assign(cfg, run, model, clips))
+    clips = ClipSet(samples, model.cfg.clip, classes=model.classes)
+    export.write_predictions(run, clips, assign(cfg, run, model, clips), model.classes)
+
+
+def evaluate_export(cfg: Config, run: Run) -> dict[str, float]:
+    """For --eval_only. A classifier needs no training data."""
+    model = open_export(run)
+    if cfg.supervised and cfg.val_data:
+        judged = labelled(load_validation(cfg, VIDEO_EXTENSIONS, list, model.classes), "validation")
+        splits = Splits(judged[:0], judged, model.classes)
+    else:
+        splits = load_data(cfg, run)
+        if cfg.val_data and splits.test:  # which may be that of --data
+            splits = replace(splits, test=load_validation(cfg, VIDEO_EXTENSIONS, list))
+    val = replace(validation_set(cfg, splits), classes=model.classes or splits.classes)
+    return score_export(cfg, run, model, splits, val)
 
 
 # Training
@@ -528,28 +588,37 @@ def learning_rate(cfg: Config, epoch: int) -> float:
 def train(cfg: Config, run: Run, splits: Splits) -> None:
     accelerator = run.accelerator
     choose_settings(cfg, splits, accelerator.device)
-    clustering.check_enough(len(splits.train), cfg.clusters)
+    if not cfg.supervised:
+        clustering.check_enough(len(splits.train), cfg.clusters)
     run.reseed()
     labels = clustering.Labels(len(splits.train), cluster_sizes(cfg, len(splits.train))).to(accelerator.device)
-    network = build_model(cfg, run)
+    network, has_heads = build_model(cfg, run, splits.classes if cfg.supervised else ())
     val = validation_set(cfg, splits)
     if encoders.are_fixed(network.video, network.audio):
         val = videos.EncodedClips.of(val)
-    train_set = replace(val, samples=splits.train, augment=cfg.augment, classes=())
+    train_set = replace(val, samples=splits.train, augment=cfg.augment, classes=network.classes)
     model, optimizer = accelerator.prepare(network, make_optimizer(cfg, network))
     forward = torch.compile(model) if cfg.compile else model  # evaluation stays uncompiled
-    metric = "nmi" if splits.labelled else "agreement"
-    state = {"model": model, "optimizer": optimizer, "labels": labels}
-    relabellings = (cfg.rounds - 1) * min(cfg.head_groups, cfg.heads)
+    metric = "top1" if cfg.supervised else "nmi" if splits.labelled else "agreement"
+    state = {"model": model, "optimizer": optimizer, "labels": None if cfg.supervised else labels}
+    relabellings = 0 if cfg.supervised else (cfg.rounds - 1) * min(cfg.head_groups, cfg.heads)
+    run.show_only(*ON_SCREEN)
     run.start(Shuffled(train_set), splits, metric=metric, trusted=splits.labelled, state=state, passes=relabellings)
     if run.finished:
         return
 
     due = set(relabelling_steps(run.total_steps, 1 if cfg.dry_run else cfg.rounds, cfg.round_power))
     if isinstance(val, videos.EncodedClips):
-        replace(val, samples=splits.everything).encode(run, partial(features, model), cfg.scan_seconds)
+        fewest = videos.FEWEST_CLIPS if cfg.supervised else 1
+        replace(val, samples=splits.everything).encode(run, partial(features, model), cfg.scan_seconds, fewest)
     judged, baselines = replace(val, samples=splits.test or splits.val), {}
-    if not labels.rounds:
+    if cfg.supervised:
+        due.clear()
+        if not has_heads and (cfg.init_from or cfg.pretrained):
+            known = replace(val, samples=splits.probe_set(cfg.probe_samples))
+            rows = videos.whole_videos(run, known, partial(features, model.eval()), cfg.scan_seconds)
+            classes.start_from_probes(model.train(), rows)
+    elif not labels.rounds:
         warm_batch_norm(cfg, run, model, train_set)
         if cfg.pretrained and not cfg.dry_run:
             baselines["k-means"] = kmeans_baseline(cfg, run, model, labels, train_set, judged)
@@ -565,6 +634,8 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
     passes = accelerator.num_processes * accelerator.gradient_accumulation_steps  # Accelerate averages over these
     for micro_batches in run.steps():
         lr = learning_rate(cfg, run.step // run.steps_per_epoch)
+        if cfg.supervised:  # its labels stay, so it can settle
+            lr = cosine(run.step, run.total_steps, lr, 0.0)
         set_lr(optimizer, lr)
         total = torch.zeros((), device=accelerator.device)
         for batch in micro_batches:
@@ -572,7 +643,8 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
                 with accelerator.autocast():
                     out = forward(batch)
                 audible = None if cfg.needs_sound else batch["audible"]  # silence is then no clue to a label
-                loss = self_labelling_loss(out, labels.of_videos[batch["index"]], audible) / cfg.batch_size
+                targets = batch["label"][:, None] if cfg.supervised else labels.of_videos[batch["index"]]
+                loss = self_labelling_loss(out, targets, audible) / cfg.batch_size
                 accelerator.backward(loss * passes)
             total += loss.detach()
 
@@ -597,16 +669,13 @@ def train(cfg: Config, run: Run, splits: Splits) -> None:
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     cfg = export.with_stored_statistics(parse(Config, argv, demo=DEMO, description=__doc__))
     if cfg.action == "list":
-        return list_data(cfg, VIDEO_EXTENSIONS)
+        return list_data(cfg, VIDEO_EXTENSIONS, needs_labels=cfg.supervised, for_probe=not cfg.supervised)
     with Run(cfg, make_accelerator(cfg, accumulate=True), writes=["clusters.csv"]) as run:
         match cfg.action:
             case "train":
                 train(cfg, run, load_data(cfg, run))
             case "score":
-                splits = load_data(cfg, run)
-                if cfg.val_data and splits.test:  # which may be that of --data
-                    splits = replace(splits, test=load_validation(cfg, VIDEO_EXTENSIONS, list))
-                run.print_scores(score_export(cfg, run, open_export(run), splits, validation_set(cfg, splits)))
+                run.print_scores(evaluate_export(cfg, run))
             case "predict":
                 predict(cfg, run)
     return run.results

@@ -7,7 +7,7 @@ import math
 import sys
 import textwrap
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing, suppress
 from copy import deepcopy
 from pathlib import Path
@@ -57,6 +57,7 @@ class Journal:
         self.ended_early: dict[str, Any] = {}  # the `step` and the `reason`, once training is given up
         self._if_worse = _IF_WORSE
         self._opened = False
+        self.on_screen: Collection[str] | None = None  # the scores to print, if not all
 
     # Starting
 
@@ -139,7 +140,7 @@ class Journal:
         if self._split == "test":
             start = self._metrics.rows.get(0, {})
             columns = {"step 0": {name: start.get(name) for name in metrics}, title: metrics}
-            say(f"\n{format_table(columns, 'validation')}\n")
+            say(f"\n{self._table(columns, 'validation')}\n")
         else:
             self._note_judged(metrics, baselines)
             self._show_scores(title, metrics)
@@ -150,7 +151,7 @@ class Journal:
     def show_again(self, step: int, metrics: Mapping[str, float]) -> float | None:
         """An earlier step's scores on validation data that has changed. Returns its place in the `ranking`."""
         self.evidence.clear()
-        say(f"\n{format_table({f'step {step}': metrics}, 'on the new validation data')}\n")
+        say(f"\n{self._table({f'step {step}': metrics}, 'on the new validation data')}\n")
         score = metrics.get(self._ranked_by, math.nan)
         return self._sign * self._trusted * score if math.isfinite(score) else None
 
@@ -346,9 +347,14 @@ class Journal:
 
     # The screen
 
+    def _table(self, columns: Mapping[str, Mapping[str, float | None]], corner: str) -> str:
+        if shown := self.on_screen:
+            columns = {title: {name: x[name] for name in shown if name in x} for title, x in columns.items()}
+        return format_table(columns, corner)
+
     def _show_scores(self, title: str, metrics: Mapping[str, float]) -> None:
         columns = {"step 0": self.scores["initial"], title: metrics}
-        say(f"\n{format_table(columns | self.scores['baselines'], self.scores.get('split', ''))}\n")
+        say(f"\n{self._table(columns | self.scores['baselines'], self.scores.get('split', ''))}\n")
 
     def _show_final_scores(self, metrics: Mapping[str, float]) -> None:
         results = self.folder.results

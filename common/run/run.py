@@ -463,6 +463,10 @@ class Run:
         """What to suggest to a user who gave no --config, and to one whose model ends worse than it began."""
         self._journal.advise(config, if_worse)
 
+    def show_only(self, *scores: str) -> None:
+        """On the screen. The files and the report have all."""
+        self._journal.on_screen = scores
+
     def illustrate(self, draw: Callable[[], Figure]) -> None:
         """Add a figure to report.html. Only rank 0 calls `draw`, which must not talk to the other ranks."""
         if self._folder.training or self._journal.tables:

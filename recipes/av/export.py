@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from common.checkpoint import Checkpoint
 from common.config import RunConfig
@@ -32,8 +32,10 @@ from common.run import Run, outputs, parameters
 from common.run.report import Figure, table, tag
 from common.state import load_weights, subset
 from readers.clips import ClipSet
+from readers.index import as_column, digest
 from recipes.av.encoders import DESCRIPTION, pretrained_names
 from recipes.av.videos import Rows, plain
+from recipes.vision.evaluation import probe_columns
 from recipes.vision.figures import as_image, caption_of, picture
 
 _Config = TypeVar("_Config", bound=RunConfig)
@@ -64,18 +66,23 @@ cluster = logits[:, :, 0].softmax(dim=1).mean(dim=0).argmax()
 
 
 def write(
-    folder: Path, cfg: RunConfig, weights: Mapping[str, Tensor], pretrained: Mapping[str, str], pixels: dict[str, float]
+    folder: Path,
+    cfg: RunConfig,
+    weights: Mapping[str, Tensor],
+    pretrained: Mapping[str, str],
+    pixels: dict[str, float],
+    classes: Sequence[str],
 ) -> None:
     """It opens without the `pretrained` models that it began with. `pixels` says how the picture is normalised."""
     for setting, name in pretrained.items():
         _describe(name, folder / f"{setting}{DESCRIPTION}")
     settings = outputs.model_settings(cfg)
-    config = {
+    config: dict[str, Any] = {
         "model": {name: settings[name] for name in _MODEL_SETTINGS},
         "preprocessing": pixels | {name: settings[name] for name in _SOUND_STATISTICS + _INPUT_SETTINGS},
         "plainloop_settings": settings,
     }
-    write_model(folder, config, weights)
+    write_model(folder, config | ({"label_names": list(classes)} if classes else {}), weights)
 
 
 def _describe(name: str, folder: Path) -> None:
@@ -91,9 +98,11 @@ def _describe(name: str, folder: Path) -> None:
             shutil.copyfile(path, folder / file)
 
 
-def read(folder: Path, settings: type[_Config]) -> tuple[_Config, dict[str, Tensor]]:
-    """The settings that build its model, and the weights."""
-    return outputs.restore_settings(settings, _settings(folder), folder), read_export(folder)[1]
+def read(folder: Path, settings: type[_Config]) -> tuple[_Config, list[str], dict[str, Tensor]]:
+    """The settings that build its model, a classifier's classes, and the weights."""
+    cfg = outputs.restore_settings(settings, _settings(folder), folder)
+    config, weights = read_export(folder)
+    return cfg, config.get("label_names", []), weights
 
 
 def _settings(folder: Path, by_hub_id: bool = False) -> dict[str, Any]:
@@ -110,20 +119,33 @@ def _settings(folder: Path, by_hub_id: bool = False) -> dict[str, Any]:
     return values
 
 
-def write_card(run: Run, clusters: int, metrics: Mapping[str, float], pretrained: Mapping[str, str]) -> None:
-    summary = f"Picture and sound encoders that sort videos into {clusters} clusters, trained with plainloop."
-    outputs.write_model_card(run, "SeLaVi", summary, metrics, _SNIPPET, "plainloop", sources=list(pretrained.values()))
+def write_card(run: Run, model: Any, metrics: Mapping[str, float], pretrained: Mapping[str, str]) -> None:
+    kinds, snippet = f"{model.cfg.clusters} clusters", _SNIPPET
+    if model.classes:
+        kinds, snippet = (
+            f"{len(model.classes)} classes",
+            _SNIPPET.replace("cluster", "best") + "label = model.classes[best]\n",
+        )
+    summary = f"Picture and sound encoders that sort videos into {kinds}, trained with plainloop."
+    outputs.write_model_card(run, "SeLaVi", summary, metrics, snippet, "plainloop", sources=list(pretrained.values()))
 
 
 # --init_from
 
 
-def warm_start(model: nn.Module, source: str) -> None:
-    """Clusters have no names, so the heads are kept if they have the same shape."""
-    stored = starting_weights(source)
+def warm_start(model: Any, source: str) -> bool:
+    """Returns whether a classifier has kept its heads. Clusters have no names, so theirs need only the same shape."""
+    start, stored = find_start(source), starting_weights(source)
+    if isinstance(start, Checkpoint):
+        names = start.manifest.get("facts", {}).get("the training data", {}).get("class names")
+        same = start.manifest["settings"].get("supervised") and names == digest(as_column(model.classes))
+    else:
+        same = read_config(start).get("label_names") == model.classes
     for name in ("video", "audio"):
         load_weights(model.get_submodule(name), subset(stored, name))
-    parameters.take_what_fits(model, stored, source, besides=("video", "audio"))
+    new = ("video_heads", "audio_heads") if model.classes and not same else ()
+    parameters.take_what_fits(model, stored, source, besides=("video", "audio", *new))
+    return bool(same)
 
 
 def architecture(source: str) -> dict[str, Any]:
@@ -158,8 +180,13 @@ def write_clusters(run: Run, clips: ClipSet, rows: Rows, count: int) -> None:
     run.illustrate(lambda: _contact_sheets(clips, rows, count, run.dir))
 
 
-def write_predictions(run: Run, clips: ClipSet, rows: Rows) -> None:
+def write_predictions(run: Run, clips: ClipSet, rows: Rows, classes: Sequence[str]) -> None:
+    """A classifier's `classes` take the clusters' place. A stored probe's come beside them."""
     files, columns = _labels(clips, rows)
+    if classes:
+        columns = {"label": [classes[number] for number in columns["cluster"]], "confidence": columns["confidence"]}
+    elif probe := probe_columns(run, rows["embedding"]):
+        columns |= {"label": probe["label"], "label_confidence": probe["confidence"]}
     outputs.write_predictions(run, files, rows["embedding"], **columns)
 
 

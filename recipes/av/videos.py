@@ -27,21 +27,24 @@ from readers.video import VIDEO_EXTENSIONS, Recording
 
 Rows = dict[str, Tensor]  # each has a row for each video, or for each clip
 Read = Callable[[Batch], Mapping[str, Tensor]]
+FEWEST_CLIPS = 3  # that a classifier sees of a video, if it has so many
 _MOST_CLIPS = 32  # of a video, unless its segments are wanted
-_SEGMENTS = ["file", "start", "end", "cluster", "confidence"]
 
 
-def whole_videos(run: Run, clips: ClipSet, read: Read, every: float, segments: bool = False) -> Rows:
+def whole_videos(
+    run: Run, clips: ClipSet, read: Read, every: float, segments: bool = False, names: Sequence[str] = ()
+) -> Rows:
     """For each video, the mean of what `read` gives for its clips. For `audio`, that is over the audible ones.
 
     There is a clip for `every` so many seconds, or just the middle one if that is 0.
     If `read` gives the probabilities `both`, `place` is that of the clip that is most like the video's cluster.
     With `segments`, they are also written to segments.csv.
+    A classifier has `names` for its choices.
     """
     path = run.prediction_path("segments.csv") if segments else None
     if segments:  # twice as often, or a short scene could be half of one clip and half of the next
         every = (every or max(1.0, clips.format.seconds)) / 2
-    rows = _scan(run, clips, read, every, math.inf if segments else _MOST_CLIPS)
+    rows = _scan(run, clips, read, every, math.inf if segments else _MOST_CLIPS, FEWEST_CLIPS if names else 1)
     videos, owners, counts = rows["index"].unique_consecutive(return_inverse=True, return_counts=True)
 
     def mean(x: Tensor, weights: Tensor) -> Tensor:
@@ -58,11 +61,11 @@ def whole_videos(run: Run, clips: ClipSet, read: Read, every: float, segments: b
         pairs = zip(rows["place"].split(counts.tolist()), fit.split(counts.tolist()), strict=True)
         found["place"] = torch.stack([places[own.argmax()] for places, own in pairs])
     if path:
-        on_main(lambda: _write_segments(path, clips, rows))
+        on_main(lambda: _write_segments(path, clips, rows, names))
     return found
 
 
-def _write_segments(path: Path, clips: ClipSet, rows: Rows) -> None:
+def _write_segments(path: Path, clips: ClipSet, rows: Rows, names: Sequence[str]) -> None:
     """Neighbouring clips of one cluster form a segment."""
     confidence, cluster = rows["both"][:, :, 0].max(dim=1)
     kinds, counts = torch.stack([rows["index"], cluster], dim=1).unique_consecutive(dim=0, return_counts=True)
@@ -70,8 +73,8 @@ def _write_segments(path: Path, clips: ClipSet, rows: Rows) -> None:
     table = []
     for (video, number), times, sure in zip(kinds.tolist(), spans, confidences, strict=True):
         start, end = (round(time, 2) for time in (times[0, 0].item(), times[-1, 1].item()))
-        table.append([clips.samples[video].title, start, end, number, sure.mean().item()])
-    write_csv(path, _SEGMENTS, table)
+        table.append([clips.samples[video].title, start, end, names[number] if names else number, sure.mean().item()])
+    write_csv(path, ["file", "start", "end", "label" if names else "cluster", "confidence"], table)
     say(f"found {len(table)} segments")
 
 
@@ -115,15 +118,15 @@ class _Scan:
         return replace(self.clips, samples=self.samples, place=self.places[index])[index]
 
 
-def _scan(run: Run, clips: ClipSet, read: Read, every: float, most: float) -> Rows:
+def _scan(run: Run, clips: ClipSet, read: Read, every: float, most: float, fewest: int = 1) -> Rows:
     """For each readable clip: what `read` gives, its video's `index`, its `place`, and the `times` it stands for."""
     lengths = run.collect(_Lengths(clips), lambda batch: {"times": batch["host"]})
     seconds, fps = clips.format.seconds, clips.format.fps
     videos, places, times = [], [], []
     for video, (start, end) in zip(lengths["index"].tolist(), lengths["times"].tolist(), strict=True):
-        count = int(max(1, min(most, round((end - start) / every)))) if every else 1
-        share = (end - start) / count
         spare = max(0, math.floor((end - start - seconds) * fps + 1e-3))  # frames beyond one clip
+        count = int(max(min(fewest, spare + 1), min(most, round((end - start) / every)))) if every else 1
+        share = (end - start) / count
         for number in range(count):
             videos.append(video)
             first = math.floor(((number + 0.5) * share - seconds / 2) * fps + 0.4)  # a clip starts at a whole frame
@@ -165,10 +168,10 @@ class EncodedClips(ClipSet):
     def of(cls, clips: ClipSet) -> "EncodedClips":
         return cls(**_settings(clips))
 
-    def encode(self, run: Run, read: Read, every: float) -> None:
+    def encode(self, run: Run, read: Read, every: float, fewest: int = 1) -> None:
         """Sets that were made from this one with `replace` share the result."""
         say(f"encoding {len(self)} videos, once for this launch")
-        rows = _scan(run, plain(self), read, every, _MOST_CLIPS)
+        rows = _scan(run, plain(self), read, every, _MOST_CLIPS, fewest)
         videos, counts = rows["index"].unique_consecutive(return_counts=True)
         parts = {name: x.split(counts.tolist()) for name, x in rows.items()}
         for number, video in enumerate(videos.tolist()):

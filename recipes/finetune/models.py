@@ -27,7 +27,7 @@ from recipes.finetune.legend import IGNORED
 from recipes.finetune.segmentation import MaskedCrop, MaskSet, predict_masks
 from recipes.hub import model_config
 from recipes.vision import classifier, export, mixtures
-from recipes.vision.evaluation import fit_probe
+from recipes.vision.evaluation import fit_layer
 from recipes.vision.export import Card, Stored
 from recipes.vision.models import build_timm, source_crop
 from recipes.vision.optimizer import RelativeAdamW
@@ -103,7 +103,9 @@ def start_from_probe(
     if len(labels.unique()) < 2:
         return
     projector = None if network.legend else _read_projector(source)
-    weight, bias = on_main(lambda: _fit(features, labels, len(class_weights), projector, run.accelerator.device))
+    weight, bias = on_main(
+        lambda: fit_layer(features.to(run.accelerator.device), labels, len(class_weights), projector)
+    )
     bias = bias + class_weights.cpu().log()  # where weighting the loss would move the optimum
 
     # Through the whole state, because FSDP may have sharded the layer.
@@ -148,16 +150,6 @@ def _read_projector(source: str) -> Tensor | None:
     config = read_config(folder)
     projector = Card.from_config(config).projector if VERSION_KEY in config else None
     return read_part(folder / WEIGHTS)[f"{projector.layer}.weight"].flatten(1) if projector else None
-
-
-def _fit(x: Tensor, labels: Tensor, classes: int, projector: Tensor | None, device: Any) -> tuple[Tensor, Tensor]:
-    """A class without an example gets no weights, and the lowest bias. A fit would push it out of training's reach."""
-    present, renumbered = labels.unique(return_inverse=True)
-    layer = fit_probe((x if projector is None else x @ projector.T).to(device), renumbered.to(device)).as_layer()
-    fitted = layer["weight"] if projector is None else layer["weight"] @ projector.double()
-    weight = torch.zeros(classes, x.shape[1], dtype=torch.float64).index_copy(0, present, fitted)
-    lowest = (x.double().mean(dim=0) @ fitted.T + layer["bias"]).min()
-    return weight, lowest.repeat(classes).index_copy(0, present, layer["bias"])
 
 
 # The optimizer

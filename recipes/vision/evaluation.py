@@ -65,13 +65,19 @@ def score_probes(
     """
     scores = {"knn_top1": score_knn(run, splits.val, known, val)}
     if final and (known["label"] >= 0).any():
-        scores["linear_top1"] = _score_linear(run, splits, known, val)
+        scores["linear_top1"] = score_linear(run, splits, known, val)
     elif final:
         scores["linear_top1"] = math.nan
     return scores if splits.labelled else {}
 
 
-def _score_linear(run: Run, splits: Splits, known: Mapping[str, Tensor], val: Mapping[str, Tensor]) -> float:
+def score_linear(
+    run: Run,
+    splits: Splits,
+    known: Mapping[str, Tensor],
+    val: Mapping[str, Tensor],
+    kind: mistakes.Kind = mistakes.PICTURES,
+) -> float:
     """A training run keeps its probe beside the export. --eval_only scores that one, unless it is of other classes."""
     folder, training = run.export_dir, run.cfg.action == "train"
     layer, names = ({}, []) if training else read_probe(folder)
@@ -81,19 +87,21 @@ def _score_linear(run: Run, splits: Splits, known: Mapping[str, Tensor], val: Ma
         if training:
             on_main(lambda: _save_probe(folder, layer, names))
         if training and not (val["label"] >= 0).any():
-            _show_held_out(run, splits, known, probe)
+            _show_held_out(run, splits, known, probe, kind)
     confidence, best = _apply_probe(layer, val["embedding"])
-    mistakes.show(run, names, splits.val, val["index"], best, confidence)
+    mistakes.show(run, names, splits.val, val["index"], best, confidence, kind=kind)
     return _accuracy((best == val["label"])[val["label"] >= 0])
 
 
-def _show_held_out(run: Run, splits: Splits, known: Mapping[str, Tensor], probe: "LinearProbe") -> None:
+def _show_held_out(
+    run: Run, splits: Splits, known: Mapping[str, Tensor], probe: "LinearProbe", kind: mistakes.Kind
+) -> None:
     """Where training has all the labels. `known` are the rows of its `probe_set`."""
     samples = splits.probe_set(vars(run.cfg)["probe_samples"])
     index = known["index"][known["label"] >= 0][probe.held.rows.cpu()]
     confidence, best = (probe.sharpness * probe.held.logits).softmax(dim=1).max(dim=1)
-    note = "Only training pictures have labels, so each of these was scored by a probe that was fitted without it."
-    mistakes.show(run, splits.classes[: probe.weights.shape[1]], samples, index, best, confidence, note)
+    note = f"Only training {kind.noun} have labels, so each of these was scored by a probe that was fitted without it."
+    mistakes.show(run, splits.classes[: probe.weights.shape[1]], samples, index, best, confidence, note, kind)
 
 
 def score_knn(
@@ -116,11 +124,15 @@ def score_knn(
 def write_predictions(run: Run, samples: Sequence[Sample], rows: Mapping[str, Tensor], **columns: Any) -> None:
     """The `rows` of `embed`, with each picture's `label` and `confidence` if the export has a linear probe."""
     files = [samples[i].file for i in rows["index"].tolist()]
+    outputs.write_predictions(run, files, rows["embedding"], **columns, **probe_columns(run, rows["embedding"]))
+
+
+def probe_columns(run: Run, embeddings: Tensor) -> dict[str, list[Any]]:
     layer, names = read_probe(run.export_dir)
-    if names:
-        confidence, best = _apply_probe(layer, rows["embedding"])
-        columns |= {"label": [names[i] for i in best.tolist()], "confidence": confidence.tolist()}
-    outputs.write_predictions(run, files, rows["embedding"], **columns)
+    if not names:
+        return {}
+    confidence, best = _apply_probe(layer, embeddings)
+    return {"label": [names[i] for i in best.tolist()], "confidence": confidence.tolist()}
 
 
 def _save_probe(folder: Path, layer: Mapping[str, Tensor], classes: Sequence[str]) -> None:
@@ -265,6 +277,19 @@ def fit_probe(features: Tensor, labels: Tensor, together: bool = False) -> Linea
         c, start, held = _penalty_by_a_fifth(x, labels, start, trial, shared)
     sharpness = fit_sharpness(held.logits, labels[held.rows])
     return LinearProbe(centre, fit_logistic(x, labels, c, start, final, shared), sharpness, held)
+
+
+def fit_layer(x: Tensor, labels: Tensor, classes: int, projector: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The weight and bias of a head that is to train on, on the CPU. With a `projector`, the probe reads its output.
+
+    A class without an example gets no weights, and the lowest bias. A fit would push it out of training's reach.
+    """
+    present, renumbered = labels.cpu().unique(return_inverse=True)
+    layer = fit_probe(x if projector is None else x @ projector.T.to(x.device), renumbered.to(x.device)).as_layer()
+    fitted = layer["weight"] if projector is None else layer["weight"] @ projector.double()
+    weight = torch.zeros(classes, x.shape[1], dtype=torch.float64).index_copy(0, present, fitted)
+    lowest = (x.cpu().double().mean(dim=0) @ fitted.T + layer["bias"]).min()
+    return weight, lowest.repeat(classes).index_copy(0, present, layer["bias"])
 
 
 def _penalty_by_a_fifth(

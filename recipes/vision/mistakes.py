@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,6 +15,16 @@ from readers.samples import Sample
 from recipes.vision import figures
 
 _MOST_CLASSES, _MOST_PHOTOS = 100, 24  # in the report. The files have all
+
+
+class Kind(NamedTuple):
+    """What the samples are called, and how the report shows one above a caption."""
+
+    noun: str = "pictures"
+    thumbnail: Callable[[Sample, str], str] = figures.thumbnail
+
+
+PICTURES = Kind()
 
 
 class Guess(NamedTuple):
@@ -39,6 +49,7 @@ def show(
     predicted: Tensor,
     confidence: Tensor,
     note: str = "",
+    kind: Kind = PICTURES,
 ) -> None:
     """On all ranks: the `samples` at `index` were given the `predicted` ones of `classes`.
 
@@ -59,9 +70,9 @@ def show(
 
     folders = {folder_of(guess.sample.file.replace(os.sep, "/")) for guess in guesses}
     source = "/".join(shared_folders(folders)) or "several places"
-    summary = f"{len(wrong)} mistakes among {len(guesses)} pictures from {source}. {note}".strip()
-    run.illustrate(lambda: _class_table(scores, summary))
-    run.illustrate(lambda: _photos(wrong))
+    summary = f"{len(wrong)} mistakes among {len(guesses)} {kind.noun} from {source}. {note}".strip()
+    run.illustrate(lambda: _class_table(scores, summary, kind))
+    run.illustrate(lambda: _photos(wrong, kind))
     run.illustrate(lambda: _confusion(labels, guesses))
 
 
@@ -76,7 +87,7 @@ def _class_scores(labels: Sequence[str], guesses: Sequence[Guess]) -> list[Class
     return scores
 
 
-def _class_table(scores: Sequence[ClassScore], summary: str) -> Figure:
+def _class_table(scores: Sequence[ClassScore], summary: str, kind: Kind) -> Figure:
     worst_first = sorted(scores, key=lambda score: (not score.samples, score.recall or 0))
     rows = []
     for label, samples, *shares in worst_first[:_MOST_CLASSES]:
@@ -84,14 +95,14 @@ def _class_table(scores: Sequence[ClassScore], summary: str) -> Figure:
     caption = f"{summary} The lowest recall comes first."
     if len(scores) > _MOST_CLASSES:
         caption += f" These are {_MOST_CLASSES} of the {len(scores)} classes in classes.csv."
-    return Figure("Classes", caption, table(["class", "pictures", "precision", "recall"], rows, "numbers"))
+    return Figure("Classes", caption, table(["class", kind.noun, "precision", "recall"], rows, "numbers"))
 
 
-def _photos(wrong: Sequence[Guess]) -> Figure:
+def _photos(wrong: Sequence[Guess], kind: Kind) -> Figure:
     photos = []
     for guess in wrong[:_MOST_PHOTOS]:
         caption = f"{guess.label}, taken for {guess.predicted} ({guess.confidence:.2f})"
-        photos.append(tag("div", figures.thumbnail(guess.sample, caption)))
+        photos.append(tag("div", kind.thumbnail(guess.sample, caption)))
     caption = "A wrong label often shows up here. Hover for a file's name; mistakes.csv lists all."
     return Figure("Most confident mistakes", caption, tag("div", *photos, class_="photos") if photos else "")
 

@@ -42,7 +42,7 @@ def test_synchronised_batch_norm_keeps_a_timm_encoders_activations(av, tmp_path)
     video, features = torch.randint(0, 255, (2, 3, 4, 32, 32), dtype=torch.uint8), []
     for processes in (1, 2):
         accelerator = SimpleNamespace(num_processes=processes, device=torch.device("cuda"), is_fsdp2=False)
-        model = train_av.build_model(cfg, SimpleNamespace(accelerator=accelerator, resumed=False))
+        model = train_av.build_model(cfg, SimpleNamespace(accelerator=accelerator, resumed=False))[0]
         features.append(model.train().see(video))
     assert any(isinstance(layer, torch.nn.SyncBatchNorm) for layer in model.video.modules())
     torch.testing.assert_close(*features)
