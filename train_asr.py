@@ -23,17 +23,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from common.config import PACKAGED, RunConfig, choose, parse, read_settings, setting
+from common.config import PACKAGED, RunConfig, choose, parse, read_settings, setting, settings_of
 from common.errors import Unreadable, UsageError, exit_on_error
 from common.hardware import make_accelerator
 from common.logs import say
-from common.ranks import largest, sum_over_ranks, sync_buffers
+from common.ranks import largest, on_main, sum_over_ranks, sync_buffers
 from common.run import Bucketed, Run, outputs, parameters
 from common.run.speed import compile_layers, send
 from common.schedules import set_lr, warmup_cosine
 from common.state import load_weights, unsharded, weights
 from readers import speech
-from recipes.asr import ctc, data, models, transcripts, whisper
+from recipes.asr import ctc, data, frozen, models, transcripts, whisper
 from recipes.asr.family import Family, Inputs, Items, padded, within
 
 # Settings
@@ -48,6 +48,8 @@ class Config(RunConfig):
     language: str | None = setting(None, "A name, a code or auto (default: the data's column, or what Whisper hears)")
     lora: int | None = setting(None, "Train only LoRA adapters of this rank, by default at --lr 1e-3", low=1)
     freeze_feature_encoder: bool = setting(True, "Keep a CTC model's convolutions over the waveform fixed")
+    new_head: int | None = setting(None, "Keep so many layers of a Wav2Vec2, frozen, under new convolutions", low=1)
+    cache_frozen: bool = setting(False, "Compute a Wav2Vec2's frozen layers once, and mask what they give")
 
     batch_size: int = setting(200, "Most utterances per update, over all processes", group="Utterances", low=1)
     batch_seconds: float = setting(120.0, "Padded audio per update, over all processes; Whisper pads to 30 s", low=0.1)
@@ -85,6 +87,8 @@ class Config(RunConfig):
             raise UsageError("--warmup and --hold add up to more than the run. Lower one.")
         if self.subtitles and not self.predict:
             raise UsageError("--subtitles only says what --predict writes. Add --predict SOURCE.")
+        if self.lora and (self.new_head or self.cache_frozen):
+            raise UsageError("--lora does not go with --new_head or --cache_frozen. Drop one.")
         if self.no_label != "auto":
             raise UsageError("--no_label is for classes, and speech has transcripts. Drop it.")
         if self.pack and self.data_splits > 1:
@@ -97,27 +101,36 @@ class Config(RunConfig):
 
 CONFIGS = PACKAGED / "asr"
 DEMO = CONFIGS / "demo.yaml"
+FOREIGN_CER = 0.5  # from which a text counts as another language than the model's
 
 
 def choose_model(cfg: Config, corpus: speech.Corpus) -> None:
     """The default model knows only English. --init_from brings its own, and --freeze names the default's layers."""
-    if cfg.init_from or cfg.freeze:
+    if cfg.init_from and cfg.unset and not cfg.lora:
+        choose(cfg, {"new_head": settings_of(cfg.init_from).get("new_head")}, "the model of --init_from")
+    if cfg.init_from or cfg.freeze or cfg.new_head:
         return
     whisper_tiny = {"model": read_settings(Config, CONFIGS / "cpu_whisper.yaml")["model"]}
     if models.is_for_whisper(cfg.language, corpus):
         choose(cfg, whisper_tiny, "another language than English")
     elif cfg.pack or corpus.samples.count_filled("start"):
         choose(cfg, whisper_tiny, "timed cues")
+    preset = read_settings(Config, CONFIGS / "new_language.yaml")
+    if cfg.model == preset["model"] and cfg.unset >= {"new_head", "freeze"} and not cfg.lora:
+        wrong = on_main(lambda: models.misspelled_share(cfg.model, corpus))
+        if wrong > FOREIGN_CER:
+            choose(cfg, {"new_head": preset["new_head"]}, f"text of which the model gets {min(wrong, 1):.0%} wrong")
 
 
 def choose_training(cfg: Config, family: Family, corpus: speech.Corpus, on_gpu: bool) -> None:
     """The defaults are for a GPU. Elsewhere, a packaged config gives all its settings to the model that it is for."""
     is_whisper = isinstance(family, whisper.Whisper)
     values: dict[str, Any] = {}
-    if not on_gpu:
-        preset = read_settings(Config, CONFIGS / ("cpu_whisper.yaml" if is_whisper else "cpu.yaml"))
+    if cfg.new_head or not on_gpu:
+        name = "new_language" if cfg.new_head else "cpu_whisper" if is_whisper else "cpu"
+        preset = read_settings(Config, CONFIGS / f"{name}.yaml")
         values = {"batch_seconds": preset["batch_seconds"]}
-        if cfg.model == preset["model"] and not cfg.init_from:
+        if cfg.new_head or (cfg.model == preset["model"] and not cfg.init_from):
             values = preset
             if corpus.seconds.sum() > preset["max_steps"] * preset["batch_seconds"]:  # or some would go unheard
                 values |= {"max_steps": None, "epochs": 1}
@@ -125,6 +138,7 @@ def choose_training(cfg: Config, family: Family, corpus: speech.Corpus, on_gpu: 
     values["pack"] = (is_whisper and cfg.data_splits == 1) if "pack" in cfg.unset else cfg.pack
     if not values["pack"]:
         values.pop("timestamps", None)
+    values.pop("model", None)
     if cfg.lora:
         values["lr"] = 1e-3
     choose(cfg, values, f"{corpus.seconds.sum() / 60:.0f} min of speech {'on' if on_gpu else 'without'} a GPU")
@@ -140,7 +154,7 @@ def load_data(cfg: Config, run: Run) -> speech.Corpora:
 
 @dataclass(frozen=True)
 class TrainingSpeech(data.Utterances):
-    """An item is one piece, with its labels, played at one of the `speeds`."""
+    """An item is one piece, with its labels, played at one of the `speeds`. One that is cached needs no sound."""
 
     limit: float  # the longest utterance, in seconds
     speeds: Sequence[float]
@@ -149,10 +163,12 @@ class TrainingSpeech(data.Utterances):
         family, sample = self.family, self.samples[index]
         # A batch's samples draw the same speed, which adds no padding. What fails at that speed is tried as it is.
         for speed in (random.choice(self.speeds or [1]), 1):
+            if family.trunk and (kept := family.trunk.kept((index, speed))):
+                return {"pieces": [kept]}
             wave = self.corpus.wave(index, round(family.rate / speed), self.limit)
             if family.window and speed != 1 and len(wave) > family.window * family.rate:
                 continue
-            item = family.item(wave)
+            item = family.item(wave) | {"key": (index, speed)}
             try:
                 item["labels"] = family.labels(sample.text or "", item["length"], family.language_of(sample.language))
                 item["labels"] = family.with_tags(item["labels"], sample)
@@ -217,13 +233,25 @@ def spec_augment(cfg: Config, x: Tensor, lengths: Tensor) -> Tensor:
 def build_model(cfg: Config, run: Run, corpus: speech.Corpus) -> tuple[Any, Family]:
     """What differs between kinds of model, apart from the loss, is in their `Family`."""
     choose_model(cfg, corpus)
-    model, family = models.open_to_train(run, cfg.model, cfg.language, corpus, cfg.max_seconds, bool(cfg.lora))
+    model, family = models.open_to_train(
+        run, cfg.model, cfg.language, corpus, cfg.max_seconds, bool(cfg.lora), cfg.new_head
+    )
     choose_training(cfg, family, corpus, on_gpu=run.accelerator.device.type == "cuda")
     if cfg.freeze_feature_encoder and hasattr(model, "freeze_feature_encoder"):
         model.freeze_feature_encoder()
     parameters.freeze(model, cfg.freeze, within=model.base_model_prefix)
     if cfg.lora:
         run.expect("the frozen model", models.add_lora(model, cfg.lora, family))
+    if cfg.new_head:
+        frozen.train_only_the_head(model)
+    depth = frozen.frozen_depth(model)
+    if depth and not cfg.lora:
+        choose(cfg, {"cache_frozen": True}, f"{depth} frozen layers")
+    if cfg.cache_frozen:
+        if not depth:
+            raise UsageError("--cache_frozen needs a Wav2Vec2, HuBERT or data2vec whose first layers are frozen.")
+        frozen.accept_features(model, depth)
+        family.trunk = frozen.Trunk()
     family.spare_frozen(model)
     return model.train(), family
 
@@ -238,16 +266,21 @@ class Objective:
         self.cfg, self.family = cfg, family
         self.frames: Tensor | None = None  # of each utterance; set only during a CTC model's training pass
         hears_waveform = isinstance(family, ctc.Ctc) and family.input_name == "input_values"
-        if hears_waveform and hasattr(network.base_model, "feature_projection"):
+        if hears_waveform and not cfg.cache_frozen and hasattr(network.base_model, "feature_projection"):
             network.base_model.feature_projection.register_forward_hook(self.mask_features)
 
     def __call__(self, model: nn.Module, items: Items, device: torch.device) -> Tensor:
         family = self.family
+        labels = pad_sequence([torch.tensor(item["labels"]) for item in items], batch_first=True, padding_value=-100)
+        if trunk := family.trunk:  # the model starts from what its frozen layers gave
+            x, frames = trunk.padded(items)
+            inputs = {family.input_name: spec_augment(self.cfg, x, frames), "attention_mask": within(frames, x)}
+            with trunk.autocast():
+                return self.ctc_loss(model, inputs, labels, frames).to(device)
         x, lengths = padded(items, device)
         if x.ndim == 3:  # a spectrogram
             x = spec_augment(self.cfg, x, lengths)
         inputs = family.inputs(x, within(lengths, x))
-        labels = pad_sequence([torch.tensor(item["labels"]) for item in items], batch_first=True, padding_value=-100)
         if isinstance(family, ctc.Ctc):
             return self.ctc_loss(model, inputs, labels, family.frames[lengths]).to(device)
         if isinstance(family, whisper.EncoderDecoder):
@@ -403,18 +436,24 @@ def train(cfg: Config, run: Run, splits: speech.Corpora) -> None:
     if cfg.lora:
         for each in {network, whole}:
             models.save_only_trained(each)
-    rate = transcripts.main_metric(family, corpus)
+    rate = "cer" if cfg.new_head else transcripts.main_metric(family, corpus)  # a new head gets few words right
     metric = splits.prefix + rate
     run.start(order, splits, metric=metric, higher_is_better=False, state={"model": model, "optimizer": optimizer})
     if run.finished:
         return
     run.skip(usable.left_out | splits.left_out)
 
-    def score() -> None:
+    def gathered() -> Any:
         sync_buffers(model)
         if whole is not network:
             load_weights(whole.to(accelerator.device), weights(model))
-        whole.eval()
+        return whole
+
+    if trunk := family.trunk:
+        trunk.open(gathered(), accelerator)
+
+    def score() -> None:
+        gathered().eval()
         metrics = evaluate(cfg, run, whole, family, splits.ranking, splits.prefix, rate)
         if run.step == 0 and splits.judged is not splits.ranking:  # it is scored only now and for the export
             initial = (metrics if splits.prefix else {}) | evaluate(cfg, run, whole, family, splits.judged, "", rate)

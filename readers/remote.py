@@ -63,7 +63,8 @@ class Remote(NamedTuple):
                 system.get_file(path, file, headers={"Range": f"bytes={start}-"} if start else {})
                 return
             except Exception as error:
-                if file.tell() == start or not _may_pass(error) or getattr(error, "errno", None) in _NO_ROOM:
+                raise_if_out_of_memory(error)
+                if file.tell() == start or getattr(error, "errno", None) in _NO_ROOM:
                     raise
                 say(f"warning: {self.address} broke off at {file.tell() / self.size:.0%}, and goes on from there")
 

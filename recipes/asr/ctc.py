@@ -27,6 +27,7 @@ from recipes.asr.family import (
     lower,
     styles_of,
     upper,
+    within,
 )
 
 Case = Callable[[str], str]  # str.upper, str.lower or str
@@ -65,6 +66,9 @@ class Ctc(Family):
     def decode(self, network: Any, inputs: Inputs, items: Items, timed: bool) -> list[Heard]:
         special = set(self.tokenizer.all_special_ids) - {getattr(self.tokenizer, "word_delimiter_token_id", None)}
         special.add(self.config.pad_token_id)
+        if self.trunk:
+            x, frames = self.trunk.padded(items)
+            inputs = {self.input_name: x, "attention_mask": within(frames, x)}
         heard = []
         for row, item in zip(network(**inputs).logits.argmax(dim=2).cpu(), items, strict=True):
             count = int(self.frames[item["length"]])

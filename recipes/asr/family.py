@@ -51,6 +51,7 @@ class Family:
     timed = False  # whether `decode` can give cues
     least_budget = 0.0  # the padded seconds that are decoded at once, however small a training pass is
     styles = frozenset({CASED, PUNCTUATED})  # that its vocabulary allows
+    trunk: Any = None  # with --cache_frozen, the `Trunk` of frozen.py, which no worker gets
     library = "transformers"
     snippet = """\
 from transformers import pipeline

@@ -3,13 +3,16 @@
 import hashlib
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
+import jiwer
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from common.checkpoint import Checkpoint
-from common.errors import UsageError, explained, some
+from common.errors import Unreadable, UsageError, explained, some
 from common.exports import export_folder, find_start, is_model_folder
 from common.hardware import return_freed_memory
 from common.logs import say
@@ -17,9 +20,19 @@ from common.ranks import on_main
 from common.run import Run, parameters
 from common.state import load_weights, plain_name
 from readers.speech import Corpus
-from recipes.asr import ctc, funasr, whisper
-from recipes.asr.data import some_texts, some_waves
-from recipes.asr.family import AUTO, DOTLESS_I, DOTTED_I, LANGUAGE_KEY, Family, is_known, language_code, looks_turkish
+from recipes.asr import ctc, frozen, funasr, whisper
+from recipes.asr.data import PIECE_SECONDS, some_texts, some_waves
+from recipes.asr.family import (
+    AUTO,
+    DOTLESS_I,
+    DOTTED_I,
+    LANGUAGE_KEY,
+    Family,
+    is_known,
+    language_code,
+    looks_turkish,
+    normalise,
+)
 from recipes.hub import model_config
 
 Parts = tuple[Any, Any, Any]  # a model, its feature extractor and its tokenizer
@@ -27,11 +40,12 @@ Parts = tuple[Any, Any, Any]  # a model, its feature extractor and its tokenizer
 SCRATCH = "scratch"  # a tiny Wav2Vec2 with random weights and no vocabulary
 # By `model_type`. Any other model is an `EncoderDecoder` or a `Ctc`.
 FAMILIES: dict[str, type[Family]] = {"whisper": whisper.Whisper, **funasr.FAMILIES}
+_LISTENED_TO, _LISTENED_SECONDS = 10, 5  # utterances, and how long they should be
 _PLACES = "places for its characters"  # a fact of "the vocabulary", which the checkpoints of earlier releases lack
 
 
 def open_to_train(
-    run: Run, name: str, language: str | None, corpus: Corpus, limit: float, lora: bool
+    run: Run, name: str, language: str | None, corpus: Corpus, limit: float, lora: bool, new_head: int | None
 ) -> tuple[Any, Family]:
     """--model `name`, or what --init_from stands for. A resume must find the same language and vocabulary."""
     saved = run.saved_inputs
@@ -49,7 +63,7 @@ def open_to_train(
         model, extractor, tokenizer = load_recogniser(name, corpus.characters, language)
     else:
         earlier = saved.get("the vocabulary", {}).get(_PLACES, "")
-        model, extractor, tokenizer = open_recogniser(name, language, corpus, checkpoint, earlier, heard)
+        model, extractor, tokenizer = open_recogniser(name, language, corpus, checkpoint, earlier, heard, new_head)
     family = family_of(model, extractor, tokenizer, language, limit)
     if not lora:  # which freezes all these anyway
         _freeze_unreached(model, family, [model])
@@ -88,12 +102,14 @@ def open_recogniser(
     checkpoint: Checkpoint | None = None,
     earlier: str = "",
     heard: Callable[[Any, Any], str] | None = None,
+    new_head: int | None = None,
 ) -> Parts:
     """Set to `language`, and with the weights of a `checkpoint` that was trained from it.
 
     To train on a `corpus`, it is set to the languages of that, and a CTC vocabulary gains the characters that it lacks:
     first those of an `earlier` launch, so that each row of the head stays with its character.
     If nothing states a Whisper's language, `heard(model, extractor)` gives it.
+    With `new_head`, so many of its layers stay, and get such a head unless they have one.
     """
     model, extractor, tokenizer = _load(name, to_train=bool(corpus))
     stated = sorted(corpus.samples.counts("language")) if corpus else []
@@ -119,9 +135,18 @@ def open_recogniser(
         if checkpoint:  # its head fits the vocabulary that it had
             facts = checkpoint.manifest.get("facts", {}).get("the vocabulary", {})
             known = facts.get(_PLACES) or facts.get("characters")
+            if (layers := checkpoint.manifest["settings"].get("new_head")) and not frozen.has_head(model):
+                frozen.add_head(model, layers)
+                tokenizer = None
             tokenizer = ctc.fit_vocabulary(model, tokenizer, lambda case: known or spell(case))
             _load_checkpoint(model, checkpoint)
+        if corpus and new_head and not frozen.has_head(model):
+            frozen.add_head(model, new_head)
+            frozen.standardise(model, extractor, some_waves(corpus, extractor.sampling_rate))
+            tokenizer = None
         return model, extractor, ctc.fit_vocabulary(model, tokenizer, spell)
+    if new_head:
+        raise UsageError("--new_head is for a Wav2Vec2. Drop it.")
 
     family = family_of(model, extractor, tokenizer, language, 0)
     for each in [*stated, None]:
@@ -175,6 +200,22 @@ def is_for_whisper(flag: str | None, corpus: Corpus) -> bool:
     stated = [flag] if flag and flag.lower() != AUTO else corpus.samples.counts("language")
     codes = set(map(language_code, stated))
     return bool(codes - {"en"}) and codes <= whisper.all_languages()
+
+
+@torch.no_grad()
+def misspelled_share(name: str, corpus: Corpus) -> float:
+    """The `cer` of a CTC model on a few short utterances of `corpus`."""
+    model, extractor, tokenizer = open_recogniser(name)
+    family = family_of(model.eval(), extractor, tokenizer, None, _LISTENED_SECONDS)
+    short = np.flatnonzero(corpus.seconds <= max(_LISTENED_SECONDS, np.quantile(corpus.seconds, 0.1)))
+    said, written = [], []
+    for index in short[:: len(short) // _LISTENED_TO + 1].tolist():
+        with suppress(Unreadable):  # training will list it
+            items = [family.item(corpus.wave(index, family.rate, PIECE_SECONDS))]
+            (heard,) = family.decode(model, family.batch(items, torch.device("cpu")), items, timed=False)
+            written.append(normalise(heard.text))
+            said.append(normalise(corpus.samples[index].text or ""))
+    return float(jiwer.cer(said, written)) if said else 0.0
 
 
 def _language_of_all(corpus: Corpus | None, stated: Sequence[str]) -> str | None:
@@ -336,8 +377,8 @@ def _warn_if_places_are_unknown(lost: str, facts: Mapping[str, Mapping[str, Any]
 def _load_checkpoint(model: nn.Module, checkpoint: Checkpoint) -> None:
     stored = checkpoint.read("model").tensors
     if checkpoint.manifest["settings"].get("lora"):
-        frozen = [p for name, p in model.named_parameters() if name not in stored]
-        if _fingerprint(frozen) != checkpoint.manifest["facts"]["the frozen model"]:
+        fixed = [p for name, p in model.named_parameters() if name not in stored]
+        if _fingerprint(fixed) != checkpoint.manifest["facts"]["the frozen model"]:
             raise UsageError(
                 f"the adapters in {checkpoint.path} belong to other weights. Give the --model of their run."
             )
@@ -373,22 +414,22 @@ def add_lora(model: nn.Module, rank: int, family: Family) -> dict[str, Any]:
     return facts
 
 
-def _fingerprint(frozen: Iterable[Tensor]) -> dict[str, Any]:
-    some_values = [p.detach().flatten()[:: p.numel() // 64 + 1] for p in frozen]
+def _fingerprint(fixed: Iterable[Tensor]) -> dict[str, Any]:
+    some_values = [p.detach().flatten()[:: p.numel() // 64 + 1] for p in fixed]
     return {"weights": hashlib.sha256(torch.cat(some_values).numpy().tobytes()).hexdigest()[:16]}
 
 
 def save_only_trained(model: nn.Module) -> None:
     """Leave the frozen weights out of its state. Call it after `accelerator.prepare`, which needs all of them."""
     every = model.named_parameters(remove_duplicate=False)
-    frozen = {name for name, p in every if not p.requires_grad and ".lora_" not in name}
+    fixed = {name for name, p in every if not p.requires_grad and ".lora_" not in name}
 
     def leave_out(_module: nn.Module, state: dict[str, Tensor], prefix: str, _metadata: Any) -> None:
-        for name in frozen:
+        for name in fixed:
             state.pop(prefix + name, None)
 
     def excuse(_module: nn.Module, keys: Any) -> None:
-        keys.missing_keys[:] = [name for name in keys.missing_keys if name not in frozen]
+        keys.missing_keys[:] = [name for name in keys.missing_keys if name not in fixed]
 
     model.register_state_dict_post_hook(leave_out)
     model.register_load_state_dict_post_hook(excuse)

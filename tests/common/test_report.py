@@ -63,7 +63,7 @@ FAILURES = ["Classes", "Most confident mistakes", "Confusion matrix"]
         ("recipe", ["Patch features", *FAILURES, "Nearest neighbours", "The student and its alternatives"]),
         ("contrast", ["Augmented pairs", *FAILURES, "Nearest neighbours"]),
         ("moe", ["Patches and their experts", *FAILURES]),
-        ("av", ["Clusters"]),
+        ("av", [*FAILURES, "Clusters"]),
         ("asr", ["Worst transcripts"]),
         ("finetune", FAILURES),
         ("segment", ["Masks", "Classes"]),
@@ -124,7 +124,7 @@ def test_a_folders_name_stays_text_in_the_model_card(tmp_path, name):
     (tmp_path / "model").mkdir()
     folder = str(tmp_path / name)
     run = SimpleNamespace(cfg=RunConfig(data=folder), dir=tmp_path, results={}, inputs={}, total_steps=1)
-    run.exported_steps = [1]
+    run.exported_steps, run.export_dir = [1], tmp_path / "model"
     outputs.write_model_card(run, name, f"From {name}.", {name: 1.0}, "pass\n", sources=[folder])
     page = MarkdownIt().parse((tmp_path / "model/README.md").read_text().split("---\n", 2)[2])
     inline = [child for token in page for child in token.children or []]

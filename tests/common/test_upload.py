@@ -90,7 +90,8 @@ def test_a_failed_upload_loses_nothing_and_can_be_repeated(moe, hub, tmp_path):
     card.write_bytes(card.read_bytes() + b"- Training: `https://me:secret@host/a.tar`\n")  # as a release wrote it
     before["model/README.md"] += b"- Training: `https://host/a.tar`\n"
     assert "uploaded the model" in push(["--output_dir", tmp_path, "--public"], 0)
-    assert hub.files == snapshot(tmp_path / "model") and snapshot(tmp_path) == before
+    visible = {name: content for name, content in snapshot(tmp_path / "model").items() if not name.startswith(".")}
+    assert hub.files == visible and snapshot(tmp_path) == before
 
 
 def test_what_cannot_work_is_refused_before_training(moe, tmp_path, monkeypatch):
