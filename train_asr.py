@@ -163,12 +163,12 @@ class TrainingSpeech(data.Utterances):
         family, sample = self.family, self.samples[index]
         # A batch's samples draw the same speed, which adds no padding. What fails at that speed is tried as it is.
         for speed in (random.choice(self.speeds or [1]), 1):
-            if family.trunk and (kept := family.trunk.kept((index, speed))):
+            if family.trunk and (kept := family.trunk.kept(f"{index} {speed}")):
                 return {"pieces": [kept]}
             wave = self.corpus.wave(index, round(family.rate / speed), self.limit)
             if family.window and speed != 1 and len(wave) > family.window * family.rate:
                 continue
-            item = family.item(wave) | {"key": (index, speed)}
+            item = family.item(wave) | {"key": f"{index} {speed}"}
             try:
                 item["labels"] = family.labels(sample.text or "", item["length"], family.language_of(sample.language))
                 item["labels"] = family.with_tags(item["labels"], sample)

@@ -7,6 +7,6 @@ masks: 6
 time_mask: 0.03
 channel_mask: 0.05
 max_steps: 3000
-lr: 2.0e-3
+lr: 3.0e-3
 weight_decay: 0.1
 log_every: 100

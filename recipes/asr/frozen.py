@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from types import MethodType
 from typing import Any
 
@@ -64,7 +64,7 @@ class Trunk:
     """
 
     def __init__(self) -> None:
-        self._kept: dict[Hashable, dict[str, Any]] = {}
+        self._kept: dict[str | bytes, dict[str, Any]] = {}
         self._bytes = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -80,7 +80,7 @@ class Trunk:
         self._layers.eval().to(accelerator.device)
         self._device, self.autocast = accelerator.device, speed.use_low_precision(self._layers, accelerator)
 
-    def kept(self, key: Hashable) -> dict[str, Any] | None:
+    def kept(self, key: str) -> dict[str, Any] | None:
         """The item that had this `key`, whose sound need not be decoded again."""
         return {name: x for name, x in self._kept[key].items() if name != "features"} if key in self._kept else None
 
@@ -107,8 +107,8 @@ class Trunk:
 
 # --new_head. transformers calls these convolutions an adapter, so the export is an ordinary Wav2Vec2.
 
-_HEAD = {"add_adapter": True, "adapter_stride": 1, "adapter_kernel_size": 3, "num_adapter_layers": 5}
-_WIDTH, _INPUT_DROPOUT, _DROPOUT = 256, 0.3, 0.15
+_HEAD = {"add_adapter": True, "adapter_stride": 1, "adapter_kernel_size": 3, "num_adapter_layers": 6}
+_WIDTH, _INPUT_DROPOUT, _DROPOUT = 192, 0.3, 0.1
 
 
 def add_head(model: Any, layers: int) -> None:

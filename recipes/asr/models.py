@@ -143,7 +143,8 @@ def open_recogniser(
         if corpus and new_head and not frozen.has_head(model):
             frozen.add_head(model, new_head)
             frozen.standardise(model, extractor, some_waves(corpus, extractor.sampling_rate))
-            tokenizer = None
+            tokenizer = ctc.fit_vocabulary(model, None, spell)
+            model.lm_head.bias.data[tokenizer.pad_token_id] = 3.0  # so that it starts by writing nothing
         return model, extractor, ctc.fit_vocabulary(model, tokenizer, spell)
     if new_head:
         raise UsageError("--new_head is for a Wav2Vec2. Drop it.")
