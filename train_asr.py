@@ -451,6 +451,7 @@ def train(cfg: Config, run: Run, splits: speech.Corpora) -> None:
 
     if trunk := family.trunk:
         trunk.open(gathered(), accelerator)
+        say("the first epoch fills a cache, so any estimate of the duration is too long for the later ones")
 
     def score() -> None:
         gathered().eval()

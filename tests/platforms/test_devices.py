@@ -145,7 +145,8 @@ def test_fsdp_in_bf16(train, tmp_path):
 def test_no_group_has_two_threads_and_no_buffer_is_used_once_it_is_freed(runs, asr, models, tmp_path):
     """Whisper under FSDP, with a save beside each step. glibc unmaps or overwrites what is freed."""
     flags = ["--model", models["whisper"], "--data", asr.photos / "val", "--gradient_checkpointing", "--max_steps", 2]
-    jobs = {str(n): ["train_asr", asr.flags(tmp_path / str(n), *flags, "--save_every", 1)] for n in range(runs)}
+    flags += ["--language", "en", "--save_every", 1]
+    jobs = {str(n): ["train_asr", asr.flags(tmp_path / str(n), *flags)] for n in range(runs)}
     env = {"ACCELERATE_MIXED_PRECISION": "bf16", "MALLOC_SET_BY_THE_TEST": "1"}  # so that the run leaves malloc alone
     fork(["fsdp", tmp_path, json.dumps(jobs)], 2, script=ROOT / "tests/programs/threads.py", env=env)
     assert all(results(tmp_path / name)["finished"] for name in jobs)

@@ -172,7 +172,7 @@ def test_subtitles_are_timed_over_the_whole_recording_and_named_after_it(asr, le
     assert sum(min(abs(start - each) for each in found) < 0.3 for start in starts) >= 37 and len(found) <= 48
 
     folder(tmp_path / "theirs", ["subtitles/a.srt"])
-    with pytest.raises(UsageError, match="files of its own"):
+    with pytest.raises(UsageError, match="holds subtitles of its own"):
         call(*flags, "--predict_to", tmp_path / "theirs", script=asr.script)
 
 

@@ -16,7 +16,7 @@ from common.errors import UsageError
 from common.files import write_csv
 from readers.index import Index
 from readers.samples import WORKING_DIRECTORY, Sample
-from recipes.asr import transcripts
+from recipes.asr import models, transcripts
 from recipes.asr.data import write_wav
 from recipes.asr.family import Heard
 from recipes.asr.whisper import Whisper
@@ -136,10 +136,17 @@ TINY, BASE = "openai/whisper-tiny", "facebook/wav2vec2-base-960h"
         (f"--model {TINY} --data_splits 2", {}, False, {"pack": False, "timestamps": 0.5}),
         ("--model openai/whisper-small --lora 8", {}, True, {"lr": 1e-3, "pack": True}),
         ("--lora 8", {}, False, {"lr": 1e-3}),
+        ("", {"wrong": 0.75}, False, {"model": BASE, "new_head": 5, "max_steps": 3000, "freeze": []}),
+        ("", {"wrong": 0.75}, True, {"new_head": 5, "max_steps": 3000}),
+        ("", {"wrong": 0.75, "language": "de"}, False, {"model": TINY, "new_head": None}),
+        ("--model a/b", {"wrong": 0.75}, False, {"new_head": None}),
+        ("--new_head none", {"wrong": 0.75}, False, {"new_head": None, "max_steps": 120}),
         ("--lora 8 --lr 0.01", {}, False, {"lr": 0.01}),
     ],
 )
-def test_the_settings_follow_the_data_and_the_machine(tmp_path, flags, data, gpu, expected):
+def test_the_settings_follow_the_data_and_the_machine(tmp_path, monkeypatch, flags, data, gpu, expected):
+    monkeypatch.setattr(models, "misspelled_share", lambda name, corpus: data.get("wrong", 0.1))
+    monkeypatch.setattr(train_asr, "settings_of", lambda source: {})
     cfg = parse(train_asr.Config, ["--data", "speech", "--output_dir", str(tmp_path), *flags.split()])
     sample = Sample("a.wav", WORKING_DIRECTORY, span=data.get("span"), language=data.get("language"))
     speech = SimpleNamespace(samples=Index.of([sample]), seconds=np.array([60 * data.get("minutes", 12)]))

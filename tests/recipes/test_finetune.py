@@ -394,7 +394,7 @@ def test_predicted_masks_overwrite_neither_each_other_nor_other_files(segmenter,
     assert [Image.open(mask).size for mask in masks] == [(60, 40), (50, 70), (333, 41)]
     assert sorted(masks) == sorted(map(str, tmp_path.glob("out/predicted_masks/*.png")))
     shutil.copytree(tmp_path / "in", tmp_path / "theirs/predicted_masks")
-    with pytest.raises(UsageError, match="files of its own"):
+    with pytest.raises(UsageError, match="holds predicted_masks of its own"):
         again(segmenter, "--predict", tmp_path / "in", "--predict_to", tmp_path / "theirs")
 
 
