@@ -40,6 +40,7 @@ from readers.sources import read_source
 from readers.splits import Splits, index_splits, labelled, list_data, load_validation, spread, with_labels
 from readers.video import VIDEO_EXTENSIONS
 from recipes.av import classes, clustering, encoders, export, videos
+from recipes.vision.models import synchronise_batch_norms
 
 # Settings
 
@@ -260,7 +261,7 @@ def build_model(cfg: Config, run: Run, names: Sequence[str] = ()) -> tuple[SeLaV
     accelerator = run.accelerator
     model = SeLaVi(cfg, names)
     has_heads = run.resumed or bool(cfg.init_from and export.warm_start(model, cfg.init_from))
-    parameters.synchronise_batch_norms(model, accelerator)
+    synchronise_batch_norms(model, accelerator)
     parameters.set_up(model, cfg, accelerator)
     encoders.note_ignored_flags(cfg, model.video, model.audio)
     picture, sound = parameters.millions(model.video), parameters.millions(model.audio)

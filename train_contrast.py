@@ -366,7 +366,7 @@ def build_model(cfg: Config, run: Run, pairs: int) -> Encoder:
         several = accelerator.num_processes > 1
         model.splits = cfg.bn_splits or (4 if parts.memory == "queue" and not several else 1)
         if parts.memory in ("batch", "momentum"):
-            parameters.synchronise_batch_norms(model, accelerator)
+            models.synchronise_batch_norms(model, accelerator)
     parameters.set_up(
         model,
         cfg,

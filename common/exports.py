@@ -31,6 +31,7 @@ def read_export(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 def write_model(folder: Path, config: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None:
     """Into a folder that is not in use yet, such as that of `begin_export`."""
+    folder.mkdir(parents=True, exist_ok=True)
     write_json(folder / "config.json", {**config, VERSION_KEY: EXPORT_VERSION})
     write_part(folder / WEIGHTS, weights)
 

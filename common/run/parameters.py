@@ -116,17 +116,6 @@ def check_state(state: Mapping[str, Any], cfg: RunConfig, check_start: bool) -> 
             )
 
 
-def synchronise_batch_norms(model: nn.Module, accelerator: Accelerator) -> None:
-    """Over several GPUs. PyTorch's own converter would drop the activation that timm keeps inside the layer."""
-    if accelerator.num_processes > 1 and accelerator.device.type == "cuda":
-        from timm.layers import convert_sync_batchnorm
-
-        modes = {name: layer.training for name, layer in model.named_modules()}
-        convert_sync_batchnorm(model)
-        for name, layer in model.named_modules():
-            layer.training = modes.get(name, layer.training)
-
-
 def batch_norms(model: nn.Module) -> list[nn.Module]:
     return [layer for layer in model.modules() if hasattr(layer, "running_mean")]
 

@@ -397,6 +397,7 @@ def plain_state_dict(stored: Stored, name: str) -> Imported:
     # The model may have been a part of another: backbone.conv1.weight.
     first = next(iter(expected))
     prefixes = [key.removesuffix(f".{first}") for key in stored.tensors if key.endswith(f".{first}")]
+    prefixes = [each for each in prefixes if not each.startswith(tuple(f"{other}." for other in prefixes))]
     if first not in stored.tensors and len(prefixes) > 1:
         raise UsageError(
             f"{stored.path} holds several models, under {some(prefixes)}. Save the state dict of one, and import that."

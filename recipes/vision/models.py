@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 import yaml
+from accelerate import Accelerator
 from PIL import Image
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -400,3 +401,14 @@ def square_grid(tokens: Tensor) -> Tensor:
     if side * side != tokens.shape[1]:
         raise ValueError(f"its {tokens.shape[1]} tokens do not form a square grid")
     return tokens.unflatten(1, (side, side))
+
+
+def synchronise_batch_norms(model: nn.Module, accelerator: Accelerator) -> None:
+    """Over several GPUs. PyTorch's own converter would drop the activation that timm keeps inside the layer."""
+    if accelerator.num_processes > 1 and accelerator.device.type == "cuda":
+        from timm.layers import convert_sync_batchnorm
+
+        modes = {name: layer.training for name, layer in model.named_modules()}
+        convert_sync_batchnorm(model)
+        for name, layer in model.named_modules():
+            layer.training = modes.get(name, layer.training)

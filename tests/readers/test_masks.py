@@ -480,9 +480,15 @@ def test_an_edit_of_the_same_size_changes_the_facts(tmp_path):
     assert [name for name, value in facts().items() if value != before[name]] == ["pixels in its masks"]
 
 
-def test_a_run_of_an_earlier_release_keeps_its_legend(tmp_path):
+def test_a_run_of_an_earlier_release_keeps_its_legend(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "recipes.finetune.segmentation.stored_settings", lambda _: {"ignore": ["auto"], "classes": None}
+    )
     cfg = parse(Config, ["--task", "segment", "--data", str(write(tmp_path))])
     splits = load_data(cfg)[0]
     saved = {name: value for name, value in splits.fingerprints()[0].items() if name != "pixels in its masks"}
     (tmp_path / "classes.txt").write_text("a\nb\n")  # which a new run is refused for
     assert with_masks(cfg, splits.whole, None, ["auto"], saved).fingerprints()[0] == saved
+    for class_file, ignore in [(None, ["0"]), (str(tmp_path / "classes.txt"), ["auto"])]:
+        with pytest.raises(UsageError, match="began with another --ignore or --classes"):
+            with_masks(cfg, splits.whole, class_file, ignore, saved)

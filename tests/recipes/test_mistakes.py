@@ -146,7 +146,7 @@ def test_a_runs_tables_inside_the_data_are_not_read(tmp_path):
     (tmp_path / "run/eval_only").mkdir(parents=True)
     write_csv(tmp_path / "run/eval_only/mistakes.csv", ["file", "label", "predicted", "confidence"], rows)
     assert len(split(tmp_path).val) == 3, "a table of the user's would label them"
-    (tmp_path / "run/eval_only/report.html").touch()
+    (tmp_path / "run/results.json").write_text('{"versions": {"plainloop": "1"}}')
     assert len(split(tmp_path).unused) == 3
 
     write_csv(tmp_path / "classes.csv", ["label", "samples", "precision", "recall"], [["red", 1, 1, 1]])

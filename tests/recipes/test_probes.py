@@ -74,6 +74,7 @@ def test_unlabelled_rows_are_left_out_and_unseen_classes_are_errors(tmp_path):
     assert evaluation.knn_top1(train, labels, val, val_labels) == 2 / 3
 
     run, splits = Mock(accelerator=Mock(device="cpu"), dir=tmp_path), Mock(labelled=True, classes=["a", "b", "c"])
+    run.export_dir = tmp_path / "model"
     splits.val = [Sample(f"{i}.jpg", Files(""), label) for i, label in enumerate(["a", "b", "c", None])]
     known, queries = {"embedding": train, "label": labels}, {"embedding": val, "label": val_labels}
     queries["index"] = torch.arange(4)
