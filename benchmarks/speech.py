@@ -32,6 +32,7 @@ def fine_tuning(setup: Setup) -> Iterator[Comparison]:
     flags = ["--config", CONFIG, "--model", model, "--data", folder, "--val_share", 0.001, "--dev_share", 0]
     flags += ["--hold_out", "files", "--test_split", "val", "--export", "last"]  # it trains on all, as the Trainer does
     flags += ["--masks", 0, "--batch_seconds", batch * mean, "--batch_size", 1000, "--average_best", "none"]
+    flags += ["--cache_frozen", "false"]  # so that both compute the same
     flags += ["--eval_every", 0, "--log_every", warm, "--max_steps", 1000, "--stop_at", warm + steps]
 
     def ours(seed: int) -> float:
