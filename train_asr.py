@@ -168,7 +168,7 @@ class TrainingSpeech(data.Utterances):
             wave = self.corpus.wave(index, round(family.rate / speed), self.limit)
             if family.window and speed != 1 and len(wave) > family.window * family.rate:
                 continue
-            item = family.item(wave) | {"key": f"{index} {speed}"}
+            item: dict[str, Any] = family.item(wave) | {"key": f"{index} {speed}"}
             try:
                 item["labels"] = family.labels(sample.text or "", item["length"], family.language_of(sample.language))
                 item["labels"] = family.with_tags(item["labels"], sample)

@@ -27,9 +27,14 @@ def config(out):
     return json.loads((out / "model/config.json").read_text())
 
 
-@pytest.mark.parametrize("masked", [False, True], ids=["norms first", "norms last"])
-def test_a_padded_batch_of_features_has_the_loss_of_its_waveforms(tmp_path, masked):
-    model, family = model_and_family(models.open_recogniser(save_ctc(tmp_path / "model", masked)))
+@pytest.mark.parametrize("norms_last", [False, True])
+@pytest.mark.parametrize("kind", ["Wav2Vec2", "Hubert", "Data2VecAudio"])
+def test_a_padded_batch_of_features_has_the_loss_of_its_waveforms(tmp_path, kind, norms_last):
+    like, *rest = models.open_recogniser(save_ctc(tmp_path / "model", norms_last))
+    known = getattr(transformers, f"{kind}Config")().to_dict().keys() - {"model_type", "architectures"}
+    settings = {name: value for name, value in like.config.to_dict().items() if name in known}
+    model = getattr(transformers, f"{kind}ForCTC")(getattr(transformers, f"{kind}Config")(**settings))
+    model, family = model_and_family([model.eval(), *rest])
     items = [sung(family, text) for text in ("do re mi fa", "la")]
     expected = sum(loss_of(model, family, [item]).item() for item in items)
     base = model.requires_grad_(False).base_model
