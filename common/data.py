@@ -171,8 +171,8 @@ class Indexes:
 
     def forget_new(self) -> None:
         """A launch that is refused, or only scores, leaves the folder as it was, unless that would waste minutes."""
-        for path in set(self.folder.glob("index-*")) - self._earlier:
-            if not (path / "costly").exists():
+        for path in {*self.folder.glob("index-*"), *self.folder.glob(".*.partial")} - self._earlier:
+            if path.suffix == ".partial" or not (path / "costly").exists():  # the first is of a killed launch
                 shutil.rmtree(path, ignore_errors=True)
         with suppress(OSError):
             self.folder.rmdir()

@@ -266,6 +266,13 @@ def test_a_refused_prediction_claims_and_deletes_nothing(finetune, classifier, t
     assert snapshot(tmp_path) == before and "out/skipped.csv" in before and not (tmp_path / "new").exists()
 
 
+def test_half_an_index_of_a_killed_prediction_is_cleared_by_the_next(finetune, classifier):
+    left = classifier / ".plainloop.samples/.0123456789abcdef.partial"
+    left.mkdir(parents=True)
+    predict(finetune, classifier, finetune.photos / "val")
+    assert not left.exists()
+
+
 def test_names_of_any_length_get_their_masks(segment, segmenter, tmp_path):
     names = ["写" * 82 + ".jpg", "写" * 82 + ".png", "a" * 251 + ".jpg", "a" * 251 + ".png"]
     for name in names:
