@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType
+from accelerate import Accelerator, DistributedType
 from accelerate.tracking import get_available_trackers
 from accelerate.utils import convert_outputs_to_fp32
 from torch import Tensor, nn
@@ -43,16 +43,9 @@ def make_accelerator(cfg: RunConfig, accumulate: bool = False) -> Accelerator:
     _choose_network()
     # It would leave teachers and exports without weights on all ranks but the first.
     os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
-    # DDP regroups its gradient buckets after the first step of each launch. From three processes on, that
-    # changes the order of a sum, and so the last bits of a resumed run. This option pins the buckets.
-    pin_buckets = launched > 2 and (cpu or cfg.deterministic)
     with explained("cannot use this hardware", "Choose other settings in `accelerate config`."):
-        accelerator = _ShardingAccelerator(
-            cpu=cpu,
-            log_with=list(cfg.log_with) or None,
-            project_dir=cfg.output_dir,
-            kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=pin_buckets)],
-        )
+        accelerator = _ShardingAccelerator(cpu=cpu, log_with=list(cfg.log_with) or None, project_dir=cfg.output_dir)
+    accelerator.pins_buckets = launched > 2 and (cpu or cfg.deterministic)
     try_out(accelerator.device)
     accelerator.gradient_accumulation_steps = cfg.grad_accum if accumulate else 1
     accelerator.sync_gradients = True  # Accelerators share this, and an earlier run may have failed in mid-update
@@ -136,6 +129,18 @@ def _set_deterministic(wanted: bool) -> None:
 
 class _ShardingAccelerator(Accelerator):
     """Makes FSDP2 treat a model as DDP does. Accelerate's own preparation is made for language models."""
+
+    pins_buckets = False
+
+    def prepare_model(self, *args: Any, **options: Any) -> Any:
+        """DDP regroups its gradients once in each launch, after the first step. From three processes on, that changes
+        the order of a sum, and so the last bits of a resumed run. So it is made to regroup them now.
+        """
+        model = super().prepare_model(*args, **options)
+        if self.pins_buckets and (reducer := getattr(model, "reducer", None)):
+            reducer._push_all_rebuilt_params()
+            reducer._rebuild_buckets()
+        return model
 
     def prepare(self, *things: Any, **options: Any) -> Any:
         wait_for_all()  # one machine may have read its data for longer than NCCL would wait

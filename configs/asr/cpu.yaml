@@ -1,4 +1,4 @@
-# The top four layers of wav2vec2-base, on a quarter of an hour of speech: about ten minutes on two cores.
+# The top four layers of wav2vec2-base, on a quarter of an hour of speech: a few minutes on two cores.
 model: facebook/wav2vec2-base-960h
 freeze: [feature_projection, encoder.pos_conv_embed, encoder.layer_norm, encoder.layers.0, encoder.layers.1,
   encoder.layers.2, encoder.layers.3, encoder.layers.4, encoder.layers.5, encoder.layers.6, encoder.layers.7]

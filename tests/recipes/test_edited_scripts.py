@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, fork, results, snapshot
+from helpers import ROOT, assert_same_weights, fork, results, snapshot
 from safetensors.torch import load_file
 
 from common.errors import UsageError
@@ -60,7 +60,7 @@ def test_a_learned_loss_weight_trains_and_is_stored(name, request, tmp_path, mon
         assert load_file(tmp_path / f"next-{number}/checkpoints/step-1/model.safetensors")["log_weight"] == start
 
 
-@pytest.mark.parametrize("processes", [2, pytest.param(3, marks=pytest.mark.long)])
+@pytest.mark.parametrize("processes", [2, 3])
 def test_it_trains_alike_on_several_processes(processes, recipe, tmp_path, monkeypatch):
     with_a_loss_weight("recipe", recipe, tmp_path, monkeypatch)(*recipe.flags(tmp_path / "one", "--max_steps", 2))
     fork(recipe.flags(tmp_path / "more", "--max_steps", 2), processes, script=tmp_path / "weighted.py")
@@ -111,3 +111,10 @@ def test_a_scripts_own_predictions_arrive_when_the_run_is_left(own, tmp_path):
     for source in ("a", "b"):
         main("--output_dir", tmp_path / "run", "--predict", source, "--predict_to", tmp_path / "out")
     assert [path.read_text() for path in sorted(tmp_path.glob("out/**/sine.txt"))] == ["a", "b"]
+
+
+def test_a_resume_on_three_processes_is_exact(recipe, tmp_path):
+    """From three on, the order of the gradients' sum depends on how DDP has grouped them."""
+    for name, stop in [("whole", []), ("broken", ["--stop_at", 2]), ("broken", [])]:
+        fork(recipe.flags(tmp_path / name, "--max_steps", 4, *stop), 3)
+    assert_same_weights(tmp_path / "broken", tmp_path / "whole")
