@@ -1,4 +1,5 @@
 # SeLaVi as published for VGG-Sound: 64 GPUs with 16 clips each. Set `clusters` to the number of classes you expect.
+supervised: false
 clusters: 309
 heads: 10
 head_groups: 2

@@ -67,7 +67,7 @@ def test_a_change_that_loading_does_not_repeat_ends_the_run(name, request, tmp_p
 
     def changed(*args):
         built = build(*args)
-        model = built[0] if name == "asr" else built
+        model = built[0] if name in ("asr", "av") else built
         layers = [m for m in model.modules() if isinstance(m, torch.nn.Conv1d | torch.nn.Conv2d | torch.nn.Conv3d)]
         layers[0].register_forward_hook(lambda layer, inputs, output: -output)
         return built
