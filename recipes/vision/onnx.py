@@ -91,7 +91,7 @@ def _export(folder: Path, scratch: Path, module: nn.Module, output: str) -> None
         metadata = {"labels": json.dumps(labels), "preprocessing": json.dumps(_preprocessing(config, model.any_size))}
         _write(scratch / FILE, model, size, metadata)
 
-    with blaming_the_model("does not go through ONNX", folder):
+    with _interruptible(), blaming_the_model("does not go through ONNX", folder):
         try:
             with _free_sizes() if model.any_size else nullcontext():
                 write()
@@ -111,6 +111,27 @@ def _export(folder: Path, scratch: Path, module: nn.Module, output: str) -> None
         f"wrote {folder / FILE}: its largest difference from PyTorch is {differences[-1]:.1e}, and onnxruntime takes "
         f"{took:.2f} ms for a picture of {size} px on one thread of this CPU"
     )
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """If a library swallows the exception of a Ctrl-C, it is raised again at the end."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    pressed = []
+
+    def interrupt(*_: object) -> None:
+        pressed.append(True)
+        raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+        if pressed:
+            raise KeyboardInterrupt
 
 
 class _TooSlow(BaseException):

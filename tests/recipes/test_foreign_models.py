@@ -5,6 +5,7 @@ import shutil
 import signal
 import time
 import zipfile
+from contextlib import suppress
 
 import pytest
 import timm
@@ -218,3 +219,16 @@ def test_an_onnx_export_can_be_interrupted(segment, tmp_path):
         job.send(signal.SIGINT)
         assert job.wait() == 130, job.output
     assert results(tmp_path)["finished"] and not list(tmp_path.rglob("*onnx*"))
+
+
+def test_an_interruption_that_the_exporter_swallows_still_counts(segment, tmp_path, monkeypatch):
+    pytest.importorskip("onnxscript")
+
+    def export(*_, **__):
+        with suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+        raise RuntimeError("it goes on")
+
+    monkeypatch.setattr(torch.onnx, "export", export)
+    with pytest.raises(KeyboardInterrupt):
+        segment.run(tmp_path, "--onnx", *ONE_STEP)
