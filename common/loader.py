@@ -214,15 +214,17 @@ class Workers:
 
     def _pack(self, decoder: Decoder) -> bytes | None:
         large = isinstance(decoder.samples, Sized) and len(decoder.samples) > _LARGE_SAMPLES
-        if _forking() and large:
-            return None
-        parcel = io.BytesIO()
-        try:
-            _Packer(parcel).dump(decoder)
-        except Exception as error:  # pickling fails with every kind of exception
-            raise_if_out_of_memory(error)
-            return None
-        return parcel.getvalue()
+        return None if _forking() and large else _pickled(decoder, _Packer)
+
+
+def _pickled(decoder: Decoder, pickler: type[pickle.Pickler]) -> bytes | None:
+    parcel = io.BytesIO()
+    try:
+        pickler(parcel).dump(decoder)
+    except Exception as error:  # pickling fails with every kind of exception
+        raise_if_out_of_memory(error)
+        return None
+    return parcel.getvalue()
 
 
 class _Packer(pickle.Pickler):
@@ -256,13 +258,8 @@ def _on_the_host(decoder: Decoder) -> Decoder:
         def persistent_load(self, number: int) -> Any:
             return shared[number]
 
-    parcel = io.BytesIO()
-    try:
-        Copier(parcel).dump(decoder)
-    except Exception as error:  # pickling fails with every kind of exception
-        raise_if_out_of_memory(error)
-        return decoder
-    return Reader(io.BytesIO(parcel.getvalue())).load() if moved else decoder
+    parcel = _pickled(decoder, Copier)
+    return Reader(io.BytesIO(parcel)).load() if parcel and moved else decoder
 
 
 class _Worker(Dataset[Loaded | RunError]):

@@ -147,8 +147,9 @@ class Folder:
     @property
     def skipped(self) -> Path:
         """Where this launch lists the files that it cannot use."""
-        apart = self.predicting and not self.predicting.in_the_run
-        return (self.predicting.partial if self.predicting and apart else self.path) / "skipped.csv"
+        if self.predicting and not self.predicting.in_the_run:
+            return self.predicting.partial / "skipped.csv"
+        return self.path / "skipped.csv"
 
     # Resuming
 
