@@ -89,6 +89,10 @@ class Config(RunConfig):
             raise UsageError("--subtitles only says what --predict writes. Add --predict SOURCE.")
         if self.lora and (self.new_head or self.cache_frozen):
             raise UsageError("--lora does not go with --new_head or --cache_frozen. Drop one.")
+        if self.new_head and not self.freeze_feature_encoder:
+            raise UsageError(
+                "--new_head trains nothing else, so --freeze_feature_encoder false cannot apply. Drop one."
+            )
         if self.no_label != "auto":
             raise UsageError("--no_label is for classes, and speech has transcripts. Drop it.")
         if self.pack and self.data_splits > 1:
@@ -116,7 +120,8 @@ def choose_model(cfg: Config, corpus: speech.Corpus) -> None:
     elif cfg.pack or corpus.samples.count_filled("start"):
         choose(cfg, whisper_tiny, "timed cues")
     preset = read_settings(Config, CONFIGS / "new_language.yaml")
-    if cfg.model == preset["model"] and cfg.unset >= {"new_head", "freeze"} and not cfg.lora:
+    may_freeze_all = cfg.unset >= {"new_head", "freeze"} and cfg.freeze_feature_encoder and not cfg.lora
+    if cfg.model == preset["model"] and may_freeze_all:
         wrong = on_main(lambda: models.misspelled_share(cfg.model, corpus))
         if wrong > FOREIGN_CER:
             choose(cfg, {"new_head": preset["new_head"]}, f"text of which the model gets {min(wrong, 1):.0%} wrong")
@@ -451,7 +456,6 @@ def train(cfg: Config, run: Run, splits: speech.Corpora) -> None:
 
     if trunk := family.trunk:
         trunk.open(gathered(), accelerator)
-        say("the first epoch fills a cache, so any estimate of the duration is too long for the later ones")
 
     def score() -> None:
         gathered().eval()
@@ -468,6 +472,7 @@ def train(cfg: Config, run: Run, splits: speech.Corpora) -> None:
     if run.needs_evaluation:
         say(f"evaluating at step {run.step}")
         score()
+    heard = float(usable.seconds.sum()) * len(cfg.speeds or [1])
     budget = 1.1 * (cfg.batch_seconds / (accelerator.num_processes * cfg.grad_accum))  # of one pass
     for micro_batches in run.steps():
         lr = learning_rate(cfg, run.step, run.total_steps)
@@ -498,6 +503,8 @@ def train(cfg: Config, run: Run, splits: speech.Corpora) -> None:
         optimizer.step()
         optimizer.zero_grad()
 
+        if trunk:  # each process meets each utterance at each speed
+            run.note_cached(trunk.saving(heard), len(cfg.speeds or [1]) * accelerator.num_processes)
         run.advance(loss=total, lr=lr, audio_seconds=seconds, padding=(cost - seconds) / cost.clamp(min=1e-9))
         if run.needs_evaluation:
             score()

@@ -109,6 +109,8 @@ class Config(RunConfig):
         self.audio_model = encoders.own_spelling(self.audio_model, encoders.OWN_AUDIO)
         if self.segments and not self.predict:
             raise UsageError("--segments only says what --predict writes. Add --predict SOURCE.")
+        if ignored := sorted(self.typed.intersection(self.idle)):
+            raise UsageError(f"--{ignored[0]} is for self-labelling, which --supervised replaces. Drop one.")
         if self.marginals == "kmeans" and not self.pretrained:
             raise UsageError("--marginals kmeans needs a pretrained --video_model or --audio_model. Choose another.")
         if self.min_zoom > self.max_zoom:

@@ -38,6 +38,7 @@ from recipes.finetune.legend import IGNORED, Legend
 from recipes.vision import classifier, export, int8, onnx
 from recipes.vision.export import Card
 from recipes.vision.models import BlockReader, trained_model
+from recipes.vision.optimizer import Muon
 
 # Settings
 
@@ -378,7 +379,7 @@ def make_optimizer(cfg: Config, model: Classifier) -> torch.optim.Optimizer:
         {"params": ps, "rate": rate, "relative": relative, "weight_decay": decay, "orthogonal": orthogonal}
         for (rate, relative, decay, orthogonal), ps in groups.items()
     ]
-    return models.Muon(options, fused=True)
+    return Muon(options, fused=True)
 
 
 def train(cfg: Config, run: Run) -> None:

@@ -39,7 +39,7 @@ from readers.splits import Splits, index_splits, labelled, list_data, load_valid
 from recipes import moe
 from recipes.moe import Placement
 from recipes.vision import classifier, export, int8, mixtures, models, onnx
-from recipes.vision.optimizer import RelativeAdamW
+from recipes.vision.optimizer import Muon
 
 # Settings
 
@@ -89,6 +89,7 @@ class Config(images.ImageConfig):
     smoothing: float = setting(0.1, "Label smoothing", low=0, high=1)
 
     lr: float = setting(5e-4, "Peak learning rate", group="Optimizer", low=0, adjustable=True)
+    optimizer: Literal["adamw", "muon"] = setting("adamw", "Muon is for the hidden matrices; the rest keeps AdamW")
     relative_steps: bool = setting(False, "Multiply the steps by each channel's starting size")
     lr_batch_size: int | None = setting(None, "Scale --lr as if meant for this batch size", low=1, adjustable=True)
     warmup: float = setting(0.1, "Share of the run spent warming up", low=0, high=1, adjustable=True)
@@ -122,6 +123,8 @@ class Config(images.ImageConfig):
                 f"--position_bias mlp and --mlp_out_bias false would discard weights of {self.model}. "
                 "Use --position_bias table --mlp_out_bias true, or --pretrained false."
             )
+        if self.optimizer == "muon" and self.relative_steps:
+            raise UsageError("--optimizer muon does not go with --relative_steps. Drop one.")
         if any(re.search(r"experts\.\d", prefix) for prefix in self.freeze):
             raise UsageError("--freeze cannot single out an expert. End the prefix at `mlp.experts`.")
 
@@ -143,7 +146,7 @@ def choose_settings(cfg: Config, pictures: int, accelerator: Accelerator) -> Non
             values = moe.model_of(cfg.init_from, LAYER_SETTINGS)
         if not cfg.init_from:
             values["source_preprocessing"] = True
-        if cfg.relative_steps or cfg.unset >= {"lr", "relative_steps"}:
+        if cfg.relative_steps or (cfg.unset >= {"lr", "relative_steps"} and cfg.optimizer == "adamw"):
             values |= {"relative_steps": True, "lr": 3e-3}
     elif on_cpu and any_model and cfg.unset >= {"image_size", "moe_blocks"}:
         values = read_settings(Config, CONFIGS / "cpu.yaml")
@@ -251,7 +254,8 @@ class MoE(nn.Module):
         noisy = logits + sigma * torch.randn_like(logits) if self.training and sigma else logits
         probabilities = noisy.softmax(dim=1)
         # The bias steers the choice, never the gate.
-        chosen = (probabilities + self.bias).topk(k, dim=1).indices
+        scores = probabilities.detach() + self.bias
+        chosen = scores.topk(k, dim=1).indices if k > 1 else scores.argmax(dim=1, keepdim=True)  # six times faster
         gates = probabilities.gather(1, chosen)
         # Copies of one MLP give that MLP's output if the gates sum to 1. A lone gate divided by itself would
         # teach the router nothing, so there the divisor counts as a constant.
@@ -264,16 +268,16 @@ class MoE(nn.Module):
         if self.training and cfg.balance_weight and cfg.balance not in ("bias", "off"):
             self.loss = balance_loss(cfg.balance, logits, noisy, chosen, sigma)
 
-        wanted = (chosen.reshape(-1, 1) == torch.arange(cfg.experts, device=chosen.device)).sum(dim=0)
+        wanted = chosen.new_zeros(cfg.experts).index_add_(0, chosen.flatten(), torch.ones_like(chosen).flatten())
         limited = self.training and cfg.capacity_factor != 0  # so a prediction never depends on its batch
-        picked, place = queue_up(chosen, wanted, gates[:, 0].detach() if limited and cfg.prioritize else None)
         copies = max(1, self.placement.ranks // cfg.experts)
-        room = max(1, capacity(len(tokens), cfg.experts, k, cfg.capacity_factor, copies)) if limited else len(picked)
+        room = max(1, capacity(len(tokens), cfg.experts, k, cfg.capacity_factor, copies)) if limited else len(tokens)
         self.counts = torch.stack([wanted, wanted.clamp(max=room)]).cpu()  # the layer's one wait for the device
         kept = int(self.counts[1].sum())
-        if kept < len(picked):  # those within the room come first, still in order
-            picked = picked[(place >= room).int().argsort(stable=True)[:kept]]
-        return scaled, picked
+        if kept == chosen.numel():  # all have room, so their order does not matter
+            return scaled, chosen.flatten().argsort(stable=True)
+        picked, place = queue_up(chosen, wanted, gates[:, 0].detach() if cfg.prioritize else None)
+        return scaled, picked[(place >= room).int().argsort(stable=True)[:kept]]  # those within the room, in order
 
 
 # Model: the classifier
@@ -424,15 +428,19 @@ def open_export(run: Run) -> Classifier:
 
 
 def make_optimizer(cfg: Config, model: Classifier) -> torch.optim.Optimizer:
-    groups: dict[float, list[Tensor]] = {}
+    groups: dict[tuple[float, bool], list[Tensor]] = {}
     positions = model.net.no_weight_decay() if hasattr(model.net, "no_weight_decay") else ()
     spared = {"position_mlp", "project", "embeddings", *positions}  # `project` and `embeddings` are the cosine router's
     for name, p in model.named_parameters():
         if p.requires_grad:
             decayed = p.ndim > 1 and not any(f".{part}." in f".{name}." for part in spared)
-            groups.setdefault(cfg.weight_decay if decayed else 0.0, []).append(p)
-    options = [{"params": ps, "weight_decay": decay, "relative": cfg.relative_steps} for decay, ps in groups.items()]
-    return RelativeAdamW(options, fused=True)
+            hidden = decayed and p.ndim == 2 and not re.search(r"\.(head|router)\.|_table$", name)
+            groups.setdefault((cfg.weight_decay if decayed else 0.0, hidden and cfg.optimizer == "muon"), []).append(p)
+    options = [
+        {"params": ps, "weight_decay": decay, "relative": cfg.relative_steps, "orthogonal": orthogonal}
+        for (decay, orthogonal), ps in groups.items()
+    ]
+    return Muon(options, fused=True)
 
 
 def learning_rate(cfg: Config, step: int, total: int) -> float:

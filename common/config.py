@@ -189,6 +189,7 @@ class RunConfig:
     # No settings: `parse` notes these.
     config_file: ClassVar[str | None] = None  # the --config that it was given
     unset: ClassVar[frozenset[str]] = frozenset()  # what a new run on --data leaves for `choose` to set
+    typed: ClassVar[frozenset[str]] = frozenset()  # the settings on its command line
     only_converts: ClassVar[bool] = False
 
     @property
@@ -352,7 +353,7 @@ def parse(
             unset = frozenset(field.name for field in dataclasses.fields(cls) if field.name not in settings)
 
     cfg = cls(**settings)
-    vars(cfg).update(config_file=file, only_converts=only_converts, unset=unset)
+    vars(cfg).update(config_file=file, only_converts=only_converts, unset=unset, typed=frozenset(given))
     cfg.check()
     return cfg if "grad_accum" in settings else _with_launchers_accumulation(cfg)
 

@@ -231,11 +231,13 @@ _MAX_PADDING = 2.0  # rows computed for each real one
 def _run_each(mlps: Sequence[nn.Module], rows: Tensor, counts: Sequence[int]) -> Tensor:
     """The first `counts[0]` rows through the first MLP, and so on. One without rows still gets a gradient of zero.
 
-    A GPU takes them all in two batched products. A CPU is faster with one MLP at a time, whose rows fit its cache.
+    A GPU takes them all in two batched products. A CPU is faster without their padding.
     """
-    even = len(mlps) * max(counts) <= _MAX_PADDING * len(rows)
-    if rows.is_cuda and len(mlps) > 1 and len(rows) and even and _is_plain(mlps[0]):
-        return _batched(mlps, rows, counts)
+    if len(mlps) > 1 and len(rows) and _is_plain(mlps[0]):
+        if rows.is_cuda and len(mlps) * max(counts) <= _MAX_PADDING * len(rows):
+            return _batched(mlps, rows, counts)
+        if rows.is_cpu and not torch.is_autocast_enabled("cpu"):
+            return _grouped(mlps, rows, counts)
     return torch.cat([mlp(x) for mlp, x in zip(mlps, rows.split(list(counts)), strict=True)])
 
 
@@ -243,6 +245,42 @@ def _is_plain(mlp: Any) -> bool:
     from timm.layers import Mlp
 
     return type(mlp) is Mlp and not [*mlp.act.parameters(), *mlp.norm.parameters()]
+
+
+def _grouped(mlps: Sequence[Any], rows: Tensor, counts: Sequence[int]) -> Tensor:
+    """With one activation for all rows: PyTorch compiles a GELU for each new size, which an expert has in each step."""
+
+    def linear(layers: Sequence[nn.Linear], x: Tensor) -> Tensor:
+        return _GroupedLinear.apply(x, counts, *(each.weight for each in layers), *(each.bias for each in layers))
+
+    first = mlps[0]
+    x = first.norm(first.drop1(first.act(linear([mlp.fc1 for mlp in mlps], rows))))
+    return first.drop2(linear([mlp.fc2 for mlp in mlps], x))
+
+
+class _GroupedLinear(torch.autograd.Function):
+    """Each run of rows through its own weight and bias, straight into its part of one result."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, counts: list[int], *parameters: Tensor) -> Tensor:
+        weights, biases = parameters[: len(counts)], parameters[len(counts) :]
+        ctx.counts, ctx.has_bias = counts, biases[0] is not None
+        ctx.save_for_backward(x, *weights)
+        y = x.new_empty(len(x), len(weights[0]))
+        for rows, out, weight, bias in zip(x.split(counts), y.split(counts), weights, biases, strict=True):
+            torch.addmm(bias if ctx.has_bias else x.new_zeros(()), rows, weight.T, out=out)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, *weights = ctx.saved_tensors
+        of_x, of_weights, of_biases = x.new_empty(x.shape), [], []
+        parts = (each.split(ctx.counts) for each in (x, gradient, of_x))
+        for weight, rows, part, out in zip(weights, *parts, strict=True):
+            torch.mm(part, weight, out=out)
+            of_weights.append(part.T @ rows)
+            of_biases.append(part.sum(dim=0) if ctx.has_bias else None)
+        return of_x, None, *of_weights, *of_biases
 
 
 def _batched(mlps: Sequence[Any], rows: Tensor, counts: Sequence[int]) -> Tensor:

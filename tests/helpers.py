@@ -156,9 +156,11 @@ class AvRecipe(Recipe):
     def flags(self, out, *extra):
         flags = ["--data", self.photos, "--output_dir", out, "--video_model", "small", "--audio_model", "small"]
         flags += ["--width", 16, "--frames", 4, "--fps", 10, "--image_size", 16, "--audio_seconds", 0.3]
-        flags += ["--sample_rate", 8000, "--mel_bands", 16, "--clusters", 3, "--heads", 2, "--rounds", 4]
-        flags += ["--round_power", 1, "--bn_warmup", 3, "--batch_size", 7, "--max_steps", 6, "--optimizer", "adamw"]
-        flags += ["--warmup_epochs", 1, "--audio_mask", 0.1, "--motion_only", "--retrieval_clips", 2, "--workers", 0]
+        flags += ["--sample_rate", 8000, "--mel_bands", 16]
+        if "--supervised" not in extra:
+            flags += ["--clusters", 3, "--heads", 2, "--rounds", 4, "--round_power", 1, "--retrieval_clips", 2]
+        flags += ["--bn_warmup", 3, "--batch_size", 7, "--max_steps", 6, "--optimizer", "adamw"]
+        flags += ["--warmup_epochs", 1, "--audio_mask", 0.1, "--motion_only", "--workers", 0]
         flags += ["--log_every", 1, "--save_every", 2, "--eval_every", 0, *LAST, *extra]
         return [str(flag) for flag in flags]
 

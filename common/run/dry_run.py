@@ -130,6 +130,7 @@ class DryFeed(Feed):
         self._save()
         timings.save = time.monotonic() - began
         checkpoint = self._folder.path / "checkpoints" / f"step-{self._run.step}"
+        timings.cached = self._journal.forecast.saving(len(timings.later), len(remaining) - 1)
         print_estimate(self._run.cfg, timings, remaining, self._passes, checkpoint, lines)
         raise Stopped
 
@@ -187,20 +188,24 @@ class Timings:
     evaluation: float | None = None
     longest_pass: float = 0.0  # over the training set
     save: float = 0.0
+    cached: float = 0.0  # what a full cache takes off all the updates together
+
+    @property
+    def later(self) -> list[tuple[float, float]]:
+        return self.updates[len(self.updates) // 2 :]
 
 
 def print_estimate(
     cfg: RunConfig, timings: Timings, steps: range, passes: int, checkpoint: Path, first_lines: Mapping[str, str]
 ) -> None:
     """`passes` counts the script's own passes over the data between updates."""
-    later = timings.updates[len(timings.updates) // 2 :]
-    step, waiting = fmean(whole for whole, _ in later), fmean(wait for _, wait in later)
+    step, waiting = fmean(whole for whole, _ in timings.later), fmean(wait for _, wait in timings.later)
     eval_every, save_every = interval(cfg.eval_every, steps.stop), interval(cfg.save_every, steps.stop)
     evaluations = _multiples(steps, eval_every) + 1 + (steps.start == 0) + (cfg.export == "best")
     saves = 1 + _multiples(steps, save_every, eval_every if cfg.average_best else 0)
     parts = {
         "start-up": timings.start_up,
-        "updates": step * (len(steps) - 1),
+        "updates": step * (len(steps) - 1) - timings.cached,
         f"{evaluations} evaluations": evaluations * (timings.evaluation or 0),
         "passes over the data": passes * timings.longest_pass * len(steps) / steps.stop,
         f"{saves} saves": saves * timings.save,

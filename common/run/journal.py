@@ -7,6 +7,7 @@ import math
 import sys
 import textwrap
 import time
+from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing, suppress
 from copy import deepcopy
@@ -49,7 +50,7 @@ class Journal:
         self._metrics = Metrics(folder.path / "metrics.jsonl")
         self._report = Report(folder.path, run.cfg)
         self.tables = self._report.tables
-        self._forecast = Forecast(run)
+        self.forecast = Forecast(run)
         self._metric = ""  # the one that the run is judged by
         self._ranked_by = ""  # that, or a steadier form of it
         self._sign = 1
@@ -66,7 +67,7 @@ class Journal:
         self._sign = 1 if higher_is_better else -1
 
     def advise(self, config: str | None, if_worse: str) -> None:
-        self._forecast.config = config
+        self.forecast.config = config
         self._if_worse = f"{if_worse} {_IF_WORSE}".strip()
 
     def records(self) -> dict[str, Any]:
@@ -109,7 +110,7 @@ class Journal:
             if share := window.starved():
                 say(f"warning: this run waits for data {share:.0%} of the time. {_feeding_advice(run)}")
         self.progress.update(run.step, note)
-        self._forecast.note_update()
+        self.forecast.note_update()
 
     def _log(self, values: Mapping[str, float]) -> None:
         self._metrics.add(self.run.step, values)
@@ -454,6 +455,16 @@ class Forecast:
         self._first: tuple[int, float] | None = None  # its step and time
         self._done = False
         self.config: str | None = None  # one that suits the data and the machine
+        self._cached: deque[float] = deque(maxlen=100)  # of the latest updates: seconds that a cache will save
+        self._filling = 0  # updates until it does
+
+    def note_cached(self, seconds: float, epochs: int) -> None:
+        self._cached.append(seconds)
+        self._filling = epochs * self._run.steps_per_epoch
+
+    def saving(self, timed: int, left: int) -> float:
+        """By how many seconds the last `timed` updates overstate the time of those that are `left`."""
+        return sum(list(self._cached)[-timed:]) / timed * max(0, left - self._filling)
 
     def note_update(self) -> None:
         run = self._run
@@ -467,7 +478,7 @@ class Forecast:
         self._done = updates >= enough or seconds >= 15
         left = run.total_steps - run.step
         if self._done and left:
-            duration = _in_words(left * seconds / updates)
+            duration = _in_words(left * seconds / updates - self.saving(updates, left))
             say(f"expected duration: about {duration} for the remaining {left} updates, plus evaluations")
             if self.config and run.cfg.data and not run.cfg.config_file:
                 say(f"note: no --config was given. For this data and machine, start from --config {self.config}")

@@ -463,6 +463,10 @@ class Run:
         """What to suggest to a user who gave no --config, and to one whose model ends worse than it began."""
         self._journal.advise(config, if_worse)
 
+    def note_cached(self, seconds: float, epochs: int) -> None:
+        """For the expected duration: a cache will save so many `seconds` of this update, after so many `epochs`."""
+        self._journal.forecast.note_cached(seconds, epochs)
+
     def show_only(self, *scores: str) -> None:
         """On the screen. The files and the report have all."""
         self._journal.on_screen = scores

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import math
+import time
 from collections.abc import Iterable, Mapping
 from types import MethodType
 from typing import Any
@@ -66,6 +67,7 @@ class Trunk:
     def __init__(self) -> None:
         self._kept: dict[str | bytes, dict[str, Any]] = {}
         self._bytes = 0
+        self._spent = 0.0  # seconds on training features, since `saving` was last called
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Trunk, ()  # a loader worker gets an empty one, and so decodes everything
@@ -86,9 +88,18 @@ class Trunk:
 
     def padded(self, items: Items) -> tuple[Tensor, Tensor]:
         """Their features on the device, and their frames on the CPU."""
+        began = time.monotonic()
         features = list(map(self._features, items))
+        if torch.is_grad_enabled():  # not in an evaluation
+            self._spent += time.monotonic() - began
         x = pad_sequence(features, batch_first=True)
         return speed.send(x, self._device).float(), torch.tensor(list(map(len, features)))
+
+    def saving(self, audio_seconds: float) -> float:
+        """The seconds of the latest update that the cache will save, once it holds what it can of so much speech."""
+        needed = 2 * self._layers.config.hidden_size * 50 * audio_seconds  # bf16, at 50 frames a second
+        spent, self._spent = self._spent, 0.0
+        return spent * min(1, CACHE_BYTES / needed)
 
     @torch.no_grad()
     def _features(self, item: Mapping[str, Any]) -> Tensor:

@@ -140,6 +140,8 @@ def open_recogniser(
                 tokenizer = None
             tokenizer = ctc.fit_vocabulary(model, tokenizer, lambda case: known or spell(case))
             _load_checkpoint(model, checkpoint)
+        if new_head and frozen.has_head(model) and new_head != (layers := model.config.num_hidden_layers):
+            raise UsageError(f"--new_head {new_head}: the model already has such a head, on {layers} layers. Drop it.")
         if corpus and new_head and not frozen.has_head(model):
             frozen.add_head(model, new_head)
             frozen.standardise(model, extractor, some_waves(corpus, extractor.sampling_rate))

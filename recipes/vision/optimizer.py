@@ -1,5 +1,7 @@
-"""AdamW with steps in proportion to the weights, so that one rate suits any pretrained model."""
+"""AdamW with steps in proportion to the weights, so that one rate suits any pretrained model; and Muon."""
 
+import math
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -42,3 +44,52 @@ def _channel_sizes(weight: Tensor) -> Tensor:
     squares = rows.square().mean(dim=1)
     whole = torch.where(rows.any(), squares.mean().sqrt(), _VECTOR_SCALE)
     return torch.where(rows.any(dim=1), squares.sqrt(), whole)
+
+
+class Muon(RelativeAdamW):
+    """AdamW, except in the groups marked `orthogonal`. Their layers learn equally fast in every direction.
+
+    Muon (Jordan et al., 2024) for convolutions too. PyTorch's takes only matrices, and timm's computes in bf16.
+    """
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            alike = defaultdict(list)  # such as experts: many small matrices are far faster as one batch
+            for p in group["params"]:
+                if group.get("orthogonal") and p.grad is not None:
+                    alike[p.shape].append(p)
+            for ps in alike.values():
+                self._update(ps, group)
+        return super().step()
+
+    def _update(self, ps: list[Any], group: dict[str, Any]) -> None:
+        skip = getattr(self, "found_inf", torch.tensor(0)) != 0
+        ahead = []
+        for p in ps:
+            if not self.state[p]:  # AdamW loads no state that lacks a step
+                self.state[p] = {"step": torch.zeros((), device=p.device), "exp_avg": torch.zeros_like(p)}
+            momentum = self.state[p]["exp_avg"]
+            momentum.copy_(torch.where(skip, momentum, momentum.lerp(p.grad, 0.1)))
+            ahead.append(unsharded(p.grad.lerp(momentum, 0.9)).flatten(1))
+            p.grad = None  # so that AdamW passes over it
+        # Their elements are then about as large as AdamW's, so that one --lr serves both.
+        updates = 0.3 * math.sqrt(max(ahead[0].shape)) * _orthogonalized(torch.stack(ahead))
+        for p, update in zip(ps, updates, strict=True):
+            update = like(p, update.reshape(p.shape))
+            p.copy_(torch.where(skip, p, p - group["lr"] * (update + group["weight_decay"] * p)))
+
+
+def _orthogonalized(x: Tensor) -> Tensor:
+    """Each matrix of `x` with its singular values moved close to 1, by five Newton-Schulz steps."""
+    if x.shape[-2] > x.shape[-1]:
+        return _orthogonalized(x.mT).mT
+    x = x / x.norm(dim=(-2, -1), keepdim=True).clamp_min(1e-12)
+    identity = torch.eye(x.shape[-2], device=x.device)
+    for steps in (2, 3):  # on the small Gram matrix, which is taken afresh once so that rounding does not build up
+        gram, total = x @ x.mT, identity
+        for _ in range(steps):
+            factor = 3.4445 * identity - 4.775 * gram + 2.0315 * gram @ gram
+            gram, total = factor @ gram @ factor, factor @ total
+        x = total @ x
+    return x

@@ -26,7 +26,7 @@ from common.run.updates import Window, skip_if
 from readers.images import ImageSet
 from recipes.contrast import LARS
 from recipes.finetune.models import Muon
-from recipes.moe import _batched
+from recipes.moe import _batched, _grouped
 
 BF16 = SimpleNamespace(device=torch.device("cpu"), autocast=lambda: torch.autocast("cpu", torch.bfloat16))
 
@@ -82,9 +82,10 @@ def test_reuse_spares_the_teachers_and_resumes_exactly(recipe, tmp_path, monkeyp
 
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize("counts", [[5, 0, 17], [16, 16, 16], [0, 0, 1]])
-def test_batched_experts_equal_a_loop(counts, bias):
+@pytest.mark.parametrize("at_once", [_batched, _grouped])
+def test_batched_experts_equal_a_loop(at_once, counts, bias):
     mlps, x = nn.ModuleList(Mlp(6, 10, bias=(True, bias)) for _ in counts), torch.randn(sum(counts), 6).requires_grad_()
-    outputs = _batched(mlps, x, counts), torch.cat([mlp(part) for mlp, part in zip(mlps, x.split(counts), strict=True)])
+    outputs = at_once(mlps, x, counts), torch.cat([mlp(part) for mlp, part in zip(mlps, x.split(counts), strict=True)])
     torch.testing.assert_close(*outputs)
     torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), [x, *mlps.parameters()]) for y in outputs))
 

@@ -140,6 +140,7 @@ TINY, BASE = "openai/whisper-tiny", "facebook/wav2vec2-base-960h"
         ("", {"wrong": 0.75}, True, {"new_head": 5, "max_steps": 3000}),
         ("", {"wrong": 0.75, "language": "de"}, False, {"model": TINY, "new_head": None}),
         ("--model a/b", {"wrong": 0.75}, False, {"new_head": None}),
+        ("--freeze_feature_encoder false", {"wrong": 0.75}, False, {"new_head": None}),
         ("--new_head none", {"wrong": 0.75}, False, {"new_head": None, "max_steps": 120}),
         ("--lora 8 --lr 0.01", {}, False, {"lr": 0.01}),
     ],

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from videos import make_distinct_videos
 
 import train_av
+from common.config import parse
 from common.errors import UsageError
 
 STILL = ("--max_steps", 1, "--lr", 0, "--weight_decay", 0)
@@ -132,3 +133,10 @@ def test_the_screen_shows_a_few_scores_and_the_results_have_all(av, data, tmp_pa
     final = results(av.run(tmp_path, "--data", data, "--max_steps", 1))["final"]
     shown = {line.split()[0] for line in capsys.readouterr().out.splitlines() if line.strip()} & final.keys()
     assert shown == {"linear_top1", "nmi", "video_nmi", "audio_nmi", "agreement", "balance"} and len(final) > 25
+
+
+def test_a_flag_for_self_labelling_is_refused_but_a_config_may_have_it():
+    flags = ["--data", "videos", "--supervised", "--config", str(train_av.CONFIGS / "cpu.yaml")]
+    assert parse(train_av.Config, flags).supervised
+    with pytest.raises(UsageError, match="--clusters is for self-labelling"):
+        parse(train_av.Config, [*flags, "--clusters", "10"])

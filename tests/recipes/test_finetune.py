@@ -35,9 +35,9 @@ from common.config import parse
 from common.errors import UsageError
 from common.run.updates import skip_if
 from recipes.finetune import segmentation
-from recipes.finetune.models import Muon, _orthogonalized, open_source
+from recipes.finetune.models import open_source
 from recipes.vision.models import Blueprint
-from recipes.vision.optimizer import RelativeAdamW
+from recipes.vision.optimizer import Muon, RelativeAdamW, _orthogonalized
 from recipes.vision.teachers import load_teacher
 from train_finetune import Classifier, Config, load_model
 

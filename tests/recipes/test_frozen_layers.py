@@ -1,7 +1,9 @@
 """Speech: the cache of what frozen layers give, and the new head for another language."""
 
 import json
+import re
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from test_asr import corpus, loss_of, model_and_family, sung
 
 from common.config import RunConfig
 from common.errors import UsageError
+from common.run import journal
 from readers import speech
 from recipes.asr import frozen, models
 
@@ -103,6 +106,8 @@ def test_a_warm_start_keeps_the_new_head(asr, tmp_path, stop):
     stored = load_file(source / "checkpoints/step-4/model.safetensors") if stop else exported(source)
     torch.testing.assert_close({name: x for name, x in exported(four).items() if name in stored}, stored)
     assert any(".adapter." in name for name in stored)
+    with pytest.raises(UsageError, match="already has such a head, on 1 layers"):
+        asr.run(tmp_path / "deeper", "--init_from", source, "--new_head", 2)
 
 
 def test_what_cannot_have_them_is_refused(asr, tmp_path):
@@ -110,6 +115,7 @@ def test_what_cannot_have_them_is_refused(asr, tmp_path):
         (["--new_head", 3], "has so many layers"),
         (["--new_head", 1, "--model", save_whisper(tmp_path / "whisper"), "--language", "en"], "is for a Wav2Vec2"),
         (["--new_head", 1, "--lora", 2], "does not go with"),
+        (["--new_head", 1, "--freeze_feature_encoder", "false"], "trains nothing else"),
         (["--cache_frozen"], "whose first layers are frozen"),
     ]:
         with pytest.raises(UsageError, match=message):
@@ -129,3 +135,18 @@ def test_the_default_model_knows_english_from_mboshi(real_data, name, is_foreign
     found = speech.index_corpus(RunConfig(), str(real_data / name / "train"), None)
     share = models.misspelled_share(BASE, found)
     assert share > 0.6 if is_foreign else share < 0.2
+
+
+def test_the_expected_duration_knows_that_the_cache_fills(asr, tmp_path, monkeypatch, capsys):
+    """Time passes only in the frozen layers, a minute for each of the 24 utterances, however long the run is."""
+    passes, opened = [], frozen.Trunk.open
+
+    def spy(trunk, *args):
+        opened(trunk, *args)
+        trunk._layers.register_forward_hook(lambda *_: passes.append(1))
+
+    monkeypatch.setattr(frozen.Trunk, "open", spy)
+    for module in (frozen, journal):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: 60 * len(passes)))
+    asr.run(tmp_path / "run", *BELOW, "--speeds", 1, "--batch_size", 2, "--max_steps", 9000, "--stop_at", 3)
+    assert 20 <= int(re.search(r"expected duration: about (\d+) minutes", capsys.readouterr().out)[1]) <= 28
