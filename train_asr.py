@@ -72,6 +72,7 @@ class Config(RunConfig):
     speeds: list[float] = setting([0.9, 1.0, 1.1], "Each batch is played at one of these", low=0.5, high=2)
 
     lr: float = setting(5e-5, "Peak learning rate", group="Optimizer", low=0, adjustable=True)
+    head_rate: float = setting(1.0, "The layer that writes a CTC model's letters gets this multiple of --lr", low=0)
     optimizer: Literal["adamw", "sgd"] = setting("adamw", "SGD has momentum 0.9")
     schedule: Literal["linear", "inverse_sqrt", "noam", "three_stage", "cosine"] = setting(
         "linear", "Of the rate", adjustable=True
@@ -391,11 +392,16 @@ def predict(cfg: Config, run: Run) -> None:
 
 
 def make_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
-    trained = [p for p in model.parameters() if p.requires_grad]
-    groups = [
-        {"params": [p for p in trained if p.ndim > 1], "weight_decay": cfg.weight_decay},
-        {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
-    ]
+    """A group's `rate` multiplies the schedule's learning rate."""
+    trained = [(name.startswith("lm_head."), p) for name, p in model.named_parameters() if p.requires_grad]
+    rated = [(cfg.head_rate if in_head else 1.0, p) for in_head, p in trained]
+    if cfg.head_rate != 1 and not any(in_head for in_head, _ in trained):
+        raise UsageError("--head_rate is for a CTC model whose lm_head is trained. Drop it.")
+    groups = []
+    for rate in dict.fromkeys([1.0, cfg.head_rate]):
+        ps = [p for its_rate, p in rated if its_rate == rate]
+        groups.append({"params": [p for p in ps if p.ndim > 1], "weight_decay": cfg.weight_decay, "rate": rate})
+        groups.append({"params": [p for p in ps if p.ndim <= 1], "weight_decay": 0.0, "rate": rate})
     if cfg.optimizer == "adamw":
         return torch.optim.AdamW(groups, fused=True)
     return torch.optim.SGD(groups, momentum=0.9, fused=True)

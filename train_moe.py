@@ -65,6 +65,7 @@ class Config(images.ImageConfig):
     experts: int = setting(8, "Experts in each layer, over all processes; 1: the dense twin", group="Experts", low=1)
     moe_blocks: list[str] = setting([], "BLOCK or STAGE.BLOCK, from 0 (default: odd ones; in a Swin's last two stages)")
     top_k: int = setting(1, "Experts for each token", low=1)
+    shared_expert: bool = setting(False, "Every token also passes one ordinary MLP, beside its experts")
     router: Literal["linear", "cosine"] = setting("linear", "How tokens are scored against experts")
     noise: float = setting(1.0, "In training, logits get noise of this size divided by --experts", low=0)
     capacity_factor: float = setting(1.25, "An expert takes this multiple of its fair share; 0: no limit")
@@ -109,7 +110,7 @@ class Config(images.ImageConfig):
         if self.experts > 1:
             return ["balance_weight"] if self.balance in ("bias", "off") else ["bias_rate"]
         routing = ["moe_blocks", "top_k", "router", "noise", "capacity_factor", "prioritize", "normalize_gates"]
-        return [*routing, "balance", "balance_weight", "bias_rate", "expert_dropout"]
+        return [*routing, "shared_expert", "balance", "balance_weight", "bias_rate", "expert_dropout"]
 
     def check(self) -> None:
         super().check()
@@ -130,7 +131,16 @@ class Config(images.ImageConfig):
 
 
 # How the model departs from timm's, for config.json to say. Loading uses all settings, so add nothing here.
-LAYER_SETTINGS = ("position_bias", "mlp_out_bias", "experts", "moe_blocks", "top_k", "router", "normalize_gates")
+LAYER_SETTINGS = (
+    "position_bias",
+    "mlp_out_bias",
+    "experts",
+    "moe_blocks",
+    "top_k",
+    "router",
+    "normalize_gates",
+    "shared_expert",
+)
 
 CONFIGS = PACKAGED / "moe"
 DEMO = CONFIGS / "demo.yaml"
@@ -220,6 +230,7 @@ class MoE(nn.Module):
         self.experts = nn.ModuleDict({str(expert): copy.deepcopy(mlp) for expert in placement.local})
         for expert in self.experts.values():
             setattr(expert, "drop1" if hasattr(expert, "drop1") else "drop", nn.Dropout(cfg.expert_dropout))
+        self.shared = mlp if cfg.shared_expert else None
         self.register_buffer("bias", torch.zeros(cfg.experts))
         self.register_buffer("upcycled", torch.tensor(False))
         # Of the last forward pass:
@@ -229,6 +240,12 @@ class MoE(nn.Module):
 
     @torch.compiler.disable  # its shapes change with every batch
     def forward(self, x: Tensor) -> Tensor:
+        y = self.through_experts(x)
+        if self.shared is None:
+            return y
+        return (y + self.shared(x)) * torch.where(self.upcycled, 0.5, 1.0)  # two copies of an MLP give its output twice
+
+    def through_experts(self, x: Tensor) -> Tensor:
         tokens, device = x.flatten(0, -2), x.device.type
         experts = list(self.experts.values())
         with torch.autocast(device, enabled=False):
@@ -370,7 +387,8 @@ def build_model(cfg: Config, labels: Sequence[str], placement: Placement, resume
                 initialise(expert, cfg.init_std, derive_seed(cfg.seed, "expert", name, number))
     if stored and not dense_start:
         model.load(stored)
-    moe.print_costs(model, placement, work, mlp_work, min(cfg.top_k, cfg.experts) * (abs(cfg.capacity_factor) or 1))
+    rows = min(cfg.top_k, cfg.experts) * (abs(cfg.capacity_factor) or 1) + cfg.shared_expert
+    moe.print_costs(model, placement, work, mlp_work, rows)
     return model
 
 

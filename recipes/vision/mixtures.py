@@ -55,6 +55,7 @@ class Mixture(nn.Module):
         self.normalize_gates = changes["normalize_gates"] and self.k > 1
         self.router = create_router(changes["router"], mlp, experts)
         self.experts = nn.ModuleList(copy.deepcopy(mlp) for _ in range(experts))
+        self.shared = mlp if changes.get("shared_expert") else None
         self.register_buffer("bias", torch.zeros(experts))
         self.register_buffer("upcycled", torch.tensor(False))
 
@@ -66,7 +67,8 @@ class Mixture(nn.Module):
         gates = probabilities.gather(1, chosen)
         total = gates.sum(dim=1, keepdim=True).clamp_min(torch.finfo(torch.float32).eps)
         gates = torch.where(self.upcycled | self.normalize_gates, gates / total, gates)
-        return dispatch_in_graph(list(self.experts), tokens, chosen, gates).view(x.shape)
+        y = dispatch_in_graph(list(self.experts), tokens, chosen, gates).view(x.shape)
+        return y if self.shared is None else (y + self.shared(x)) * torch.where(self.upcycled, 0.5, 1.0)
 
 
 def dispatch_in_graph(experts: Sequence[nn.Module], tokens: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:

@@ -25,8 +25,8 @@ from common.run.speed import WorkingCopy, use_channels_last, use_low_precision
 from common.run.updates import Window, skip_if
 from readers.images import ImageSet
 from recipes.contrast import LARS
-from recipes.finetune.models import Muon
 from recipes.moe import _batched, _grouped
+from recipes.vision.optimizer import Muon
 
 BF16 = SimpleNamespace(device=torch.device("cpu"), autocast=lambda: torch.autocast("cpu", torch.bfloat16))
 
