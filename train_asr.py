@@ -11,6 +11,7 @@ The same command again resumes the run. See docs/asr.md and docs/runs.md.
 import copy
 import math
 import random
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -72,7 +73,7 @@ class Config(RunConfig):
     speeds: list[float] = setting([0.9, 1.0, 1.1], "Each batch is played at one of these", low=0.5, high=2)
 
     lr: float = setting(5e-5, "Peak learning rate", group="Optimizer", low=0, adjustable=True)
-    head_rate: float = setting(1.0, "The layer that writes a CTC model's letters gets this multiple of --lr", low=0)
+    head_rate: float = setting(1.0, "A CTC model's last layer gets this multiple of --lr", low=0, adjustable=True)
     optimizer: Literal["adamw", "sgd"] = setting("adamw", "SGD has momentum 0.9")
     schedule: Literal["linear", "inverse_sqrt", "noam", "three_stage", "cosine"] = setting(
         "linear", "Of the rate", adjustable=True
@@ -146,7 +147,7 @@ def choose_training(cfg: Config, family: Family, corpus: speech.Corpus, on_gpu: 
         values.pop("timestamps", None)
     values.pop("model", None)
     if cfg.lora:
-        values["lr"] = 1e-3
+        values |= {"lr": 1e-3, "head_rate": 1.0}
     choose(cfg, values, f"{corpus.seconds.sum() / 60:.0f} min of speech {'on' if on_gpu else 'without'} a GPU")
 
 
@@ -393,15 +394,14 @@ def predict(cfg: Config, run: Run) -> None:
 
 def make_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
     """A group's `rate` multiplies the schedule's learning rate."""
-    trained = [(name.startswith("lm_head."), p) for name, p in model.named_parameters() if p.requires_grad]
-    rated = [(cfg.head_rate if in_head else 1.0, p) for in_head, p in trained]
-    if cfg.head_rate != 1 and not any(in_head for in_head, _ in trained):
-        raise UsageError("--head_rate is for a CTC model whose lm_head is trained. Drop it.")
-    groups = []
-    for rate in dict.fromkeys([1.0, cfg.head_rate]):
-        ps = [p for its_rate, p in rated if its_rate == rate]
-        groups.append({"params": [p for p in ps if p.ndim > 1], "weight_decay": cfg.weight_decay, "rate": rate})
-        groups.append({"params": [p for p in ps if p.ndim <= 1], "weight_decay": 0.0, "rate": rate})
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    head = [name for name in trained if name.startswith(models.HEADS)]
+    if "head_rate" in cfg.typed and not head:
+        raise UsageError("--head_rate is for a CTC model whose last layer is trained. Drop it.")
+    alike = defaultdict(list)
+    for name, p in trained.items():
+        alike[cfg.head_rate if name in head else 1.0, cfg.weight_decay if p.ndim > 1 else 0.0].append(p)
+    groups = [{"params": ps, "rate": rate, "weight_decay": decay} for (rate, decay), ps in alike.items()]
     if cfg.optimizer == "adamw":
         return torch.optim.AdamW(groups, fused=True)
     return torch.optim.SGD(groups, momentum=0.9, fused=True)

@@ -27,7 +27,7 @@ from common.hardware import make_accelerator
 from common.logs import say
 from common.ranks import sum_over_ranks, sync_buffers
 from common.run import Run, Shuffled, outputs, parameters
-from common.schedules import warmup_cosine
+from common.schedules import set_lr, warmup_cosine
 from common.state import load_weights
 from readers import augment, images
 from readers.samples import Sample
@@ -413,8 +413,7 @@ def train(cfg: Config, run: Run) -> None:
     passes = accelerator.num_processes * accelerator.gradient_accumulation_steps  # Accelerate averages over these
     for micro_batches in run.steps():
         lr = warmup_cosine(run.step, run.total_steps, round(cfg.warmup * run.total_steps), cfg.lr)
-        for group in optimizer.param_groups:
-            group["lr"] = lr * group["rate"]
+        set_lr(optimizer, lr)
         total = torch.zeros((), device=accelerator.device)
         for batch in micro_batches:
             with accelerator.accumulate(model):

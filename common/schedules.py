@@ -18,5 +18,6 @@ def warmup_cosine(step: int, total: int, warmup: int, peak: float, end: float = 
 
 
 def set_lr(optimizer: Optimizer, lr: float) -> None:
+    """A group with a `rate` gets that multiple."""
     for group in optimizer.param_groups:
-        group["lr"] = lr
+        group["lr"] = lr * group.get("rate", 1)

@@ -5,7 +5,8 @@ freeze: [feature_projection, encoder.pos_conv_embed, encoder.layer_norm, encoder
 batch_size: 200
 batch_seconds: 10
 speeds: [1.0]
-masks: 1
+masks: 0
 max_steps: 120
 lr: 1.5e-4
+head_rate: 10
 log_every: 10

@@ -392,8 +392,8 @@ def _load_checkpoint(model: nn.Module, checkpoint: Checkpoint) -> None:
 # --lora: low-rank updates of the linear layers (Hu et al., 2021), through peft
 
 _SCALE = 2  # of an update: alpha over the rank
-_HEADS = ("lm_head", "ctc_head")  # a CTC model's, which is small and may have new characters
-_OUTPUTS = ("proj_out", "output_layer", "ctc_lo", *_HEADS)
+HEADS = ("lm_head", "ctc_head")  # a CTC model's, which is small and may have new characters
+_OUTPUTS = ("proj_out", "output_layer", "ctc_lo", *HEADS)
 
 
 def add_lora(model: nn.Module, rank: int, family: Family) -> dict[str, Any]:
@@ -408,7 +408,7 @@ def add_lora(model: nn.Module, rank: int, family: Family) -> dict[str, Any]:
     if not targets:
         raise UsageError("--freeze leaves no linear layer for --lora. Freeze less.")
     spells = not getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-    heads = [p for name, p in model.named_parameters() if spells and name.startswith(_HEADS) and p.requires_grad]
+    heads = [p for name, p in model.named_parameters() if spells and name.startswith(HEADS) and p.requires_grad]
     inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=_SCALE * rank, target_modules=targets), model)
     for parameter in heads:
         parameter.requires_grad_(True)
