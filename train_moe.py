@@ -109,8 +109,8 @@ class Config(images.ImageConfig):
         """The settings that do not apply, for the report to leave out."""
         if self.experts > 1:
             return ["balance_weight"] if self.balance in ("bias", "off") else ["bias_rate"]
-        routing = ["moe_blocks", "top_k", "router", "noise", "capacity_factor", "prioritize", "normalize_gates"]
-        return [*routing, "shared_expert", "balance", "balance_weight", "bias_rate", "expert_dropout"]
+        routing = ["moe_blocks", "top_k", "shared_expert", "router", "noise", "capacity_factor", "prioritize"]
+        return [*routing, "normalize_gates", "balance", "balance_weight", "bias_rate", "expert_dropout"]
 
     def check(self) -> None:
         super().check()
@@ -131,23 +131,15 @@ class Config(images.ImageConfig):
 
 
 # How the model departs from timm's, for config.json to say. Loading uses all settings, so add nothing here.
-LAYER_SETTINGS = (
-    "position_bias",
-    "mlp_out_bias",
-    "experts",
-    "moe_blocks",
-    "top_k",
-    "router",
-    "normalize_gates",
-    "shared_expert",
-)
+EXPERT_SETTINGS = ("experts", "moe_blocks", "top_k", "shared_expert", "router", "normalize_gates")
+LAYER_SETTINGS = ("position_bias", "mlp_out_bias", *EXPERT_SETTINGS)
 
 CONFIGS = PACKAGED / "moe"
 DEMO = CONFIGS / "demo.yaml"
 
 
 def choose_settings(cfg: Config, pictures: int, accelerator: Accelerator) -> None:
-    """For what the user has left open: a gentle start from trained weights, or else on a CPU, cpu.yaml."""
+    """For what the user has left open: a gentle start from trained weights, or else on a CPU, a small model."""
     on_cpu = accelerator.device.type == "cpu"
     any_model = cfg.unset >= {"model", "model_args"}
     values: dict[str, Any] = {}
@@ -159,7 +151,7 @@ def choose_settings(cfg: Config, pictures: int, accelerator: Accelerator) -> Non
         if cfg.relative_steps or (cfg.unset >= {"lr", "relative_steps"} and cfg.optimizer == "adamw"):
             values |= {"relative_steps": True, "lr": 3e-3}
     elif on_cpu and any_model and cfg.unset >= {"image_size", "moe_blocks"}:
-        values = read_settings(Config, CONFIGS / "cpu.yaml")
+        values = read_settings(Config, CONFIGS / ("cpu_dense.yaml" if cfg.experts == 1 else "cpu.yaml"))
         values["batch_size"] = max(values["batch_size"], accelerator.num_processes * cfg.grad_accum)
         batch_size = values["batch_size"] if "batch_size" in cfg.unset else cfg.batch_size
         per_epoch = max(1, pictures // batch_size)

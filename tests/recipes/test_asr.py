@@ -375,3 +375,14 @@ def test_other_ctc_families_learn_and_export(asr, tmp_path, kind):
     assert rows(out)[-1]["loss"] < 0.7 * rows(control)[-1]["loss"]  # on the same batches
     recognise = transformers.pipeline("automatic-speech-recognition", str(out / "model"), device="cpu")
     assert isinstance(recognise(torch.randn(8000).numpy())["text"], str)
+
+
+def test_the_head_gets_its_multiple_of_the_rate(asr, tmp_path):
+    """Adam's first step moves a weight by the rate."""
+    flags = ["--max_steps", 1, "--warmup", 0, "--schedule", "three_stage", "--hold", 1, "--head_rate", 10]
+    still, moved = (exported(asr.run(tmp_path / str(lr), *flags, "--lr", lr)) for lr in (0, 1e-3))
+    steps = {name: (x - still[name]).abs().max().item() for name, x in moved.items()}
+    assert [steps.pop("lm_head.weight"), steps.pop("lm_head.bias")] == pytest.approx([1e-2, 1e-2], rel=0.01)
+    assert max(steps.values()) == pytest.approx(1e-3, rel=0.01)
+    with pytest.raises(UsageError, match="--head_rate is for a CTC model"):
+        asr.run(tmp_path / "frozen", *flags, "--freeze", "lm_head")

@@ -305,7 +305,10 @@ def test_an_adapted_students_probe_is_fitted_on_its_projector(recipe, finetune, 
 
 @pytest.mark.parametrize(
     "flags",
-    [["--top_k", 2, "--normalize_gates"], ["--router", "cosine", "--position_bias", "mlp", "--balance", "bias"]],
+    [
+        ["--top_k", 2, "--normalize_gates", "--shared_expert"],
+        ["--router", "cosine", "--position_bias", "mlp", "--balance", "bias"],
+    ],
 )
 def test_a_mixture_serves_as_a_teacher_and_as_the_model(moe, finetune, tmp_path, flags):
     import train_moe

@@ -84,7 +84,7 @@ def test_eval_only_needs_no_training_data_and_counts_unknown_classes_as_errors(m
 def test_resume_is_exact_with_every_option_on(moe, tmp_path):
     flags = ["--experts", 8, "--top_k", 2, "--normalize_gates", "--router", "cosine", "--balance", "bias"]
     flags += ["--position_bias", "mlp", "--mlp_out_bias", "false", "--grad_accum", 2, "--image_size", 40]
-    flags += ["--batch_size", 7, "--max_steps", 4]
+    flags += ["--batch_size", 7, "--max_steps", 4, "--shared_expert", "--optimizer", "muon"]
     whole, broken = moe.run(tmp_path / "whole", *flags), moe.run(tmp_path / "broken", *flags, "--stop_at", 3)
     assert_same_weights(whole, moe.run(broken, *flags))
     assert rows(whole) == rows(broken) and exported(whole)["layers.1.blocks.1.mlp.bias"].any()
@@ -125,7 +125,7 @@ def test_the_dense_twin_loads_in_timm(dense, photos):
 
 @pytest.mark.parametrize(("flag", "folder", "k"), [("--init_from", "", 1), ("--model", "model", 2)])
 def test_upcycling_a_dense_run_keeps_its_scores(moe, dense, tmp_path, flag, folder, k):
-    flags = [flag, dense / folder, "--top_k", k, "--max_steps", 3]
+    flags = [flag, dense / folder, "--top_k", k, "--shared_expert", k == 2, "--max_steps", 3]
     whole, broken = moe.run(tmp_path / "whole", *flags), moe.run(tmp_path / "broken", *flags, "--stop_at", 1)
     assert results(whole)["initial"]["val_loss"] == pytest.approx(results(dense)["final"]["val_loss"], abs=1e-5)
     assert_same_weights(whole, moe.run(broken, *flags[2 * (flag == "--init_from") :]))
@@ -298,6 +298,7 @@ def test_pictures_without_a_label_are_left_out_or_refused(moe, tmp_path, capsys)
         (["--model", "test_resnet", "--model_args"], "a Swin or a ViT"),
         (["--model", "test_vit", "--model_args", "--position_bias", "mlp"], "needs a Swin"),
         (["--pretrained", "--position_bias", "mlp"], "would discard weights"),
+        (["--optimizer", "muon", "--relative_steps"], "does not go with --relative_steps"),
         (["--rand_augment", "strong"], "cannot read --rand_augment"),
         (["--freeze", "layers.0.blocks.1.mlp.experts.2"], "single out an expert"),
     ],

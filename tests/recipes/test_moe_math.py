@@ -109,13 +109,16 @@ def test_whole_layer(inputs, expected, monkeypatch):
 
 
 @seeded
-@given(st.integers(1, 30), st.integers(2, 6), st.integers(1, 7), st.sampled_from([0, 0.1, 1, -1.5]), st.booleans())
-def test_a_layer_equals_a_loop_over_tokens(tokens, experts, k, factor, prioritize):
-    moe = layer(5, experts, top_k=k, capacity_factor=factor, prioritize=prioritize, noise=0, balance="off")
+@given(
+    st.integers(1, 30), st.integers(2, 6), st.integers(1, 7), st.sampled_from([0, 0.1, 1, -1.5]), *[st.booleans()] * 2
+)
+def test_a_layer_equals_a_loop_over_tokens(tokens, experts, k, factor, prioritize, shared):
+    options = {"top_k": k, "capacity_factor": factor, "prioritize": prioritize, "shared_expert": shared}
+    moe = layer(5, experts, noise=0, balance="off", **options)
     x, k = torch.randn(tokens, 5, generator=torch.Generator().manual_seed(tokens)), min(k, experts)
     gates, chosen = moe.router(x).softmax(dim=1).topk(k)
     room = [max(1, k * math.floor(abs(factor) * math.ceil(tokens / experts))) if factor else math.inf] * experts
-    expected = torch.zeros_like(x)
+    expected = moe.shared(x) if shared else torch.zeros_like(x)
     for choice in range(k):
         for t in sorted(range(tokens), key=lambda t: -gates[t, 0].item() if prioritize else t):
             if room[e := int(chosen[t, choice])]:
@@ -204,6 +207,24 @@ def test_what_is_spared_weight_decay(moe, tmp_path, router):
     layers = {name.split(".")[-2] for name, p in model.named_parameters() if p in decayed}
     assert layers == {"proj", "qkv", "fc1", "fc2", "reduction", "fc"} | ({"router"} if router == "linear" else set())
     assert all(p.ndim > 1 for p in decayed)
+
+
+@pytest.mark.parametrize("position_bias", ["table", "mlp"])
+def test_muon_takes_the_hidden_matrices_and_each_expert_as_if_alone(moe, tmp_path, position_bias):
+    cfg = parse(Config, moe.flags(tmp_path, "--optimizer", "muon", "--position_bias", position_bias, "--shared_expert"))
+    model = train_moe.build_model(cfg, "ab", Placement(4))
+    optimizer = train_moe.make_optimizer(cfg, model)
+    hidden = [p for group in optimizer.param_groups if group["orthogonal"] for p in group["params"]]
+    layers = {".".join(name.split(".")[-2:]) for name, p in model.named_parameters() if p in set(hidden)}
+    assert layers == {f"{name}.weight" for name in ("qkv", "proj", "fc1", "fc2", "reduction")}
+    twins = [torch.nn.Parameter(p.detach().clone()) for p in hidden]
+    starts = [p.detach().clone() for p in hidden]
+    for number, (p, twin) in enumerate(zip(hidden, twins, strict=True)):
+        p.grad = twin.grad = 10.0 ** (number % 5 - 3) * torch.randn_like(p)
+    # PyTorch's takes one matrix at a time, in bf16. Its updates have 0.2 of the rate in each element, and ours 0.3.
+    torch.optim.Muon(twins, 1.5e-3, 0.1 / 1.5, momentum=0.9, adjust_lr_fn="match_rms_adamw").step()
+    optimizer.step()
+    assert all((p - twin).norm() < 0.1 * (twin - x).norm() for p, twin, x in zip(hidden, twins, starts, strict=True))
 
 
 @pytest.mark.parametrize(("mixup", "cutmix"), [(0, 0), (0.8, 0), (0, 1)])

@@ -50,7 +50,7 @@ def test_two_ranks_equal_one_with_half_the_expert_memory(train):
 
 @pytest.mark.parametrize(
     ("experts", "processes", "flags"),
-    [(4, 2, ["--top_k", 2, "--grad_accum", 2]), (3, 2, ["--balance", "bias"]), (3, 4, [])],
+    [(4, 2, ["--top_k", 2, "--grad_accum", 2]), (3, 2, ["--balance", "bias", "--shared_expert"]), (3, 4, [])],
     ids=["4 on 2", "3 on 2", "3 on 4"],
 )
 def test_a_tight_clip_uses_the_whole_norm(train, experts, processes, flags):
@@ -59,6 +59,10 @@ def test_a_tight_clip_uses_the_whole_norm(train, experts, processes, flags):
     gradients = {name: x for rank in seen(several) for name, x in rank["gradients"][0].items()}
     assert torch.cat([x.flatten() for x in gradients.values()]).norm().item() == pytest.approx(0.01, rel=1e-3)
     assert all(row["grad_norm"] > 0.1 for row in rows(several)[1:])
+
+
+def test_muon_on_two_ranks_equals_one(train):
+    assert_same_run(*(train(str(n), n, "--optimizer", "muon") for n in (1, 2)))
 
 
 def test_a_rank_may_receive_no_token(train):
@@ -120,7 +124,9 @@ def test_the_dense_twin_can_be_sharded(train):
 
 def test_a_killed_run_ends_bit_identical(moe, tmp_path):
     def flags(out):
-        return moe.flags(out, "--max_steps", 24, "--eval_every", 8, "--save_every", 1, "--top_k", 2)
+        return moe.flags(
+            out, "--max_steps", 24, "--eval_every", 8, "--save_every", 1, "--top_k", 2, "--optimizer", "muon"
+        )
 
     whole, out = tmp_path / "whole", tmp_path / "broken"
     fork(flags(whole), 2, script=moe.script)

@@ -55,7 +55,7 @@ def test_an_encoder_from_a_finished_run(recipe, tmp_path, capsys):
 @pytest.mark.parametrize(
     "flags",
     [
-        [*ONE_BLOCK, "--top_k", 2, "--balance", "bias", "--bias_rate", 0.05],
+        [*ONE_BLOCK, "--top_k", 2, "--shared_expert", "--balance", "bias", "--bias_rate", 0.05],
         pytest.param(["--router", "cosine", "--position_bias", "mlp"], marks=pytest.mark.long),
     ],
 )
