@@ -152,6 +152,8 @@ def choose_settings(cfg: Config, pictures: int, accelerator: Accelerator) -> Non
             values |= {"relative_steps": True, "lr": 3e-3}
     elif on_cpu and any_model and cfg.unset >= {"image_size", "moe_blocks"}:
         values = read_settings(Config, CONFIGS / ("cpu_dense.yaml" if cfg.experts == 1 else "cpu.yaml"))
+        if cfg.relative_steps:  # those are AdamW's
+            del values["optimizer"]
         values["batch_size"] = max(values["batch_size"], accelerator.num_processes * cfg.grad_accum)
         batch_size = values["batch_size"] if "batch_size" in cfg.unset else cfg.batch_size
         per_epoch = max(1, pictures // batch_size)

@@ -13,6 +13,7 @@ import torch
 from helpers import ROOT, assert_same_weights, call, exported, make_photos, picture, results, rows, save_timm, table
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from torch.utils.flop_counter import FlopCounterMode
 
 import train_moe
 from common.checkpoint import read_weights
@@ -192,10 +193,24 @@ def chosen(*flags, pictures=5000, device="cpu"):
 def test_data_alone_gets_the_config_for_a_cpu_and_no_mirroring(capsys):
     cfg = chosen()
     assert read_settings(Config, ROOT / "configs/moe/cpu.yaml").items() <= to_dict(cfg).items() and not cfg.flip
-    assert "--image_size 32" in capsys.readouterr().out
-    assert (chosen(pictures=100).max_steps, chosen(pictures=640_000).max_steps) == (500, 10_000)
+    assert "--image_size 32" in capsys.readouterr().out and chosen("--relative_steps").optimizer == "adamw"
+    assert (chosen(pictures=100).max_steps, chosen(pictures=2_048_000).max_steps) == (500, 16_000)
     for other in (chosen("--model", "vit_tiny_patch16_224"), chosen("--image_size", 224), chosen(device="cuda")):
         assert (other.model_args, other.image_size, other.max_steps) == ([], 224, None)
+
+
+def test_the_dense_twin_has_the_mixtures_work_and_training(capsys):
+    mixture, twin = chosen(), chosen("--experts", 1)
+    differing = {name for name, value in to_dict(mixture).items() if value != getattr(twin, name)}
+    assert differing - set(twin.idle) == {"model_args", "experts"}
+    work = []
+    for cfg in (mixture, twin):
+        model = build_model(cfg, "ab", Placement(cfg.experts)).eval()
+        with FlopCounterMode(display=False) as counter:
+            model(torch.randn(1, 3, 32, 32))
+        work.append(counter.get_total_flops())
+    assert work[1] < work[0] < 1.02 * work[1], "only the routers come on top"
+    assert len(set(re.findall(r"(\S+) GFLOPs", capsys.readouterr().out))) == 1
 
 
 @pytest.mark.parametrize("size", ["small", "base"])
