@@ -18,8 +18,9 @@ from helpers import ROOT, SOURCE, TINY_CNN, assert_same_weights, call, fork, res
 from PIL import Image
 
 from common.checkpoint import read_weights
-from common.config import parse, read_settings
+from common.config import RunConfig, parse, read_settings
 from common.run import Run
+from readers import speech
 
 PAGES = [*sorted(ROOT.glob("docs/*.md")), ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "benchmarks/README.md"]
 RECIPES = ("distill", "contrast", "moe", "av", "asr", "finetune")
@@ -178,6 +179,15 @@ def test_a_mixture_through_its_script(moe, photo, tmp_path):
     exec(examples("deploy")[2].replace("224", "16"), names := {})
     x = torch.randn(3, 3, 16, 16)
     torch.testing.assert_close(names["program"].module()(x)[0], names["model"](x)[0])
+
+
+def test_a_ctc_model_in_onnxruntime(asr, tmp_path, monkeypatch):
+    out = asr.run(tmp_path / "run", "--max_steps", 1)
+    call("--output_dir", out, "--predict", asr.photos / "val", script=asr.script)
+    wave = speech.index_corpus(RunConfig(), str(asr.photos / "val"), None).wave(0, 16_000, 60).astype("float32")
+    monkeypatch.chdir(tmp_path)
+    exec(examples("deploy")[-1], names := {"folder": out / "model", "wave": wave})
+    assert names["text"] == table(out / "predictions.csv")[0]["text"] != ""
 
 
 def test_a_sweep(moe, photo, capsys):

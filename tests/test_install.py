@@ -55,7 +55,7 @@ def test_the_wheel_runs_and_copies_a_recipe(moe, request, tmp_path):
     script = work / "mine/train_moe.py"
     script.write_text(script.read_text().replace("evaluating at", "edited: evaluating at"))
     assert "edited: evaluating at" in run(
-        python, script.name, *moe.flags("run", "--config", "configs/moe/cpu.yaml"), cwd=script.parent
+        python, script.name, *moe.flags("run", "--config", "configs/moe/cpu_dense.yaml"), cwd=script.parent
     )
 
 
