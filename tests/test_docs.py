@@ -187,7 +187,8 @@ def test_a_ctc_model_in_onnxruntime(asr, tmp_path, monkeypatch):
     wave = speech.index_corpus(RunConfig(), str(asr.photos / "val"), None).wave(0, 16_000, 60).astype("float32")
     monkeypatch.chdir(tmp_path)
     exec(examples("deploy")[-1], names := {"folder": out / "model", "wave": wave})
-    assert names["text"] == table(out / "predictions.csv")[0]["text"] != ""
+    letters = re.sub(r"<.*?>", "", names["text"])  # so young a model also writes <unk>, which --predict leaves out
+    assert letters == table(out / "predictions.csv")[0]["text"] != ""
 
 
 def test_a_sweep(moe, photo, capsys):

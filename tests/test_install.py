@@ -47,7 +47,7 @@ def test_the_wheel_runs_and_copies_a_recipe(moe, request, tmp_path):
         (folder / "common").mkdir(parents=True)
         (folder / "common/__init__.py").write_text("raise ImportError('the foreign one')")
 
-    flags = moe.flags("run", "--config", "cpu", "--workers", 1)
+    flags = moe.flags("run", "--config", "cpu", "--moe_blocks", "0.1", "--workers", 1)
     run(plainloop, "run", "--num_processes", 1, "moe", *flags, cwd=work)
     assert results(work / "run")["finished"] and yaml.safe_load((work / "run/config.yaml").read_text())["shift"] == 2
 

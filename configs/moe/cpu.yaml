@@ -1,4 +1,4 @@
-# A three-stage Swin on 32 px pictures, from scratch: about ten minutes on two cores.
+# A three-stage Swin on 32 px pictures, from scratch: about a quarter of an hour on one or two cores.
 # In every block, a token passes a shared expert and one of eight others. Each is half of cpu_dense.yaml's MLP.
 model_args: ["embed_dim=20", "depths=[1,2,1]", "num_heads=[2,2,4]", "window_size=[4,4,2]", "mlp_ratio=2"]
 image_size: 32
